@@ -1,0 +1,1 @@
+"""The mathematics: NumPy and SciPy only, with no knowledge of files, flags or scikit-learn."""

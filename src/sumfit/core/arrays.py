@@ -1,0 +1,53 @@
+"""Array types, and the few operations that every form of memory needs."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from scipy import sparse
+from scipy.linalg import get_blas_funcs
+
+Array: TypeAlias = NDArray[Any]
+Matrix: TypeAlias = Any
+"""Rows of numbers: a two-dimensional NumPy array or a SciPy CSR array."""
+
+
+def dense(x: Matrix, dtype: DTypeLike = np.float64) -> Array:
+    return np.asarray(x.toarray() if sparse.issparse(x) else x, dtype)
+
+
+def blocks(count: int, size: int) -> Iterator[slice]:
+    """Cut ``range(count)`` into slices of near-equal length, none longer than ``size``."""
+    pieces = -(-count // size)
+    for piece in range(pieces):
+        yield slice(count * piece // pieces, count * (piece + 1) // pieces)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """``a @ b.T`` on SciPy's BLAS.
+
+    NumPy's wheels carry a second BLAS, whose idle threads spin against SciPy's when calls
+    alternate between the two, so hot paths keep to one.
+    """
+    if not (a.size and b.size):
+        return np.zeros((len(a), len(b)), np.result_type(a, b))
+    return get_blas_funcs("gemm", (a, b))(1.0, b.T, a.T, trans_a=True).T
+
+
+def random_words(seed: int, purpose: str, count: int) -> Array:
+    """Random 64-bit words that no library version can change. Asking for more extends them."""
+    stream = hashlib.shake_256(f"sumfit/{purpose}/{seed}".encode())
+    return np.frombuffer(stream.digest(8 * count), "<u8")
+
+
+def hash_rows(words: Array) -> Array:
+    """A 32-bit multiply-shift hash of each row of integers that fit 32 bits."""
+    keys = random_words(0, "fingerprint", words.shape[1])
+    return (words.astype(np.int64).view(np.uint64) @ keys >> np.uint64(32)).astype(np.uint32)
+
+
+def softmax(logits: Array) -> Array:
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return odds / odds.sum(axis=1, keepdims=True)

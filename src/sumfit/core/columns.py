@@ -1,0 +1,192 @@
+"""Memory for tables of a few raw columns: exact fixed-point sums, read out by LDA.
+
+Such columns have units, and classes may lie along a line, so rows are neither normalised nor
+expanded. Sums are Python integers: float sums would let one huge value, learned and then
+forgotten, wipe out the digits of its column.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import sqrt
+from operator import or_
+from typing import Self
+
+import numpy as np
+from scipy.linalg import LinAlgError, cho_factor, cho_solve
+
+from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows
+from sumfit.core.budget import require_room, stored_bytes
+from sumfit.core.classes import Label, Tally, Targets, never_learned
+from sumfit.core.summary import Readout, State, Summary
+from sumfit.errors import SumfitError
+
+MOST_COLUMNS = 64
+DIGIT_BITS = 20
+FRACTION_DIGITS = 8
+UNIT = 1 << (DIGIT_BITS * FRACTION_DIGITS)
+"""The integer that stands for 1. What lies below 1 / UNIT, about 1e-48, is dropped."""
+
+LARGEST = 1e48
+EXACT_ROWS = 2 ** (53 - 2 * DIGIT_BITS)
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnSums(Summary):
+    """Sums of the columns for each class, and of their products over all rows."""
+
+    form = "columns"
+
+    tally: Tally
+    products: Array
+
+    @classmethod
+    def empty(cls, dim: int) -> Self:
+        return cls(Tally.empty(dim, object), np.zeros((dim, dim), object))
+
+    @property
+    def dim(self) -> int:
+        return len(self.products)
+
+    @property
+    def width(self) -> int:
+        return self.dim
+
+    def update(self, x: Matrix, targets: Targets, weight: int = 1) -> Self:
+        sums = np.zeros((len(targets.labels) + 1, self.dim), object)
+        products = np.zeros_like(self.products)
+        for rows in blocks(targets.rows, EXACT_ROWS):
+            digits = _digits(dense(x[rows]))
+            by_place: dict[int, Array] = {}
+            for place, digit in digits.items():
+                sums += _shifted(targets.sums(digit, rows), place)
+                for other_place, other in digits.items():
+                    product = (digit.T @ other).astype(np.int64)
+                    by_place[place + other_place] = by_place.get(place + other_place, 0) + product
+            for place, product in by_place.items():
+                products += _shifted(product, place)
+        return self.add(type(self)(Tally.of(targets, sums), products), weight)
+
+    def add(self, other: Self, weight: int = 1) -> Self:
+        tally = self.tally.plus(other.tally, weight)
+        products = self.products + weight * other.products
+        if (products.diagonal() * max(tally.rows, 1) < tally.total**2).any():
+            raise never_learned("these rows")
+        return type(self)(tally, products)
+
+    def narrow(self, room: int | None) -> Self:
+        require_room(stored_bytes(self.state().arrays), room)
+        return self
+
+    def relabel(self, names: Mapping[Label, Label]) -> Self:
+        return replace(self, tally=self.tally.relabel(names))
+
+    def moments(self) -> tuple[Array, Array, Array]:
+        """The mean row, the class means less it, and the scatter about it. Centring is exact."""
+        tally = self.tally
+        counts = tally.counts.astype(object)[:, None]
+        means = (tally.sums * tally.rows - tally.total * counts) / (counts * tally.rows * UNIT)
+        scatter = self.products * tally.rows - np.outer(tally.total, tally.total)
+        return (
+            (tally.total / (tally.rows * UNIT)).astype(np.float64),
+            means.astype(np.float64),
+            (scatter / (tally.rows * UNIT**2)).astype(np.float64),
+        )
+
+    def solve(self, earlier: Readout | None = None) -> Readout:
+        origin, means, scatter = self.moments()
+        return LinearDiscriminant.of(origin, means, scatter, self.tally.counts)
+
+    def fingerprints(self, x: Matrix) -> Array:
+        return hash_rows(np.ascontiguousarray(dense(x) + 0.0, "<f8").view("<u4"))  # -0.0 is 0.0
+
+    def state(self) -> State:
+        arrays = {**self.tally.arrays(), "products": self.products[np.triu_indices(self.dim)]}
+        shifts = {}
+        for name in ("sums", "total", "products"):
+            shifts[name], arrays[name] = _to_bytes(arrays[name].ravel())
+        return State({"dim": self.dim, "shifts": shifts}, arrays)
+
+    @classmethod
+    def from_state(cls, state: State, labels: tuple[Label, ...]) -> Self:
+        dim, arrays = state.fields["dim"], dict(state.arrays)
+        if not 0 < dim <= MOST_COLUMNS:
+            raise ValueError(f"{dim} columns")
+        for name in ("sums", "total", "products"):
+            arrays[name] = _from_bytes(state.fields["shifts"][name], arrays[name])
+        products = np.zeros((dim, dim), object)
+        products[np.triu_indices(dim)] = products.T[np.triu_indices(dim)] = arrays["products"]
+        return cls(Tally.from_arrays(labels, arrays, dim, object), products)
+
+
+@dataclass(frozen=True, eq=False)
+class LinearDiscriminant:
+    """LDA with equal priors, its covariance shrunk towards its diagonal so units do not matter."""
+
+    origin: Array
+    weights: Array
+    bias: Array
+    sharpness: float = 1.0
+
+    @classmethod
+    def of(cls, origin: Array, means: Array, scatter: Array, counts: Array) -> Self:
+        rows = counts.sum()
+        freedom = rows - len(counts)
+        within = scatter - (means.T * counts) @ means
+        overall = np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0)
+        # A column that has not yet varied within a class borrows from its overall variance.
+        variance = np.where(
+            within.diagonal() > 1e-13 * overall,
+            within.diagonal() / max(freedom, 1),
+            overall / rows / (freedom + 1),
+        )
+        scale = np.sqrt(variance)
+        prior_rows = sqrt(len(origin)) + 1e-6 * freedom
+        covariance = within / np.outer(scale, scale) + prior_rows * np.eye(len(origin))
+        try:
+            factor = cho_factor(covariance / (freedom + prior_rows))
+        except LinAlgError as error:
+            raise never_learned("the rows that were forgotten by force") from error
+        weights = cho_solve(factor, (means / scale).T).T / scale
+        return cls(origin, weights, -np.einsum("ci,ci->c", weights, means) / 2)
+
+    def scores(self, x: Matrix) -> Array:
+        return (dense(x) - self.origin) @ self.weights.T + self.bias
+
+
+def _digits(x: Array) -> dict[int, Array]:
+    """``x UNIT`` as signed base-2^20 digits by place, whose products add exactly in float64."""
+    largest = np.abs(x).max()
+    if largest > LARGEST:
+        raise SumfitError(
+            f"Column {np.abs(x).max(axis=0).argmax()} holds {largest:.3g}, and the limit is "
+            f"{LARGEST:g}. Rescale it, or remove the value if it stands for a missing one."
+        )
+    digits = {}
+    for place in range(int(np.frexp(largest)[1]) // DIGIT_BITS + FRACTION_DIGITS, -1, -1):
+        worth = 2.0 ** (DIGIT_BITS * (place - FRACTION_DIGITS))
+        digit = np.trunc(x / worth)
+        if digit.any():
+            digits[place] = digit
+            x = x - digit * worth
+    return digits
+
+
+def _shifted(integers: Array, place: int) -> Array:
+    return integers.astype(np.int64).astype(object) << (DIGIT_BITS * place)
+
+
+def _to_bytes(integers: Array) -> tuple[int, Array]:
+    """The zero bits that all the integers end in, and the rest of each as a row of bytes."""
+    bits = reduce(or_, map(abs, integers), 0)
+    shift = max((bits & -bits).bit_length() - 1, 0)
+    size = (bits >> shift).bit_length() // 8 + 1
+    data = b"".join((int(n) >> shift).to_bytes(size, "little", signed=True) for n in integers)
+    return shift, np.frombuffer(data, np.uint8).reshape(-1, size)
+
+
+def _from_bytes(shift: int, rows: Array) -> Array:
+    if shift + 8 * rows.shape[1] > 720:
+        raise ValueError("sums larger than any rows could give")
+    integers = [int.from_bytes(row.tobytes(), "little", signed=True) << shift for row in rows]
+    return np.array(integers, object)

@@ -1,0 +1,168 @@
+"""The exact form's readout: a blend of a whitened cosine and linear discriminant analysis."""
+
+from dataclasses import dataclass, replace
+from math import log2
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from sumfit.core.arrays import Array, Matrix, inner
+from sumfit.core.classes import Label, Tally, Targets, spread, union
+from sumfit.core.expansion import Expansion
+from sumfit.core.gram import Cholesky, Gram
+
+COSINE_SHARE = 0.6
+
+
+class Step(NamedTuple):
+    """One row's features, counted ``weight`` times."""
+
+    features: Array
+    labels: tuple[Label, ...]
+    weight: int
+
+    @classmethod
+    def each(cls, features: Array, targets: Targets, weight: int) -> tuple[Self, ...]:
+        rows = np.split(targets.member.indices, targets.member.indptr[1:-1])
+        return tuple(
+            cls(row, tuple(targets.labels[place] for place in own), weight)
+            for row, own in zip(features.astype(np.int8), rows, strict=True)
+        )
+
+
+def penalty_for(trace: float, tally: Tally) -> float:
+    """``t max(0.15, 0.015 rows / width)``, for a row's mean centred squared norm ``t``.
+
+    It grows with the rows, or repeated rows would drown it. It is rounded to a power of two so
+    that it seldom moves, and one more row is then a change of rank one.
+    """
+    width, mean = len(tally.total), tally.total / tally.rows
+    spread_of_a_row = max(trace / tally.rows - float(np.square(mean).sum()), width / 100)
+    return 2.0 ** round(log2(spread_of_a_row * max(0.15, 0.015 * tally.rows / width)))
+
+
+def factorise(gram: Gram, less: Array, penalty: float, trace: float) -> Cholesky:
+    """In float32, unless a common offset makes the centring cancel too many digits."""
+    dtype = np.float32 if penalty > 4e-3 * trace / gram.order else np.float64
+    return gram.cholesky(penalty, dtype, less)
+
+
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """The class means, and their products with ``inverse(S + penalty I)``.
+
+    ``S`` is the within-class scatter. Both are measured from ``origin``. Rows learned since the
+    factorisation are kept as Sherman-Morrison terms ``(gain, vector)``.
+    """
+
+    labels: tuple[Label, ...]
+    counts: Array
+    origin: Array
+    means: Array
+    directions: Array
+    penalty: float
+    cholesky: Cholesky
+    settled: Gram
+    recent: tuple[Step, ...]
+    terms: tuple[tuple[float, Array], ...] = ()
+
+    @classmethod
+    def of(
+        cls, gram: Gram, tally: Tally, trace: float, settled: Gram, recent: tuple[Step, ...]
+    ) -> Self:
+        penalty = penalty_for(trace, tally)
+        cholesky = factorise(gram, tally.sums / np.sqrt(tally.counts)[:, None], penalty, trace)
+        means = tally.sums / tally.counts[:, None]
+        origin = means.mean(axis=0)
+        means -= origin
+        directions = cholesky.solve(means)
+        return cls(
+            tally.labels,
+            tally.counts,
+            origin,
+            means,
+            directions,
+            penalty,
+            cholesky,
+            settled,
+            recent,
+        )
+
+    def caught_up(
+        self, settled: Gram, recent: tuple[Step, ...], tally: Tally, trace: float
+    ) -> Self | None:
+        """The whitening after a few more rows, or None if a new factorisation is the way."""
+        known = len(self.recent)
+        if (
+            settled is not self.settled
+            or not known <= len(recent) <= known + 8
+            or any(a is not b for a, b in zip(self.recent, recent, strict=False))
+            or any(step.weight < 0 for step in recent[known:])  # downdates lose digits
+            or penalty_for(trace, tally) != self.penalty
+        ):
+            return None
+        whitening = self
+        for step in recent[known:]:
+            whitening = whitening._after(step)
+        return whitening
+
+    def _after(self, step: Step) -> Self:
+        """Welford's update: ``S`` gains ``n w / (n + w)`` times the offset's outer product."""
+        labels = union(self.labels, step.labels)
+        counts, means, directions = (
+            spread(rows, self.labels, labels) for rows in (self.counts, self.means, self.directions)
+        )
+        own = labels.index(step.labels[0])
+        offset = step.features - self.origin - means[own]
+        solved = self.cholesky.solve(offset[None])[0]
+        for gain, vector in self.terms:
+            solved -= gain * np.einsum("i,i", vector, offset) * vector
+        share = step.weight / (counts[own] + step.weight)
+        added = counts[own] * share
+        gain = added / (1 + added * np.einsum("i,i", offset, solved))
+        counts[own] += step.weight
+        means[own] += share * offset
+        directions[own] += share * solved
+        directions -= np.outer(gain * np.einsum("ci,i->c", directions, offset), solved)
+        return replace(
+            self,
+            labels=labels,
+            counts=counts,
+            means=means,
+            directions=directions,
+            recent=(*self.recent, step),
+            terms=(*self.terms, (gain, solved)),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Discriminant:
+    """Scores ``0.6 s sqrt((1 + 2/n) / (k K)) + 0.4 (s - k max(1 - 2/n, 0.2) / 2) / K``.
+
+    For a class of ``n`` rows with mean ``m``, and ``g`` the mean of the class means,
+    ``p = inverse(S + penalty I) (m - g)``, ``s = (h - g) . p``, ``k = (m - g) . p``, and ``K`` is
+    the mean ``k``. Noise in a small class's mean inflates its ``k``, which the terms in ``2/n``
+    undo. Without the floor of 0.2, a class of one row would claim nearly every input.
+    """
+
+    expansion: Expansion
+    whitening: Whitening
+    weights: Array
+    bias: Array
+    sharpness: float
+
+    @classmethod
+    def of(cls, expansion: Expansion, whitening: Whitening) -> Self:
+        centre = whitening.means.mean(axis=0)
+        directions = whitening.directions - whitening.directions.mean(axis=0)
+        reach = np.maximum(np.einsum("ci,ci->c", whitening.means - centre, directions), 1e-12)
+        typical = reach.mean()
+        noise = 2 / whitening.counts
+        cosine = np.sqrt((1 + noise) / (reach * typical))
+        weights = directions * (COSINE_SHARE * cosine + (1 - COSINE_SHARE) / typical)[:, None]
+        bias = -np.einsum("ci,i->c", weights, whitening.origin + centre)
+        bias -= (1 - COSINE_SHARE) * reach * np.maximum(1 - noise, 0.2) / (2 * typical)
+        return cls(expansion, whitening, weights, bias, 14.0)
+
+    def scores(self, x: Matrix) -> Array:
+        return inner(self.expansion(x).astype(np.float64), self.weights) + self.bias

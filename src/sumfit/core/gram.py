@@ -1,0 +1,95 @@
+"""A symmetric matrix in half the memory, with level-3 BLAS speed: LAPACK's RFP layout."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+from scipy.linalg import LinAlgError, get_lapack_funcs
+
+from sumfit.core.arrays import Array
+
+
+def _lapack(name: str, entries: Array) -> Any:
+    return get_lapack_funcs(name, (entries,))
+
+
+def triangle_size(order: int) -> int:
+    return order * (order + 1) // 2
+
+
+@dataclass(frozen=True, eq=False)
+class Gram:
+    """A sum of outer products of rows. Operations return a new one."""
+
+    order: int
+    entries: Array
+
+    @classmethod
+    def of(cls, order: int, row_blocks: Iterable[Array], dtype: DTypeLike) -> Self:
+        gram = cls(order, np.zeros(triangle_size(order), dtype))
+        for rows in row_blocks:
+            gram._accumulate(rows, 1.0)
+        return gram
+
+    @classmethod
+    def from_triangle(cls, order: int, triangle: Array) -> Self:
+        return cls(order, _lapack("tpttf", triangle)(order, triangle)[0])
+
+    def triangle(self) -> Array:
+        """The upper triangle by columns, so that each leading block is a prefix."""
+        return _lapack("tfttp", self.entries)(self.order, self.entries)[0]
+
+    def diagonal(self) -> Array:
+        return self.entries[self._diagonal_places()].astype(np.float64)
+
+    def leading(self, order: int) -> Self:
+        if order == self.order:
+            return self
+        return self.from_triangle(order, self.triangle()[: triangle_size(order)])
+
+    def plus(self, other: Self, weight: int, dtype: DTypeLike) -> Self:
+        entries = np.multiply(other.entries, weight, dtype=dtype)
+        entries += self.entries
+        return type(self)(self.order, entries)
+
+    def plus_rows(self, row_blocks: Iterable[Array], dtype: DTypeLike) -> Self:
+        gram = type(self)(self.order, self.entries.astype(dtype))
+        for rows in row_blocks:
+            gram._accumulate(rows, 1.0)
+        return gram
+
+    def cholesky(self, penalty: float, dtype: DTypeLike, less: Array | None = None) -> "Cholesky":
+        """Factorise ``G - less' less + penalty I``."""
+        work = Gram(self.order, self.entries.astype(dtype))
+        if less is not None:
+            work._accumulate(less, -1.0)
+        work.entries[self._diagonal_places()] += penalty
+        factor, info = _lapack("pftrf", work.entries)(self.order, work.entries, overwrite_a=True)
+        if info:
+            raise LinAlgError("the penalised scatter is not positive definite")
+        return Cholesky(self.order, factor)
+
+    def _accumulate(self, rows: Array, weight: float) -> None:
+        columns = rows.astype(self.entries.dtype, copy=False).T
+        _lapack("sfrk", self.entries)(
+            self.order, len(rows), weight, columns, 1.0, self.entries, overwrite_c=True
+        )
+
+    def _diagonal_places(self) -> Array:
+        half, stride = self.order // 2, self.order + 1 - self.order % 2
+        j = np.arange(self.order)
+        return np.where(j < half, j * stride + half + 1 + j, (j - half) * stride + j)
+
+
+@dataclass(frozen=True, eq=False)
+class Cholesky:
+    order: int
+    factor: Array
+
+    def solve(self, rows: Array) -> Array:
+        """``rows @ inverse(A)``, for the matrix ``A`` that was factorised."""
+        columns = rows.astype(self.factor.dtype).T
+        solved, _ = _lapack("pftrs", self.factor)(self.order, self.factor, columns)
+        return solved.T.astype(np.float64)

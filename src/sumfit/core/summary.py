@@ -1,0 +1,84 @@
+"""What every form of memory can do. Nothing outside ``core`` asks which form it holds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+from sumfit.core.arrays import Array, Matrix
+from sumfit.core.classes import Label, Tally, Targets
+
+
+class State(NamedTuple):
+    """Something as JSON-ready fields and named arrays."""
+
+    fields: dict[str, Any]
+    arrays: dict[str, Array]
+
+
+class Readout(Protocol):
+    """A solved summary."""
+
+    def scores(self, x: Matrix) -> Array:
+        """One column for each of the summary's labels; larger is likelier."""
+
+    @property
+    def sharpness(self) -> float:
+        """The factor that turns scores into logits."""
+
+
+class Summary(ABC):
+    """All that is kept of the rows learned. It is immutable, so a failed call changes nothing."""
+
+    form: ClassVar[str]
+    """Its name in a model file."""
+
+    batch_rows: ClassVar[int] = 8192
+    """How many rows it likes to be given at a time."""
+
+    tally: Tally
+
+    @property
+    @abstractmethod
+    def dim(self) -> int:
+        """The number of input columns."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The number of features."""
+
+    @abstractmethod
+    def update(self, x: Matrix, targets: Targets, weight: int = 1) -> Self:
+        """Count each row ``weight`` more times. A negative weight unlearns."""
+
+    @abstractmethod
+    def add(self, other: Self, weight: int = 1) -> Self:
+        """Count the rows of another summary ``weight`` more times."""
+
+    @abstractmethod
+    def narrow(self, room: int | None) -> Self:
+        """Fit the saved arrays into ``room`` bytes, or raise ``BudgetError``."""
+
+    def least_bytes(self, rows: int, counts: Array) -> int:
+        """The room that this many rows, in classes of these sizes, are sure to need."""
+        return 0
+
+    @abstractmethod
+    def relabel(self, names: Mapping[Label, Label]) -> Self:
+        """Rename classes. Those given one name become one."""
+
+    @abstractmethod
+    def solve(self, earlier: Readout | None = None) -> Readout:
+        """The readout. One solved from an earlier state of this summary may save work."""
+
+    @abstractmethod
+    def fingerprints(self, x: Matrix) -> Array:
+        """32 bits for each row, equal for rows that the summary cannot tell apart."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """Everything but the labels, in a canonical form."""
+
+    @classmethod
+    @abstractmethod
+    def from_state(cls, state: State, labels: tuple[Label, ...]) -> Self: ...

@@ -1,0 +1,32 @@
+"""Errors for input that sumfit refuses. Each names the cause, the place and the remedy."""
+
+from collections.abc import Iterable
+
+
+class SumfitError(ValueError):
+    """A call was refused, and nothing was changed."""
+
+
+class ModelFileError(SumfitError):
+    """A file is not a model that this release can open."""
+
+
+class BudgetError(SumfitError):
+    """The budget cannot hold the model. ``least`` is the number of bytes that would."""
+
+    def __init__(self, message: str, least: int = 0) -> None:
+        super().__init__(message)
+        self.least = least
+
+
+def quoted(value: object) -> str:
+    """A value for a message: escaped, and cut short if it is long."""
+    text = repr(value)
+    return text if len(text) <= 70 else f"{text[:66]}..."
+
+
+def listed(values: Iterable[object], most: int = 12) -> str:
+    """The first few values for a message."""
+    items = list(values)
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(quoted(item) for item in items[:most]) + rest
