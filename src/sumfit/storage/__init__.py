@@ -1,0 +1,1 @@
+"""The model file: its format, its bit packing, and safe writing."""

@@ -1,0 +1,71 @@
+"""Reading a model file, and replacing one atomically, durably and one writer at a time."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from filelock import FileLock
+
+from sumfit.core.summary import State
+from sumfit.errors import SumfitError
+from sumfit.storage.format import OPENING_BYTES, check_opening, decode, encode
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def read(path: PathLike) -> State:
+    with Path(path).open("rb", buffering=0) as file:
+        check_opening(file.read(OPENING_BYTES), str(path))
+        file.seek(0)
+        return decode(file.readall(), str(path))
+
+
+@contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Keep other writers out, from reading a model to replacing it. It may be nested."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise SumfitError(f"The folder of {path} does not exist. Create it, or name another path.")
+    if target.is_dir():
+        raise SumfitError(f"{path} is a folder. Name a file, such as {Path(path, 'model.sumfit')}.")
+    with FileLock(_beside(target, "lock"), is_singleton=True):
+        yield
+
+
+def write(path: PathLike, state: State) -> None:
+    """After a crash at any point, the path holds the old model or the new one, whole."""
+    data = encode(state)
+    target = Path(path).resolve()  # so that a symbolic link keeps pointing at the model
+    # One fixed name, safe under the lock: what a crash leaves, the next save removes.
+    draft = _beside(target, "tmp")
+    with locked(path):
+        try:
+            draft.unlink(missing_ok=True)
+            with draft.open("xb") as file:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(target, draft)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        finally:
+            draft.unlink(missing_ok=True)
+        _sync_folder(target.parent)
+
+
+def _beside(target: Path, suffix: str) -> Path:
+    return target.with_name(f".{target.name}.{suffix}")
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
