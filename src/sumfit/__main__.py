@@ -1,0 +1,3 @@
+from sumfit.cli import main
+
+main()

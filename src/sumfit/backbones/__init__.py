@@ -1,0 +1,1 @@
+"""Frozen encoders from texts and images to embeddings. Their libraries load on first use."""

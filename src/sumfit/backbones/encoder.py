@@ -1,0 +1,115 @@
+"""The record of which encoder a model reads its input through, and the way to run it."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from threading import Lock
+from typing import Any, Protocol, Self, TypeAlias
+
+import numpy as np
+
+from sumfit.core.arrays import Array
+from sumfit.errors import SumfitError, quoted
+
+DEFAULTS = {"text": "Xenova/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
+MAX_NAME_BYTES = 400
+
+BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
+
+
+class Backbone(Protocol):
+    kinds: tuple[str, ...]
+    fingerprint: str
+
+    def embed(self, kind: str, items: Sequence[Any]) -> Array: ...
+
+
+_loading = Lock()
+
+
+def backbone(name: str, device: str | None) -> Backbone:
+    """The loaded network. All models of a process share it."""
+    with _loading:
+        return _load(name, device or "cpu")
+
+
+@lru_cache(maxsize=4)
+def _load(name: str, device: str) -> Backbone:
+    if name == DEFAULTS["text"]:
+        from sumfit.backbones.minilm import MiniLM
+
+        return MiniLM(name)
+    raise SumfitError(f"Unknown encoder {quoted(name)}.")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Two are equal if they read the same ``kind`` of input with the same weights.
+
+    The kind is ``"text"``, ``"image"``, or ``"any"`` for a function. A function's weights cannot
+    be seen, so its name stands in for them.
+    """
+
+    name: str = field(compare=False)
+    kind: str
+    fingerprint: str
+    function: Callable[[Any], Any] | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, spec: BackboneSpec, kind: str | None, device: str | None) -> Self:
+        """The encoder that a user named, for input of this kind if that is known."""
+        if callable(spec):
+            name = str(getattr(spec, "__name__", type(spec).__name__))[:60]
+            return cls(name, "any", name, spec)
+        if not isinstance(spec, str | os.PathLike):
+            raise SumfitError(
+                f"The backbone {quoted(spec)} is not a model's name, a folder or a function."
+            )
+        name = str(Path(spec).resolve()) if Path(spec).is_dir() else os.fspath(spec)
+        if len(name.encode()) > MAX_NAME_BYTES:
+            raise SumfitError(
+                f"The backbone's name {quoted(name)} is over {MAX_NAME_BYTES} bytes long. "
+                "Move its folder to a shorter path."
+            )
+        loaded = backbone(name, device)
+        return cls(name, kind if kind in loaded.kinds else loaded.kinds[0], loaded.fingerprint)
+
+    def record(self) -> dict[str, str]:
+        return {"name": self.name, "kind": self.kind, "fingerprint": self.fingerprint}
+
+    @classmethod
+    def from_record(cls, record: dict[str, str]) -> Self:
+        return cls(str(record["name"]), str(record["kind"]), str(record["fingerprint"]))
+
+    def embed(self, items: Any, device: str | None) -> Array:
+        if self.kind == "any":
+            return self._call(items)
+        loaded = backbone(self.name, device)
+        if loaded.fingerprint != self.fingerprint:
+            raise SumfitError(
+                f"The weights of the encoder {quoted(self.name)} have changed since this model "
+                "was learned. Restore them, or name a folder that holds them as the backbone."
+            )
+        return loaded.embed(self.kind, items)
+
+    def _call(self, items: Any) -> Array:
+        if self.function is None:
+            raise SumfitError(
+                f"This model reads its input through the function {quoted(self.name)}, which a "
+                "file cannot hold. Open it with sumfit.load(path, backbone=that_function)."
+            )
+        vectors, count = np.asarray(self.function(items)), len(items)
+        if vectors.ndim != 2 or len(vectors) != count or vectors.dtype.kind not in "biuf":
+            raise SumfitError(
+                f"The backbone {quoted(self.name)} returned {vectors.dtype} values of shape "
+                f"{vectors.shape} for {count} inputs. It must return one row of numbers for each."
+            )
+        return vectors
+
+
+def describe(encoder: Encoder | None) -> str:
+    if encoder is None:
+        return "none (plain vectors)"
+    return encoder.name if encoder.kind == "any" else f"{encoder.name} ({encoder.kind})"

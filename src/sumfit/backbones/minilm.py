@@ -1,0 +1,61 @@
+"""The default text encoder: all-MiniLM-L6-v2 on ONNX Runtime, with no need for torch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+from sumfit.backbones.hub import fingerprint, hub_file
+from sumfit.backbones.threads import cores
+from sumfit.core.arrays import Array, blocks
+
+MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model
+BATCH_TOKENS = 384
+
+
+class MiniLM:
+    """Mean-pooled unit vectors, whose bits depend on the text alone.
+
+    Texts are batched with others of the same token count, so none is padded, and each batch runs
+    on one thread. That is also faster than sharing the cores within a batch.
+    """
+
+    kinds: tuple[str, ...] = ("text",)
+
+    def __init__(self, name: str) -> None:
+        weights = hub_file(name, "onnx/model.onnx")
+        self.fingerprint = fingerprint([weights])
+        self._tokenizer = Tokenizer.from_file(str(hub_file(name, "tokenizer.json")))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(MOST_TOKENS)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        onnxruntime.disable_telemetry_events()
+        self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+
+    def embed(self, kind: str, items: Sequence[str]) -> Array:
+        tokens = [self._tokenizer.encode(text).ids for text in items]
+        by_length = defaultdict(list)
+        for row, ids in enumerate(tokens):
+            by_length[len(ids)].append(row)
+        batches = [
+            rows[block]
+            for length, rows in sorted(by_length.items(), reverse=True)
+            for block in blocks(len(rows), max(1, BATCH_TOKENS // length))
+        ]
+        with ThreadPoolExecutor(cores()) as pool:
+            parts = list(pool.map(lambda rows: self._run([tokens[row] for row in rows]), batches))
+        return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
+
+    def _run(self, tokens: list[list[int]]) -> Array:
+        ids = np.array(tokens, np.int64)
+        feed = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+        }
+        pooled = self._session.run(None, feed)[0].mean(axis=1)
+        return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)

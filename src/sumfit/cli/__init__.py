@@ -1,0 +1,60 @@
+"""The command line. Commands import what they need when they run, so that help is instant."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from sumfit import __version__
+from sumfit.cli import answering, inspecting, learning
+from sumfit.cli.screen import complain
+from sumfit.errors import SumfitError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # they would print local variables, users' text among them
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (
+    learning.learn,
+    answering.predict,
+    answering.evaluate,
+    inspecting.info,
+    learning.forget,
+    learning.merge,
+    learning.shrink,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"sumfit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Models that keep learning without keeping their data."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        app(arguments, prog_name="sumfit")
+    except SumfitError as error:
+        complain(str(error))
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        complain(f"{place}{error.strerror or error}. Check the path, its permissions and the disk.")
+    except MemoryError:
+        complain("There is not enough memory. Give a smaller budget or width.")
+    sys.exit(1)

@@ -1,0 +1,39 @@
+"""The command that describes a model."""
+
+import json
+from typing import Any
+
+from sumfit.cli import options
+from sumfit.cli.reading import open_model
+from sumfit.cli.screen import say, table
+from sumfit.errors import listed
+
+
+def info(model: options.ModelPath, as_json: options.Json = False) -> None:
+    """Show what a model has learned, and how it was made."""
+    from sumfit.core.budget import format_size
+    from sumfit.learners.facts import facts
+
+    known: dict[str, Any] = facts(open_model(model)) | {"bytes": model.stat().st_size}
+    if as_json:
+        print(json.dumps(known))
+        return
+    budget = f"of a {format_size(known['budget'])} budget" if known["budget"] else "(no budget)"
+    columns = [
+        f"{role} {listed(names if role == 'features' else [names], 6)}"
+        for role, names in known["columns"].items()
+    ]
+    lines = {
+        "rows": f"{known['rows']:,}",
+        "classes": f"{len(known['classes']):,}",
+        "size": f"{format_size(known['bytes'])} {budget}",
+        "method": f"{known['method']}, width {known['width']:,}, seed {known['seed']}",
+        "input": f"{known['input']}, {known['dim']:,} numbers a row",
+        "encoder": known["encoder"] or "none",
+        "columns": "; ".join(columns) or "none recorded",
+        "forget": "checked" if known["forget_is_checked"] else "unchecked, so it needs --force",
+        "digest": known["digest"],
+    }
+    table([], lines.items(), left=2)
+    say()
+    table(["label", "rows"], [(label, f"{rows:,}") for label, rows in known["classes"].items()])

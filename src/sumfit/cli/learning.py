@@ -1,0 +1,153 @@
+"""The commands that change a model. Each holds the file's lock from reading it to saving it."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from sumfit.cli import options
+from sumfit.cli.reading import Data, DataFlags, check_distinct, open_model, with_flags
+from sumfit.cli.screen import counted, result
+from sumfit.errors import SumfitError
+
+if TYPE_CHECKING:
+    from sumfit.learners.model import Model
+
+
+@with_flags
+def learn(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    budget: Annotated[
+        str | None, Option(metavar="SIZE", help="The most the file may take.  [default: 16MiB]")
+    ] = None,
+    width: Annotated[
+        int | None, Option(metavar="N", help="Fix the number of features, in place of a budget.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Picks the random features.  [default: 0]")
+    ] = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Learn labelled rows, creating the model if it is new."""
+    from sumfit.learners import learning
+    from sumfit.learners.model import Model
+    from sumfit.learners.settings import Settings
+    from sumfit.storage.files import locked
+
+    asked: dict[str, Any] = {"budget": budget, "width": width, "seed": seed}
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if budget is not None and width is not None:
+        raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
+    with locked(model):
+        if model.exists():
+            before = open_model(model, device)
+            own: dict[str, Any] = asdict(before.settings) | ({"width": None} if budget else {})
+            before = learning.continued(before, Settings.of(**own | asked), backbone)
+        else:
+            before = Model(Settings.of(**asked), device=device)
+        rows = Data(data, flags, before)
+        _check_vouched(rows, before, backbone)
+        after = learning.learn(before, rows.parts("Learning"), backbone, rows.labels)
+        after.save(model)
+    new = [label for label in after.labels if label not in set(before.labels)]
+    done = f"Learned {counted(rows.rows, 'row')} and {counted(len(new), 'new class')}"
+    report(model, after, as_json, done, learned=rows.rows, new_classes=new)
+
+
+@with_flags
+def forget(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    force: Annotated[
+        bool, Option("--force", help="Go on unchecked if the model keeps no fingerprints.")
+    ] = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Unlearn rows, as if they had never been seen."""
+    from sumfit.learners import learning
+    from sumfit.storage.files import locked
+
+    with locked(model):
+        before = open_model(model, device, backbone)
+        rows = Data(data, replace(flags, labels_as_typed=True), before)
+        after = learning.forget(before, rows.parts("Forgetting"), force)
+        after.save(model)
+    report(model, after, as_json, f"Forgot {counted(rows.rows, 'row')}", forgotten=rows.rows)
+
+
+def merge(
+    model: Annotated[Path, Argument(metavar="MODEL", help="The model to add to, or to create.")],
+    shards: Annotated[list[Path], Argument(metavar="SHARD...", help="The models to add.")],
+    as_json: options.Json = False,
+) -> None:
+    """Add other models to a model, creating it if it is new."""
+    from sumfit.learners import learning
+    from sumfit.storage.files import locked
+
+    check_distinct([model, *shards])
+    with locked(model):
+        first, *others = [model, *shards] if model.exists() else shards
+        merged = open_model(first)
+        for path in others:
+            shard = open_model(path)
+            try:
+                merged = learning.merge(merged, shard)
+            except SumfitError as error:
+                raise SumfitError(f"{first} and {path}: {error}") from None
+        merged.save(model)
+    report(model, merged, as_json, f"Merged {counted(len(shards), 'model')}", merged=len(shards))
+
+
+def shrink(
+    model: options.ModelPath,
+    budget: Annotated[str, Option(metavar="SIZE", help="The new budget, such as 1MiB.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a new file and leave MODEL as it is.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Lower the budget, as if it had always been that low."""
+    from sumfit.learners import learning
+    from sumfit.storage.files import locked
+
+    target = output or model
+    with locked(target):
+        if output and output.exists():
+            raise SumfitError(f"{output} exists. Remove it first, or name another output.")
+        before = open_model(model)
+        after = learning.shrink(before, budget)
+        after.save(target)
+    report(target, after, as_json, f"Shrank from width {before.learned.width:,}")
+
+
+def report(path: Path, model: "Model", as_json: bool, done: str, **facts: Any) -> None:
+    from sumfit.core.budget import format_size
+    from sumfit.learners.facts import outline
+
+    facts |= outline(model) | {"bytes": path.stat().st_size}
+    result(
+        facts,
+        as_json,
+        f"{done}. {path} now has {counted(facts['rows'], 'row')} in "
+        f"{counted(len(facts['classes']), 'class')}, at width {facts['width']:,}, "
+        f"in {format_size(facts['bytes'])}.",
+    )
+
+
+def _check_vouched(data: Data, model: "Model", backbone: str | None) -> None:
+    """Embeddings from another encoder of the same size would corrupt the sums unnoticed."""
+    for source in data.sources if model.encoder and backbone is None else []:
+        first = next(iter(source))
+        if first.kind == "vector" and first.encoder is None and model.encoder:
+            raise SumfitError(
+                f"{source.name} does not say which encoder made it, and the model's is "
+                f"{model.encoder.name}. If that is the one, say so with --backbone."
+            )

@@ -1,0 +1,114 @@
+"""The flags that say how to read data, declared once for every command that reads any."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import wraps
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sumfit.cli import options
+from sumfit.cli.screen import note, tracked
+from sumfit.errors import SumfitError
+
+if TYPE_CHECKING:
+    from sumfit.data.source import Reading, Source
+    from sumfit.learners.examples import Examples
+    from sumfit.learners.model import Model
+
+
+@dataclass(frozen=True)
+class FileFlags:
+    encoding: options.Encoding = None
+    delimiter: options.Delimiter = None
+    decimal: options.Decimal = None
+    sheet: options.Sheet = None
+
+
+@dataclass(frozen=True)
+class InputFlags(FileFlags):
+    text: options.Text = None
+    image: options.Image = None
+    features: options.Features = None
+
+    def reading(self, model: "Model | None", split: str) -> "Reading":
+        """Columns come from the flags, then from the model, and are otherwise found."""
+        from sumfit.data.source import Reading
+
+        features = self.features and [name.strip() for name in self.features.split(",")]
+        inputs = {"text": self.text, "image": self.image, "features": features}
+        inputs = {role: name for role, name in inputs.items() if name}
+        if len(inputs) > 1:
+            raise SumfitError("Give only one of --text, --image and --features.")
+        columns = dict(model.annex.columns) if model else {}
+        label = getattr(self, "label", None) or columns.pop("label", None)
+        columns = (inputs or columns) | ({"label": label} if label else {})
+        file_flags = {flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}
+        return Reading(columns, isinstance(self, DataFlags), split, **file_flags)
+
+
+@dataclass(frozen=True)
+class DataFlags(InputFlags):
+    label: options.Label = None
+    labels_as_typed: options.AsTyped = False
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of a command's ``flags`` dataclass as options of the command."""
+    parameters = dict(inspect.signature(command).parameters)
+    group = parameters.pop("flags").annotation
+    own = sorted(
+        inspect.signature(group).parameters.values(), key=lambda p: hasattr(FileFlags, p.name)
+    )
+    shown = [p.replace(kind=p.KEYWORD_ONLY) for p in [*parameters.values(), *own]]
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        command(flags=group(**{p.name: arguments.pop(p.name) for p in own}), **arguments)
+
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in shown}
+    return run
+
+
+class Data:
+    """Sources that have been opened and checked in full, with their columns reported."""
+
+    def __init__(
+        self, paths: list[Path], flags: InputFlags, model: "Model | None", split: str = "train"
+    ) -> None:
+        from sumfit.data.opening import open_source
+        from sumfit.data.survey import survey
+
+        check_distinct(paths)
+        self.sources: list[Source] = [open_source(p, flags.reading(model, split)) for p in paths]
+        as_typed = getattr(flags, "labels_as_typed", False)
+        for source in self.sources:
+            for remark in source.notes:
+                note(remark)
+        found = survey(self.sources, model.labels if model else (), as_typed)
+        self.rows, self.labels = found.rows, found.labels
+
+    def parts(self, doing: str) -> Iterator["Examples"]:
+        return tracked(chain(*self.sources), self.rows, doing)
+
+
+def check_distinct(paths: list[Path]) -> None:
+    resolved = [path.resolve() for path in paths]
+    for path, place in zip(paths, resolved, strict=True):
+        if resolved.count(place) > 1:
+            raise SumfitError(
+                f"{path} is named twice, so its rows would count twice. Name it once."
+            )
+
+
+def open_model(path: Path, device: str | None = None, backbone: str | None = None) -> "Model":
+    from dataclasses import replace
+
+    from sumfit.learners.learning import with_backbone
+    from sumfit.learners.model import Model
+
+    if not path.exists():
+        raise SumfitError(f"There is no model {path}. Check the path, or make one with learn.")
+    return with_backbone(replace(Model.open(path), device=device), backbone)

@@ -1,0 +1,1 @@
+"""Tables, embedding files and image folders, read in chunks."""

@@ -1,0 +1,34 @@
+"""What any data path becomes: examples that can be read in chunks, more than once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sumfit.learners.examples import Examples
+
+CHUNK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read data. What is left at None is worked out from the file."""
+
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    labelled: bool = True
+    split: str = "train"
+    """Which arrays to take from an ``.npz`` that has both ``train`` and ``test``."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    sheet: str | None = None
+
+
+class Source(ABC):
+    name: str
+    notes: list[str]
+    """What was worked out or passed over, to tell the user."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Examples]: ...

@@ -1,0 +1,65 @@
+"""A quick pass over data before any of it is embedded, so that mistakes are refused at once."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sumfit.core.classes import Label
+from sumfit.data.source import Source
+from sumfit.data.table import folded
+from sumfit.errors import SumfitError, quoted
+from sumfit.learners.examples import check_texts, check_vectors
+from sumfit.learners.learning import check_not_blank, labelled
+from sumfit.learners.model import check_class_count
+
+
+@dataclass(frozen=True)
+class Survey:
+    rows: int
+    labels: Counter[Label]
+
+
+def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) -> Survey:
+    """Check and count every row. ``as_typed`` accepts labels that look like mistakes."""
+    rows = 0
+    seen = Counter[Label]()
+    spellings = {_spelling(label): (label, "in the model") for label in known}
+    for source in sources:
+        before = rows
+        for part in source:
+            rows += len(part)
+            if part.kind == "text":
+                check_texts(part)
+            elif part.kind == "vector":
+                check_vectors(part.inputs, part)
+            if part.labels is None:
+                continue
+            check_not_blank(part)
+            labels = labelled(part, known or tuple(seen)).labels or []
+            for label in (
+                [] if as_typed else sorted(set(labels) - {*seen, *known}, key=labels.index)
+            ):
+                place = f"at {part.place(labels.index(label))}"
+                other, where = spellings.setdefault(_spelling(label), (label, place))
+                if other != label:
+                    raise SumfitError(
+                        f"The label {quoted(label)} {place} differs only in case or spacing from "
+                        f"{quoted(other)} {where}. Spell them one way, or pass --labels-as-typed "
+                        "if they are two classes."
+                    )
+            seen.update(labels)
+            new = len(set(seen) - set(known))
+            if not as_typed and rows >= 100 and new > 0.95 * rows:
+                raise SumfitError(
+                    f"{source.name} has {new:,} different labels in {rows:,} rows, so they look "
+                    "like IDs. Name the right column with --label, or pass --labels-as-typed."
+                )
+            check_class_count(len(known) + new)
+        if rows == before:
+            raise SumfitError(f"{source.name} has no rows. Add some, or leave it out.")
+    return Survey(rows, seen)
+
+
+def _spelling(label: Label) -> str:
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label))).replace(" ", "")

@@ -1,0 +1,78 @@
+"""Examples from the rows of a table."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sumfit.data.numbers import Numbers
+from sumfit.data.records import Record, Sheet
+from sumfit.data.roles import LIKELY_NAMES, find_roles, named_columns
+from sumfit.data.source import CHUNK_ROWS, Reading, Source
+from sumfit.data.table import Table
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.learners.examples import Examples
+
+T = TypeVar("T")
+
+
+def chunked(items: Iterable[T], size: int = CHUNK_ROWS) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+def label_text(cell: str) -> str:
+    """A label as typed, less the spaces around it. Composed and decomposed accents are one."""
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+class TableSource(Source):
+    def __init__(self, sheet: Sheet, name: str, folder: Path, reading: Reading) -> None:
+        given = {
+            role: names
+            for role, names in reading.columns.items()
+            if reading.labelled or role != "label"
+        }
+        self.name, self._folder = name, folder
+        self.table = table = Table(sheet, name, named_columns(given), LIKELY_NAMES)
+        self.roles = roles = find_roles(table, given, reading.labelled)
+        self._at = {
+            role: table.column(roles[role], f"--{role}") for role in roles if role != "features"
+        }
+        features = [table.column(name, "--features") for name in roles.get("features", [])]
+        used = [*self._at.values(), *features]
+        if len(set(used)) < len(used):
+            twice = table.header[max(used, key=used.count)]
+            raise SumfitError(f"The column {quoted(twice)} of {name} is named twice. Name another.")
+        self._numbers = Numbers(table, features, reading.decimal) if features else None
+        self.notes = [
+            f"{name}: {role} from {listed(names) if role == 'features' else quoted(names)}"
+            for role, names in sorted(roles.items(), reverse=True)
+            if role not in given
+        ]
+        if table.title_rows:
+            self.notes.append(f"header at {sheet.place} {table.header_number}, below a title")
+
+    def __iter__(self) -> Iterator[Examples]:
+        return map(self._examples, chunked(self.table.rows()))
+
+    def _examples(self, records: list[Record]) -> Examples:
+        cells = {role: [row[at] for _, row in records] for role, at in self._at.items()}
+        inputs: Any
+        if self._numbers:
+            kind, inputs = "vector", self._numbers.read(records)
+        elif "image" in cells:
+            paths = (cell.strip().replace("\\", "/") for cell in cells["image"])
+            kind, inputs = "image", [self._folder / path for path in paths]
+        else:
+            kind, inputs = "text", cells["text"]
+        return Examples(
+            kind,
+            inputs,
+            [label_text(cell) for cell in cells["label"]] if "label" in cells else None,
+            self.roles,
+            typed=False,
+            source=self.table.sheet.place,
+            numbers=[number for number, _ in records],
+        )

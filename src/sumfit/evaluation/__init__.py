@@ -1,0 +1,1 @@
+"""Measuring models: reports, task streams and plots."""

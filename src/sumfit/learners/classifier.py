@@ -1,0 +1,77 @@
+"""The classifier for growing label sets in a byte budget."""
+
+from typing import Any, Self
+
+from sumfit.backbones.encoder import BackboneSpec
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.learners import learning
+from sumfit.learners.estimator import StreamEstimator
+from sumfit.learners.inputs import labels_of
+from sumfit.learners.settings import Settings
+
+MEMORIES = ("exact",)
+
+
+class Classifier(StreamEstimator):
+    """Learns classes as they come, from running sums, and keeps no example.
+
+    Parameters
+    ----------
+    backbone:
+        The encoder for texts or images: a model's name, a folder, or a function from a list of
+        inputs to rows of numbers. None picks the default for the input. Rows of numbers need none.
+    budget:
+        The most that the saved file may take, in bytes or as text such as ``"1MiB"``.
+    width:
+        Fixes the number of features. The budget then does not apply.
+    memory:
+        The form of the summary.
+    seed:
+        Picks the random features. Only models of one seed can be merged.
+    device:
+        Where torch does its work, such as ``"cuda"``.
+    """
+
+    def __init__(
+        self,
+        backbone: BackboneSpec | None = None,
+        budget: int | str = "16MiB",
+        width: int | None = None,
+        memory: str = "exact",
+        seed: int = 0,
+        device: str | None = None,
+    ) -> None:
+        self.backbone = backbone
+        self.budget = budget
+        self.width = width
+        self.memory = memory
+        self.seed = seed
+        self.device = device
+
+    def forget(self, X: Any, y: Any, force: bool = False) -> Self:
+        """Unlearn rows, as if they had never been seen. Rows that were not learned are refused.
+
+        A model with more rows than it keeps fingerprints for cannot check that, and needs
+        ``force``.
+        """
+        model = self._continued()
+        self.model_ = learning.forget(model, [self._examples(model, X, labels_of(y))], force)
+        return self
+
+    def subtract(self, other: "Classifier", force: bool = False) -> Self:
+        """Unlearn all the rows of another model, with the same check as ``forget``."""
+        self.model_ = learning.subtract(self._continued(), self._model_of(other), force)
+        return self
+
+    def shrink(self, budget: int | str) -> Self:
+        """Become the model that had this smaller budget all along."""
+        self.model_ = learning.shrink(self._model(), budget)
+        self.budget, self.width = budget, None
+        return self
+
+    def _settings(self) -> Settings:
+        if self.memory not in MEMORIES:
+            raise SumfitError(
+                f"There is no memory {quoted(self.memory)}. Use one of {listed(MEMORIES)}."
+            )
+        return Settings.of(self.memory, self.budget, self.width, self.seed)

@@ -1,0 +1,143 @@
+"""What all the classifying estimators share: scikit-learn's conventions around a ``Model``."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import NotFittedError
+
+from sumfit.core.arrays import Array
+from sumfit.core.classes import Label
+from sumfit.errors import SumfitError
+from sumfit.learners import learning
+from sumfit.learners.answers import Answers
+from sumfit.learners.examples import Examples
+from sumfit.learners.inputs import examples_of, labels_of
+from sumfit.learners.model import Model, label_array
+from sumfit.learners.settings import Settings
+from sumfit.storage.files import PathLike
+
+
+class StreamEstimator(ClassifierMixin, BaseEstimator):
+    """Each mutating method swaps in a new ``model_`` as its last step."""
+
+    backbone: Any
+    device: str | None
+    model_: Model
+
+    def _settings(self) -> Settings:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start again, and learn these rows."""
+        return self._learn(Model(self._settings(), device=self.device), X, y)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Learn more rows. New classes may come at any call, so ``classes`` is not needed."""
+        if not hasattr(self, "model_"):
+            return self.fit(X, y)
+        return self._learn(self._continued(), X, y)
+
+    def predict(self, X: Any) -> Array:
+        """The likeliest label for each input."""
+        return self._answers(X).best()
+
+    def predict_proba(self, X: Any) -> Array:
+        """Probabilities, with a column for each of ``classes_``."""
+        return self._answers(X).probabilities()
+
+    def decision_function(self, X: Any) -> Array:
+        """Logits. With two classes there is one, for the second, as scikit-learn expects."""
+        logits = self._answers(X).logits
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
+
+    def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
+        """For each input, its ``k`` likeliest ``(label, probability)`` pairs, best first."""
+        return self._answers(X).top(k)
+
+    def merge(self, other: "StreamEstimator") -> Self:
+        """Add all that another model has learned. The other is not changed."""
+        theirs = self._model_of(other)
+        if hasattr(self, "model_"):
+            self.model_ = learning.merge(self._continued(), theirs)
+        else:
+            empty = Model(self._settings(), device=self.device)
+            self.model_ = learning.merge(learning.emptied(empty, theirs, self.backbone), theirs)
+        return self
+
+    def digest(self) -> str:
+        """A hash of what was learned: sums, labels, basis and encoder."""
+        return self._model().digest()
+
+    def save(self, path: PathLike) -> Self:
+        """Write the model to a file, atomically. ``sumfit.load`` opens it."""
+        self._model().save(path)
+        return self
+
+    @property
+    def classes_(self) -> Array:
+        return label_array(self._model().labels)
+
+    @property
+    def class_count_(self) -> Array:
+        """How many rows each of ``classes_`` has."""
+        return self._model().learned.tally.counts.copy()
+
+    @property
+    def width_(self) -> int:
+        """How many features the model sums."""
+        return self._model().learned.width
+
+    @property
+    def n_features_in_(self) -> int:
+        return self._model().learned.dim
+
+    @property
+    def feature_names_in_(self) -> Array:
+        if "features" not in self._model().annex.columns:
+            raise AttributeError("The model learned rows without column names.")
+        return np.array(self.model_.annex.columns["features"], object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _learn(self, model: Model, X: Any, y: Any) -> Self:
+        examples = self._examples(model, X, labels_of(y))
+        if not len(examples) and model.summary is None:
+            raise SumfitError("X has no rows. Give at least one labelled row.")
+        self.model_ = learning.learn(model, [examples], self.backbone)
+        return self
+
+    def _model(self) -> Model:
+        if not hasattr(self, "model_"):
+            raise NotFittedError(
+                f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit."
+            )
+        if self.model_.device != self.device:
+            self.model_ = replace(self.model_, device=self.device)
+        return self.model_
+
+    def _continued(self) -> Model:
+        return learning.continued(self._model(), self._settings(), self.backbone)
+
+    def _answers(self, X: Any) -> Answers:
+        return Answers.of(self._model(), self._examples(self.model_, X))
+
+    def _examples(self, model: Model, X: Any, labels: list[Any] | None = None) -> Examples:
+        reads = "any" if callable(self.backbone) else model.reads
+        return replace(examples_of(X, reads), labels=labels)
+
+    @staticmethod
+    def _model_of(other: Any) -> Model:
+        if not isinstance(other, StreamEstimator):
+            raise SumfitError(
+                f"Expected another sumfit classifier, not a {type(other).__name__}. "
+                "Open a file with sumfit.load first."
+            )
+        return other._model()

@@ -1,0 +1,28 @@
+"""A model described in plain values, for people and programs."""
+
+from typing import Any
+
+from sumfit.learners.model import Model
+
+
+def outline(model: Model) -> dict[str, Any]:
+    """What is cheap to tell."""
+    return {
+        "rows": model.learned.tally.rows,
+        "classes": model.counts(),
+        "width": model.learned.width,
+    }
+
+
+def facts(model: Model) -> dict[str, Any]:
+    return outline(model) | {
+        "method": model.settings.method,
+        "budget": model.settings.budget,
+        "seed": model.settings.seed,
+        "dim": model.learned.dim,
+        "encoder": model.encoder and model.encoder.name,
+        "input": model.reads or "vector",
+        "columns": model.annex.columns,
+        "forget_is_checked": model.ledger is not None,
+        "digest": model.digest(),
+    }

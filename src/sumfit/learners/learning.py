@@ -1,0 +1,245 @@
+"""Adding rows and models to a model, and taking them out again."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from sumfit.backbones.encoder import DEFAULTS, BackboneSpec, Encoder, describe
+from sumfit.core.arrays import Array, Matrix
+from sumfit.core.budget import format_size, parse_size, require_room
+from sumfit.core.classes import Label, Targets
+from sumfit.core.ledger import Ledger
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.learners.examples import Examples
+from sumfit.learners.labels import checked
+from sumfit.learners.model import Model, check_class_count
+from sumfit.learners.settings import Settings
+
+PIECE_ROWS = 8192
+
+
+def learn(
+    model: Model,
+    parts: Iterable[Examples],
+    backbone: BackboneSpec | None = None,
+    coming: Counter[Label] | None = None,
+) -> Model:
+    """Learn every part. A model with no rows yet takes its encoder and columns from the first.
+
+    ``coming`` counts the labels of all the parts, if that is known, so that a budget too small
+    for them is refused at the start.
+    """
+    counts = Counter(model.counts()) + (coming or Counter())
+    xs: list[Matrix] = []
+    ys: list[Label] = []
+    for part in parts:
+        if model.summary is None:
+            model = _with_encoder(model, part, backbone)
+        part = labelled(part, tuple(counts))
+        counts.update(part.labels if coming is None else [])
+        check_class_count(len(counts))
+        check_not_blank(part)
+        for piece in part.pieces(PIECE_ROWS):
+            xs.append(model.embed(piece))
+            ys += piece.labels or []
+            with model.room(list(counts)) as room:
+                if model.summary is None:
+                    model = replace(model, summary=model.settings.start(xs[0].shape[1], room))
+                sizes = np.array(list(counts.values()))
+                require_room(model.learned.least_bytes(counts.total(), sizes), room)
+            if len(ys) >= model.learned.batch_rows:
+                model, xs, ys = _add_rows(model, xs, ys), [], []
+        columns = {**part.columns, **model.annex.columns}
+        model = replace(model, annex=replace(model.annex, columns=columns))
+    return _add_rows(model, xs, ys) if ys else model.changed()
+
+
+def forget(model: Model, parts: Iterable[Examples], force: bool = False) -> Model:
+    """Unlearn rows, after checking each against the fingerprints of those learned."""
+    _require_ledgers(force, model)
+    for piece in _pieces(parts, model):
+        x, targets = model.embed(piece), Targets.of(piece.labels or [])
+        ledger = model.ledger
+        if ledger:
+            fingerprints = model.learned.fingerprints(x)
+            leaving = Ledger.of(fingerprints, targets)
+            if absent := ledger.lacks(leaving):
+                raise _not_learned(piece, fingerprints, absent, ledger)
+            ledger = ledger.minus(leaving)
+        model = model.changed(summary=model.learned.update(x, targets, -1), ledger=ledger)
+    return model
+
+
+def merge(model: Model, other: Model) -> Model:
+    """The model of both models' rows, at the narrower of their widths."""
+    other = _alike(model, other, "merge")
+    columns = other.annex.columns | model.annex.columns
+    return model.changed(
+        summary=model.learned.add(other.learned),
+        ledger=model.ledger and other.ledger and model.ledger.plus(other.ledger),
+        annex=replace(model.annex, columns=columns),
+    )
+
+
+def emptied(blank: Model, like: Model, backbone: BackboneSpec | None) -> Model:
+    """A model with its own settings and no rows, ready to have ``like`` merged into it."""
+    blank = with_backbone(replace(blank, encoder=like.encoder), backbone)
+    with blank.room(like.labels) as room:
+        return replace(blank, summary=blank.settings.start(like.learned.dim, room))
+
+
+def subtract(model: Model, other: Model, force: bool = False) -> Model:
+    """Unlearn all the rows of another model."""
+    other = _alike(model, other, "subtract")
+    _require_ledgers(force, model, other)
+    ledger = None
+    if model.ledger and other.ledger:
+        if absent := model.ledger.lacks(other.ledger):
+            raise SumfitError(
+                f"Cannot subtract: the other model has rows labelled {listed(absent)} that this "
+                "one never learned, or has already forgotten. Subtract only a merged shard, once."
+            )
+        ledger = model.ledger.minus(other.ledger)
+    return model.changed(summary=model.learned.add(other.learned, -1), ledger=ledger)
+
+
+def shrink(model: Model, budget: object) -> Model:
+    size, present = parse_size(budget), model.settings.budget
+    if present is not None and size > present:
+        raise SumfitError(
+            f"Cannot shrink from {format_size(present)} to {format_size(size)}: features that were "
+            "never summed cannot be added. Give a smaller budget, or learn the rows again."
+        )
+    return model.changed(
+        settings=Settings.of(model.settings.method, size, seed=model.settings.seed)
+    )
+
+
+def continued(model: Model, settings: Settings, backbone: BackboneSpec | None) -> Model:
+    """Check that what a user now asks for is what the model has. Only the budget may rise."""
+    for name, mine in vars(model.settings).items():
+        asked = getattr(settings, name)
+        if asked == mine or (name == "budget" and (not mine or not asked or asked > mine)):
+            continue
+        if name == "budget":
+            raise SumfitError(
+                f"The model's budget is {format_size(mine)}, not {format_size(asked)}. "
+                "Leave the budget out, or lower it with shrink."
+            )
+        raise SumfitError(
+            f"The model's {name} is {quoted(mine)}, not {quoted(asked)}, and cannot change. "
+            f"Leave the {name} as it is, or start a new model."
+        )
+    return replace(with_backbone(model, backbone), settings=settings)
+
+
+def with_backbone(model: Model, backbone: BackboneSpec | None) -> Model:
+    """Reach the model's own encoder by another route: a moved folder, or a function."""
+    if backbone is None or (model.encoder and backbone == model.encoder.name):
+        return model
+    encoder = Encoder.of(backbone, model.reads, model.device)
+    if encoder != model.encoder:
+        raise SumfitError(
+            f"The model's encoder is {describe(model.encoder)}, not {describe(encoder)}, and "
+            "cannot change. Leave the backbone out, or start a new model."
+        )
+    return replace(model, encoder=encoder)
+
+
+def labelled(examples: Examples, known: tuple[Label, ...]) -> Examples:
+    """The examples with their labels checked, and in the type of the known ones."""
+    given = examples.labels or []
+    if len(given) != len(examples):
+        raise SumfitError(
+            f"There are {len(examples):,} inputs but {len(given):,} labels. Give one for each."
+        )
+    return replace(examples, labels=checked(given, known, examples.typed, examples.place))
+
+
+def _pieces(parts: Iterable[Examples], model: Model) -> Iterator[Examples]:
+    for part in parts:
+        yield from labelled(part, model.labels).pieces(PIECE_ROWS)
+
+
+def _with_encoder(model: Model, first: Examples, backbone: BackboneSpec | None) -> Model:
+    if model.encoder is not None:
+        return model
+    spec = DEFAULTS.get(first.kind) if backbone is None else backbone
+    if spec is None:
+        return replace(model, encoder=first.encoder)
+    kind = first.encoder.kind if first.encoder else first.kind
+    return replace(model, encoder=Encoder.of(spec, kind, model.device))
+
+
+def check_not_blank(examples: Examples) -> None:
+    for row, text in enumerate(examples.inputs if examples.kind == "text" else []):
+        if isinstance(text, str) and not text.strip():
+            raise SumfitError(
+                f"The text at {examples.place(row)} is blank. Fill it in or remove the row."
+            )
+
+
+def _add_rows(model: Model, xs: list[Matrix], ys: list[Label]) -> Model:
+    if any(sparse.issparse(x) for x in xs):
+        x = sparse.vstack([sparse.csr_array(x.astype(np.float64)) for x in xs], format="csr")
+    else:
+        x = xs[0] if len(xs) == 1 else np.concatenate(xs)
+    targets, summary = Targets.of(ys), model.learned
+    ledger = model.ledger and model.ledger.plus(Ledger.of(summary.fingerprints(x), targets))
+    return model.changed(summary=summary.update(x, targets), ledger=ledger)
+
+
+def _alike(model: Model, other: Model, action: str) -> Model:
+    """The other model with labels of this one's type, if their sums can be added at all."""
+    features = [m.annex.columns.get("features") for m in (model, other)]
+    traits: dict[str, Any] = {
+        "methods": (model.settings.method, other.settings.method),
+        "seeds": (model.settings.seed, other.settings.seed),
+        "encoders": (model.encoder, other.encoder),
+        "numbers of columns": (model.learned.dim, other.learned.dim),
+        "columns": features if all(features) else (None, None),
+    }
+    for trait, (mine, theirs) in traits.items():
+        if mine != theirs:
+            show = describe if trait == "encoders" else quoted
+            raise SumfitError(
+                f"Cannot {action} models with different {trait}: {show(mine)} and {show(theirs)}. "
+                "Learn every shard with the same settings."
+            )
+    labels = checked(other.labels, model.labels, False, lambda n: f"the other model's class {n}")
+    names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
+    if not names:
+        return other
+    ledger = other.ledger and other.ledger.relabel(names)
+    return replace(other, summary=other.learned.relabel(names), ledger=ledger)
+
+
+def _require_ledgers(force: bool, *models: Model) -> None:
+    if not force and any(model.ledger is None for model in models):
+        raise SumfitError(
+            "Cannot check that these rows were learned: there have been more rows than the budget "
+            "keeps fingerprints for. Forgetting a row that was never learned corrupts the model. "
+            "If you are sure of them, pass force=True (--force)."
+        )
+
+
+def _not_learned(
+    examples: Examples, fingerprints: Array, absent: dict[Label, Array], ledger: Ledger
+) -> SumfitError:
+    labels = examples.labels or []
+    row = next(r for r, label in enumerate(labels) if fingerprints[r] in absent.get(label, ()))
+    holders = [label for label, prints in ledger.prints.items() if fingerprints[row] in prints]
+    if labels[row] in holders:
+        why = "it is listed more times than it was learned"
+    elif holders:
+        why = f"it was learned as {listed(holders)}, not as {quoted(labels[row])}"
+    else:
+        why = "it was never learned, or is already forgotten"
+    return SumfitError(
+        f"Cannot forget {examples.place(row)}: {why}. Give the rows and labels exactly as they "
+        "were learned. Nothing was forgotten."
+    )

@@ -1,0 +1,191 @@
+"""A classifier as an immutable value: a summary, and all that goes with it into a file."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from sumfit.backbones.encoder import Encoder, describe
+from sumfit.core import budget as budgets
+from sumfit.core.arrays import Array, Matrix
+from sumfit.core.classes import Label
+from sumfit.core.ledger import Ledger
+from sumfit.core.summary import Readout, State, Summary
+from sumfit.errors import BudgetError, ModelFileError, SumfitError
+from sumfit.learners.annex import Annex
+from sumfit.learners.examples import Examples, arranged, check_texts, check_vectors
+from sumfit.learners.settings import FORMS, Settings
+from sumfit.limits import MAX_CLASSES, MAX_ROWS
+from sumfit.storage import files
+from sumfit.storage.format import digest, from_json, reading, to_json
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Operations return a new model, so one that raises has changed nothing."""
+
+    settings: Settings
+    encoder: Encoder | None = None
+    summary: Summary | None = None
+    """None until the first rows show how many columns there are."""
+
+    ledger: Ledger | None = field(default_factory=lambda: Ledger({}))
+    """None once the fingerprints have outgrown their share of the budget."""
+
+    annex: Annex = field(default_factory=Annex)
+    device: str | None = None
+    solved: tuple[Summary | None, Readout] | None = None
+    """The latest readout, and its summary if that is this model's."""
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self.summary.tally.labels if self.summary else ()
+
+    @property
+    def reads(self) -> str | None:
+        """The kind of input that the encoder takes, if there is one."""
+        return self.encoder.kind if self.encoder else None
+
+    @property
+    def learned(self) -> Summary:
+        if self.summary is None:
+            raise SumfitError("This model has learned nothing yet. Give it labelled rows first.")
+        return self.summary
+
+    def counts(self) -> dict[Label, int]:
+        sizes = self.summary.tally.counts.tolist() if self.summary else []
+        return dict(zip(self.labels, sizes, strict=True))
+
+    def readout(self) -> Readout:
+        """Solved on first use."""
+        if not self.labels:
+            raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
+        if self.solved and self.solved[0] is self.summary:
+            return self.solved[1]
+        readout = self.learned.solve(self.solved[1] if self.solved else None)
+        object.__setattr__(self, "solved", (self.summary, readout))
+        return readout
+
+    def embed(self, examples: Examples) -> Matrix:
+        """The inputs as rows of numbers that the summary can take."""
+        if examples.kind == "vector":
+            if examples.encoder not in (None, self.encoder):
+                raise SumfitError(
+                    f"The embeddings at {examples.place(0)} are by {describe(examples.encoder)}, "
+                    f"but the model's encoder is {describe(self.encoder)}. Embed with that one."
+                )
+            check_vectors(examples.inputs, examples)
+            given, known = examples.columns.get("features"), self.annex.columns.get("features")
+            x = arranged(examples.inputs, given, known)
+        elif self.encoder is None or self.encoder.kind not in (examples.kind, "any"):
+            reads = self.reads or "rows of numbers"
+            raise SumfitError(
+                f"The input at {examples.place(0)} is {examples.kind}, but this model reads "
+                f"{reads}: its encoder is {describe(self.encoder)}. Give it that kind of input."
+            )
+        else:
+            if examples.kind == "text":
+                check_texts(examples)
+            x = self.encoder.embed(examples.inputs, self.device)
+            check_vectors(x, replace(examples, columns={}))
+        if self.summary and x.shape[1] != self.summary.dim:
+            raise SumfitError(
+                f"X has {x.shape[1]} features, but sumfit is expecting {self.summary.dim} features "
+                f"as input (at {examples.place(0)}). Give rows like those that the model learned."
+            )
+        return x
+
+    def changed(self, **changes: Any) -> Self:
+        """A copy with these changes, brought within the budget and the limits."""
+        model = replace(self, **changes, solved=(None, self.solved[1]) if self.solved else None)
+        if model.learned.tally.rows > MAX_ROWS:
+            raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
+        check_class_count(len(model.labels))
+        with model.room(model.labels) as room:
+            summary = model.learned.narrow(room)
+        budget = model.settings.budget or budgets.DEFAULT_BUDGET
+        ledger = model.ledger if summary.tally.rows else Ledger({})
+        if ledger and ledger.nbytes > budgets.ledger_share(budget):
+            ledger = None
+        annex = model.annex.within(budgets.annex_share(budget))
+        return replace(model, summary=summary, ledger=ledger, annex=annex)
+
+    @contextmanager
+    def room(self, labels: Sequence[Label]) -> Iterator[int | None]:
+        """The bytes left for the summary. If they prove too few, name the budget that would do."""
+        budget, label_bytes = self.settings.budget, to_json(list(labels)).nbytes
+        try:
+            yield None if budget is None else budgets.summary_room(budget, label_bytes)
+        except BudgetError as error:
+            least = budgets.least_budget(error.least, label_bytes)
+            raise BudgetError(
+                f"A budget of {budgets.format_size(budget or 0)} is too small for {len(labels):,} "
+                f"classes of these rows. The least that would do is {least // 1024}KiB "
+                f"({least} bytes).",
+                least,
+            ) from None
+
+    def digest(self) -> str:
+        """A hash of what was learned: sums, labels, basis and encoder."""
+        fields, arrays = self._essence()
+        encoder = self.encoder and [self.encoder.kind, self.encoder.fingerprint]
+        return digest(State(fields | {"encoder": encoder}, arrays))
+
+    def state(self) -> State:
+        fields, arrays = self._essence()
+        fields |= {
+            "learner": "classifier",
+            "settings": asdict(self.settings),
+            "encoder": self.encoder and self.encoder.record(),
+        }
+        arrays["annex"] = self.annex.array()
+        if self.ledger:
+            arrays["ledger"] = self.ledger.array(self.labels)
+        return State(fields, arrays)
+
+    def save(self, path: files.PathLike) -> None:
+        files.write(path, self.state())
+
+    @classmethod
+    def from_state(cls, state: State, name: str) -> Self:
+        fields, arrays = state
+        with reading(name):
+            if fields["learner"] != "classifier":
+                raise ModelFileError(f"{name} is a Pareto model. Use the `sumfit pareto` commands.")
+            labels = tuple(from_json(arrays["labels"]))
+            return cls(
+                Settings.of(**fields["settings"]),
+                fields["encoder"] and Encoder.from_record(fields["encoder"]),
+                FORMS[fields["form"]].from_state(State(fields["summary"], arrays), labels),
+                Ledger.from_array(arrays["ledger"], labels) if "ledger" in arrays else None,
+                Annex.from_array(arrays["annex"]),
+            )
+
+    @classmethod
+    def open(cls, path: files.PathLike) -> Self:
+        return cls.from_state(files.read(path), str(path))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"solved": None}
+
+    def _essence(self) -> State:
+        fields, arrays = self.learned.state()
+        return State(
+            {"form": self.learned.form, "summary": fields},
+            arrays | {"labels": to_json(list(self.labels))},
+        )
+
+
+def check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise SumfitError(
+            f"That makes {count:,} classes, and the limit is {MAX_CLASSES:,}. Check that the "
+            "labels are classes, and not an ID or a measurement."
+        )
+
+
+def label_array(labels: Sequence[Label]) -> Array:
+    """NumPy's own strings would drop a trailing NUL, so texts stay objects."""
+    return np.array(labels, object if labels and isinstance(labels[0], str) else None)

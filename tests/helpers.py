@@ -1,0 +1,42 @@
+import csv
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import sumfit
+
+
+def blobs(rows=200, dim=80, classes=5, seed=0, noise=1.0):
+    """Gaussian classes. Their centres depend on the shape alone, so seeds give fresh rows."""
+    centres = np.random.default_rng([dim, classes]).normal(size=(classes, dim))
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(np.arange(rows) % classes)
+    return centres[y] + noise * rng.normal(size=(rows, dim)), np.array([f"c{c}" for c in y])
+
+
+def saved(model):
+    with TemporaryDirectory() as folder:
+        model.save(Path(folder, "m"))
+        return Path(folder, "m").read_bytes()
+
+
+def reloaded(model):
+    with TemporaryDirectory() as folder:
+        model.save(Path(folder, "m"))
+        return sumfit.load(Path(folder, "m"))
+
+
+def random_batches(rows, rng, most=6):
+    cuts = np.sort(rng.choice(np.arange(1, rows), rng.integers(most), replace=False))
+    return np.split(rng.permutation(rows), cuts)
+
+
+def texts_and_labels(*paths):
+    rows = [row for path in paths for row in list(csv.reader(path.read_text().splitlines()))[1:]]
+    return [text for text, _ in rows], [label for _, label in rows]
+
+
+def features(data, name):
+    with np.load(next((data / "features").glob(f"{name}*"))) as arrays:
+        return [arrays[key] for key in ("X_train", "y_train", "X_test", "y_test")]

@@ -1,0 +1,134 @@
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs, saved, texts_and_labels
+
+import sumfit
+from sumfit import Classifier
+
+SMALL = ("--budget", "256KiB")
+
+
+def test_the_main_job(cli, tickets):
+    cli("learn", "m", tickets / "january.csv", "--text", "text", "--label", "topic", *SMALL)
+    assert cli.json("learn", "m", tickets / "february.csv")["new_classes"] == [
+        "app_bug",
+        "cancel_plan",
+    ]
+    (prediction,) = cli.json("predict", "m", "my parcel is late", "--top", 3)["predictions"]
+    assert prediction["label"] == "delivery"
+    assert len(prediction["top"]) == 3
+    assert "delivery" in cli("predict", "m", "my parcel is late")
+    assert len(cli.json("predict", "m", "--input", tickets / "held_out.csv")["predictions"]) == 12
+    assert cli.json("evaluate", "m", tickets / "held_out.csv")["accuracy"] > 0.8
+    info = cli.json("info", "m")
+    assert (info["rows"], info["classes"]["login"]) == (48, 8)
+    assert info["columns"] == {"text": "text", "label": "topic"}
+    rows = texts_and_labels(tickets / "january.csv", tickets / "february.csv")
+    assert info["digest"] == Classifier(budget="256KiB").fit(*rows).digest()
+    assert info["digest"] in cli("info", "m")
+
+
+def test_merge_forget_and_shrink_keep_the_laws(cli, tickets):
+    first, second = tickets / "january.csv", tickets / "february.csv"
+    cli("learn", "a", first, "--width", 500)
+    cli("learn", "b", second, "--width", 500)
+    cli("learn", "joint", second, first, "--width", 500)
+    cli("merge", "merged", "a", "b")
+    cli("merge", "b", "a")
+    assert Path("merged").read_bytes() == Path("b").read_bytes() == Path("joint").read_bytes()
+    cli("forget", "merged", second)
+    assert Path("merged").read_bytes() == Path("a").read_bytes()
+    assert "february.csv line 2: it was never learned" in cli.refusal("forget", "merged", second)
+    cli("shrink", "a", "--budget", "64KiB", "-o", "shrunk")
+    cli("learn", "small", first, "--budget", "64KiB")
+    assert Path("shrunk").read_bytes() == Path("small").read_bytes()
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_npz_gives_the_model_that_python_does(cli, save, order):
+    X, y = blobs(2500)
+    y = np.unique(y, return_inverse=True)[1]
+    save("e.npz", X_train=np.asarray(X, order=order), y_train=y, X_test=X[:7], y_test=y[:7])
+    cli("learn", "m", "e.npz", *SMALL)
+    assert Path("m").read_bytes() == saved(Classifier(budget="256KiB").fit(X, y))
+    assert cli.json("evaluate", "m", "e.npz")["rows"] == 7
+
+
+def test_memory_does_not_grow_with_the_file(cli):
+    def peak(rows):
+        X, y = blobs(rows, 200)
+        np.savez("e.npz", X=X, y=y)
+        tracemalloc.start()
+        cli("learn", f"m{rows}", "e.npz", "--budget", "64KiB")
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(100_000) < 1.2 * peak(20_000)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        (["learn", "m", "absent.csv"], "absent.csv does not exist"),
+        (["learn", "rows.csv", "m"], "rows.csv is not a sumfit model"),
+        (["learn", "m", "m"], "m is a model, not data"),
+        (["learn", "m", "rows.csv", "./rows.csv"], "named twice"),
+        (["learn", "m", "rows.csv", "--text", "body"], "no column 'body'. Its columns are 'text'"),
+        (["learn", "m", "rows.csv", "--seed", "1"], "seed is 0, not 1"),
+        (["learn", "m", "rows.csv", "--budget", "64KiB"], "shrink"),
+        (["learn", "m", "rows.csv", "--width", "64"], "cannot change"),
+        (["learn", "m", "rows.csv", "renamed.csv"], "renamed.csv has no column"),
+        (["learn", "m", "e.npz"], "does not say which encoder"),
+        (["learn", "new", "rows.csv", "--budget", "1KiB"], "least that would do"),
+        (["learn", "new", "rows.csv", "--budget", "big"], "not a size"),
+        (["learn", "new", "pickled.npz"], "pickled objects"),
+        (["learn", "new", "cut.npz"], "cut.npz is not a readable .npz"),
+        (["learn", "absent/m", "rows.csv"], "folder of absent/m does not exist"),
+        (["learn", ".", "rows.csv"], "is a folder"),
+        (["predict", "absent", "hello"], "no model absent"),
+        (["predict", "m"], "--input"),
+        (["evaluate", "m", "e.npz"], "80 features"),
+        (["merge", "m", "m"], "named twice"),
+        (["merge", "m", "vectors"], "different encoders"),
+        (["shrink", "m", "--budget", "64KiB", "-o", "rows.csv"], "rows.csv exists"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(cli, arguments, why):
+    Path("rows.csv").write_text("text,label\nhello there,a\ngoodbye now,b\n")
+    Path("renamed.csv").write_text("body,kind\nhello there,a\n")
+    X, y = blobs(20)
+    np.savez("e.npz", X=X, y=y)
+    np.savez("pickled.npz", X=X, y=y.astype(object))
+    Path("cut.npz").write_bytes(Path("e.npz").read_bytes()[:-50])
+    cli("learn", "m", "rows.csv", *SMALL)
+    cli("learn", "vectors", "e.npz", *SMALL)
+    before = {path: path.read_bytes() for path in Path().glob("[!.]*")}
+    assert why in cli.refusal(*arguments)
+    assert {path: path.read_bytes() for path in Path().glob("[!.]*")} == before
+
+
+def test_labels_reach_the_terminal_as_text(cli):
+    Classifier().fit([[0], [1]], ["[red]a", "\x1b[2Jb"]).save("m")
+    shown = cli("info", "m")
+    assert "[red]a" in shown
+    assert "\\x1b[2Jb" in shown
+
+
+def test_a_pipe_is_read_as_a_file(tmp_path):
+    command = [sys.executable, "-m", "sumfit", "learn", tmp_path / "m", "-"]
+    subprocess.run(command, input=b"x;y\n1,5;a\n2,5;b\n", check=True)
+    assert sumfit.load(tmp_path / "m").predict([[1.4]]) == ["a"]
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "sumfit", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "typer" in imports
+    assert "numpy" not in imports

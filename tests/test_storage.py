@@ -1,0 +1,101 @@
+import json
+import os
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import blobs, reloaded, saved
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sumfit
+from sumfit import Classifier, ModelFileError
+from sumfit.core.budget import stored_bytes
+from sumfit.storage.packing import pack, unpack
+
+X, Y = blobs()
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 60), st.sampled_from([1, 7, 8, 100, 70_001]), st.integers(-(2**40), 2**40))
+def test_packing_is_lossless_and_of_the_promised_size(bits, count, least):
+    values = least + np.random.default_rng(bits).integers(2**bits, size=(count, 1))
+    packing, data = pack(values)
+    assert data.nbytes == stored_bytes({"values": values})
+    assert np.array_equal(unpack(packing, data), values)
+
+
+@pytest.mark.parametrize("dim", [5, 80])
+def test_loaded_equals_saved(dim):
+    X, y = blobs(dim=dim)
+    model = Classifier(budget=100_000, seed=3).fit(X, y)
+    twin = reloaded(model)
+    assert twin.get_params() == model.get_params()
+    assert np.array_equal(twin.predict_proba(X), model.predict_proba(X))
+
+
+def test_the_file_is_plain_safetensors(tmp_path):
+    Classifier(width=80).fit(X, Y).save(tmp_path / "m")
+    assert json.loads(safetensors.numpy.load_file(tmp_path / "m")["labels"].tobytes())[0] == "c0"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "why"),
+    [
+        (lambda data: b"", "empty or truncated"),
+        (lambda data: data[:100], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data + b"\0", "bytes added"),
+        (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
+        (lambda data: data.replace(b'seed\\":0', b'seed\\":1'), "checksum"),
+        (lambda data: data.replace(b'version\\":1', b'version\\":9'), "version 9.*Upgrade"),
+        (lambda data: b"text,label\nhello,greeting\n", "not a sumfit model"),
+        (lambda data: safetensors.numpy.save({"w": np.ones(9)}), "not a sumfit model"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, spoil, why):
+    path = tmp_path / "bad.sumfit"
+    path.write_bytes(spoil(saved(Classifier(width=80).fit(X, Y))))
+    with pytest.raises(ModelFileError, match=f"bad.sumfit.*{why}"):
+        sumfit.load(path)
+
+
+def test_a_save_that_fails_midway_leaves_the_old_model(tmp_path):
+    path = tmp_path / "m"
+    old = Classifier(width=80).fit(X, Y).save(path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    new = Classifier(width=2000).fit(X, Y)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=str(path)):
+            new.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sumfit.load(path).digest() == old.digest()
+    assert {file.name for file in tmp_path.iterdir()} <= {"m", ".m.lock"}
+
+
+def test_saving_keeps_permissions_and_links(tmp_path):
+    path, link = tmp_path / "m", tmp_path / "link"
+    model = Classifier(width=80).fit(X, Y).save(path)
+    path.chmod(0o600)
+    link.symlink_to(path)
+    model.partial_fit(X, Y).save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert sumfit.load(path).digest() == model.digest()
+
+
+def test_processes_learning_into_one_file_all_count(tmp_path):
+    X, y = blobs(8000)
+    runs = []
+    for part in range(4):
+        np.savez(tmp_path / f"{part}.npz", X=X[part::4], y=y[part::4])
+        command = [sys.executable, "-m", "sumfit", "learn", "m", f"{part}.npz", "--budget", "1MiB"]
+        threads = {"OMP_NUM_THREADS": str(1 + part % 2)}
+        runs.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | threads))
+    assert [run.wait() for run in runs] == [0] * 4
+    assert (tmp_path / "m").read_bytes() == saved(Classifier(budget="1MiB").fit(X, y))
