@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that help is instant."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -48,6 +49,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may be outside the locale
     try:
         app(arguments, prog_name="sumfit")
     except SumfitError as error:

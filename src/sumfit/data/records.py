@@ -73,7 +73,7 @@ def delimited(path: Path, name: str, encoding: str, delimiter: str | None) -> Sh
 
     if delimiter is None:
         sample = "".join(line[:2000] for line in islice(text_lines(path, name, encoding), 100))
-        dialect = Detector().detect(sample, delimiters=DELIMITERS)
+        dialect = Detector().detect(sample.replace("\0", ""), delimiters=DELIMITERS)
         delimiter = (dialect and dialect.delimiter) or ","
 
     def records() -> Iterator[Record]:

@@ -44,9 +44,9 @@ def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) 
                 other, where = spellings.setdefault(_spelling(label), (label, place))
                 if other != label:
                     raise SumfitError(
-                        f"The label {quoted(label)} {place} differs only in case or spacing from "
-                        f"{quoted(other)} {where}. Spell them one way, or pass --labels-as-typed "
-                        "if they are two classes."
+                        f"The label {quoted(label)} {place} differs only in case, spacing or a "
+                        f"dot from {quoted(other)} {where}. Spell them one way, or pass "
+                        "--labels-as-typed if they are two classes."
                     )
             seen.update(labels)
             new = len(set(seen) - set(known))
@@ -62,4 +62,4 @@ def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) 
 
 
 def _spelling(label: Label) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label))).replace(" ", "")
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label))).replace(" ", "").rstrip(".")

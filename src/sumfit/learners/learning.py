@@ -50,7 +50,8 @@ def learn(
                 if model.summary is None:
                     model = replace(model, summary=model.settings.start(xs[0].shape[1], room))
                 sizes = np.array(list(counts.values()))
-                require_room(model.learned.least_bytes(counts.total(), sizes), room)
+                if least := model.learned.least_bytes(counts.total(), sizes):
+                    require_room(least, room)
             if len(ys) >= model.learned.batch_rows:
                 model, xs, ys = _add_rows(model, xs, ys), [], []
         columns = {**part.columns, **model.annex.columns}
