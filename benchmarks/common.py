@@ -1,6 +1,8 @@
 """The public data that the benchmarks share, and how they print."""
 
 import os
+import timeit
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +49,11 @@ def with_rare_classes(split: Split, seed: int) -> tuple[Split, Array]:
     for label in rare:
         keep[rng.choice(np.flatnonzero(split.y == label), 5, replace=False)] = True
     return split.only(keep), rare
+
+
+def seconds(job: Callable[[], object], repeats: int = 1) -> float:
+    """The shortest of some runs."""
+    return min(timeit.repeat(job, number=1, repeat=repeats))
 
 
 def header(*cells: str) -> None:

@@ -11,10 +11,10 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from sumfit import Classifier, SumfitError
+from sumfit import ACIL, Classifier, RanPAC, SumfitError
 
 
-@parametrize_with_checks([Classifier()])
+@parametrize_with_checks([Classifier(), ACIL(width=200), RanPAC(width=200)])
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 

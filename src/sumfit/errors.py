@@ -1,6 +1,7 @@
 """Errors for input that sumfit refuses. Each names the cause, the place and the remedy."""
 
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class SumfitError(ValueError):
@@ -30,3 +31,11 @@ def listed(values: Iterable[object], most: int = 12) -> str:
     items = list(values)
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(quoted(item) for item in items[:most]) + rest
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if not all(find_spec(module) for module in modules):
+        command = f'pip install ".[{extra}]"'
+        raise SumfitError(
+            f"{purpose} needs the {extra} extra. In a clone of sumfit, run: {command}"
+        )

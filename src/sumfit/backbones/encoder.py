@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError, quoted, require_extra
 
 DEFAULTS = {"text": "Xenova/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
 MAX_NAME_BYTES = 400
@@ -23,7 +23,7 @@ class Backbone(Protocol):
     kinds: tuple[str, ...]
     fingerprint: str
 
-    def embed(self, kind: str, items: Sequence[Any]) -> Array: ...
+    def embed(self, kind: str, items: Sequence[Any], place: Callable[[int], str]) -> Array: ...
 
 
 _loading = Lock()
@@ -32,7 +32,7 @@ _loading = Lock()
 def backbone(name: str, device: str | None) -> Backbone:
     """The loaded network. All models of a process share it."""
     with _loading:
-        return _load(name, device or "cpu")
+        return _load(name, "cpu" if device is None or name == DEFAULTS["text"] else str(device))
 
 
 @lru_cache(maxsize=4)
@@ -41,7 +41,10 @@ def _load(name: str, device: str) -> Backbone:
         from sumfit.backbones.minilm import MiniLM
 
         return MiniLM(name)
-    raise SumfitError(f"Unknown encoder {quoted(name)}.")
+    require_extra("torch", f"The encoder {quoted(name)}", "torch", "sentence_transformers")
+    from sumfit.backbones import pretrained
+
+    return pretrained.load(name, device)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Encoder:
     def from_record(cls, record: dict[str, str]) -> Self:
         return cls(str(record["name"]), str(record["kind"]), str(record["fingerprint"]))
 
-    def embed(self, items: Any, device: str | None) -> Array:
+    def embed(self, items: Any, device: str | None, place: Callable[[int], str]) -> Array:
         if self.kind == "any":
             return self._call(items)
         loaded = backbone(self.name, device)
@@ -92,7 +95,7 @@ class Encoder:
                 f"The weights of the encoder {quoted(self.name)} have changed since this model "
                 "was learned. Restore them, or name a folder that holds them as the backbone."
             )
-        return loaded.embed(self.kind, items)
+        return loaded.embed(self.kind, items, place)
 
     def _call(self, items: Any) -> Array:
         if self.function is None:

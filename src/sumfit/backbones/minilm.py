@@ -1,7 +1,7 @@
 """The default text encoder: all-MiniLM-L6-v2 on ONNX Runtime, with no need for torch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,7 +36,7 @@ class MiniLM:
         onnxruntime.disable_telemetry_events()
         self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
 
-    def embed(self, kind: str, items: Sequence[str]) -> Array:
+    def embed(self, kind: str, items: Sequence[str], place: Callable[[int], str]) -> Array:
         tokens = [self._tokenizer.encode(text).ids for text in items]
         by_length = defaultdict(list)
         for row, ids in enumerate(tokens):

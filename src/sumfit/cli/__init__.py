@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from sumfit import __version__
-from sumfit.cli import answering, inspecting, learning
+from sumfit.cli import answering, inspecting, learning, studying
 from sumfit.cli.screen import complain
 from sumfit.errors import SumfitError
 
@@ -28,6 +28,8 @@ for command in (
     learning.forget,
     learning.merge,
     learning.shrink,
+    studying.embed,
+    studying.stream,
 ):
     app.command()(command)
 

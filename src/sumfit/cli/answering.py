@@ -22,10 +22,13 @@ def predict(
     model: options.ModelPath,
     flags: InputFlags,
     inputs: Annotated[
-        list[str] | None, Argument(metavar="[INPUT]...", help="Texts to label.")
+        list[str] | None, Argument(metavar="[INPUT]...", help="Texts, or paths of images.")
     ] = None,
     file: Annotated[
-        Path | None, Option("--input", "-i", metavar="FILE", help="Label the rows of a file.")
+        Path | None,
+        Option(
+            "--input", "-i", metavar="FILE", help="Label the rows of a file, or a folder of images."
+        ),
     ] = None,
     top: Annotated[int, Option(metavar="K", min=1, help="How many labels to give for each.")] = 1,
     backbone: options.Backbone = None,
@@ -38,7 +41,7 @@ def predict(
     opened = open_model(model, device, backbone)
     parts: Iterable[Examples]
     if file:
-        parts = Data([file], flags, opened, "test").parts("Predicting")
+        parts = Data([file], flags, opened, "test", labelled=False).parts("Predicting")
     else:
         parts = [_typed(opened, inputs or [])]
     predictions = _predictions(opened, parts, top)

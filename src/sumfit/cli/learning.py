@@ -26,6 +26,18 @@ def learn(
     width: Annotated[
         int | None, Option(metavar="N", help="Fix the number of features, in place of a budget.")
     ] = None,
+    method: Annotated[
+        str | None,
+        Option(
+            "--method",
+            "--memory",
+            metavar="NAME",
+            help="exact, compact, acil, ranpac, ranpac-linear or ranpac-ncm.  [default: exact]",
+        ),
+    ] = None,
+    gamma: Annotated[
+        float | None, Option(metavar="X", help="ACIL's ridge penalty.  [default: 0.1]")
+    ] = None,
     seed: Annotated[
         int | None, Option(metavar="N", help="Picks the random features.  [default: 0]")
     ] = None,
@@ -39,7 +51,13 @@ def learn(
     from sumfit.learners.settings import Settings
     from sumfit.storage.files import locked
 
-    asked: dict[str, Any] = {"budget": budget, "width": width, "seed": seed}
+    asked: dict[str, Any] = {
+        "method": method,
+        "budget": budget,
+        "width": width,
+        "gamma": gamma,
+        "seed": seed,
+    }
     asked = {name: value for name, value in asked.items() if value is not None}
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
@@ -47,6 +65,7 @@ def learn(
         if model.exists():
             before = open_model(model, device)
             own: dict[str, Any] = asdict(before.settings) | ({"width": None} if budget else {})
+            own = own if method in (None, own["method"]) else {}
             before = learning.continued(before, Settings.of(**own | asked), backbone)
         else:
             before = Model(Settings.of(**asked), device=device)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The model file.")]
 DataPaths = Annotated[
     list[Path],
-    Argument(metavar="DATA...", help="Tables, .npz embeddings, or - for standard input."),
+    Argument(metavar="DATA...", help="Tables, image folders, .npz embeddings, or - for a pipe."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -27,3 +27,4 @@ Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbo
 
 Backbone = Annotated[str | None, Option(metavar="NAME", help="The encoder's name or folder.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
+Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw a plot to a .png, .svg or .pdf.")]

@@ -1,7 +1,7 @@
 """The flags that say how to read data, declared once for every command that reads any."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import wraps
 from itertools import chain
@@ -25,6 +25,13 @@ class FileFlags:
     decimal: options.Decimal = None
     sheet: options.Sheet = None
 
+    def reading(self, **more: Any) -> "Reading":
+        from sumfit.data.source import Reading
+
+        return Reading(
+            **{flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}, **more
+        )
+
 
 @dataclass(frozen=True)
 class InputFlags(FileFlags):
@@ -32,20 +39,15 @@ class InputFlags(FileFlags):
     image: options.Image = None
     features: options.Features = None
 
-    def reading(self, model: "Model | None", split: str) -> "Reading":
-        """Columns come from the flags, then from the model, and are otherwise found."""
-        from sumfit.data.source import Reading
-
+    def columns(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """The columns that the flags name, and for other roles those recorded."""
         features = self.features and [name.strip() for name in self.features.split(",")]
         inputs = {"text": self.text, "image": self.image, "features": features}
         inputs = {role: name for role, name in inputs.items() if name}
         if len(inputs) > 1:
             raise SumfitError("Give only one of --text, --image and --features.")
-        columns = dict(model.annex.columns) if model else {}
-        label = getattr(self, "label", None) or columns.pop("label", None)
-        columns = (inputs or columns) | ({"label": label} if label else {})
-        file_flags = {flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}
-        return Reading(columns, isinstance(self, DataFlags), split, **file_flags)
+        label = getattr(self, "label", None) or recorded.get("label")
+        return (inputs or dict(recorded)) | ({"label": label} if label else {})
 
 
 @dataclass(frozen=True)
@@ -76,17 +78,27 @@ class Data:
     """Sources that have been opened and checked in full, with their columns reported."""
 
     def __init__(
-        self, paths: list[Path], flags: InputFlags, model: "Model | None", split: str = "train"
+        self,
+        paths: list[Path],
+        flags: InputFlags,
+        model: "Model | None",
+        split: str = "train",
+        labelled: bool = True,
+        task: str | None = None,
     ) -> None:
         from sumfit.data.opening import open_source
         from sumfit.data.survey import survey
 
         check_distinct(paths)
-        self.sources: list[Source] = [open_source(p, flags.reading(model, split)) for p in paths]
-        as_typed = getattr(flags, "labels_as_typed", False)
+        columns = flags.columns(model.annex.columns if model else {}) | (
+            {"task": task} if task else {}
+        )
+        reading = flags.reading(columns=columns, labelled=labelled, split=split)
+        self.sources: list[Source] = [open_source(path, reading) for path in paths]
         for source in self.sources:
             for remark in source.notes:
                 note(remark)
+        as_typed = getattr(flags, "labels_as_typed", False)
         found = survey(self.sources, model.labels if model else (), as_typed)
         self.rows, self.labels = found.rows, found.labels
 

@@ -1,19 +1,15 @@
-"""Printing. Users' text goes out as text: never as markup or terminal control codes."""
+"""Printing results, remarks and progress."""
 
 import json
 import sys
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from sumfit.tables import aligned, printable
+
 Part = TypeVar("Part", bound=Sized)
-
-
-def printable(value: object) -> str:
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in {"Cc", "Cs"} else char
-        for char in str(value)
-    )
 
 
 def say(text: str = "") -> None:
@@ -42,23 +38,14 @@ def counted(count: int, noun: str) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """Columns after the first ``left`` are aligned right. Nothing is cut or wrapped."""
-    from rich.cells import cell_len
-
-    lines = [[printable(cell) for cell in row] for row in [*([header] if header else []), *rows]]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for width, cell in zip(widths, line, strict=True)]
-        cells = [
-            c + g if n < left else g + c for n, (c, g) in enumerate(zip(line, gaps, strict=True))
-        ]
-        print("  ".join(cells).rstrip())
+    print(aligned(header, rows, left))
 
 
-def tracked(parts: Iterable[Part], total: int, doing: str) -> Iterator[Part]:
-    """Show a progress bar, on a terminal only, while the parts are consumed."""
+@contextmanager
+def progress_bar(total: int, doing: str) -> Iterator[Callable[[int], None]]:
+    """Gives the function that advances the bar, which shows on a terminal only."""
     if not sys.stderr.isatty():
-        yield from parts
+        yield lambda steps: None
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -66,7 +53,11 @@ def tracked(parts: Iterable[Part], total: int, doing: str) -> Iterator[Part]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(doing, total=total)
+        yield partial(progress.advance, progress.add_task(doing, total=total))
+
+
+def tracked(parts: Iterable[Part], total: int, doing: str) -> Iterator[Part]:
+    with progress_bar(total, doing) as advance:
         for part in parts:
             yield part
-            progress.advance(task, len(part))
+            advance(len(part))

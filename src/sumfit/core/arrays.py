@@ -48,6 +48,13 @@ def hash_rows(words: Array) -> Array:
     return (words.astype(np.int64).view(np.uint64) @ keys >> np.uint64(32)).astype(np.uint32)
 
 
+def unit_rows(x: Matrix) -> Array:
+    """Rows scaled to length one. A zero row stays zero."""
+    x = dense(x)
+    x = x / np.maximum(np.abs(x).max(axis=1, keepdims=True), 1e-300)  # so squares cannot overflow
+    return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300)
+
+
 def softmax(logits: Array) -> Array:
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)

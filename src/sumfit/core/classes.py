@@ -69,7 +69,7 @@ class Targets:
             zip(self.labels, np.split(by_label.indices, by_label.indptr[1:-1]), strict=False)
         )
 
-    def sums(self, features: Array, rows: slice = slice(None)) -> Array:
+    def sums(self, features: Array, rows: slice | Array = slice(None)) -> Array:
         """Each class's sum of ``features``, and last the sum over all of them."""
         return np.vstack([self.member[rows].T @ features, features.sum(axis=0)])
 
@@ -105,7 +105,7 @@ class Tally:
         sums[theirs] += weight * other.sums
         rows = self.rows + weight * other.rows
         for place in theirs[counts[theirs] <= 0]:
-            if counts[place] < 0 or sums[place].any():
+            if counts[place] < 0 or (sums.dtype.kind != "f" and sums[place].any()):
                 raise never_learned(f"the rows labelled {quoted(labels[place])}")
         if rows < counts.max(initial=0):
             raise never_learned("these rows")

@@ -13,11 +13,11 @@ from operator import or_
 from typing import Self
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.linalg import cho_factor, cho_solve
 
-from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows
-from sumfit.core.budget import require_room, stored_bytes
+from sumfit.core.arrays import Array, Matrix, blocks, dense
 from sumfit.core.classes import Label, Tally, Targets, never_learned
+from sumfit.core.linear import Linear
 from sumfit.core.summary import Readout, State, Summary
 from sumfit.errors import SumfitError
 
@@ -74,10 +74,6 @@ class ColumnSums(Summary):
             raise never_learned("these rows")
         return type(self)(tally, products)
 
-    def narrow(self, room: int | None) -> Self:
-        require_room(stored_bytes(self.state().arrays), room)
-        return self
-
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         return replace(self, tally=self.tally.relabel(names))
 
@@ -94,11 +90,7 @@ class ColumnSums(Summary):
         )
 
     def solve(self, earlier: Readout | None = None) -> Readout:
-        origin, means, scatter = self.moments()
-        return LinearDiscriminant.of(origin, means, scatter, self.tally.counts)
-
-    def fingerprints(self, x: Matrix) -> Array:
-        return hash_rows(np.ascontiguousarray(dense(x) + 0.0, "<f8").view("<u4"))  # -0.0 is 0.0
+        return _lda(*self.moments(), self.tally.counts)
 
     def state(self) -> State:
         arrays = {**self.tally.arrays(), "products": self.products[np.triu_indices(self.dim)]}
@@ -119,39 +111,25 @@ class ColumnSums(Summary):
         return cls(Tally.from_arrays(labels, arrays, dim, object), products)
 
 
-@dataclass(frozen=True, eq=False)
-class LinearDiscriminant:
+def _lda(origin: Array, means: Array, scatter: Array, counts: Array) -> Linear:
     """LDA with equal priors, its covariance shrunk towards its diagonal so units do not matter."""
-
-    origin: Array
-    weights: Array
-    bias: Array
-    sharpness: float = 1.0
-
-    @classmethod
-    def of(cls, origin: Array, means: Array, scatter: Array, counts: Array) -> Self:
-        rows = counts.sum()
-        freedom = rows - len(counts)
-        within = scatter - (means.T * counts) @ means
-        overall = np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0)
-        # A column that has not yet varied within a class borrows from its overall variance.
-        variance = np.where(
-            within.diagonal() > 1e-13 * overall,
-            within.diagonal() / max(freedom, 1),
-            overall / rows / (freedom + 1),
-        )
-        scale = np.sqrt(variance)
-        prior_rows = sqrt(len(origin)) + 1e-6 * freedom
-        covariance = within / np.outer(scale, scale) + prior_rows * np.eye(len(origin))
-        try:
-            factor = cho_factor(covariance / (freedom + prior_rows))
-        except LinAlgError as error:
-            raise never_learned("the rows that were forgotten by force") from error
-        weights = cho_solve(factor, (means / scale).T).T / scale
-        return cls(origin, weights, -np.einsum("ci,ci->c", weights, means) / 2)
-
-    def scores(self, x: Matrix) -> Array:
-        return (dense(x) - self.origin) @ self.weights.T + self.bias
+    rows = counts.sum()
+    freedom = rows - len(counts)
+    within = scatter - (means.T * counts) @ means
+    overall = np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0)
+    # A column that has not yet varied within a class borrows from its overall variance.
+    variance = np.where(
+        within.diagonal() > 1e-13 * overall,
+        within.diagonal() / max(freedom, 1),
+        overall / rows / (freedom + 1),
+    )
+    scale = np.sqrt(variance)
+    prior_rows = sqrt(len(origin)) + 1e-6 * freedom
+    covariance = within / np.outer(scale, scale) + prior_rows * np.eye(len(origin))
+    factor = cho_factor(covariance / (freedom + prior_rows))
+    weights = cho_solve(factor, (means / scale).T).T / scale
+    bias = -np.einsum("ci,ci->c", weights, means) / 2
+    return Linear(lambda x: dense(x) - origin, weights, bias, 1.0)
 
 
 def _digits(x: Array) -> dict[int, Array]:

@@ -141,6 +141,9 @@ class ExactSums(Summary):
             whitening = Whitening.of(self.gram(), self.tally, trace, self.settled, self.recent)
         return Discriminant.of(self.expansion, whitening)
 
+    def features(self, x: Matrix) -> Array:
+        return self.expansion(x)
+
     def fingerprints(self, x: Matrix) -> Array:
         parts = blocks(x.shape[0], BLOCK_ROWS)
         return np.concatenate([hash_rows(self.expansion.quantise(x[rows])) for rows in parts])

@@ -41,6 +41,10 @@ class Gram:
         """The upper triangle by columns, so that each leading block is a prefix."""
         return _lapack("tfttp", self.entries)(self.order, self.entries)[0]
 
+    def lower(self) -> Array:
+        """A square array that is valid in its lower triangle."""
+        return _lapack("tfttr", self.entries)(self.order, self.entries)[0].T
+
     def diagonal(self) -> Array:
         return self.entries[self._diagonal_places()].astype(np.float64)
 

@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from sumfit.core.arrays import Array, Matrix
+import numpy as np
+
+from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows
+from sumfit.core.budget import require_room, stored_bytes
 from sumfit.core.classes import Label, Tally, Targets
 
 
@@ -55,9 +58,11 @@ class Summary(ABC):
     def add(self, other: Self, weight: int = 1) -> Self:
         """Count the rows of another summary ``weight`` more times."""
 
-    @abstractmethod
     def narrow(self, room: int | None) -> Self:
         """Fit the saved arrays into ``room`` bytes, or raise ``BudgetError``."""
+        if room is not None:
+            require_room(stored_bytes(self.state().arrays), room)
+        return self
 
     def least_bytes(self, rows: int, counts: Array) -> int:
         """The room that this many rows, in classes of these sizes, are sure to need."""
@@ -71,9 +76,14 @@ class Summary(ABC):
     def solve(self, earlier: Readout | None = None) -> Readout:
         """The readout. One solved from an earlier state of this summary may save work."""
 
-    @abstractmethod
+    def features(self, x: Matrix) -> Array:
+        """The rows as they are summed."""
+        return dense(x)
+
     def fingerprints(self, x: Matrix) -> Array:
         """32 bits for each row, equal for rows that the summary cannot tell apart."""
+        rows = (dense(x[block]) + 0.0 for block in blocks(x.shape[0], 1024))  # -0.0 becomes 0.0
+        return np.concatenate([hash_rows(np.ascontiguousarray(r, "<f8").view("<u4")) for r in rows])
 
     @abstractmethod
     def state(self) -> State:

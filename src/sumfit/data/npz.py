@@ -4,6 +4,7 @@ import json
 import shutil
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -19,6 +20,7 @@ from sumfit.data.records import unreadable
 from sumfit.data.source import CHUNK_ROWS, Reading, Source
 from sumfit.errors import SumfitError, listed
 from sumfit.learners.examples import Examples
+from sumfit.storage.files import replacing
 
 _FAULTS = (BadZipFile, EOFError, KeyError, ValueError, zlib.error)
 
@@ -29,50 +31,77 @@ class NpzSource(Source):
         with unreadable(name, ".npz", *_FAULTS), ZipFile(path) as archive:
             keys = [entry.removesuffix(".npy") for entry in archive.namelist()]
             suffix = "" if "X" in keys else f"_{reading.split}"
-            self._keys = [f"X{suffix}", f"y{suffix}"][: 1 + reading.labelled]
-            if not set(self._keys) <= set(keys):
+            self._keys = {"x": f"X{suffix}"} | ({"y": f"y{suffix}"} if reading.labelled else {})
+            if "task" in reading.columns:
+                self._keys["task"] = reading.columns["task"] + suffix
+            if not set(self._keys.values()) <= set(keys):
                 raise SumfitError(
-                    f"{name} holds the arrays {listed(keys)}. It needs X and y, or "
-                    f"X_{reading.split} and y_{reading.split}."
+                    f"{name} has the arrays {listed(keys)}. It needs {listed(self._keys.values())}"
+                    f"{', or the same without the suffix' if suffix else ''}."
                 )
-            self._check([_header(archive.open(f"{key}.npy")) for key in self._keys])
-            self.encoder = None
-            if "encoder" in keys:
-                record = npy.read_array(archive.open("encoder.npy")).item()
-                self.encoder = Encoder.from_record(json.loads(record))
+            self.has_test_rows = bool(suffix) and "X_test" in keys
+            self._check({key: _header(archive.open(f"{key}.npy")) for key in self._keys.values()})
+            self._encoder, self._columns = None, {}
+            if "sumfit" in keys:
+                origin = json.loads(npy.read_array(archive.open("sumfit.npy")).item())
+                self._encoder = origin["encoder"] and Encoder.from_record(origin["encoder"])
+                self._columns = origin["columns"]
 
     def __iter__(self) -> Iterator[Examples]:
         with unreadable(self.name, ".npz", *_FAULTS), ZipFile(self._path) as archive:
-            streams = [_chunks(archive.open(f"{key}.npy")) for key in self._keys]
-            for chunk, (x, *y) in enumerate(zip(*streams, strict=True)):
+            streams = [_chunks(archive.open(f"{key}.npy")) for key in self._keys.values()]
+            for chunk, (x, *others) in enumerate(zip(*streams, strict=True)):
+                lists = dict(zip(list(self._keys)[1:], map(_labels, others), strict=True))
                 yield Examples(
                     "vector",
                     x,
-                    _labels(y[0]) if y else None,
-                    encoder=self.encoder,
+                    lists.get("y"),
+                    self._columns,
+                    self._encoder,
                     typed=False,
                     source=f"{self.name} row",
                     numbers=range(chunk * CHUNK_ROWS, chunk * CHUNK_ROWS + len(x)),
+                    tasks=lists.get("task"),
                 )
 
-    def _check(self, headers: list[tuple[tuple[int, ...], bool, Any]]) -> None:
-        (shape, _, dtype), *labels = headers
+    def _check(self, headers: dict[str, tuple[tuple[int, ...], bool, Any]]) -> None:
+        shape, _, dtype = headers.pop(self._keys["x"])
         if len(shape) != 2 or dtype.kind not in "biuf":
             raise SumfitError(
-                f"{self._keys[0]} in {self.name} is {dtype} of shape {shape}. "
+                f"{self._keys['x']} in {self.name} is {dtype} of shape {shape}. "
                 "It must be a two-dimensional array of numbers."
             )
-        for label_shape, _, label_type in labels:
+        for key, (label_shape, _, label_type) in headers.items():
             if label_type.hasobject:
                 raise SumfitError(
-                    f"{self._keys[1]} in {self.name} holds pickled objects, which are unsafe to "
-                    "load. Save the labels as np.asarray(y, dtype=str)."
+                    f"{key} in {self.name} holds pickled objects, which are unsafe to load. "
+                    f"Save it as np.asarray({key}, dtype=str)."
                 )
             if label_shape not in [shape[:1], (shape[0], 1)]:
                 raise SumfitError(
-                    f"{self.name} has {shape[0]:,} rows but labels of shape {label_shape}. "
-                    "Give one label for each row."
+                    f"{self.name} has {shape[0]:,} rows, but {key} has the shape {label_shape}. "
+                    "Give one value for each row."
                 )
+
+
+def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
+    """Stream embeddings to a file, with the encoder that made them and the columns they had."""
+    first, labels = next(parts), []
+    dtype = np.result_type(first.inputs.dtype, np.float32)
+    header = {"descr": dtype.str, "fortran_order": False, "shape": (rows, first.inputs.shape[1])}
+    origin = {"encoder": first.encoder and first.encoder.record(), "columns": first.columns}
+    with replacing(path) as file, ZipFile(file, "w") as archive:
+        with archive.open("X.npy", "w", force_zip64=True) as entry:
+            npy.write_array_header_1_0(entry, header)
+            for part in chain([first], parts):
+                entry.write(part.inputs.astype(dtype).tobytes())
+                labels += part.labels or []
+        for key, value in {
+            "sumfit": json.dumps(origin),
+            **({"y": labels} if labels else {}),
+        }.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+                npy.write_array(entry, np.array(value))
 
 
 def _labels(y: Array) -> list[Any]:

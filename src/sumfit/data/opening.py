@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 from typing import TypeVar
 
 from sumfit.data import records
+from sumfit.data.folders import FolderSource
 from sumfit.data.npz import NpzSource
 from sumfit.data.records import Sheet
 from sumfit.data.source import Reading, Source
@@ -22,6 +23,8 @@ _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
 def open_source(given: Path, reading: Reading) -> Source:
+    if given.is_dir():
+        return FolderSource(given, reading)
     path, name = local_file(given)
     if path.suffix.lower() == ".npz" or b".npy" in _opening(path):
         return NpzSource(path, name, reading)

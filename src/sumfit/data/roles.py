@@ -25,7 +25,7 @@ ID_NAMES = {"id", "index", "row", "unnamed: 0", "index level 0"}
 
 
 def named_columns(roles: Mapping[str, Any]) -> list[str]:
-    singles = [roles[role] for role in ("text", "image", "label") if role in roles]
+    singles = [roles[role] for role in ("text", "image", "label", "task") if role in roles]
     return [*singles, *roles.get("features", [])]
 
 

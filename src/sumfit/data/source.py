@@ -8,6 +8,7 @@ from typing import Any
 from sumfit.learners.examples import Examples
 
 CHUNK_ROWS = 1024
+IMAGE_CHUNK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Source(ABC):
     name: str
     notes: list[str]
     """What was worked out or passed over, to tell the user."""
+
+    has_test_rows = False
+    """Whether it holds a second split, to test on."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Examples]: ...

@@ -9,7 +9,7 @@ from sumfit.core.classes import Label
 from sumfit.data.source import Source
 from sumfit.data.table import folded
 from sumfit.errors import SumfitError, quoted
-from sumfit.learners.examples import check_texts, check_vectors
+from sumfit.learners.examples import Examples, check_texts, check_vectors
 from sumfit.learners.learning import check_not_blank, labelled
 from sumfit.learners.model import check_class_count
 
@@ -31,7 +31,9 @@ def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) 
             rows += len(part)
             if part.kind == "text":
                 check_texts(part)
-            elif part.kind == "vector":
+            elif part.kind == "image":
+                _check_images(part)
+            else:
                 check_vectors(part.inputs, part)
             if part.labels is None:
                 continue
@@ -59,6 +61,14 @@ def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) 
         if rows == before:
             raise SumfitError(f"{source.name} has no rows. Add some, or leave it out.")
     return Survey(rows, seen)
+
+
+def _check_images(part: Examples) -> None:
+    from sumfit.backbones.images import opened
+
+    for row, path in enumerate(part.inputs):
+        with opened(path, part.place(row)):
+            pass
 
 
 def _spelling(label: Label) -> str:

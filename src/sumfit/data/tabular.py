@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from sumfit.data.numbers import Numbers
 from sumfit.data.records import Record, Sheet
 from sumfit.data.roles import LIKELY_NAMES, find_roles, named_columns
-from sumfit.data.source import CHUNK_ROWS, Reading, Source
+from sumfit.data.source import CHUNK_ROWS, IMAGE_CHUNK_ROWS, Reading, Source
 from sumfit.data.table import Table
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.examples import Examples
@@ -55,7 +55,8 @@ class TableSource(Source):
             self.notes.append(f"header at {sheet.place} {table.header_number}, below a title")
 
     def __iter__(self) -> Iterator[Examples]:
-        return map(self._examples, chunked(self.table.rows()))
+        size = IMAGE_CHUNK_ROWS if "image" in self.roles else CHUNK_ROWS
+        return map(self._examples, chunked(self.table.rows(), size))
 
     def _examples(self, records: list[Record]) -> Examples:
         cells = {role: [row[at] for _, row in records] for role, at in self._at.items()}
@@ -75,4 +76,5 @@ class TableSource(Source):
             typed=False,
             source=self.table.sheet.place,
             numbers=[number for number, _ in records],
+            tasks=[label_text(cell) for cell in cells["task"]] if "task" in cells else None,
         )

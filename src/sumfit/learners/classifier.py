@@ -1,12 +1,11 @@
 """The classifier for growing label sets in a byte budget."""
 
-from typing import Any, Self
+from typing import Self
 
 from sumfit.backbones.encoder import BackboneSpec
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners import learning
 from sumfit.learners.estimator import StreamEstimator
-from sumfit.learners.inputs import labels_of
 from sumfit.learners.settings import Settings
 
 MEMORIES = ("exact",)
@@ -48,21 +47,6 @@ class Classifier(StreamEstimator):
         self.seed = seed
         self.device = device
 
-    def forget(self, X: Any, y: Any, force: bool = False) -> Self:
-        """Unlearn rows, as if they had never been seen. Rows that were not learned are refused.
-
-        A model with more rows than it keeps fingerprints for cannot check that, and needs
-        ``force``.
-        """
-        model = self._continued()
-        self.model_ = learning.forget(model, [self._examples(model, X, labels_of(y))], force)
-        return self
-
-    def subtract(self, other: "Classifier", force: bool = False) -> Self:
-        """Unlearn all the rows of another model, with the same check as ``forget``."""
-        self.model_ = learning.subtract(self._continued(), self._model_of(other), force)
-        return self
-
     def shrink(self, budget: int | str) -> Self:
         """Become the model that had this smaller budget all along."""
         self.model_ = learning.shrink(self._model(), budget)
@@ -74,4 +58,4 @@ class Classifier(StreamEstimator):
             raise SumfitError(
                 f"There is no memory {quoted(self.memory)}. Use one of {listed(MEMORIES)}."
             )
-        return Settings.of(self.memory, self.budget, self.width, self.seed)
+        return Settings.of(self.memory, self.seed, budget=self.budget, width=self.width)

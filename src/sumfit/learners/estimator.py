@@ -66,6 +66,21 @@ class StreamEstimator(ClassifierMixin, BaseEstimator):
             self.model_ = learning.merge(learning.emptied(empty, theirs, self.backbone), theirs)
         return self
 
+    def forget(self, X: Any, y: Any, force: bool = False) -> Self:
+        """Unlearn rows, as if they had never been seen. Rows that were not learned are refused.
+
+        A model with more rows than it keeps fingerprints for cannot check that, and needs
+        ``force``.
+        """
+        model = self._continued()
+        self.model_ = learning.forget(model, [self._examples(model, X, labels_of(y))], force)
+        return self
+
+    def subtract(self, other: "StreamEstimator", force: bool = False) -> Self:
+        """Unlearn all the rows of another model, with the same check as ``forget``."""
+        self.model_ = learning.subtract(self._continued(), self._model_of(other), force)
+        return self
+
     def digest(self) -> str:
         """A hash of what was learned: sums, labels, basis and encoder."""
         return self._model().digest()

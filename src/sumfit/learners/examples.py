@@ -12,7 +12,11 @@ from sumfit.core.arrays import Matrix, blocks
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.limits import MAX_COLUMNS, MAX_TEXT_CHARS
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".avif")
+# HEIC cannot be decoded, but is listed so that such photos are refused rather than passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".webp", ".avif", ".ppm", ".pgm", ".heic"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,8 @@ class Examples:
     """False for a file, where the label 1 and the label "1" are the same."""
 
     source: str = "row"
-    numbers: Sequence[int] | None = None
+    numbers: Sequence[Any] | None = None
+    tasks: list[Any] | None = None
 
     def __len__(self) -> int:
         return self.inputs.shape[0] if hasattr(self.inputs, "shape") else len(self.inputs)
@@ -45,6 +50,7 @@ class Examples:
             self,
             inputs=self.inputs[rows],
             labels=None if self.labels is None else self.labels[rows],
+            tasks=None if self.tasks is None else self.tasks[rows],
             numbers=(range(len(self)) if self.numbers is None else self.numbers)[rows],
         )
 
@@ -87,6 +93,14 @@ def check_vectors(x: Matrix, examples: Examples) -> None:
         f"{examples.place(row)}, column {quoted(names[column]) if names else column}. "
         "Fill in the value or remove the row."
     )
+
+
+def check_dim(x: Matrix, dim: int, examples: Examples) -> None:
+    if x.shape[1] != dim:
+        raise SumfitError(
+            f"X has {x.shape[1]} features, but sumfit is expecting {dim} features as input "
+            f"(at {examples.place(0)}). Give rows like the earlier ones."
+        )
 
 
 def arranged(x: Matrix, given: Sequence[str] | None, known: Sequence[str] | None) -> Matrix:

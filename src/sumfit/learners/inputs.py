@@ -20,6 +20,8 @@ def examples_of(X: Any, reads: str | None) -> Examples:
         names = []
     if reads == "any":
         return Examples("any", X if isinstance(X, np.ndarray) else _listed(X))
+    if _are_pixels(X):
+        return Examples("image", list(X))
     items = _raw_items(X)
     if items is not None:
         kind = "image" if reads == "image" or _are_images(items, reads) else "text"
@@ -75,6 +77,12 @@ def _raw_items(X: Any) -> list[Any] | None:
 
 def _is_image(item: Any) -> bool:
     return hasattr(item, "getbands")  # a PIL image, without importing PIL
+
+
+def _are_pixels(X: Any) -> bool:
+    """Images as arrays of bytes: height by width, then any channels."""
+    first = X[0] if isinstance(X, list | tuple | np.ndarray) and len(X) else None
+    return isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.ndim in (2, 3)
 
 
 def _are_images(items: list[Any], reads: str | None) -> bool:

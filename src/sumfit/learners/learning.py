@@ -1,7 +1,7 @@
 """Adding rows and models to a model, and taking them out again."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from sumfit.core.budget import format_size, parse_size, require_room
 from sumfit.core.classes import Label, Targets
 from sumfit.core.ledger import Ledger
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.learners.examples import Examples
+from sumfit.learners.annex import Annex
+from sumfit.learners.examples import Examples, check_dim
 from sumfit.learners.labels import checked
 from sumfit.learners.model import Model, check_class_count
-from sumfit.learners.settings import Settings
+from sumfit.learners.settings import METHODS, Settings
 
 PIECE_ROWS = 8192
 
@@ -116,7 +117,7 @@ def shrink(model: Model, budget: object) -> Model:
             "never summed cannot be added. Give a smaller budget, or learn the rows again."
         )
     return model.changed(
-        settings=Settings.of(model.settings.method, size, seed=model.settings.seed)
+        settings=Settings.of(model.settings.method, model.settings.seed, budget=size)
     )
 
 
@@ -149,6 +150,25 @@ def with_backbone(model: Model, backbone: BackboneSpec | None) -> Model:
             "cannot change. Leave the backbone out, or start a new model."
         )
     return replace(model, encoder=encoder)
+
+
+def embedded(backbone: BackboneSpec | None, device: str | None) -> Callable[[Examples], Examples]:
+    """A function from examples to their embeddings. The first that it meets settle the encoder."""
+    model, dim = None, None
+
+    def embed(part: Examples) -> Examples:
+        nonlocal model, dim
+        if model is None:
+            blank = Model(Settings.of(), annex=Annex(dict(part.columns)), device=device)
+            model = _with_encoder(blank, part, backbone)
+        x = model.embed(part)
+        dim = dim or x.shape[1]
+        check_dim(x, dim, part)
+        return replace(
+            part, kind="vector", inputs=x, encoder=model.encoder, columns=model.annex.columns
+        )
+
+    return embed
 
 
 def labelled(examples: Examples, known: tuple[Label, ...]) -> Examples:
@@ -197,9 +217,12 @@ def _add_rows(model: Model, xs: list[Matrix], ys: list[Label]) -> Model:
 def _alike(model: Model, other: Model, action: str) -> Model:
     """The other model with labels of this one's type, if their sums can be added at all."""
     features = [m.annex.columns.get("features") for m in (model, other)]
+    narrows = "budget" in METHODS[model.settings.method]
     traits: dict[str, Any] = {
         "methods": (model.settings.method, other.settings.method),
         "seeds": (model.settings.seed, other.settings.seed),
+        "gammas": (model.settings.gamma, other.settings.gamma),
+        "widths": (None, None) if narrows else (model.settings.width, other.settings.width),
         "encoders": (model.encoder, other.encoder),
         "numbers of columns": (model.learned.dim, other.learned.dim),
         "columns": features if all(features) else (None, None),

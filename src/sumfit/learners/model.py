@@ -15,7 +15,7 @@ from sumfit.core.ledger import Ledger
 from sumfit.core.summary import Readout, State, Summary
 from sumfit.errors import BudgetError, ModelFileError, SumfitError
 from sumfit.learners.annex import Annex
-from sumfit.learners.examples import Examples, arranged, check_texts, check_vectors
+from sumfit.learners.examples import Examples, arranged, check_dim, check_texts, check_vectors
 from sumfit.learners.settings import FORMS, Settings
 from sumfit.limits import MAX_CLASSES, MAX_ROWS
 from sumfit.storage import files
@@ -64,7 +64,13 @@ class Model:
             raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
         if self.solved and self.solved[0] is self.summary:
             return self.solved[1]
-        readout = self.learned.solve(self.solved[1] if self.solved else None)
+        try:
+            readout = self.learned.solve(self.solved[1] if self.solved else None)
+        except np.linalg.LinAlgError:
+            raise SumfitError(
+                "The model's sums cannot be solved, as happens when rows that were never learned "
+                "are forgotten by force. Learn those rows back, or restore the model."
+            ) from None
         object.__setattr__(self, "solved", (self.summary, readout))
         return readout
 
@@ -88,13 +94,10 @@ class Model:
         else:
             if examples.kind == "text":
                 check_texts(examples)
-            x = self.encoder.embed(examples.inputs, self.device)
+            x = self.encoder.embed(examples.inputs, self.device, examples.place)
             check_vectors(x, replace(examples, columns={}))
-        if self.summary and x.shape[1] != self.summary.dim:
-            raise SumfitError(
-                f"X has {x.shape[1]} features, but sumfit is expecting {self.summary.dim} features "
-                f"as input (at {examples.place(0)}). Give rows like those that the model learned."
-            )
+        if self.summary:
+            check_dim(x, self.summary.dim, examples)
         return x
 
     def changed(self, **changes: Any) -> Self:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from filelock import FileLock
 
@@ -36,23 +36,30 @@ def locked(path: PathLike) -> Iterator[None]:
 
 
 def write(path: PathLike, state: State) -> None:
-    """After a crash at any point, the path holds the old model or the new one, whole."""
     data = encode(state)
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file to write to. After a crash at any point, the path holds the old or the new, whole."""
     target = Path(path).resolve()  # so that a symbolic link keeps pointing at the model
-    # One fixed name, safe under the lock: what a crash leaves, the next save removes.
-    draft = _beside(target, "tmp")
     with locked(path):
+        # One fixed name, safe under the lock: what a crash leaves, the next save removes.
+        draft = _beside(target, "tmp")
         try:
             draft.unlink(missing_ok=True)
             with draft.open("xb") as file:
                 with suppress(FileNotFoundError):
                     shutil.copymode(target, draft)
-                file.write(data)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from error
+            error.filename = error.filename or str(path)
+            raise
         finally:
             draft.unlink(missing_ok=True)
         _sync_folder(target.parent)

@@ -1,0 +1,97 @@
+"""The commands for experiments: embedding once, and comparing methods on a stream of tasks."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sumfit.cli import options
+from sumfit.cli.reading import Data, DataFlags, with_flags
+from sumfit.cli.screen import counted, progress_bar, result, say, table
+from sumfit.errors import SumfitError
+
+
+@with_flags
+def embed(
+    data: options.DataPaths,
+    flags: DataFlags,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
+    no_labels: Annotated[bool, Option("--no-labels", help="The inputs have no labels.")] = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write embeddings once, to use in place of the data."""
+    from sumfit.data.npz import write_npz
+    from sumfit.learners.learning import embedded
+
+    if output.suffix != ".npz" or output.resolve() in [path.resolve() for path in data]:
+        raise SumfitError(f"Cannot write embeddings to {output}. Name a new file ending in .npz.")
+    rows = Data(data, flags, None, labelled=not no_labels)
+    write_npz(output, map(embedded(backbone, device), rows.parts("Embedding")), rows.rows)
+    result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
+
+
+@with_flags
+def stream(
+    train: Annotated[Path, Argument(metavar="TRAIN", help="The rows to learn.")],
+    flags: DataFlags,
+    test: Annotated[
+        Path | None, Argument(metavar="TEST", help="The rows to test on, if not in TRAIN's .npz.")
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME,NAME",
+            help="exact, compact, acil, ranpac, ranpac-linear, ranpac-ncm, sgd or joint, with any "
+            "settings, as in ranpac:width=2000.  [default: exact,sgd,joint]",
+        ),
+    ] = None,
+    tasks: Annotated[int | None, Option(metavar="N", help="How many tasks.  [default: 10]")] = None,
+    base: Annotated[int | None, Option(metavar="N", help="Classes in the first task.")] = None,
+    increment: Annotated[
+        int | None, Option(metavar="N", help="Classes in each later task.")
+    ] = None,
+    task: Annotated[
+        str | None, Option("--task-column", metavar="COL", help="Take the tasks from a column.")
+    ] = None,
+    seeds: Annotated[int, Option(metavar="N", help="How many class orders and seeds.")] = 3,
+    matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
+    plot: options.Plot = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Learn task by task with several methods, and measure forgetting."""
+    from sumfit.evaluation import streams
+    from sumfit.evaluation.plots import check_plot_path
+
+    names = [name.strip() for given in method or [] for name in given.split(",")]
+    makers = streams.makers_of(names or streams.DEFAULT_METHODS)
+    if plot:
+        check_plot_path(plot)
+    learning = Data([train], flags, None, task=task)
+    if test is None and not learning.sources[0].has_test_rows:
+        raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
+    testing = Data([test or train], replace(flags, labels_as_typed=True), None, "test", task=task)
+    splits = streams.embed_splits(
+        learning.parts("Embedding"), testing.parts("Embedding"), backbone, device
+    )
+    orders = streams.task_orders(*splits, seeds, tasks, base, increment)
+    count = len(orders[0].members)
+    with progress_bar(len(makers) * seeds * count, "Learning tasks") as advance:
+        found = streams.compare(*splits, makers, orders, advance)
+    if plot:
+        found.plot(plot)
+    if as_json:
+        print(json.dumps(found.to_dict()))
+        return
+    say(f"{counted(count, 'task')}, mean ± deviation over {counted(seeds, 'seed')}")
+    print(found.table())
+    for title in makers if matrix else []:
+        say()
+        say(f"{title}: accuracy % on each task (columns) after each task (rows)")
+        cells = [[f"{100 * a:.1f}" if a == a else "" for a in row] for row in found.matrix(title)]
+        table(["", *map(str, range(1, count + 1))], [[n, *row] for n, row in enumerate(cells, 1)])

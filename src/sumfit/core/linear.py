@@ -1,0 +1,62 @@
+"""A readout that is linear in some features, and the papers' random ReLU features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from math import sqrt
+
+import numpy as np
+
+from sumfit.core.arrays import Array, Matrix, dense, inner, random_words
+from sumfit.errors import SumfitError
+
+MOST_WEIGHTS = 2**28
+RIDGE_SHARPNESS = 12.0
+"""Turns least-squares estimates of one-hot labels into rough logits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    features: Callable[[Matrix], Array]
+    weights: Array
+    bias: Array | float
+    sharpness: float
+
+    def scores(self, x: Matrix) -> Array:
+        return inner(self.features(x), self.weights) + self.bias
+
+
+@dataclass(frozen=True)
+class Projection:
+    """``relu(x W)`` in float64. With no ``law``, the features are the input itself.
+
+    ``W`` is standard normal, or uniform within ``1 / sqrt(dim)`` of zero.
+    """
+
+    dim: int
+    width: int
+    seed: int
+    law: str | None
+
+    def __post_init__(self) -> None:
+        if self.dim * self.width > MOST_WEIGHTS and self.law:
+            raise SumfitError(
+                f"Projecting {self.dim:,} columns to width {self.width:,} takes over "
+                f"{MOST_WEIGHTS:,} weights. Reduce the columns or the width, or use Classifier."
+            )
+
+    def __call__(self, x: Matrix) -> Array:
+        if self.law is None:
+            return dense(x)
+        features = inner(dense(x), _weights(self))
+        return np.maximum(features, 0, out=features)
+
+
+@lru_cache(maxsize=2)
+def _weights(projection: Projection) -> Array:
+    from scipy.special import ndtri
+
+    dim, width = projection.dim, projection.width
+    words = random_words(projection.seed, "relu", dim * width).reshape(width, dim)
+    uniform = ((words >> np.uint64(12)) + 0.5) / 2**52
+    return ndtri(uniform) if projection.law == "normal" else (2 * uniform - 1) / sqrt(dim)

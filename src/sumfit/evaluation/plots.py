@@ -1,0 +1,77 @@
+"""Figures, drawn without pyplot so that no window or global state is touched."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from sumfit.core.arrays import Array
+from sumfit.errors import SumfitError
+from sumfit.storage.files import PathLike
+from sumfit.tables import printable
+
+SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
+
+
+def check_plot_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in SUFFIXES or not Path(path).parent.is_dir():
+        raise SumfitError(
+            f"Cannot draw to {path}. Name a file in a folder that exists, ending in one of "
+            f"{', '.join(SUFFIXES)}."
+        )
+
+
+@contextmanager
+def drawing(path: PathLike, width: float, height: float) -> Iterator[Figure]:
+    check_plot_path(path)
+    style = {
+        "text.parse_math": False,  # users' labels stay text
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "legend.frameon": False,
+    }
+    with rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure((width, height), dpi=120, layout="constrained")
+        yield figure
+        figure.savefig(path)
+
+
+def caption(value: object, most: int = 32) -> str:
+    text = printable(value)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def stream_plot(
+    curves: Mapping[str, list[Array]], matrix_of: Callable[[str], Array], path: PathLike
+) -> None:
+    columns = min(len(curves), 4)
+    rows = -(-len(curves) // columns)
+    with drawing(path, max(8, 2.6 * columns), 4 + 2.6 * rows) as figure:
+        top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[4, 2.6 * rows]).flat
+        axes, grid = top.subplots(), bottom.subplots(rows, columns, squeeze=False)
+        for (title, runs), cell in zip(curves.items(), grid.flat, strict=False):
+            percent = 100 * np.array(runs)
+            steps = np.arange(1, percent.shape[1] + 1)
+            axes.plot(steps, percent.mean(axis=0), marker=".", label=caption(title))
+            axes.fill_between(steps, percent.min(axis=0), percent.max(axis=0), alpha=0.15)
+            edge = len(steps) + 0.5
+            image = cell.imshow(
+                100 * matrix_of(title), vmin=0, vmax=100, extent=(0.5, edge, edge, 0.5)
+            )
+            cell.set(xlabel="tested on task", ylabel="after task")
+            cell.set_title(caption(title), fontsize="medium")
+            for axis in (cell.xaxis, cell.yaxis):
+                axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        for unused in grid.flat[len(curves) :]:
+            unused.set_visible(False)
+        axes.set(xlabel="tasks learned", ylabel="accuracy on all tasks so far (%)")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        bottom.colorbar(image, ax=grid, label="accuracy (%)", shrink=0.8)

@@ -1,0 +1,195 @@
+"""Real encoders, and images as cameras and editors save them."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import texts_and_labels
+from PIL import Image
+
+import sumfit
+from sumfit import Classifier, SumfitError
+from sumfit.backbones.encoder import DEFAULTS, backbone
+from sumfit.backbones.images import decoded
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def picture(colour, seed=0):
+    pixels = np.random.default_rng(seed).integers(40, size=(40, 60, 3)) + np.array(colour)
+    pixels[:10] = 0
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+COLOURS = {"red": (200, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 200)}
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for label, colour in COLOURS.items():
+        (tmp_path / "photos" / label).mkdir(parents=True)
+        for n, suffix in enumerate([".png", ".JPG"]):
+            picture(colour, n).save(tmp_path / "photos" / label / f"{n}{suffix}")
+    return tmp_path / "photos"
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    """CLIP's architecture, tiny and with random weights, saved as a folder."""
+    folder = tmp_path_factory.mktemp("clip")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    text = sizes | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.sep_token_id}
+    vision = sizes | {"image_size": 32, "patch_size": 8}
+    torch.manual_seed(0)
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=72)
+    transformers.CLIPModel(config).save_pretrained(folder)
+    transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32).save_pretrained(
+        folder
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_the_default_encoder_matches_sentence_transformers():
+    texts = ["Where is my card?", "word " * 400, "Ça coûte 5 €"]
+    ours, theirs = (
+        backbone(name, None).embed("text", texts, str) for name in [DEFAULTS["text"], MINILM]
+    )
+    assert np.allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [MINILM, "distilbert/distilbert-base-uncased"])
+def test_text_models_by_name(cli, tickets, name):
+    cli(
+        "learn", "m", tickets / "january.csv", "--backbone", name, "--device", "cpu", "--width", 900
+    )
+    assert cli.json("predict", "m", "I forgot my password")["predictions"][0]["label"] == "login"
+    refusal = cli.refusal("learn", "m", tickets / "february.csv", "--backbone", DEFAULTS["text"])
+    assert f"encoder is {name}" in refusal
+
+
+@pytest.mark.parametrize(
+    ("name", "dim"),
+    [(None, 384), ("microsoft/resnet-50", 2048), ("google/vit-base-patch16-224", 768)],
+)
+def test_image_models_by_name(name, dim):
+    images = [picture(colour) for colour in COLOURS.values()]
+    model = Classifier(name, width=600).fit(images, list(COLOURS))
+    assert model.n_features_in_ == dim
+    assert model.predict([np.asarray(picture(COLOURS["blue"], 1))]) == ["blue"]
+    model.forget(images[1:], list(COLOURS)[1:])  # an image's bits depend on no other image
+    assert model.digest() == Classifier(name, width=600).fit(images[:1], ["red"]).digest()
+
+
+def test_clip_from_a_folder_reads_images_or_texts(clip, photos, tmp_path):
+    paths = sorted(photos.glob("*/*"))
+    labels = [path.parent.name for path in paths]
+    folder = shutil.copytree(clip, tmp_path / "first")
+    Classifier(folder, width=100).fit(paths, labels).save(tmp_path / "m")
+    moved = folder.rename(tmp_path / "moved")
+    assert sumfit.load(tmp_path / "m", backbone=moved).score(list(map(str, paths)), labels) == 1
+    assert Classifier(moved, width=100).fit(["a cat", "dogs"], [0, 1]).predict(["dogs"]) == [1]
+
+
+def test_changed_weights_are_refused(clip, tmp_path):
+    folder = shutil.copytree(clip, tmp_path / "clip")
+    Classifier(folder, width=100).fit(["a cat"], [0]).save(tmp_path / "m")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    sumfit.backbones.encoder._load.cache_clear()
+    with pytest.raises(SumfitError, match=r"weights of the encoder .* have changed"):
+        sumfit.load(tmp_path / "m").predict(["a cat"])
+
+
+def letters(texts):
+    return [np.bincount(list(text.encode()), minlength=256) for text in texts]
+
+
+def test_a_function_as_backbone(tmp_path):
+    Classifier(letters, width=300).fit(["aaa", "zzz"], ["a", "z"]).save(tmp_path / "m")
+    assert sumfit.load(tmp_path / "m", backbone=letters).predict(["zz"]) == ["z"]
+    with pytest.raises(SumfitError, match="backbone=that_function"):
+        sumfit.load(tmp_path / "m").predict(["zz"])
+    with pytest.raises(SumfitError, match="one row of numbers for each"):
+        Classifier(len).fit(["a"], ["a"])
+
+
+def test_a_missing_extra_model_or_device_is_named(monkeypatch, tmp_path):
+    with pytest.raises(SumfitError, match="Cannot load the encoder"):
+        Classifier(tmp_path).fit(["a"], ["a"])
+    with pytest.raises(SumfitError, match="device 'cuda:99'"):
+        Classifier(MINILM, device="cuda:99").fit(["a"], ["a"])
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SumfitError, match=r'pip install "\.\[torch\]"'):
+        Classifier("some/model").fit(["a"], ["a"])
+
+
+def test_images_decode_as_a_viewer_shows_them(tmp_path):
+    upright = picture(COLOURS["red"])
+    grey = upright.convert("L")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    upright.convert("CMYK").save(tmp_path / "cmyk.tif")
+    grey.save(tmp_path / "grey.png")
+    Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.new("RGBA", upright.size, (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    expected = {"turned.png": upright, "cmyk.tif": upright, "grey.png": grey, "deep.png": grey}
+    for name, image in (expected | {"clear.png": Image.new("RGB", upright.size, "white")}).items():
+        assert np.array_equal(decoded(tmp_path / name, ""), image.convert("RGB")), name
+
+
+def test_folders_tables_and_saved_embeddings_give_one_model(cli, clip, photos):
+    table = "path,label\n" + "".join(
+        f"{p.relative_to(photos)},{p.parent.name}\n" for p in photos.glob("*/*")
+    )
+    (photos / "index.csv").write_text(table)
+    for stray in ["red/Thumbs.db", "red/._0.png", "notes.txt"]:
+        (photos / stray).write_text("not an image")
+    cli("embed", photos, "-o", "e.npz", "--backbone", clip)
+    cli("learn", "embedded", "e.npz", "--width", 100)
+    sources = {
+        "folder": [photos],
+        "table": [photos / "index.csv"],
+        "each": sorted(photos.glob("*/")),
+    }
+    for name, paths in sources.items():
+        cli("learn", name, *paths, "--width", 100, "--backbone", clip)
+    assert len({cli.json("info", name)["digest"] for name in [*sources, "embedded"]}) == 1
+    assert cli.json("predict", "embedded", photos / "red/0.png")["predictions"][0]["label"] == "red"
+    assert len(cli.json("predict", "table", "--input", photos)["predictions"]) == 6
+    assert cli.json("evaluate", "table", photos)["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "why"),
+    [
+        ("red/bad.jpg", lambda good: b"<html>", "bad.jpg cannot be read"),
+        ("red/cut.png", lambda good: good[:300], "cut.png cannot be read"),
+        ("red/huge.ppm", lambda good: b"P5 9000 9000 255\n", "huge.ppm has over"),
+        ("loose.png", lambda good: good, "loose.png is in no class"),
+    ],
+)
+def test_a_bad_image_is_named(cli, clip, photos, name, content, why):
+    (photos / name).write_bytes(content((photos / "red/0.png").read_bytes()))
+    assert why in cli.refusal("learn", "m", photos, "--backbone", clip)
+    assert not Path("m").exists()
+
+
+def test_embedded_texts_give_the_model_that_the_table_does(cli, tickets):
+    cli("embed", tickets / "january.csv", "-o", "e.npz")
+    cli("learn", "a", "e.npz", "--width", 400)
+    cli("learn", "b", tickets / "january.csv", "--width", 400)
+    assert Path("a").read_bytes() == Path("b").read_bytes()
+    assert np.load("e.npz")["y"].tolist() == texts_and_labels(tickets / "january.csv")[1]
