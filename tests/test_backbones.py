@@ -121,6 +121,12 @@ def test_a_function_as_backbone(tmp_path):
     assert sumfit.load(tmp_path / "m", backbone=letters).predict(["zz"]) == ["z"]
     with pytest.raises(SumfitError, match="backbone=that_function"):
         sumfit.load(tmp_path / "m").predict(["zz"])
+    shards = [
+        Classifier(f, width=99).fit(["a"], [0])
+        for f in (lambda t: letters(t), lambda t: letters(t[::-1]))
+    ]
+    with pytest.raises(SumfitError, match="different encoders"):
+        shards[0].merge(shards[1])
     with pytest.raises(SumfitError, match="one row of numbers for each"):
         Classifier(len).fit(["a"], ["a"])
 

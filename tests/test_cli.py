@@ -95,6 +95,9 @@ def test_memory_does_not_grow_with_the_file(cli):
         (["predict", "absent", "hello"], "no model absent"),
         (["predict", "m"], "--input"),
         (["evaluate", "m", "e.npz"], "80 features"),
+        (["predict", "m", "rows.csv"], "give --input rows.csv"),
+        (["merge", "m", "copy"], "count twice"),
+        (["merge", "m", "narrow"], "narrow the model for good"),
         (["merge", "m", "m"], "named twice"),
         (["merge", "m", "vectors"], "different encoders"),
         (["shrink", "m", "--budget", "64KiB", "-o", "rows.csv"], "rows.csv exists"),
@@ -108,6 +111,8 @@ def test_a_mistake_is_named_and_changes_nothing(cli, arguments, why):
     np.savez("pickled.npz", X=X, y=y.astype(object))
     Path("cut.npz").write_bytes(Path("e.npz").read_bytes()[:-50])
     cli("learn", "m", "rows.csv", *SMALL)
+    Path("copy").write_bytes(Path("m").read_bytes())
+    Classifier(budget="64KiB").fit(["something else"], ["c"]).save("narrow")
     cli("learn", "vectors", "e.npz", *SMALL)
     before = {path: path.read_bytes() for path in Path().glob("[!.]*")}
     assert why in cli.refusal(*arguments)

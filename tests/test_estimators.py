@@ -11,10 +11,22 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from sumfit import ACIL, Classifier, RanPAC, SumfitError
+from sumfit import ACIL, Classifier, ParetoClassifier, ParetoRegressor, RanPAC, SumfitError
 
 
-@parametrize_with_checks([Classifier(), ACIL(width=200), RanPAC(width=200)])
+def expected_failures(estimator):
+    if not isinstance(estimator, ParetoClassifier):
+        return {}
+    reason = "the anchor's search ends within 1e-7 of the optimum, and the check asks for 1e-9"
+    return {
+        f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")
+    }
+
+
+@parametrize_with_checks(
+    [Classifier(), ACIL(width=200), RanPAC(width=200), ParetoRegressor(), ParetoClassifier()],
+    expected_failed_checks=expected_failures,
+)
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)
 

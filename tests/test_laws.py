@@ -122,7 +122,8 @@ def test_a_billion_rows_neither_overflow_nor_outgrow_the_budget(dim):
 
 @pytest.mark.parametrize(("dim", "classes"), [(80, 3), (80, 200), (30, 20)])
 def test_a_budget_too_small_is_refused_with_the_least_that_would_do(dim, classes):
-    X, y = blobs(2000, dim, classes)
+    X, y = blobs(20_000, dim, classes)
+    X, y = X[np.argsort(y)], np.sort(y)
     with pytest.raises(BudgetError, match="least that would do") as refusal:
         Classifier(budget=1000).fit(X, y)
     least = refusal.value.least
@@ -220,6 +221,8 @@ def test_settings_cannot_drift_from_the_sums_but_the_budget_may_rise():
         copy.copy(model).set_params(seed=1).partial_fit(X, Y)
     with pytest.raises(SumfitError, match="shrink"):
         copy.copy(model).set_params(budget="32KiB").partial_fit(X, Y)
+    with pytest.raises(SumfitError, match="shrink"):
+        saved(copy.copy(model).set_params(budget="32KiB"))
     assert reloaded(model.set_params(budget="1MiB").partial_fit(X, Y)).budget == 2**20
 
 

@@ -6,18 +6,26 @@ from typing import TYPE_CHECKING, Any
 from sumfit.errors import BudgetError, ModelFileError, SumfitError
 
 if TYPE_CHECKING:
+    from sumfit.core.pareto.losses import Huber, Logistic, Loss, Squared
     from sumfit.evaluation.streams import stream
     from sumfit.learners.classifier import Classifier
     from sumfit.learners.loading import load
     from sumfit.learners.papers import ACIL, RanPAC
+    from sumfit.learners.pareto.estimators import ParetoClassifier, ParetoRegressor
 
 __version__ = "0.1.0"
 __all__ = [
     "ACIL",
     "BudgetError",
     "Classifier",
+    "Huber",
+    "Logistic",
+    "Loss",
     "ModelFileError",
+    "ParetoClassifier",
+    "ParetoRegressor",
     "RanPAC",
+    "Squared",
     "SumfitError",
     "load",
     "stream",
@@ -27,6 +35,8 @@ __all__ = [
 _HOMES = {
     "Classifier": "learners.classifier",
     "load": "learners.loading",
+    **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "learners.pareto.estimators"),
+    **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.losses"),
     "ACIL": "learners.papers",
     "RanPAC": "learners.papers",
     "stream": "evaluation.streams",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from threading import Lock
@@ -47,18 +47,25 @@ def _load(name: str, device: str) -> Backbone:
     return pretrained.load(name, device)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Encoder:
     """Two are equal if they read the same ``kind`` of input with the same weights.
 
     The kind is ``"text"``, ``"image"``, or ``"any"`` for a function. A function's weights cannot
-    be seen, so its name stands in for them.
+    be seen, so its name stands in for them, with its code while both are at hand.
     """
 
-    name: str = field(compare=False)
+    name: str
     kind: str
     fingerprint: str
-    function: Callable[[Any], Any] | None = field(default=None, compare=False)
+    function: Callable[[Any], Any] | None = None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Encoder):
+            return False
+        codes = {getattr(e.function, "__code__", None) for e in (self, other)} - {None}
+        same_code = len({(c.co_code, c.co_consts, c.co_names) for c in codes if c}) < 2
+        return same_code and (self.kind, self.fingerprint) == (other.kind, other.fingerprint)
 
     @classmethod
     def of(cls, spec: BackboneSpec, kind: str | None, device: str | None) -> Self:

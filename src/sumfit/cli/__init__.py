@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from sumfit import __version__
-from sumfit.cli import answering, inspecting, learning, studying
+from sumfit.cli import answering, inspecting, learning, pareto, studying
 from sumfit.cli.screen import complain
 from sumfit.errors import SumfitError
 
@@ -32,6 +32,9 @@ for command in (
     studying.stream,
 ):
     app.command()(command)
+
+
+app.add_typer(pareto.app, name="pareto")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,7 +1,11 @@
 """The commands that ask a model questions."""
 
 import json
+import os
+import re
+import sys
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,7 +45,9 @@ def predict(
     opened = open_model(model, device, backbone)
     parts: Iterable[Examples]
     if file:
-        parts = Data([file], flags, opened, "test", labelled=False).parts("Predicting")
+        rows = Data.of([file], flags, opened, "test", labelled=False)
+        # On a terminal the answers show the progress, and a bar would tangle with them.
+        parts = chain(*rows.sources) if sys.stdout.isatty() else rows.parts("Predicting")
     else:
         parts = [_typed(opened, inputs or [])]
     predictions = _predictions(opened, parts, top)
@@ -66,7 +72,7 @@ def evaluate(
     from sumfit.evaluation import report
 
     opened = open_model(model, device, backbone)
-    found = report.evaluate(opened, Data(data, flags, opened, "test").parts("Evaluating"))
+    found = report.evaluate(opened, Data.of(data, flags, opened, "test").parts("Evaluating"))
     if as_json:
         print(json.dumps(found))
         return
@@ -82,6 +88,9 @@ def _typed(model: "Model", inputs: list[str]) -> "Examples":
     from sumfit.learners.examples import Examples
 
     kind = "image" if model.reads == "image" else "text"
+    for text in inputs if kind == "text" else []:
+        if text == "-" or (re.fullmatch(r".{1,200}\.\w{3,7}", text) and os.path.isfile(text)):  # noqa: PTH113
+            raise SumfitError(f"{text} looks like a file. To label its rows, give --input {text}.")
     return Examples(kind, inputs, source="argument", numbers=range(1, len(inputs) + 1))
 
 

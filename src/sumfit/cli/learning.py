@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.reading import Data, DataFlags, check_distinct, open_model, with_flags
+from sumfit.cli.reading import Data, DataFlags, check_distinct, editing, open_model, with_flags
 from sumfit.cli.screen import counted, result
 from sumfit.errors import SumfitError
 
@@ -49,7 +49,6 @@ def learn(
     from sumfit.learners import learning
     from sumfit.learners.model import Model
     from sumfit.learners.settings import Settings
-    from sumfit.storage.files import locked
 
     asked: dict[str, Any] = {
         "method": method,
@@ -61,7 +60,7 @@ def learn(
     asked = {name: value for name, value in asked.items() if value is not None}
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
-    with locked(model):
+    with editing(model):
         if model.exists():
             before = open_model(model, device)
             own: dict[str, Any] = asdict(before.settings) | ({"width": None} if budget else {})
@@ -69,7 +68,7 @@ def learn(
             before = learning.continued(before, Settings.of(**own | asked), backbone)
         else:
             before = Model(Settings.of(**asked), device=device)
-        rows = Data(data, flags, before)
+        rows = Data.of(data, flags, before)
         _check_vouched(rows, before, backbone)
         after = learning.learn(before, rows.parts("Learning"), backbone, rows.labels)
         after.save(model)
@@ -92,11 +91,10 @@ def forget(
 ) -> None:
     """Unlearn rows, as if they had never been seen."""
     from sumfit.learners import learning
-    from sumfit.storage.files import locked
 
-    with locked(model):
+    with editing(model):
         before = open_model(model, device, backbone)
-        rows = Data(data, replace(flags, labels_as_typed=True), before)
+        rows = Data.of(data, replace(flags, labels_as_typed=True), before)
         after = learning.forget(before, rows.parts("Forgetting"), force)
         after.save(model)
     report(model, after, as_json, f"Forgot {counted(rows.rows, 'row')}", forgotten=rows.rows)
@@ -105,19 +103,23 @@ def forget(
 def merge(
     model: Annotated[Path, Argument(metavar="MODEL", help="The model to add to, or to create.")],
     shards: Annotated[list[Path], Argument(metavar="SHARD...", help="The models to add.")],
+    force: Annotated[
+        bool, Option("--force", help="Accept a shard that narrows the model, or repeats its rows.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Add other models to a model, creating it if it is new."""
     from sumfit.learners import learning
-    from sumfit.storage.files import locked
 
     check_distinct([model, *shards])
-    with locked(model):
+    with editing(model):
         first, *others = [model, *shards] if model.exists() else shards
         merged = open_model(first)
         for path in others:
             shard = open_model(path)
             try:
+                if not force:
+                    learning.check_harmless(merged, shard)
                 merged = learning.merge(merged, shard)
             except SumfitError as error:
                 raise SumfitError(f"{first} and {path}: {error}") from None
@@ -135,10 +137,9 @@ def shrink(
 ) -> None:
     """Lower the budget, as if it had always been that low."""
     from sumfit.learners import learning
-    from sumfit.storage.files import locked
 
     target = output or model
-    with locked(target):
+    with editing(target):
         if output and output.exists():
             raise SumfitError(f"{output} exists. Remove it first, or name another output.")
         before = open_model(model)

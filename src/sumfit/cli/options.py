@@ -23,6 +23,7 @@ AsTyped = Annotated[
 Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, if misjudged.")]
 Delimiter = Annotated[str | None, Option(metavar="CHAR", help="The delimiter, if misjudged.")]
 Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, if ambiguous.")]
+NoQuoting = Annotated[bool, Option("--no-quoting", help="Quotes in the file are plain text.")]
 Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")]
 
 Backbone = Annotated[str | None, Option(metavar="NAME", help="The encoder's name or folder.")]

@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields, replace
 from functools import wraps
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from sumfit.cli import options
 from sumfit.cli.screen import note, tracked
 from sumfit.errors import SumfitError
 
 if TYPE_CHECKING:
+    from sumfit.core.summary import State
     from sumfit.data.source import Reading, Source
     from sumfit.learners.examples import Examples
     from sumfit.learners.model import Model
@@ -24,6 +26,7 @@ class FileFlags:
     delimiter: options.Delimiter = None
     decimal: options.Decimal = None
     sheet: options.Sheet = None
+    no_quoting: options.NoQuoting = False
 
     def reading(self, **more: Any) -> "Reading":
         from sumfit.data.source import Reading
@@ -41,19 +44,25 @@ class InputFlags(FileFlags):
 
     def columns(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """The columns that the flags name, and for other roles those recorded."""
-        features = self.features and [name.strip() for name in self.features.split(",")]
+        spelled = {name.casefold(): name for name in recorded.get("features", [])}
+        features = [spelled.get(name.casefold(), name) for name in names_in(self.features)]
         inputs = {"text": self.text, "image": self.image, "features": features}
         inputs = {role: name for role, name in inputs.items() if name}
         if len(inputs) > 1:
             raise SumfitError("Give only one of --text, --image and --features.")
+        own = {role: recorded[role] for role in ("text", "image", "features") if role in recorded}
         label = getattr(self, "label", None) or recorded.get("label")
-        return (inputs or dict(recorded)) | ({"label": label} if label else {})
+        return (inputs or own) | ({"label": label} if label else {})
 
 
 @dataclass(frozen=True)
 class DataFlags(InputFlags):
     label: options.Label = None
     labels_as_typed: options.AsTyped = False
+
+
+def names_in(given: str | None) -> list[str]:
+    return [name.strip() for name in given.split(",")] if given else []
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -80,27 +89,40 @@ class Data:
     def __init__(
         self,
         paths: list[Path],
-        flags: InputFlags,
-        model: "Model | None",
-        split: str = "train",
-        labelled: bool = True,
-        task: str | None = None,
+        reading: "Reading",
+        known: tuple[Any, ...] = (),
+        as_typed: bool = True,
     ) -> None:
         from sumfit.data.opening import open_source
         from sumfit.data.survey import survey
 
         check_distinct(paths)
-        columns = flags.columns(model.annex.columns if model else {}) | (
-            {"task": task} if task else {}
-        )
-        reading = flags.reading(columns=columns, labelled=labelled, split=split)
-        self.sources: list[Source] = [open_source(path, reading) for path in paths]
-        for source in self.sources:
-            for remark in source.notes:
+        self.sources: list[Source] = []
+        for path in paths:
+            self.sources.append(open_source(path, reading))
+            # Later files must have the columns that were found in the first.
+            reading = replace(reading, columns={**reading.columns, **self.sources[-1].roles})
+            for remark in self.sources[-1].notes:
                 note(remark)
-        as_typed = getattr(flags, "labels_as_typed", False)
-        found = survey(self.sources, model.labels if model else (), as_typed)
+        found = survey(self.sources, known, as_typed, learning=reading.split == "train")
         self.rows, self.labels = found.rows, found.labels
+
+    @classmethod
+    def of(
+        cls,
+        paths: list[Path],
+        flags: InputFlags,
+        model: "Model | None",
+        split: str = "train",
+        labelled: bool = True,
+        task: str | None = None,
+    ) -> Self:
+        """Data for a classifier, read by the flags and the columns that it recorded."""
+        columns = flags.columns(model.columns if model else {}) | ({"task": task} if task else {})
+        reading = flags.reading(columns=columns, labelled=labelled, split=split)
+        return cls(
+            paths, reading, model.labels if model else (), getattr(flags, "labels_as_typed", False)
+        )
 
     def parts(self, doing: str) -> Iterator["Examples"]:
         return tracked(chain(*self.sources), self.rows, doing)
@@ -116,11 +138,24 @@ def check_distinct(paths: list[Path]) -> None:
 
 
 def open_model(path: Path, device: str | None = None, backbone: str | None = None) -> "Model":
-    from dataclasses import replace
-
     from sumfit.learners.learning import with_backbone
     from sumfit.learners.model import Model
 
+    return with_backbone(
+        replace(Model.from_state(read_state(path), str(path)), device=device), backbone
+    )
+
+
+def read_state(path: Path) -> "State":
+    from sumfit.storage.files import read
+
     if not path.exists():
         raise SumfitError(f"There is no model {path}. Check the path, or make one with learn.")
-    return with_backbone(replace(Model.open(path), device=device), backbone)
+    return read(path)
+
+
+def editing(path: Path) -> AbstractContextManager[None]:
+    """Hold a model's lock, and say so if that takes waiting."""
+    from sumfit.storage.files import locked
+
+    return locked(path, lambda: note(f"Waiting for another process to finish with {path} ..."))

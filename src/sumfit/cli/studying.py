@@ -25,12 +25,12 @@ def embed(
 ) -> None:
     """Write embeddings once, to use in place of the data."""
     from sumfit.data.npz import write_npz
-    from sumfit.learners.learning import embedded
+    from sumfit.learners.embedding import Embedder
 
     if output.suffix != ".npz" or output.resolve() in [path.resolve() for path in data]:
         raise SumfitError(f"Cannot write embeddings to {output}. Name a new file ending in .npz.")
-    rows = Data(data, flags, None, labelled=not no_labels)
-    write_npz(output, map(embedded(backbone, device), rows.parts("Embedding")), rows.rows)
+    rows = Data.of(data, flags, None, labelled=not no_labels)
+    write_npz(output, map(Embedder(backbone, device), rows.parts("Embedding")), rows.rows)
     result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
 
 
@@ -72,10 +72,12 @@ def stream(
     makers = streams.makers_of(names or streams.DEFAULT_METHODS)
     if plot:
         check_plot_path(plot)
-    learning = Data([train], flags, None, task=task)
+    learning = Data.of([train], flags, None, task=task)
     if test is None and not learning.sources[0].has_test_rows:
         raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
-    testing = Data([test or train], replace(flags, labels_as_typed=True), None, "test", task=task)
+    testing = Data.of(
+        [test or train], replace(flags, labels_as_typed=True), None, "test", task=task
+    )
     splits = streams.embed_splits(
         learning.parts("Embedding"), testing.parts("Embedding"), backbone, device
     )

@@ -42,6 +42,12 @@ def random_words(seed: int, purpose: str, count: int) -> Array:
     return np.frombuffer(stream.digest(8 * count), "<u8")
 
 
+def random_uniform(seed: int, purpose: str, rows: int, columns: int) -> Array:
+    """Numbers strictly between 0 and 1, from the same stream."""
+    words = random_words(seed, purpose, rows * columns).reshape(rows, columns)
+    return ((words >> np.uint64(12)) + 0.5) / 2**52
+
+
 def hash_rows(words: Array) -> Array:
     """A 32-bit multiply-shift hash of each row of integers that fit 32 bits."""
     keys = random_words(0, "fingerprint", words.shape[1])

@@ -17,6 +17,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from sumfit.core.arrays import Array, Matrix, blocks, dense
 from sumfit.core.classes import Label, Tally, Targets, never_learned
+from sumfit.core.gram import triangle_size
 from sumfit.core.linear import Linear
 from sumfit.core.summary import Readout, State, Summary
 from sumfit.errors import SumfitError
@@ -73,6 +74,10 @@ class ColumnSums(Summary):
         if (products.diagonal() * max(tally.rows, 1) < tally.total**2).any():
             raise never_learned("these rows")
         return type(self)(tally, products)
+
+    def least_bytes(self, rows: int, counts: Array) -> int:
+        """Enough for float64 values within a factor of some millions of each other."""
+        return 24 * triangle_size(self.dim) + (13 * self.dim + 6) * (len(counts) + 1) + 48
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         return replace(self, tally=self.tally.relabel(names))

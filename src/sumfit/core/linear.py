@@ -7,7 +7,7 @@ from math import sqrt
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, dense, inner, random_words
+from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform
 from sumfit.errors import SumfitError
 
 MOST_WEIGHTS = 2**28
@@ -56,7 +56,6 @@ class Projection:
 def _weights(projection: Projection) -> Array:
     from scipy.special import ndtri
 
-    dim, width = projection.dim, projection.width
-    words = random_words(projection.seed, "relu", dim * width).reshape(width, dim)
-    uniform = ((words >> np.uint64(12)) + 0.5) / 2**52
+    dim = projection.dim
+    uniform = random_uniform(projection.seed, "relu", projection.width, dim)
     return ndtri(uniform) if projection.law == "normal" else (2 * uniform - 1) / sqrt(dim)

@@ -65,7 +65,7 @@ class Summary(ABC):
         return self
 
     def least_bytes(self, rows: int, counts: Array) -> int:
-        """The room that this many rows, in classes of these sizes, are sure to need."""
+        """The room that this many rows call for, in classes of these sizes, if that is known."""
         return 0
 
     @abstractmethod

@@ -32,6 +32,8 @@ class NpzSource(Source):
             keys = [entry.removesuffix(".npy") for entry in archive.namelist()]
             suffix = "" if "X" in keys else f"_{reading.split}"
             self._keys = {"x": f"X{suffix}"} | ({"y": f"y{suffix}"} if reading.labelled else {})
+            if "values" in reading.columns:
+                self._keys["values"] = reading.columns["values"][0] + suffix
             if "task" in reading.columns:
                 self._keys["task"] = reading.columns["task"] + suffix
             if not set(self._keys.values()) <= set(keys):
@@ -62,6 +64,7 @@ class NpzSource(Source):
                     source=f"{self.name} row",
                     numbers=range(chunk * CHUNK_ROWS, chunk * CHUNK_ROWS + len(x)),
                     tasks=lists.get("task"),
+                    values=np.c_[lists["values"]] if "values" in lists else None,
                 )
 
     def _check(self, headers: dict[str, tuple[tuple[int, ...], bool, Any]]) -> None:

@@ -53,7 +53,7 @@ class Numbers:
     def _find_mark(self) -> str:
         """From the first cell that can be read only one way."""
         doubt = None
-        for number, cells in self.table.rows():
+        for number, cells in self.table.rows() if self.columns else []:
             for column in self.columns:
                 cell = cells[column]
                 marks = marks_fitting(cell) if "." in cell or "," in cell else []

@@ -51,7 +51,7 @@ def local_file(given: Path) -> tuple[Path, str]:
 def from_sheet(path: Path, name: str, reading: Reading, use: Callable[[Sheet], T]) -> T:
     """Apply ``use`` to the file's table. In a workbook, that is the one sheet it works on."""
     sheets = _sheets(path, name, reading)
-    chosen = [sheet for sheet in sheets if reading.sheet in (None, sheet.name)]
+    chosen = [sheet for sheet in sheets if not sheet.name or reading.sheet in (None, sheet.name)]
     fitting, refusals = [], []
     for sheet in chosen:
         try:
@@ -83,6 +83,8 @@ def _sheets(path: Path, name: str, reading: Reading) -> list[Sheet]:
         return [records.parquet(path, name)]
     if suffix in _WORKBOOKS or opening:
         return records.workbook(path, name)
+    if suffix in {".gz", ".bz2", ".xz", ".zst", ".npy", ".pkl"}:
+        raise SumfitError(f"{name} is a {suffix} file. Unpack it, or save it as a table or .npz.")
     encoding = reading.encoding or records.encoding_of(path)
     first = next((line for line in records.text_lines(path, name, encoding) if line.strip()), "")
     if suffix in {".jsonl", ".ndjson", ".json"} or first.lstrip().startswith('{"'):
@@ -90,4 +92,4 @@ def _sheets(path: Path, name: str, reading: Reading) -> list[Sheet]:
     delimiter = {"tab": "\t", "\\t": "\t"}.get(reading.delimiter or "", reading.delimiter)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise SumfitError(f"The delimiter is {delimiter!r}. Give one character, or 'tab'.")
-    return [records.delimited(path, name, encoding, delimiter)]
+    return [records.delimited(path, name, encoding, delimiter, not reading.no_quoting)]

@@ -30,6 +30,7 @@ class Sheet:
     records: Callable[[], Iterator[Record]]
     name: str = ""
     delimiter: str = ""
+    encoding: str = "utf"
 
 
 def cell_text(value: Any) -> str:
@@ -68,7 +69,7 @@ def text_lines(path: Path, name: str, encoding: str) -> Iterator[str]:
         raise SumfitError(f"There is no encoding {encoding!r}. Try utf-8 or cp1252.") from None
 
 
-def delimited(path: Path, name: str, encoding: str, delimiter: str | None) -> Sheet:
+def delimited(path: Path, name: str, encoding: str, delimiter: str | None, quotes: bool) -> Sheet:
     from clevercsv import Detector
 
     if delimiter is None:
@@ -80,19 +81,25 @@ def delimited(path: Path, name: str, encoding: str, delimiter: str | None) -> Sh
         csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
         lines = text_lines(path, name, encoding)
         # Strict, because a lenient reader lets one stray quote swallow the rows after it.
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        reader = csv.reader(
+            lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
+        )
         start = 1
         try:
             for cells in reader:
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise csv.Error("a quote runs on over what look like other rows")
                 yield start, cells
                 start = reader.line_num + 1
         except csv.Error as error:
             raise SumfitError(
                 f"Cannot read the row at {name} line {start}: {error}. A cell that starts with a "
-                'quote must end with one, and quotes inside it are doubled ("").'
+                'quote must end with one, and quotes inside it are doubled (""). If quotes in '
+                "this file are plain text, pass --no-quoting."
             ) from None
 
-    return Sheet(f"{name} line", records, delimiter=delimiter)
+    return Sheet(f"{name} line", records, delimiter=delimiter, encoding=encoding)
 
 
 def json_lines(path: Path, name: str, encoding: str) -> Sheet:

@@ -9,6 +9,9 @@ from sumfit.errors import SumfitError, listed
 from sumfit.learners.examples import IMAGE_SUFFIXES
 
 INPUT_ROLES = ("text", "image", "features")
+LIST_ROLES = ("features", "values")
+FLAGS = {role: f"--{role}" for role in (*INPUT_ROLES, "label")}
+FLAGS |= {"task": "--task-column", "values": "--target or --weight-column"}
 
 # By rank: a column named as in the first group wins over those named as in the second.
 _LABEL_NAMES = (
@@ -26,10 +29,12 @@ ID_NAMES = {"id", "index", "row", "unnamed: 0", "index level 0"}
 
 def named_columns(roles: Mapping[str, Any]) -> list[str]:
     singles = [roles[role] for role in ("text", "image", "label", "task") if role in roles]
-    return [*singles, *roles.get("features", [])]
+    return [*singles, *roles.get("features", []), *roles.get("values", [])]
 
 
-def find_roles(table: Table, given: Mapping[str, Any], labelled: bool) -> dict[str, Any]:
+def find_roles(
+    table: Table, given: Mapping[str, Any], labelled: bool, numeric: bool
+) -> dict[str, Any]:
     """Complete the given column names with those that are obvious, or else list the columns."""
     roles = dict(given)
     taken = {folded(name) for name in named_columns(roles)}
@@ -38,7 +43,7 @@ def find_roles(table: Table, given: Mapping[str, Any], labelled: bool) -> dict[s
         for column, name in enumerate(table.header)
         if name and folded(name) not in taken | ID_NAMES
     }
-    if "label" not in roles:
+    if "label" not in roles and not numeric:
         label = _by_name(free, _LABEL_NAMES) or (_by_repeats(free) if labelled else None)
         if label:
             roles["label"] = label
@@ -48,7 +53,11 @@ def find_roles(table: Table, given: Mapping[str, Any], labelled: bool) -> dict[s
     if not labelled:
         roles.pop("label", None)
     if not any(role in roles for role in INPUT_ROLES):
-        roles |= _input(table, free)
+        roles |= (
+            {"features": list(free)}
+            if numeric and free and not any(map(marks_fitting, free))
+            else _input(table, free)
+        )
     return roles
 
 

@@ -24,12 +24,18 @@ class Reading:
     delimiter: str | None = None
     decimal: str | None = None
     sheet: str | None = None
+    no_quoting: bool = False
+    numeric: bool = False
+    """Whether every column without a role is a feature, unless an input column is named."""
 
 
 class Source(ABC):
     name: str
     notes: list[str]
     """What was worked out or passed over, to tell the user."""
+
+    roles: Mapping[str, Any] = {}
+    """A table's column names by role."""
 
     has_test_rows = False
     """Whether it holds a second split, to test on."""

@@ -20,7 +20,9 @@ class Survey:
     labels: Counter[Label]
 
 
-def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) -> Survey:
+def survey(
+    sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool, learning: bool
+) -> Survey:
     """Check and count every row. ``as_typed`` accepts labels that look like mistakes."""
     rows = 0
     seen = Counter[Label]()
@@ -52,7 +54,7 @@ def survey(sources: Iterable[Source], known: tuple[Label, ...], as_typed: bool) 
                     )
             seen.update(labels)
             new = len(set(seen) - set(known))
-            if not as_typed and rows >= 100 and new > 0.95 * rows:
+            if learning and not as_typed and rows >= 100 and new > 0.95 * rows:
                 raise SumfitError(
                     f"{source.name} has {new:,} different labels in {rows:,} rows, so they look "
                     "like IDs. Name the right column with --label, or pass --labels-as-typed."

@@ -35,6 +35,16 @@ class Table:
         at = _header_row([cells for _, cells in head], named, likely)
         self.header_number, header = head[at]
         self.title_rows = at
+        above = [
+            number
+            for number, cells in head[:at]
+            if all(map(str.strip, cells)) and len(cells) == len(header)
+        ]
+        if len(header) > 1 and len(above) > 1 and above[-1] == self.header_number - 1:
+            raise SumfitError(
+                f"The header is at {sheet.place} {self.header_number}, but {len(above)} rows above "
+                "it look like data. Give them the same header, or remove them."
+            )
         self.header = [cell.strip() for cell in header]
         self.sample = [self._padded(cells) for _, cells in head[at + 1 :]]
 
@@ -57,7 +67,7 @@ class Table:
 
     def rows(self) -> Iterator[Record]:
         """Every row below the header but blank ones and, as in joined files, the header again."""
-        first = self.header[0]
+        names = [folded(name) for name in self.header]
         for number, cells in _filled(self.sheet.records()):
             if number <= self.header_number:
                 continue
@@ -67,9 +77,14 @@ class Table:
                     f"{len(self.header)}. Put quotes around a text that holds the delimiter."
                 )
             cells = self._padded(cells)
-            again = len(cells) > 1 and cells[0].strip("\ufeff ") == first
-            if not (again and [cell.strip("\ufeff ") for cell in cells] == self.header):
+            like_header = len(cells) > 1 and len(cells[-1]) < 99 and folded(cells[-1]) in names
+            if not (like_header and sorted(map(folded, cells)) == sorted(names)):
                 yield number, cells
+            elif [folded(cell) for cell in cells] != names:
+                raise SumfitError(
+                    f"{self.sheet.place} {number} repeats the header in another order. Give the "
+                    "rows from there on as a file of their own."
+                )
 
     def _padded(self, cells: list[str]) -> list[str]:
         return cells[: len(self.header)] + [""] * (len(self.header) - len(cells))

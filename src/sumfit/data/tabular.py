@@ -6,9 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from sumfit.data.numbers import Numbers
 from sumfit.data.records import Record, Sheet
-from sumfit.data.roles import LIKELY_NAMES, find_roles, named_columns
+from sumfit.data.roles import FLAGS, LIKELY_NAMES, LIST_ROLES, find_roles, named_columns
 from sumfit.data.source import CHUNK_ROWS, IMAGE_CHUNK_ROWS, Reading, Source
 from sumfit.data.table import Table
 from sumfit.errors import SumfitError, listed, quoted
@@ -36,23 +38,30 @@ class TableSource(Source):
         }
         self.name, self._folder = name, folder
         self.table = table = Table(sheet, name, named_columns(given), LIKELY_NAMES)
-        self.roles = roles = find_roles(table, given, reading.labelled)
+        self.roles = roles = find_roles(table, given, reading.labelled, reading.numeric)
         self._at = {
-            role: table.column(roles[role], f"--{role}") for role in roles if role != "features"
+            role: table.column(roles[role], FLAGS[role]) for role in roles if role not in LIST_ROLES
         }
-        features = [table.column(name, "--features") for name in roles.get("features", [])]
-        used = [*self._at.values(), *features]
+        features, values = (
+            [table.column(name, FLAGS[role]) for name in roles.get(role, [])] for role in LIST_ROLES
+        )
+        used = [*self._at.values(), *features, *values]
         if len(set(used)) < len(used):
             twice = table.header[max(used, key=used.count)]
             raise SumfitError(f"The column {quoted(twice)} of {name} is named twice. Name another.")
-        self._numbers = Numbers(table, features, reading.decimal) if features else None
+        self._numbers = Numbers(table, features + values, reading.decimal)
         self.notes = [
             f"{name}: {role} from {listed(names) if role == 'features' else quoted(names)}"
             for role, names in sorted(roles.items(), reverse=True)
             if role not in given
         ]
         if table.title_rows:
-            self.notes.append(f"header at {sheet.place} {table.header_number}, below a title")
+            title = f"{table.title_rows} taken for a title"
+            self.notes.append(f"header at {sheet.place} {table.header_number}; rows above: {title}")
+        if reading.encoding is None and not sheet.encoding.lower().startswith("utf"):
+            self.notes.append(
+                f"{name}: read as {sheet.encoding}; if that is wrong, give --encoding"
+            )
 
     def __iter__(self) -> Iterator[Examples]:
         size = IMAGE_CHUNK_ROWS if "image" in self.roles else CHUNK_ROWS
@@ -61,8 +70,11 @@ class TableSource(Source):
     def _examples(self, records: list[Record]) -> Examples:
         cells = {role: [row[at] for _, row in records] for role, at in self._at.items()}
         inputs: Any
-        if self._numbers:
-            kind, inputs = "vector", self._numbers.read(records)
+        inputs, values = np.hsplit(
+            self._numbers.read(records), [len(self.roles.get("features", []))]
+        )
+        if "features" in self.roles:
+            kind = "vector"
         elif "image" in cells:
             paths = (cell.strip().replace("\\", "/") for cell in cells["image"])
             kind, inputs = "image", [self._folder / path for path in paths]
@@ -76,5 +88,6 @@ class TableSource(Source):
             typed=False,
             source=self.table.sheet.place,
             numbers=[number for number, _ in records],
+            values=values,
             tasks=[label_text(cell) for cell in cells["task"]] if "task" in cells else None,
         )

@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -12,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from sumfit.core.arrays import Array
 from sumfit.errors import SumfitError
+from sumfit.learners.pareto.choosing import Point
 from sumfit.storage.files import PathLike
 from sumfit.tables import printable
 
@@ -75,3 +78,31 @@ def stream_plot(
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         bottom.colorbar(image, ax=grid, label="accuracy (%)", shrink=0.8)
+
+
+def front_plot(
+    points: list[Point], now: Point, tasks: list[Any], figure_name: str, path: PathLike
+) -> None:
+    """The front for each pair of tasks, with the model's own point marked."""
+    pairs = list(combinations(tasks, 2))
+    columns = min(len(pairs), 3)
+    rows = -(-len(pairs) // columns)
+    with drawing(path, 1.5 + 4.5 * columns, 4.5 * rows) as figure:
+        grid = figure.subplots(rows, columns, squeeze=False)
+        for (first, second), axes in zip(pairs, grid.flat, strict=False):
+            x, y = ([point["forgetting"][task] for point in points] for task in (first, second))
+            if len(tasks) == 2:
+                axes.plot(x, y, color="0.7", zorder=1)
+            shares = [point["preferences"][first] for point in points]
+            dots = axes.scatter(x, y, c=shares, s=18, vmin=0, vmax=1)
+            here = now["forgetting"]
+            axes.plot(here[first], here[second], "r*", markersize=14, label="this model")
+            axes.set(
+                xlabel=f"{figure_name}: {caption(first)}",
+                ylabel=f"{figure_name}: {caption(second)}",
+            )
+            axes.grid(alpha=0.3)
+            figure.colorbar(dots, label=f"preference for {caption(first)}")
+        grid[0, 0].legend()
+        for unused in grid.flat[len(pairs) :]:
+            unused.set_visible(False)

@@ -15,10 +15,11 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.evaluation.references import JointLogistic, SequentialSGD
 from sumfit.evaluation.results import Run, StreamResult
 from sumfit.evaluation.tasks import Tasks
+from sumfit.learners.embedding import Embedder
 from sumfit.learners.estimator import StreamEstimator
 from sumfit.learners.examples import Examples
 from sumfit.learners.inputs import examples_of, labels_of
-from sumfit.learners.learning import embedded, labelled
+from sumfit.learners.learning import labelled
 from sumfit.learners.loading import estimator_for
 from sumfit.learners.model import label_array
 from sumfit.learners.settings import METHODS, Settings, whole_number
@@ -92,7 +93,7 @@ def embed_splits(
     device: str | None,
 ) -> tuple[Rows, Rows]:
     splits = []
-    embed = embedded(backbone, device)
+    embed = Embedder(backbone, device)
     known: tuple[Any, ...] = ()
     for name, parts in [("training", train), ("test", test)]:
         done = []

@@ -1,31 +1,22 @@
 """What all the classifying estimators share: scikit-learn's conventions around a ``Model``."""
 
-from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import ClassifierMixin
 
 from sumfit.core.arrays import Array
 from sumfit.core.classes import Label
 from sumfit.errors import SumfitError
 from sumfit.learners import learning
 from sumfit.learners.answers import Answers
-from sumfit.learners.examples import Examples
-from sumfit.learners.inputs import examples_of, labels_of
+from sumfit.learners.base import ModelEstimator
+from sumfit.learners.inputs import labels_of
 from sumfit.learners.model import Model, label_array
 from sumfit.learners.settings import Settings
 from sumfit.storage.files import PathLike
 
 
-class StreamEstimator(ClassifierMixin, BaseEstimator):
-    """Each mutating method swaps in a new ``model_`` as its last step."""
-
-    backbone: Any
-    device: str | None
-    model_: Model
-
+class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
     def _settings(self) -> Settings:
         raise NotImplementedError
 
@@ -58,7 +49,7 @@ class StreamEstimator(ClassifierMixin, BaseEstimator):
 
     def merge(self, other: "StreamEstimator") -> Self:
         """Add all that another model has learned. The other is not changed."""
-        theirs = self._model_of(other)
+        theirs = self._model_of(other, StreamEstimator)
         if hasattr(self, "model_"):
             self.model_ = learning.merge(self._continued(), theirs)
         else:
@@ -78,17 +69,19 @@ class StreamEstimator(ClassifierMixin, BaseEstimator):
 
     def subtract(self, other: "StreamEstimator", force: bool = False) -> Self:
         """Unlearn all the rows of another model, with the same check as ``forget``."""
-        self.model_ = learning.subtract(self._continued(), self._model_of(other), force)
+        self.model_ = learning.subtract(
+            self._continued(), self._model_of(other, StreamEstimator), force
+        )
+        return self
+
+    def save(self, path: PathLike) -> Self:
+        """Write the model to a file, atomically. ``sumfit.load`` opens it."""
+        self._continued().save(path)
         return self
 
     def digest(self) -> str:
         """A hash of what was learned: sums, labels, basis and encoder."""
         return self._model().digest()
-
-    def save(self, path: PathLike) -> Self:
-        """Write the model to a file, atomically. ``sumfit.load`` opens it."""
-        self._model().save(path)
-        return self
 
     @property
     def classes_(self) -> Array:
@@ -104,24 +97,6 @@ class StreamEstimator(ClassifierMixin, BaseEstimator):
         """How many features the model sums."""
         return self._model().learned.width
 
-    @property
-    def n_features_in_(self) -> int:
-        return self._model().learned.dim
-
-    @property
-    def feature_names_in_(self) -> Array:
-        if "features" not in self._model().annex.columns:
-            raise AttributeError("The model learned rows without column names.")
-        return np.array(self.model_.annex.columns["features"], object)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
     def _learn(self, model: Model, X: Any, y: Any) -> Self:
         examples = self._examples(model, X, labels_of(y))
         if not len(examples) and model.summary is None:
@@ -129,30 +104,8 @@ class StreamEstimator(ClassifierMixin, BaseEstimator):
         self.model_ = learning.learn(model, [examples], self.backbone)
         return self
 
-    def _model(self) -> Model:
-        if not hasattr(self, "model_"):
-            raise NotFittedError(
-                f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit."
-            )
-        if self.model_.device != self.device:
-            self.model_ = replace(self.model_, device=self.device)
-        return self.model_
-
     def _continued(self) -> Model:
         return learning.continued(self._model(), self._settings(), self.backbone)
 
     def _answers(self, X: Any) -> Answers:
         return Answers.of(self._model(), self._examples(self.model_, X))
-
-    def _examples(self, model: Model, X: Any, labels: list[Any] | None = None) -> Examples:
-        reads = "any" if callable(self.backbone) else model.reads
-        return replace(examples_of(X, reads), labels=labels)
-
-    @staticmethod
-    def _model_of(other: Any) -> Model:
-        if not isinstance(other, StreamEstimator):
-            raise SumfitError(
-                f"Expected another sumfit classifier, not a {type(other).__name__}. "
-                "Open a file with sumfit.load first."
-            )
-        return other._model()

@@ -38,6 +38,8 @@ class Examples:
     source: str = "row"
     numbers: Sequence[Any] | None = None
     tasks: list[Any] | None = None
+    values: Any = None
+    """Numbers that go with the rows, such as a regression's targets."""
 
     def __len__(self) -> int:
         return self.inputs.shape[0] if hasattr(self.inputs, "shape") else len(self.inputs)
@@ -51,6 +53,7 @@ class Examples:
             inputs=self.inputs[rows],
             labels=None if self.labels is None else self.labels[rows],
             tasks=None if self.tasks is None else self.tasks[rows],
+            values=None if self.values is None else self.values[rows],
             numbers=(range(len(self)) if self.numbers is None else self.numbers)[rows],
         )
 
@@ -93,14 +96,6 @@ def check_vectors(x: Matrix, examples: Examples) -> None:
         f"{examples.place(row)}, column {quoted(names[column]) if names else column}. "
         "Fill in the value or remove the row."
     )
-
-
-def check_dim(x: Matrix, dim: int, examples: Examples) -> None:
-    if x.shape[1] != dim:
-        raise SumfitError(
-            f"X has {x.shape[1]} features, but sumfit is expecting {dim} features as input "
-            f"(at {examples.place(0)}). Give rows like the earlier ones."
-        )
 
 
 def arranged(x: Matrix, given: Sequence[str] | None, known: Sequence[str] | None) -> Matrix:

@@ -15,14 +15,12 @@ from sumfit.learners.examples import IMAGE_SUFFIXES, Examples
 def examples_of(X: Any, reads: str | None) -> Examples:
     """``reads`` is the kind of input that the model's encoder takes, if it has one yet."""
     X = _rows(X, "X")
-    names = list(getattr(X, "columns", []))
-    if names and not all(isinstance(name, str) for name in names):
-        names = []
+    names = column_names(X)
     if reads == "any":
         return Examples("any", X if isinstance(X, np.ndarray) else _listed(X))
     if _are_pixels(X):
         return Examples("image", list(X))
-    items = _raw_items(X)
+    items = _raw_items(X, reads)
     if items is not None:
         kind = "image" if reads == "image" or _are_images(items, reads) else "text"
         return Examples(kind, items, columns={kind: names[0]} if names else {})
@@ -31,11 +29,19 @@ def examples_of(X: Any, reads: str | None) -> Examples:
         raise SumfitError(f"X has more than one column named {listed(twice)}. Rename them.")
     if isinstance(X, list | tuple) and not X:
         return Examples("vector", np.zeros((0, 1)))
-    x = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0)
+    try:
+        x = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0)
+    except ValueError as error:
+        raise SumfitError(f"X must be rows of numbers, or one column of inputs: {error}") from None
     if sparse.issparse(x):
         x = sparse.csr_array(x.astype(np.float64))
         x.sum_duplicates()
     return Examples("vector", x, columns={"features": names} if names else {})
+
+
+def column_names(table: Any) -> list[str]:
+    names = list(getattr(table, "columns", []))
+    return names if all(isinstance(name, str) for name in names) else []
 
 
 def labels_of(y: Any) -> list[Any]:
@@ -62,7 +68,7 @@ def _listed(X: Any) -> list[Any]:
     return list(np.asarray(X)) if hasattr(X, "columns") else list(X)
 
 
-def _raw_items(X: Any) -> list[Any] | None:
+def _raw_items(X: Any, reads: str | None) -> list[Any] | None:
     """The texts or images that ``X`` holds in one column, or None if it holds numbers."""
     if sparse.issparse(X):
         return None
@@ -72,7 +78,7 @@ def _raw_items(X: Any) -> list[Any] | None:
         single = np.shape(X[:1] if isinstance(X, list | tuple) else X)[1:] in [(), (1,)]
         items = np.asarray(X, object).ravel().tolist() if single else []
     raw = any(isinstance(item, str | os.PathLike) or _is_image(item) for item in items)
-    return items if raw else None
+    return items if raw or (reads and items) else None
 
 
 def _is_image(item: Any) -> bool:
@@ -88,4 +94,5 @@ def _are_pixels(X: Any) -> bool:
 def _are_images(items: list[Any], reads: str | None) -> bool:
     if any(isinstance(item, os.PathLike) or _is_image(item) for item in items):
         return True
-    return reads is None and all(str(item).lower().endswith(IMAGE_SUFFIXES) for item in items)
+    named = reads is None and all(str(item).lower().endswith(IMAGE_SUFFIXES) for item in items)
+    return named and any(os.path.isfile(item) or " " not in item for item in items)  # noqa: PTH113

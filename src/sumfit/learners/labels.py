@@ -19,7 +19,7 @@ def plain(value: Any, place: str) -> Label:
     """A value as a Python string, integer or Boolean."""
     if isinstance(value, str) and value.strip():
         if len(value) <= MAX_LABEL_CHARS and is_unicode(value):
-            return str(value)
+            return str.__str__(value)  # not a subclass's own, such as an enum member's name
         raise SumfitError(
             f"The label at {place}, {quoted(value)}, is not valid Unicode of at most "
             f"{MAX_LABEL_CHARS} characters. Check that these are the labels, and shorten it."

@@ -1,21 +1,21 @@
 """Adding rows and models to a model, and taking them out again."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from sumfit.backbones.encoder import DEFAULTS, BackboneSpec, Encoder, describe
+from sumfit.backbones.encoder import BackboneSpec
 from sumfit.core.arrays import Array, Matrix
 from sumfit.core.budget import format_size, parse_size, require_room
 from sumfit.core.classes import Label, Targets
 from sumfit.core.ledger import Ledger
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.learners.annex import Annex
-from sumfit.learners.examples import Examples, check_dim
+from sumfit.learners.embedding import encoder_for, require_same, same_encoder
+from sumfit.learners.examples import Examples
 from sumfit.learners.labels import checked
 from sumfit.learners.model import Model, check_class_count
 from sumfit.learners.settings import METHODS, Settings
@@ -38,8 +38,8 @@ def learn(
     xs: list[Matrix] = []
     ys: list[Label] = []
     for part in parts:
-        if model.summary is None:
-            model = _with_encoder(model, part, backbone)
+        if model.summary is None and model.encoder is None:
+            model = replace(model, encoder=encoder_for(part, backbone, model.device))
         part = labelled(part, tuple(counts))
         counts.update(part.labels if coming is None else [])
         check_class_count(len(counts))
@@ -51,8 +51,7 @@ def learn(
                 if model.summary is None:
                     model = replace(model, summary=model.settings.start(xs[0].shape[1], room))
                 sizes = np.array(list(counts.values()))
-                if least := model.learned.least_bytes(counts.total(), sizes):
-                    require_room(least, room)
+                require_room(model.learned.least_bytes(counts.total(), sizes), room)
             if len(ys) >= model.learned.batch_rows:
                 model, xs, ys = _add_rows(model, xs, ys), [], []
         columns = {**part.columns, **model.annex.columns}
@@ -85,6 +84,21 @@ def merge(model: Model, other: Model) -> Model:
         ledger=model.ledger and other.ledger and model.ledger.plus(other.ledger),
         annex=replace(model.annex, columns=columns),
     )
+
+
+def check_harmless(model: Model, other: Model) -> None:
+    """Refuse a merge that is sound, but more likely a slip than meant."""
+    other = _alike(model, other, "merge")
+    if model.ledger and other.ledger and other.labels and not model.ledger.lacks(other.ledger):
+        raise SumfitError(
+            "The model already has every row of this shard, so they would count twice. "
+            "If that is meant, merge with force."
+        )
+    if other.learned.width < model.learned.width and other.settings != model.settings:
+        raise SumfitError(
+            f"Merging would narrow the model for good, from width {model.learned.width:,} to "
+            f"{other.learned.width:,}. Learn the shard with the same budget, or merge with force."
+        )
 
 
 def emptied(blank: Model, like: Model, backbone: BackboneSpec | None) -> Model:
@@ -132,43 +146,16 @@ def continued(model: Model, settings: Settings, backbone: BackboneSpec | None) -
                 f"The model's budget is {format_size(mine)}, not {format_size(asked)}. "
                 "Leave the budget out, or lower it with shrink."
             )
+        mine = "set by its budget" if mine is None else quoted(mine)
         raise SumfitError(
-            f"The model's {name} is {quoted(mine)}, not {quoted(asked)}, and cannot change. "
+            f"The model's {name} is {mine}, not {quoted(asked)}, and cannot change. "
             f"Leave the {name} as it is, or start a new model."
         )
     return replace(with_backbone(model, backbone), settings=settings)
 
 
 def with_backbone(model: Model, backbone: BackboneSpec | None) -> Model:
-    """Reach the model's own encoder by another route: a moved folder, or a function."""
-    if backbone is None or (model.encoder and backbone == model.encoder.name):
-        return model
-    encoder = Encoder.of(backbone, model.reads, model.device)
-    if encoder != model.encoder:
-        raise SumfitError(
-            f"The model's encoder is {describe(model.encoder)}, not {describe(encoder)}, and "
-            "cannot change. Leave the backbone out, or start a new model."
-        )
-    return replace(model, encoder=encoder)
-
-
-def embedded(backbone: BackboneSpec | None, device: str | None) -> Callable[[Examples], Examples]:
-    """A function from examples to their embeddings. The first that it meets settle the encoder."""
-    model, dim = None, None
-
-    def embed(part: Examples) -> Examples:
-        nonlocal model, dim
-        if model is None:
-            blank = Model(Settings.of(), annex=Annex(dict(part.columns)), device=device)
-            model = _with_encoder(blank, part, backbone)
-        x = model.embed(part)
-        dim = dim or x.shape[1]
-        check_dim(x, dim, part)
-        return replace(
-            part, kind="vector", inputs=x, encoder=model.encoder, columns=model.annex.columns
-        )
-
-    return embed
+    return replace(model, encoder=same_encoder(model.encoder, backbone, model.device))
 
 
 def labelled(examples: Examples, known: tuple[Label, ...]) -> Examples:
@@ -184,16 +171,6 @@ def labelled(examples: Examples, known: tuple[Label, ...]) -> Examples:
 def _pieces(parts: Iterable[Examples], model: Model) -> Iterator[Examples]:
     for part in parts:
         yield from labelled(part, model.labels).pieces(PIECE_ROWS)
-
-
-def _with_encoder(model: Model, first: Examples, backbone: BackboneSpec | None) -> Model:
-    if model.encoder is not None:
-        return model
-    spec = DEFAULTS.get(first.kind) if backbone is None else backbone
-    if spec is None:
-        return replace(model, encoder=first.encoder)
-    kind = first.encoder.kind if first.encoder else first.kind
-    return replace(model, encoder=Encoder.of(spec, kind, model.device))
 
 
 def check_not_blank(examples: Examples) -> None:
@@ -227,13 +204,7 @@ def _alike(model: Model, other: Model, action: str) -> Model:
         "numbers of columns": (model.learned.dim, other.learned.dim),
         "columns": features if all(features) else (None, None),
     }
-    for trait, (mine, theirs) in traits.items():
-        if mine != theirs:
-            show = describe if trait == "encoders" else quoted
-            raise SumfitError(
-                f"Cannot {action} models with different {trait}: {show(mine)} and {show(theirs)}. "
-                "Learn every shard with the same settings."
-            )
+    require_same(action, traits)
     labels = checked(other.labels, model.labels, False, lambda n: f"the other model's class {n}")
     names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
     if not names:

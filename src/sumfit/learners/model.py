@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sumfit.backbones.encoder import Encoder, describe
+from sumfit.backbones.encoder import Encoder
 from sumfit.core import budget as budgets
 from sumfit.core.arrays import Array, Matrix
 from sumfit.core.classes import Label
@@ -15,7 +15,8 @@ from sumfit.core.ledger import Ledger
 from sumfit.core.summary import Readout, State, Summary
 from sumfit.errors import BudgetError, ModelFileError, SumfitError
 from sumfit.learners.annex import Annex
-from sumfit.learners.examples import Examples, arranged, check_dim, check_texts, check_vectors
+from sumfit.learners.embedding import embed
+from sumfit.learners.examples import Examples
 from sumfit.learners.settings import FORMS, Settings
 from sumfit.limits import MAX_CLASSES, MAX_ROWS
 from sumfit.storage import files
@@ -54,6 +55,14 @@ class Model:
             raise SumfitError("This model has learned nothing yet. Give it labelled rows first.")
         return self.summary
 
+    @property
+    def dim(self) -> int:
+        return self.learned.dim
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.annex.columns
+
     def counts(self) -> dict[Label, int]:
         sizes = self.summary.tally.counts.tolist() if self.summary else []
         return dict(zip(self.labels, sizes, strict=True))
@@ -76,29 +85,8 @@ class Model:
 
     def embed(self, examples: Examples) -> Matrix:
         """The inputs as rows of numbers that the summary can take."""
-        if examples.kind == "vector":
-            if examples.encoder not in (None, self.encoder):
-                raise SumfitError(
-                    f"The embeddings at {examples.place(0)} are by {describe(examples.encoder)}, "
-                    f"but the model's encoder is {describe(self.encoder)}. Embed with that one."
-                )
-            check_vectors(examples.inputs, examples)
-            given, known = examples.columns.get("features"), self.annex.columns.get("features")
-            x = arranged(examples.inputs, given, known)
-        elif self.encoder is None or self.encoder.kind not in (examples.kind, "any"):
-            reads = self.reads or "rows of numbers"
-            raise SumfitError(
-                f"The input at {examples.place(0)} is {examples.kind}, but this model reads "
-                f"{reads}: its encoder is {describe(self.encoder)}. Give it that kind of input."
-            )
-        else:
-            if examples.kind == "text":
-                check_texts(examples)
-            x = self.encoder.embed(examples.inputs, self.device, examples.place)
-            check_vectors(x, replace(examples, columns={}))
-        if self.summary:
-            check_dim(x, self.summary.dim, examples)
-        return x
+        dim = self.summary.dim if self.summary else None
+        return embed(examples, self.encoder, self.device, self.columns.get("features"), dim)
 
     def changed(self, **changes: Any) -> Self:
         """A copy with these changes, brought within the budget and the limits."""

@@ -2,12 +2,12 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from sumfit.core.summary import State
 from sumfit.errors import SumfitError
@@ -24,14 +24,20 @@ def read(path: PathLike) -> State:
 
 
 @contextmanager
-def locked(path: PathLike) -> Iterator[None]:
+def locked(path: PathLike, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Keep other writers out, from reading a model to replacing it. It may be nested."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise SumfitError(f"The folder of {path} does not exist. Create it, or name another path.")
     if target.is_dir():
         raise SumfitError(f"{path} is a folder. Name a file, such as {Path(path, 'model.sumfit')}.")
-    with FileLock(_beside(target, "lock"), is_singleton=True):
+    lock = FileLock(_beside(target, "lock"), is_singleton=True)
+    try:
+        held = lock.acquire(timeout=1, poll_interval=0.005)
+    except Timeout:
+        waiting()
+        held = lock.acquire()
+    with held:
         yield
 
 

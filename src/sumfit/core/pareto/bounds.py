@@ -1,0 +1,127 @@
+"""From a batch of rows to a quadratic that lies above its loss and touches it at an anchor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.optimize import minimize
+
+from sumfit.core.arrays import Array, inner
+from sumfit.core.pareto.losses import Loss
+from sumfit.core.pareto.quadratic import Fit, Quadratic
+from sumfit.errors import SumfitError
+
+ROUNDING_MARGIN = 1e-11
+"""Added to each row's bound, so that rounding cannot take it below the loss at the anchor."""
+
+NEGLIGIBLE_LOSS = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    x: Array
+    targets: Array
+    weights: Array
+    loss: Loss
+
+    @property
+    def mass(self) -> float:
+        return float(self.weights.sum())
+
+    def squares(self, targets: Array | None = None) -> Quadratic:
+        """Weighted squared distances to the targets, at the loss's curvature."""
+        rows = Quadratic.of_rows(self.x, self.targets if targets is None else targets, self.weights)
+        return rows.scaled(self.loss.curvature(self.targets.shape[1]) / 2)
+
+    def bound(self, anchor: Fit) -> Quadratic:
+        """``l + g . (s - a) + c |s - a|^2 / 2`` is least squares to the targets ``a - g / c``."""
+        scores, curvature = anchor(self.x), self.loss.curvature(self.targets.shape[1])
+        values, slopes = (
+            self.loss.value(scores, self.targets),
+            self.loss.gradient(scores, self.targets),
+        )
+        self._check(scores, values, slopes, curvature)
+        floor = values - np.square(slopes).sum(axis=1) / (2 * curvature)
+        floor += ROUNDING_MARGIN * (1 + values + np.square(scores).sum(axis=1) * curvature * 1e-3)
+        return self.squares(scores - slopes / curvature).scaled(1, float(self.weights @ floor))
+
+    def minimise(self, plus: Sequence[Quadratic] = ()) -> tuple[Fit, float]:
+        """The minimiser of the summed loss plus some quadratics, and a floor under the minimum.
+
+        L-BFGS runs in coordinates where the bound's Hessian is the identity, so units and
+        correlations between columns do not slow it. It starts from least squares.
+        """
+        upper = Quadratic.sum([self.squares(), *plus]).minimal()
+        unit = upper.constant_norm
+        inverse = upper.right_inverse() * unit
+        rows = np.column_stack([np.ones(len(self.x)), self.x - upper.origin[: upper.dim]]) @ inverse
+        others = [
+            (part.design @ inverse, part.targets) for part in (p.moved(upper.origin) for p in plus)
+        ]
+        start, level = upper.targets / unit, upper.origin[upper.dim :]
+
+        def objective(flat: Array) -> tuple[float, Array]:
+            point = flat.reshape(start.shape)
+            scores = inner(rows, point.T) + level
+            value = float((self.weights * self.loss.value(scores, self.targets)).sum())
+            slopes = self.weights[:, None] * self.loss.gradient(scores, self.targets)
+            gradient = inner(columns, slopes.T)
+            for design, targets in others:
+                errors = inner(design, point.T) - targets
+                value += float(np.square(errors).sum())
+                gradient += 2 * inner(design.T, errors.T)
+            return value / unit**2, gradient.ravel() / unit**2
+
+        def stop_if_separated(intermediate_result: object) -> None:
+            if intermediate_result.fun * unit**2 < separated:  # type: ignore[attr-defined]
+                raise StopIteration
+
+        columns = np.ascontiguousarray(rows.T)
+        separated = NEGLIGIBLE_LOSS * objective(start.ravel())[0] * unit**2
+        found = minimize(
+            objective,
+            start.ravel(),
+            jac=True,
+            method="L-BFGS-B",
+            callback=stop_if_separated,
+            options={"maxiter": 500, "ftol": 1e-15, "gtol": 1e-10},
+        )
+        # Where the search did not settle, zero is the only floor that is sure to hold.
+        settled = found.nit < 500 and found.fun * unit**2 >= separated
+        floor = found.fun * unit**2 * (1 - 1e-7) if settled else 0.0
+        return upper.fit_of(inverse @ found.x.reshape(start.shape)), floor
+
+    def _check(self, scores: Array, values: Array, slopes: Array, curvature: float) -> None:
+        """Try the bound at a few points, since a wrong one would certify nothing."""
+        sound = values.shape == (len(scores),) and slopes.shape == scores.shape and curvature > 0
+        for step in [-scores, -slopes / curvature, slopes / curvature] if sound else []:
+            bound = values + ((slopes + curvature * step / 2) * step).sum(axis=1)
+            slack = 1e-9 * (1 + values + np.square(step).sum(axis=1) * curvature)
+            sound &= bool((self.loss.value(scores + step, self.targets) <= bound + slack).all())
+        if not sound:
+            raise SumfitError(
+                f"The loss {type(self.loss).__name__} rises above its quadratic bound. Check that "
+                "its value and gradient agree, a row at a time, and raise its curvature."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A bound on a task's summed loss, its rows' total weight, and a floor under its minimum."""
+
+    bound: Quadratic
+    mass: float
+    rows: int
+    floor: float
+
+    def plus(self, other: Self) -> Self:
+        bound = Quadratic.sum([self.bound, other.bound])
+        return type(self)(
+            bound, self.mass + other.mass, self.rows + other.rows, self.floor + other.floor
+        )
+
+    def scaled(self, factor: float) -> Self:
+        return type(self)(
+            self.bound.scaled(factor), self.mass * factor, self.rows, self.floor * factor
+        )

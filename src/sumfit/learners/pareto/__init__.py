@@ -1,0 +1,1 @@
+"""Models for tasks that conflict (PMF-CL)."""

@@ -1,0 +1,82 @@
+"""What each task loses at a point of the Pareto front, and ways to choose the point."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sumfit.core.arrays import Array
+from sumfit.core.classes import Label
+from sumfit.core.pareto.quadratic import Fit
+from sumfit.core.pareto.tradeoffs import lattice
+from sumfit.errors import SumfitError, quoted
+from sumfit.learners.pareto.model import ParetoModel
+from sumfit.learners.pareto.settings import non_negative
+from sumfit.learners.settings import whole_number
+
+Point = dict[str, dict[Label, float]]
+"""``preferences``, ``losses`` and ``forgetting``, each by task."""
+
+
+def current(model: ParetoModel) -> Point:
+    return _point(model, np.array([*model.preferences().values()]), model.fit())
+
+
+def front(model: ParetoModel, points: int, tasks: Sequence[Label] | None) -> list[Point]:
+    """Points on an even grid of preferences over some tasks. The others get none."""
+    varied = _numbers(model, model.tasks if tasks is None else tasks)
+    if len(varied) < 2:
+        raise SumfitError("A front needs two or more named tasks. Learn or name another.")
+    grid = lattice(len(varied), whole_number("number of points", points, 2, 10_000))
+    spread = (_spread(model, varied, shares) for shares in grid)
+    return [_point(model, shares, model.problem().solve(shares)) for shares in spread]
+
+
+def minimax(model: ParetoModel) -> dict[Label, float]:
+    return _by_task(model, model.problem().minimax())
+
+
+def best_under_caps(
+    model: ParetoModel, task: Label, caps: Mapping[Label, Any]
+) -> dict[Label, float]:
+    if not isinstance(caps, Mapping):
+        raise SumfitError("Give the caps as a dict from tasks to the most that each may forget.")
+    numbers = _numbers(model, [task, *caps])
+    limits = np.array([non_negative(f"cap for {quoted(name)}", cap) for name, cap in caps.items()])
+    problem = model.problem().only(numbers)
+    shares = problem.best_within(limits)
+    if shares is None:
+        capped = problem.only(range(1, len(numbers)))
+        nearest = capped.forgetting(capped.solve(capped.minimax(limits)))
+        found = ", ".join(
+            f"{quoted(name)} {value:.4g}" for name, value in zip(caps, nearest, strict=True)
+        )
+        raise SumfitError(
+            f"No preferences meet all those caps. The nearest forgetting is {found}. Raise the "
+            "caps to at least that."
+        )
+    return _by_task(model, _spread(model, numbers, shares))
+
+
+def _numbers(model: ParetoModel, tasks: Any) -> list[int]:
+    numbers = [list(model.tasks).index(model.task_named(name)) for name in tasks]
+    if len(set(numbers)) < len(numbers):
+        raise SumfitError("A task is named twice. Name each once, and do not cap the favoured one.")
+    return numbers
+
+
+def _spread(model: ParetoModel, numbers: list[int], shares: Array) -> Array:
+    return np.bincount(numbers, shares, len(model.tasks))
+
+
+def _by_task(model: ParetoModel, values: Array) -> dict[Label, float]:
+    return dict(zip(model.tasks, values.tolist(), strict=True))
+
+
+def _point(model: ParetoModel, preferences: Array, fit: Fit) -> Point:
+    problem = model.problem()
+    return {
+        "preferences": _by_task(model, preferences),
+        "losses": _by_task(model, problem.values(fit)),
+        "forgetting": _by_task(model, problem.forgetting(fit)),
+    }
