@@ -51,6 +51,17 @@ def with_rare_classes(split: Split, seed: int) -> tuple[Split, Array]:
     return split.only(keep), rare
 
 
+def batches(y: Array, arrival: str, seed: int = 0) -> list[Array]:
+    """Row numbers: 10 tasks of ``whole`` classes, 100 ``mixed`` batches, or 8 mixed ``shards``."""
+    rng = np.random.default_rng(seed)
+    if arrival == "whole":
+        return [
+            np.flatnonzero(np.isin(y, task))
+            for task in np.array_split(rng.permutation(np.unique(y)), 10)
+        ]
+    return np.array_split(rng.permutation(len(y)), {"mixed": 100, "shards": 8}[arrival])
+
+
 def seconds(job: Callable[[], object], repeats: int = 1) -> float:
     """The shortest of some runs."""
     return min(timeit.repeat(job, number=1, repeat=repeats))

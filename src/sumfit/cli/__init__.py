@@ -30,6 +30,7 @@ for command in (
     learning.shrink,
     studying.embed,
     studying.stream,
+    studying.plan,
 ):
     app.command()(command)
 

@@ -31,7 +31,8 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "input": f"{known['input']}, {known['dim']:,} numbers a row",
         "encoder": known["encoder"] or "none",
         "columns": "; ".join(columns) or "none recorded",
-        "forget": "checked" if known["forget_is_checked"] else "unchecked, so it needs --force",
+        "laws": "; ".join(known["laws"]),
+        "forget": known["forget"],
         "digest": known["digest"],
     }
     table([], lines.items(), left=2)

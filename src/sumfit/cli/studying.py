@@ -1,15 +1,16 @@
-"""The commands for experiments: embedding once, and comparing methods on a stream of tasks."""
+"""The commands for experiments: embedding once, and comparing methods and budgets."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.reading import Data, DataFlags, with_flags
-from sumfit.cli.screen import counted, progress_bar, result, say, table
+from sumfit.cli.reading import Data, DataFlags, names_in, with_flags
+from sumfit.cli.screen import counted, note, progress_bar, result, say, table
 from sumfit.errors import SumfitError
 
 
@@ -68,7 +69,7 @@ def stream(
     from sumfit.evaluation import streams
     from sumfit.evaluation.plots import check_plot_path
 
-    names = [name.strip() for given in method or [] for name in given.split(",")]
+    names = names_in(",".join(method or []))
     makers = streams.makers_of(names or streams.DEFAULT_METHODS)
     if plot:
         check_plot_path(plot)
@@ -78,13 +79,13 @@ def stream(
     testing = Data.of(
         [test or train], replace(flags, labels_as_typed=True), None, "test", task=task
     )
-    splits = streams.embed_splits(
-        learning.parts("Embedding"), testing.parts("Embedding"), backbone, device
+    known, unseen = streams.embed_splits(
+        learning.parts("Embedding"), testing.parts("Embedding"), backbone=backbone, device=device
     )
-    orders = streams.task_orders(*splits, seeds, tasks, base, increment)
+    orders = streams.task_orders(known, unseen, seeds, tasks, base, increment)
     count = len(orders[0].members)
     with progress_bar(len(makers) * seeds * count, "Learning tasks") as advance:
-        found = streams.compare(*splits, makers, orders, advance)
+        found = streams.compare(known, unseen, makers, orders, advance)
     if plot:
         found.plot(plot)
     if as_json:
@@ -97,3 +98,76 @@ def stream(
         say(f"{title}: accuracy % on each task (columns) after each task (rows)")
         cells = [[f"{100 * a:.1f}" if a == a else "" for a in row] for row in found.matrix(title)]
         table(["", *map(str, range(1, count + 1))], [[n, *row] for n, row in enumerate(cells, 1)])
+
+
+@with_flags
+def plan(
+    data: options.DataPaths,
+    flags: DataFlags,
+    budget: Annotated[
+        list[str] | None,
+        Option(metavar="SIZE,SIZE", help="The budgets to try.  [default: 256KiB,1MiB,4MiB,16MiB]"),
+    ] = None,
+    plot: options.Plot = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Try each memory at each budget on your own data, and recommend one."""
+    from sumfit.core.budget import format_size, parse_size
+    from sumfit.evaluation import planning
+    from sumfit.evaluation.plots import check_plot_path, plan_plot
+    from sumfit.evaluation.streams import embed_splits
+    from sumfit.learners.settings import MEMORIES
+
+    budgets = sorted(set(map(parse_size, names_in(",".join(budget or ["256KiB,1MiB,4MiB,16MiB"])))))
+    if plot:
+        check_plot_path(plot)
+    (rows,) = embed_splits(
+        Data.of(data, flags, None).parts("Embedding"), backbone=backbone, device=device
+    )
+    held, trials = planning.held_out(rows.y), []
+    with progress_bar(len(MEMORIES) * len(budgets), "Trying") as advance:
+        for memory, size in product(MEMORIES, budgets):
+            found = planning.trial(rows, held, memory, size)
+            if isinstance(found, planning.Trial):
+                trials.append(found)
+            else:
+                note(f"{memory}: {found}")
+            advance(1)
+    if not trials:
+        raise SumfitError("No budget is large enough. Give a larger --budget.")
+    count = int(held.sum())
+    best = planning.recommended(trials, count)
+    if plot:
+        plan_plot(trials, best, plot)
+    if as_json:
+        print(
+            json.dumps(
+                {
+                    "held_out": count,
+                    "trials": list(map(asdict, trials)),
+                    "recommended": asdict(best),
+                }
+            )
+        )
+        return
+    table(
+        ["memory", "budget", "accuracy", "file", "peak memory"],
+        [
+            [
+                t.memory,
+                format_size(t.budget),
+                f"{t.accuracy:.2%}",
+                format_size(t.file_bytes),
+                format_size(t.peak_bytes),
+            ]
+            for t in trials
+        ],
+    )
+    say()
+    size_text = format_size(best.budget).replace(" ", "").replace("bytes", "")
+    say(f"Recommended: --memory {best.memory} --budget {size_text}")
+    say(f"The smallest budget within a standard error of the best, on {count:,} held-out rows.")
+    if best.memory == "compact":
+        say("Compact memory cannot forget single rows. If you need that, take exact.")

@@ -19,7 +19,7 @@ from sumfit.core.arrays import Array, Matrix, blocks, dense
 from sumfit.core.classes import Label, Tally, Targets, never_learned
 from sumfit.core.gram import triangle_size
 from sumfit.core.linear import Linear
-from sumfit.core.summary import Readout, State, Summary
+from sumfit.core.summary import EXACT_LAWS, Readout, State, Summary
 from sumfit.errors import SumfitError
 
 MOST_COLUMNS = 64
@@ -37,6 +37,7 @@ class ColumnSums(Summary):
     """Sums of the columns for each class, and of their products over all rows."""
 
     form = "columns"
+    laws = EXACT_LAWS
 
     tally: Tally
     products: Array

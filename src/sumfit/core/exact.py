@@ -13,7 +13,7 @@ from sumfit.core.classes import Label, Tally, Targets, never_learned
 from sumfit.core.discriminant import Discriminant, Step, Whitening
 from sumfit.core.expansion import PEAK, Expansion
 from sumfit.core.gram import Gram, triangle_size
-from sumfit.core.summary import Readout, State, Summary
+from sumfit.core.summary import EXACT_LAWS, Readout, State, Summary
 from sumfit.limits import MAX_WIDTH
 
 MIN_WIDTH = 64
@@ -53,6 +53,7 @@ class ExactSums(Summary):
     """
 
     form = "exact"
+    laws = EXACT_LAWS
 
     expansion: Expansion
     tally: Tally

@@ -63,6 +63,11 @@ class Expansion:
         whole *= (ROW_DEVIATION * sqrt(self.linear) / norms)[:, None]
         return np.rint(whole).astype(np.float32)
 
+    def rotated(self, x: Matrix) -> Array:
+        """The linear features before they are rounded, scaled so that a row has length about 1."""
+        scale = ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear * self.width)
+        return inner(self.quantise(x), self.weights) * np.float32(1 / scale)
+
     def __call__(self, x: Matrix) -> Array:
         # Partial sums are at most |q| |w|, about 2^20, so the float32 product is exact.
         features = inner(self.quantise(x), self.weights)

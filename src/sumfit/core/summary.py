@@ -1,7 +1,7 @@
 """What every form of memory can do. Nothing outside ``core`` asks which form it holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows
 from sumfit.core.budget import require_room, stored_bytes
 from sumfit.core.classes import Label, Tally, Targets
+
+EXACT_LAWS = ("within budget", "same bytes in any order", "merges and forgets rows exactly")
 
 
 class State(NamedTuple):
@@ -37,6 +39,12 @@ class Summary(ABC):
 
     batch_rows: ClassVar[int] = 8192
     """How many rows it likes to be given at a time."""
+
+    unlearns: ClassVar[bool] = True
+    """Whether rows can be taken out again."""
+
+    laws: ClassVar[tuple[str, ...]] = ("merges and forgets rows, to rounding",)
+    """What it promises, in words for ``info``."""
 
     tally: Tally
 
@@ -71,6 +79,10 @@ class Summary(ABC):
     @abstractmethod
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         """Rename classes. Those given one name become one."""
+
+    def erased(self, labels: Collection[Label]) -> Self:
+        """Without these classes, if that can be done without their rows. Otherwise unchanged."""
+        return self
 
     @abstractmethod
     def solve(self, earlier: Readout | None = None) -> Readout:

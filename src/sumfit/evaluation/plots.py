@@ -1,22 +1,27 @@
 """Figures, drawn without pyplot so that no window or global state is touched."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sumfit.core.arrays import Array
+from sumfit.core.budget import format_size
 from sumfit.errors import SumfitError
 from sumfit.learners.pareto.choosing import Point
 from sumfit.storage.files import PathLike
 from sumfit.tables import printable
+
+if TYPE_CHECKING:
+    from sumfit.evaluation.planning import Trial
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
@@ -106,3 +111,34 @@ def front_plot(
         grid[0, 0].legend()
         for unused in grid.flat[len(pairs) :]:
             unused.set_visible(False)
+
+
+def size_axis(axes: Axes, label: str) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(lambda size, _: format_size(size))
+    axes.xaxis.set_major_locator(LogLocator(4 if np.ptp(np.log2(axes.get_xlim())) > 5 else 2))
+    axes.minorticks_off()
+    axes.set_xlabel(label)
+    axes.grid(alpha=0.3)
+
+
+def plan_plot(trials: Sequence["Trial"], best: "Trial", path: PathLike) -> None:
+    with drawing(path, 10, 4) as figure:
+        sizes = {"file_bytes": "saved file", "peak_bytes": "peak working memory"}
+        for axes, size in zip(
+            figure.subplots(1, 2, sharey=True, squeeze=False).flat, sizes, strict=True
+        ):
+            for memory in dict.fromkeys(trial.memory for trial in trials):
+                own = [trial for trial in trials if trial.memory == memory]
+                axes.plot(
+                    [getattr(t, size) for t in own],
+                    [100 * t.accuracy for t in own],
+                    "o-",
+                    label=memory,
+                )
+            axes.plot(
+                getattr(best, size), 100 * best.accuracy, "r*", markersize=16, label="recommended"
+            )
+            size_axis(axes, sizes[size])
+        figure.axes[0].set_ylabel("held-out accuracy (%)")
+        figure.axes[0].legend()

@@ -73,7 +73,7 @@ def stream(
         ]
         for X, y, t in [(X_train, y_train, task_train), (X_test, y_test, task_test)]
     ]
-    train, test = embed_splits(parts[0], parts[1], backbone, device)
+    train, test = embed_splits(*parts, backbone=backbone, device=device)
     return compare(train, test, makers, task_orders(train, test, seeds, tasks, base, increment))
 
 
@@ -87,26 +87,23 @@ def makers_of(methods: Sequence[str] | Mapping[str, Any]) -> dict[str, Maker]:
 
 
 def embed_splits(
-    train: Iterable[Examples],
-    test: Iterable[Examples],
-    backbone: BackboneSpec | None,
-    device: str | None,
-) -> tuple[Rows, Rows]:
-    splits = []
-    embed = Embedder(backbone, device)
+    *splits: Iterable[Examples], backbone: BackboneSpec | None, device: str | None
+) -> list[Rows]:
+    """Each split's rows, through one encoder and with one type of label."""
+    embed, embedded = Embedder(backbone, device), []
     known: tuple[Any, ...] = ()
-    for name, parts in [("training", train), ("test", test)]:
+    for parts in splits:
         done = []
-        for part in parts:
+        for part in filter(len, parts):
             done.append(embed(labelled(part, known)))
             known = known or tuple((done[-1].labels or [])[:1])
-        if not known or not sum(map(len, done)):
-            raise SumfitError(f"There are no {name} rows. Give some.")
+        if not done:
+            raise SumfitError("The training or test data has no rows. Give some.")
         xs = [dense(part.inputs, np.result_type(part.inputs.dtype, np.float32)) for part in done]
         y = [label for part in done for label in part.labels or []]
         named = [task for part in done for task in part.tasks or []]
-        splits.append(Rows(np.concatenate(xs), y, named or None))
-    return splits[0], splits[1]
+        embedded.append(Rows(np.concatenate(xs), y, named or None))
+    return embedded
 
 
 def task_orders(

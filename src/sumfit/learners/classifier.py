@@ -6,9 +6,7 @@ from sumfit.backbones.encoder import BackboneSpec
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners import learning
 from sumfit.learners.estimator import StreamEstimator
-from sumfit.learners.settings import Settings
-
-MEMORIES = ("exact",)
+from sumfit.learners.settings import MEMORIES, Settings
 
 
 class Classifier(StreamEstimator):
@@ -24,7 +22,8 @@ class Classifier(StreamEstimator):
     width:
         Fixes the number of features. The budget then does not apply.
     memory:
-        The form of the summary.
+        ``"exact"`` merges and forgets to the byte. ``"compact"`` is more accurate in a small
+        budget and erases labels, but cannot forget rows.
     seed:
         Picks the random features. Only models of one seed can be merged.
     device:

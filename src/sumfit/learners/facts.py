@@ -23,6 +23,13 @@ def facts(model: Model) -> dict[str, Any]:
         "encoder": model.encoder and model.encoder.name,
         "input": model.reads or "vector",
         "columns": model.annex.columns,
-        "forget_is_checked": model.ledger is not None,
+        "forget": _forget(model),
+        "laws": list(model.learned.laws),
         "digest": model.digest(),
     }
+
+
+def _forget(model: Model) -> str:
+    if not model.learned.unlearns:
+        return "refused"
+    return "checked" if model.ledger else "needs force"

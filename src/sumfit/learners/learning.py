@@ -214,6 +214,11 @@ def _alike(model: Model, other: Model, action: str) -> Model:
 
 
 def _require_ledgers(force: bool, *models: Model) -> None:
+    if not models[0].learned.unlearns:
+        raise SumfitError(
+            "A compact model cannot forget rows: it keeps too little of them to take them out. "
+            "Erase their label by retiring it, and learn its other rows again."
+        )
     if not force and any(model.ledger is None for model in models):
         raise SumfitError(
             "Cannot check that these rows were learned: there have been more rows than the budget "

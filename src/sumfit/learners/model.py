@@ -98,7 +98,7 @@ class Model:
             summary = model.learned.narrow(room)
         budget = model.settings.budget or budgets.DEFAULT_BUDGET
         ledger = model.ledger if summary.tally.rows else Ledger({})
-        if ledger and ledger.nbytes > budgets.ledger_share(budget):
+        if not summary.unlearns or (ledger and ledger.nbytes > budgets.ledger_share(budget)):
             ledger = None
         annex = model.annex.within(budgets.annex_share(budget))
         return replace(model, summary=summary, ledger=ledger, annex=annex)

@@ -11,6 +11,7 @@ from sumfit.core.acil import InverseGram
 from sumfit.core.budget import DEFAULT_BUDGET, parse_size
 from sumfit.core.classes import Tally
 from sumfit.core.columns import MOST_COLUMNS, ColumnSums
+from sumfit.core.compact import ClassFactors
 from sumfit.core.exact import ExactSums
 from sumfit.core.linear import Projection
 from sumfit.core.ranpac import ClassMeans, RidgeSums
@@ -19,11 +20,13 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.limits import MAX_WIDTH
 
 FORMS: dict[str, type[Summary]] = {
-    form.form: form for form in (ExactSums, ColumnSums, InverseGram, RidgeSums, ClassMeans)
+    form.form: form
+    for form in (ExactSums, ClassFactors, ColumnSums, InverseGram, RidgeSums, ClassMeans)
 }
 
+MEMORIES = ("exact", "compact")
 METHODS: dict[str, dict[str, Any]] = {
-    "exact": {"budget": DEFAULT_BUDGET, "width": None},
+    **{memory: {"budget": DEFAULT_BUDGET, "width": None} for memory in MEMORIES},
     "acil": {"width": 8192, "gamma": 0.1},
     "ranpac": {"width": 10_000},
     "ranpac-linear": {},
@@ -76,6 +79,8 @@ class Settings:
                 return ClassMeans(Tally.empty(width, np.float64))
         if dim <= MOST_COLUMNS:
             return ColumnSums.empty(dim)
+        if self.method == "compact":
+            return ClassFactors.empty(dim, self.seed, self.width)
         return ExactSums.empty(dim, self.seed, self.width, room)
 
 

@@ -1,0 +1,129 @@
+"""The compact form's readout: a Gaussian for each class, then a run-off among the likeliest."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
+
+from sumfit.core.arrays import Array, Matrix, blocks, inner, softmax
+from sumfit.core.expansion import Expansion
+
+RIDGE = 0.35
+OWN_SHARE = 0.55
+DAMPING = 0.45
+PRIOR_ROWS = 5
+PULL = 0.9
+"""Inputs are drawn this far towards the centre, where a typical miss lies."""
+
+RIVALS = 3
+RIVAL_RANK = 32
+RIVAL_SHARPNESS = 5.0
+RIVAL_SCATTER = 2.5
+RUN_OFF_SHARE = 0.65
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussians:
+    """All in coordinates whitened by ``P``, the covariance pooled from the factors, with a ridge.
+
+    First, class c has the covariance ``I + 0.55 G'G``, where ``G`` is its factor per row, damped
+    in the directions where all rows together vary little: there it is mostly noise. Its score is
+    ``-(distance^2 shrink + log det)``, and the shrink allows for noise in a small class's mean.
+
+    Then the three best are scored again under one covariance, ``I`` plus their own scatters. That
+    is linear discriminant analysis among just those classes, so it weighs the directions that
+    tell them apart. Scores are in units of ``reach``, the means' mean squared length.
+    """
+
+    expansion: Expansion
+    origin: Array
+    whitener: Array
+    means: Array
+    axes: Array
+    """Classes by rank by width. A squared distance is the whitened one less its part on these."""
+
+    factors: Array
+    shrinks: Array
+    volumes: Array
+    reach: float
+    sharpness: float
+
+    @classmethod
+    def of(
+        cls, expansion: Expansion, counts: Array, means: Array, factors: list[Array], trace: float
+    ) -> Self:
+        width, origin = expansion.width, means.mean(axis=0)
+        means, eye = means - origin, np.eye(width)
+        between = inner(means.T, means.T) / len(means)
+        # One more row's worth of scatter, guessed from the means, serves classes of one row.
+        freedom = counts.sum() - len(counts) + 1
+        variance = max((trace + np.trace(between) / 2) / freedom, 1e-6) / width
+        stacked = np.vstack(factors)
+        pooled = inner(stacked.T, stacked.T).astype(np.float64) / freedom
+        pooled += max(variance - np.trace(pooled) / width, 0) * eye
+        root = cholesky(pooled + RIDGE * variance * eye, lower=True)
+        whitener = solve_triangular(root, eye, lower=True)
+        total = pooled + between
+        floor = DAMPING * np.trace(total) / width
+        damped = inner(whitener, cho_solve(cho_factor(total + floor * eye), total))
+        means = inner(means, whitener)
+
+        ranks = np.array([len(factor) for factor in factors])
+        stacked /= np.sqrt(np.repeat(counts + PRIOR_ROWS, ranks))[:, None]
+        present = np.arange(max(ranks.max(), 1)) < ranks[:, None]
+        plain, axes = np.zeros((2, *present.shape, width), np.float32)
+        plain[present] = inner(stacked, whitener.astype(np.float32))
+        axes[present] = inner(stacked, (damped * OWN_SHARE**0.5).astype(np.float32))
+        volumes = np.zeros(len(counts))
+        for c, own in enumerate(axes):  # Woodbury
+            root = cholesky(np.eye(len(own)) + inner(own, own), lower=True)
+            axes[c] = solve_triangular(root, own, lower=True)
+            volumes[c] = 2 * np.log(root.diagonal()).sum()
+        return cls(
+            expansion,
+            origin=origin.astype(np.float32),
+            whitener=(PULL * whitener).astype(np.float32),
+            means=means.astype(np.float32),
+            axes=axes.copy(),
+            factors=plain[:, :RIVAL_RANK].copy(),
+            shrinks=1 / (1 + 1.9 / (counts + 1) / (1 + (counts / 15) ** 2)),
+            volumes=volumes,
+            reach=max(float(np.square(means).sum(axis=1).mean()), 1e-9),
+            sharpness=10.0,
+        )
+
+    def scores(self, x: Matrix) -> Array:
+        z = inner(self.expansion.rotated(x) - self.origin, self.whitener)
+        scores = self.likelihoods(z)
+        for rows in blocks(len(z), 64):
+            self._run_off(z[rows], scores[rows])
+        return scores
+
+    def likelihoods(self, z: Array) -> Array:
+        distances = np.square(z).sum(axis=1, dtype=np.float64)[:, None] - 2 * inner(z, self.means)
+        distances += np.square(self.means).sum(axis=1)
+        for block in blocks(len(self.means), 32):
+            axes = self.axes[block]
+            along = inner(z, axes.reshape(-1, z.shape[1])).reshape(len(z), *axes.shape[:2])
+            along -= np.einsum("crw,cw->cr", axes, self.means[block])
+            distances[:, block] -= np.einsum("ncr,ncr->nc", along, along)
+        return -(distances * self.shrinks + self.volumes) / self.reach
+
+    def _run_off(self, z: Array, scores: Array) -> None:
+        """Rescore each row's best classes in place. The row's top score stays what it was."""
+        rivals = np.argsort(-scores, axis=1, kind="stable")[:, :RIVALS]
+        first = np.take_along_axis(scores, rivals, axis=1)
+        weights = np.sqrt(RIVAL_SCATTER * softmax(RIVAL_SHARPNESS * first)).astype(np.float32)
+        shared = (self.factors[rivals] * weights[:, :, None, None]).reshape(len(z), -1, z.shape[1])
+        offsets = z[:, None] - self.means[rivals]
+        along = shared @ offsets.mT
+        woodbury = shared @ shared.mT + np.eye(shared.shape[1], dtype=np.float32)
+        distances = np.square(offsets).sum(axis=2) - (along * np.linalg.solve(woodbury, along)).sum(
+            1
+        )
+        second = (1 - RUN_OFF_SHARE) * first - RUN_OFF_SHARE * distances * self.shrinks[
+            rivals
+        ] / self.reach
+        second += first[:, :1] - second.max(axis=1, keepdims=True)
+        np.put_along_axis(scores, rivals, second, axis=1)
