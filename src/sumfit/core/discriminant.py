@@ -153,6 +153,10 @@ class Discriminant:
 
     @classmethod
     def of(cls, expansion: Expansion, whitening: Whitening) -> Self:
+        return cls(expansion, whitening, *cls.blend(whitening), 14.0)
+
+    @staticmethod
+    def blend(whitening: Whitening) -> tuple[Array, Array]:
         centre = whitening.means.mean(axis=0)
         directions = whitening.directions - whitening.directions.mean(axis=0)
         reach = np.maximum(np.einsum("ci,ci->c", whitening.means - centre, directions), 1e-12)
@@ -162,7 +166,7 @@ class Discriminant:
         weights = directions * (COSINE_SHARE * cosine + (1 - COSINE_SHARE) / typical)[:, None]
         bias = -np.einsum("ci,i->c", weights, whitening.origin + centre)
         bias -= (1 - COSINE_SHARE) * reach * np.maximum(1 - noise, 0.2) / (2 * typical)
-        return cls(expansion, whitening, weights, bias, 14.0)
+        return weights, bias
 
     def scores(self, x: Matrix) -> Array:
         return inner(self.expansion(x).astype(np.float64), self.weights) + self.bias
