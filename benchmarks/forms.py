@@ -68,7 +68,7 @@ class Expanded:
         whitening: Any = SimpleNamespace(
             means=means - origin, origin=origin, directions=directions, counts=tally.counts
         )
-        weights, bias = Discriminant.blend(whitening)
+        weights, bias, _ = Discriminant.blend(whitening)
         guesses = [
             (inner(self.expansion(x[rows]), weights) + bias).argmax(1)
             for rows in blocks(len(x), 1024)

@@ -93,7 +93,7 @@ def test_memory_does_not_grow_with_the_file(cli):
         (["learn", "absent/m", "rows.csv"], "folder of absent/m does not exist"),
         (["learn", ".", "rows.csv"], "is a folder"),
         (["predict", "absent", "hello"], "no model absent"),
-        (["predict", "m"], "--input"),
+        (["predict", "m", "hello", "-i", "rows.csv"], "either"),
         (["evaluate", "m", "e.npz"], "80 features"),
         (["predict", "m", "rows.csv"], "give --input rows.csv"),
         (["merge", "m", "copy"], "count twice"),

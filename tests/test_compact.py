@@ -58,7 +58,8 @@ def test_scores_follow_their_formula():
 
     reach = distances(means - centre, shared).mean() / shrink
     own = [shared + 0.55 / 45 * damp @ scatter @ damp for scatter in scatters]
-    for row, found in zip(z[:20], model.model_.readout().scores(X[:20]), strict=True):
+    readout = model.model_.readout()
+    for row, found in zip(z[:20], readout.scores(readout.whiten(z[:20])), strict=True):
         offsets = centre + 0.9 * (row - centre) - means
         volumes = np.linalg.slogdet(own)[1] - np.linalg.slogdet(shared)[1]
         scores = -(np.array(list(map(distances, offsets, own))) + volumes) / reach

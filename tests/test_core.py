@@ -71,7 +71,7 @@ def test_scores_follow_their_formula():
     s, k = (h - g) @ p, np.diag((means - g) @ p)
     cosine = s * np.sqrt((1 + 2 / n) / (k * k.mean()))
     lda = (s - k * np.maximum(1 - 2 / n, 0.2) / 2) / k.mean()
-    assert np.allclose(model.model_.readout().scores(X), 0.6 * cosine + 0.4 * lda, atol=1e-4)
+    assert np.allclose(model.model_.readout().scores(h), 0.6 * cosine + 0.4 * lda, atol=1e-4)
 
 
 def test_predicting_between_single_rows_agrees_with_a_fresh_solve():

@@ -42,7 +42,7 @@ def test_pipelines_and_searches_on_text(tickets):
 
 
 @pytest.mark.parametrize(
-    "labels", [[10, -3, 2**40], ["007", "NA", "né\0"], [True, False, True], ["1", "1.0", "01"]]
+    "labels", [[10, -3, 2**40], ["007", "NA", "né\0"], [True, False, True], ["1", "1e0", "01"]]
 )
 def test_labels_come_back_as_given(labels):
     X = np.eye(3, 80)

@@ -83,11 +83,12 @@ def test_degenerate_rows_give_finite_probabilities(dim):
         assert np.allclose(chances.sum(axis=1), 1)
 
 
-def test_a_class_of_one_row_does_not_claim_the_others():
+@pytest.mark.parametrize("memory", ["exact", "compact"])
+def test_a_class_of_one_row_does_not_claim_the_others(memory):
     X, y = blobs(3000, 100, classes=11, noise=2)
     first = np.flatnonzero(y == "c0")[0]
     rest = np.flatnonzero(y != "c0")
-    model = Classifier(width=1500).fit(X[rest[:1000]], y[rest[:1000]])
+    model = Classifier(width=1500, memory=memory).fit(X[rest[:1000]], y[rest[:1000]])
     before = model.score(X[rest[1000:]], y[rest[1000:]])
     model.partial_fit(X[[first]], ["c0"])
     assert model.score(X[rest[1000:]], y[rest[1000:]]) > before - 0.03

@@ -3,12 +3,13 @@
 import io
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sumfit import __version__
-from sumfit.cli import answering, inspecting, learning, pareto, studying
+from sumfit.cli import evaluating, inspecting, learning, pareto, predicting, revising, studying
 from sumfit.cli.screen import complain
 from sumfit.errors import SumfitError
 
@@ -22,12 +23,14 @@ app = typer.Typer(
 
 for command in (
     learning.learn,
-    answering.predict,
-    answering.evaluate,
+    predicting.predict,
+    evaluating.evaluate,
     inspecting.info,
     learning.forget,
     learning.merge,
     learning.shrink,
+    revising.correct,
+    evaluating.calibrate,
     studying.embed,
     studying.stream,
     studying.plan,
@@ -35,6 +38,7 @@ for command in (
     app.command()(command)
 
 
+app.add_typer(revising.labels, name="labels")
 app.add_typer(pareto.app, name="pareto")
 
 
@@ -53,10 +57,21 @@ def _root(
     """Models that keep learning without keeping their data."""
 
 
+def _model_after_action(arguments: list[str]) -> list[str]:
+    """``labels MODEL [ACTION ...]`` reads like the other commands, so it is accepted too."""
+    labels, model, *rest = arguments
+    if not rest or rest[0].startswith("-"):
+        rest.insert(0, "list")
+    return [labels, rest[0], model, *rest[1:]]
+
+
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be outside the locale
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["labels"] and len(arguments) > 1 and Path(arguments[1]).is_file():
+        arguments = _model_after_action(arguments)
     try:
         app(arguments, prog_name="sumfit")
     except SumfitError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sumfit.cli import options
 from sumfit.cli.reading import open_model
-from sumfit.cli.screen import say, table
+from sumfit.cli.screen import counted, say, table
 from sumfit.errors import listed
 
 
@@ -25,7 +25,8 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     ]
     lines = {
         "rows": f"{known['rows']:,}",
-        "classes": f"{len(known['classes']):,}",
+        "classes": f"{len(known['classes']):,}"
+        + (f"; retired, not erased: {listed(known['retired'])}" if known["retired"] else ""),
         "size": f"{format_size(known['bytes'])} {budget}",
         "method": f"{known['method']}, width {known['width']:,}, seed {known['seed']}",
         "input": f"{known['input']}, {known['dim']:,} numbers a row",
@@ -33,8 +34,19 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "columns": "; ".join(columns) or "none recorded",
         "laws": "; ".join(known["laws"]),
         "forget": known["forget"],
+        "answers": "; ".join(_answering(known)),
         "digest": known["digest"],
     }
     table([], lines.items(), left=2)
     say()
     table(["label", "rows"], [(label, f"{rows:,}") for label, rows in known["classes"].items()])
+
+
+def _answering(known: dict[str, Any]) -> list[str]:
+    prior = known["prior"] if isinstance(known["prior"], str) else "given"
+    parts = ["several labels" if known["multilabel"] else f"one label, {prior} prior"]
+    if known["calibration_rows"]:
+        parts.append(f"calibrated on {counted(known['calibration_rows'], 'row')}")
+    if known["corrections"]:
+        parts.append(f"{counted(known['corrections'], 'correction')} to undo")
+    return parts

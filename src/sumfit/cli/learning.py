@@ -72,7 +72,7 @@ def learn(
         _check_vouched(rows, before, backbone)
         after = learning.learn(before, rows.parts("Learning"), backbone, rows.labels)
         after.save(model)
-    new = [label for label in after.labels if label not in set(before.labels)]
+    new = [label for label in after.classes if label not in set(before.classes)]
     done = f"Learned {counted(rows.rows, 'row')} and {counted(len(new), 'new class')}"
     report(model, after, as_json, done, learned=rows.rows, new_classes=new)
 

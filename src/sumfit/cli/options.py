@@ -16,6 +16,9 @@ Text = Annotated[str | None, Option(metavar="COL", help="The column of texts.")]
 Image = Annotated[str | None, Option(metavar="COL", help="The column of image paths.")]
 Features = Annotated[str | None, Option(metavar="COL,COL", help="The columns of numbers.")]
 Label = Annotated[str | None, Option(metavar="COL", help="The column of labels.")]
+Separator = Annotated[
+    str | None, Option("--label-separator", metavar="CHAR", help="Parts a row's several labels.")
+]
 AsTyped = Annotated[
     bool,
     Option("--labels-as-typed", help="Accept labels that look like IDs or differ only in case."),

@@ -1,6 +1,7 @@
 """The flags that say how to read data, declared once for every command that reads any."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sumfit.cli import options
 from sumfit.cli.screen import note, tracked
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, quoted
 
 if TYPE_CHECKING:
     from sumfit.core.summary import State
@@ -58,11 +59,35 @@ class InputFlags(FileFlags):
 @dataclass(frozen=True)
 class DataFlags(InputFlags):
     label: options.Label = None
+    separator: options.Separator = None
     labels_as_typed: options.AsTyped = False
 
 
 def names_in(given: str | None) -> list[str]:
     return [name.strip() for name in given.split(",")] if given else []
+
+
+def weights_in(given: list[str]) -> dict[str, float]:
+    pairs = {}
+    for text in given:
+        name, _, number = text.rpartition("=")
+        try:
+            pairs[name] = float(number if name and name not in pairs else "")
+        except ValueError:
+            raise SumfitError(
+                f"Cannot read {quoted(text)}. Give each name once, as red=0.5."
+            ) from None
+    return pairs
+
+
+def typed_inputs(model: "Model", inputs: list[str]) -> "Examples":
+    from sumfit.learners.examples import Examples
+
+    kind = "image" if model.reads == "image" else "text"
+    for text in inputs if kind == "text" else []:
+        if text == "-" or (re.fullmatch(r".{1,60}\.\w{3,7}", text) and Path(text).is_file()):
+            raise SumfitError(f"{text} looks like a file. To read its rows, give --input {text}.")
+    return Examples(kind, inputs, source="argument", numbers=range(1, len(inputs) + 1))
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -118,8 +143,12 @@ class Data:
         task: str | None = None,
     ) -> Self:
         """Data for a classifier, read by the flags and the columns that it recorded."""
-        columns = flags.columns(model.columns if model else {}) | ({"task": task} if task else {})
-        reading = flags.reading(columns=columns, labelled=labelled, split=split)
+        recorded = model.columns if model else {}
+        columns = flags.columns(recorded) | ({"task": task} if task else {})
+        separator = getattr(flags, "separator", None) or recorded.get("separator")
+        reading = flags.reading(
+            columns=columns, labelled=labelled, split=split, separator=separator
+        )
         return cls(
             paths, reading, model.labels if model else (), getattr(flags, "labels_as_typed", False)
         )

@@ -13,12 +13,13 @@ from operator import or_
 from typing import Self
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cholesky, solve, solve_triangular
 
 from sumfit.core.arrays import Array, Matrix, blocks, dense
 from sumfit.core.classes import Label, Tally, Targets, never_learned
 from sumfit.core.gram import triangle_size
-from sumfit.core.linear import Linear
+from sumfit.core.linear import Affine, Linear
+from sumfit.core.ridge import label_ridge
 from sumfit.core.summary import EXACT_LAWS, Readout, State, Summary
 from sumfit.errors import SumfitError
 
@@ -38,6 +39,7 @@ class ColumnSums(Summary):
 
     form = "columns"
     laws = EXACT_LAWS
+    multilabel = True
 
     tally: Tally
     products: Array
@@ -98,6 +100,17 @@ class ColumnSums(Summary):
     def solve(self, earlier: Readout | None = None) -> Readout:
         return _lda(*self.moments(), self.tally.counts)
 
+    def solve_each(self) -> Readout:
+        origin, means, scatter = self.moments()
+        scale = np.sqrt(np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0))
+        penalised = scatter / np.outer(scale, scale) + np.eye(self.dim) * (
+            1 / self.tally.rows + 1e-9
+        )
+        solved = solve(penalised, (means / scale).T, assume_a="pos").T
+        return label_ridge(
+            Affine(origin, np.diag(1 / scale)), np.zeros(self.dim), solved, self.tally
+        )
+
     def state(self) -> State:
         arrays = {**self.tally.arrays(), "products": self.products[np.triu_indices(self.dim)]}
         shifts = {}
@@ -132,10 +145,11 @@ def _lda(origin: Array, means: Array, scatter: Array, counts: Array) -> Linear:
     scale = np.sqrt(variance)
     prior_rows = sqrt(len(origin)) + 1e-6 * freedom
     covariance = within / np.outer(scale, scale) + prior_rows * np.eye(len(origin))
-    factor = cho_factor(covariance / (freedom + prior_rows))
-    weights = cho_solve(factor, (means / scale).T).T / scale
-    bias = -np.einsum("ci,ci->c", weights, means) / 2
-    return Linear(lambda x: dense(x) - origin, weights, bias, 1.0)
+    root = cholesky(covariance / (freedom + prior_rows), lower=True)
+    whitener = solve_triangular(root, np.diag(1 / scale), lower=True)
+    centres = means @ whitener.T
+    bias = -np.square(centres).sum(axis=1) / 2
+    return Linear(Affine(origin, whitener), centres, bias, 1.0, whitened=True)
 
 
 def _digits(x: Array) -> dict[int, Array]:

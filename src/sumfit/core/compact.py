@@ -44,7 +44,8 @@ class Coded:
 
     def rounded(self, bits: int, rank: int) -> Self:
         """The leading rows in this many bits. Rows that already fit are left as they are."""
-        kept, top = type(self)(self.codes[:rank], self.steps[:rank]), 2 ** (bits - 1) - 1
+        kept = self if len(self.codes) <= rank else type(self)(self.codes[:rank], self.steps[:rank])
+        top = 2 ** (bits - 1) - 1
         if kept.codes.dtype.kind == "i" and np.abs(kept.codes).max(initial=0) <= top:
             return kept
         rows = kept.rows()
@@ -171,7 +172,11 @@ class ClassFactors(Summary):
             label: replace(c, mean=c.mean.rounded(2 * bits, 1), factor=c.factor.rounded(bits, rank))
             for label, c in self.clouds.items()
         }
-        return replace(self, clouds=clouds)
+        same = all(
+            c.mean is o.mean and c.factor is o.factor
+            for c, o in zip(clouds.values(), self.clouds.values(), strict=True)
+        )
+        return self if same else replace(self, clouds=clouds)
 
     def least_bytes(self, rows: int, counts: Array) -> int:
         return planned_bytes(self.width, len(counts), 0, BITS[-1])

@@ -6,10 +6,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, inner
+from sumfit.core.arrays import Array, Matrix, inner, unit_rows
 from sumfit.core.classes import Label, Tally, Targets, spread, union
+from sumfit.core.confidence import Sharpness
 from sumfit.core.expansion import Expansion
 from sumfit.core.gram import Cholesky, Gram
+from sumfit.core.summary import Reading
 
 COSINE_SHARE = 0.6
 
@@ -149,14 +151,22 @@ class Discriminant:
     whitening: Whitening
     weights: Array
     bias: Array
-    sharpness: float
+    headings: Array
+    """The direction of each class's mean, in the linear features."""
+
+    sharpness: Sharpness
 
     @classmethod
     def of(cls, expansion: Expansion, whitening: Whitening) -> Self:
-        return cls(expansion, whitening, *cls.blend(whitening), 14.0)
+        weights, bias, typical = cls.blend(whitening)
+        counts, linear = whitening.counts, slice(expansion.linear)
+        headings = unit_rows(whitening.means[:, linear] + whitening.origin[linear])
+        base = 1.82 + 0.22 * np.log(typical * counts.sum()) - 0.51 / np.sqrt(counts)
+        return cls(expansion, whitening, weights, bias, headings, Sharpness(base, -0.32, -0.37))
 
     @staticmethod
-    def blend(whitening: Whitening) -> tuple[Array, Array]:
+    def blend(whitening: Whitening) -> tuple[Array, Array, float]:
+        """The weights, the bias and ``K``."""
         centre = whitening.means.mean(axis=0)
         directions = whitening.directions - whitening.directions.mean(axis=0)
         reach = np.maximum(np.einsum("ci,ci->c", whitening.means - centre, directions), 1e-12)
@@ -166,7 +176,18 @@ class Discriminant:
         weights = directions * (COSINE_SHARE * cosine + (1 - COSINE_SHARE) / typical)[:, None]
         bias = -np.einsum("ci,i->c", weights, whitening.origin + centre)
         bias -= (1 - COSINE_SHARE) * reach * np.maximum(1 - noise, 0.2) / (2 * typical)
-        return weights, bias
+        return weights, bias, typical
 
-    def scores(self, x: Matrix) -> Array:
-        return inner(self.expansion(x).astype(np.float64), self.weights) + self.bias
+    def scores(self, features: Array) -> Array:
+        return inner(features.astype(np.float64), self.weights) + self.bias
+
+    def read(self, x: Matrix, live: Array) -> Reading:
+        features = self.expansion(x)
+        scores = self.scores(features)[:, live]
+        best = scores.argmax(axis=1)
+        cosines = (unit_rows(features[:, : self.expansion.linear]) * self.headings[live[best]]).sum(
+            1
+        )
+        return Reading(
+            self.sharpness.logits(scores, live[best], cosines), scores.max(axis=1) + cosines
+        )

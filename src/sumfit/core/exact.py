@@ -10,9 +10,10 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix, blocks, hash_rows
 from sumfit.core.budget import packed_bytes, require_room
 from sumfit.core.classes import Label, Tally, Targets, never_learned
-from sumfit.core.discriminant import Discriminant, Step, Whitening
+from sumfit.core.discriminant import Discriminant, Step, Whitening, factorise, penalty_for
 from sumfit.core.expansion import PEAK, Expansion
 from sumfit.core.gram import Gram, triangle_size
+from sumfit.core.ridge import label_ridge
 from sumfit.core.summary import EXACT_LAWS, Readout, State, Summary
 from sumfit.limits import MAX_WIDTH
 
@@ -54,6 +55,7 @@ class ExactSums(Summary):
 
     form = "exact"
     laws = EXACT_LAWS
+    multilabel = True
 
     expansion: Expansion
     tally: Tally
@@ -141,6 +143,16 @@ class ExactSums(Summary):
         if whitening is None:
             whitening = Whitening.of(self.gram(), self.tally, trace, self.settled, self.recent)
         return Discriminant.of(self.expansion, whitening)
+
+    def solve_each(self) -> Readout:
+        tally, trace = self.tally, self._diagonal().sum()
+        mean = tally.total / tally.rows
+        factor = factorise(
+            self.gram(), mean[None] * tally.rows**0.5, penalty_for(trace, tally), trace
+        )
+        return label_ridge(
+            self.expansion, mean, factor.solve(tally.sums / tally.counts[:, None] - mean), tally
+        )
 
     def features(self, x: Matrix) -> Array:
         return self.expansion(x)

@@ -6,8 +6,10 @@ from typing import Self
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
 
-from sumfit.core.arrays import Array, Matrix, blocks, inner, softmax
+from sumfit.core.arrays import Array, Matrix, blocks, inner, softmax, unit_rows
+from sumfit.core.confidence import Sharpness
 from sumfit.core.expansion import Expansion
+from sumfit.core.summary import Reading
 
 RIDGE = 0.35
 OWN_SHARE = 0.55
@@ -47,14 +49,17 @@ class Gaussians:
     shrinks: Array
     volumes: Array
     reach: float
-    sharpness: float
+    headings: Array
+    """The direction of each class's mean, before whitening."""
+
+    sharpness: Sharpness
 
     @classmethod
     def of(
         cls, expansion: Expansion, counts: Array, means: Array, factors: list[Array], trace: float
     ) -> Self:
         width, origin = expansion.width, means.mean(axis=0)
-        means, eye = means - origin, np.eye(width)
+        headings, means, eye = unit_rows(means), means - origin, np.eye(width)
         between = inner(means.T, means.T) / len(means)
         # One more row's worth of scatter, guessed from the means, serves classes of one row.
         freedom = counts.sum() - len(counts) + 1
@@ -90,15 +95,28 @@ class Gaussians:
             shrinks=1 / (1 + 1.9 / (counts + 1) / (1 + (counts / 15) ** 2)),
             volumes=volumes,
             reach=max(float(np.square(means).sum(axis=1).mean()), 1e-9),
-            sharpness=10.0,
+            headings=headings.astype(np.float32),
+            sharpness=Sharpness(3.26 + 1.33 * np.mean(1 / counts) - 1.98 / counts**0.5, 0.27, 0),
         )
 
-    def scores(self, x: Matrix) -> Array:
-        z = inner(self.expansion.rotated(x) - self.origin, self.whitener)
+    def whiten(self, rotated: Array) -> Array:
+        return inner(rotated - self.origin, self.whitener)
+
+    def scores(self, z: Array) -> Array:
         scores = self.likelihoods(z)
         for rows in blocks(len(z), 64):
             self._run_off(z[rows], scores[rows])
         return scores
+
+    def read(self, x: Matrix, live: Array) -> Reading:
+        """A row is familiar if it points at its class, and that explains much of its length."""
+        rotated = self.expansion.rotated(x)
+        z = self.whiten(rotated)
+        scores = self.scores(z)[:, live]
+        best = live[scores.argmax(axis=1)]
+        cosines = (unit_rows(rotated) * self.headings[best]).sum(axis=1)
+        explained = 1 + scores.max(axis=1) * self.reach / (np.square(z).sum(axis=1) + 1)
+        return Reading(self.sharpness.logits(scores, best, cosines), explained + cosines)
 
     def likelihoods(self, z: Array) -> Array:
         distances = np.square(z).sum(axis=1, dtype=np.float64)[:, None] - 2 * inner(z, self.means)

@@ -23,11 +23,15 @@ class Ledger:
 
     @classmethod
     def of(cls, fingerprints: Array, targets: Targets) -> Self:
-        return cls({label: np.sort(fingerprints[rows]) for label, rows in targets.groups().items()})
+        """Rows with no label are filed under None. Mixing in the count refuses part of a set."""
+        sizes = np.diff(targets.member.indptr)
+        groups = targets.groups() | ({} if sizes.all() else {None: np.flatnonzero(sizes == 0)})
+        marked = fingerprints ^ (sizes ^ 1).astype(np.uint32)
+        return cls({label: np.sort(marked[rows]) for label, rows in groups.items()})
 
     @property
     def nbytes(self) -> int:
-        return sum(prints.nbytes + 4 for prints in self.prints.values())
+        return 4 + sum(prints.nbytes + 4 for prints in self.prints.values())
 
     def plus(self, other: Self) -> Self:
         prints = dict(self.prints)
@@ -57,14 +61,15 @@ class Ledger:
         return renamed
 
     def array(self, labels: tuple[Label, ...]) -> Array:
-        """How many fingerprints each class has, and then all of them."""
-        groups = [self.prints.get(label, _NONE) for label in labels]
+        """How many fingerprints each class has, and no class, and then all of them."""
+        groups = [self.prints.get(label, _NONE) for label in (*labels, None)]
         return np.concatenate([np.array([len(group) for group in groups], np.uint32), *groups])
 
     @classmethod
     def from_array(cls, array: Array, labels: tuple[Label, ...]) -> Self:
-        sizes, prints = np.split(array.astype(np.uint32), [len(labels)])
-        return cls(dict(zip(labels, np.split(prints, np.cumsum(sizes))[:-1], strict=True)))
+        sizes, prints = np.split(array.astype(np.uint32), [len(labels) + 1])
+        groups = zip((*labels, None), np.split(prints, np.cumsum(sizes))[:-1], strict=True)
+        return cls({label: group for label, group in groups if len(group)})
 
     def _match(self, label: Label, wanted: Array) -> tuple[Array, Array]:
         """Pair the k-th copy of each wanted fingerprint with the k-th copy here."""

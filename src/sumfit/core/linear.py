@@ -8,6 +8,7 @@ from math import sqrt
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform
+from sumfit.core.summary import Reading
 from sumfit.errors import SumfitError
 
 MOST_WEIGHTS = 2**28
@@ -21,9 +22,23 @@ class Linear:
     weights: Array
     bias: Array | float
     sharpness: float
+    whitened: bool = False
+    """Whether this is LDA on whitened features, so that the best score gives a distance."""
 
-    def scores(self, x: Matrix) -> Array:
-        return inner(self.features(x), self.weights) + self.bias
+    def read(self, x: Matrix, live: Array) -> Reading:
+        features = self.features(x).astype(np.float64, copy=False)
+        scores = (inner(features, self.weights) + self.bias)[:, live]
+        length = np.square(features).sum(axis=1) / 2 if self.whitened else 0
+        return Reading(scores * self.sharpness, scores.max(axis=1) - length)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    origin: Array
+    matrix: Array
+
+    def __call__(self, x: Matrix) -> Array:
+        return inner(dense(x) - self.origin, self.matrix)
 
 
 @dataclass(frozen=True)

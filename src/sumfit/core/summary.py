@@ -20,15 +20,17 @@ class State(NamedTuple):
     arrays: dict[str, Array]
 
 
+class Reading(NamedTuple):
+    logits: Array
+    familiarity: Array
+    """For each row, higher the more it is like the rows of some class."""
+
+
 class Readout(Protocol):
     """A solved summary."""
 
-    def scores(self, x: Matrix) -> Array:
-        """One column for each of the summary's labels; larger is likelier."""
-
-    @property
-    def sharpness(self) -> float:
-        """The factor that turns scores into logits."""
+    def read(self, x: Matrix, live: Array) -> Reading:
+        """With a logit for each of the summary's labels that ``live`` indexes."""
 
 
 class Summary(ABC):
@@ -42,6 +44,9 @@ class Summary(ABC):
 
     unlearns: ClassVar[bool] = True
     """Whether rows can be taken out again."""
+
+    multilabel: ClassVar[bool] = False
+    """Whether it has ``solve_each``."""
 
     laws: ClassVar[tuple[str, ...]] = ("merges and forgets rows, to rounding",)
     """What it promises, in words for ``info``."""
@@ -87,6 +92,10 @@ class Summary(ABC):
     @abstractmethod
     def solve(self, earlier: Readout | None = None) -> Readout:
         """The readout. One solved from an earlier state of this summary may save work."""
+
+    def solve_each(self) -> Readout:
+        """The readout for rows with several labels: a logit for each label's presence."""
+        raise NotImplementedError
 
     def features(self, x: Matrix) -> Array:
         """The rows as they are summed."""

@@ -20,6 +20,7 @@ from sumfit.data.records import unreadable
 from sumfit.data.source import CHUNK_ROWS, Reading, Source
 from sumfit.errors import SumfitError, listed
 from sumfit.learners.examples import Examples
+from sumfit.learners.labels import is_several
 from sumfit.storage.files import replacing
 
 _FAULTS = (BadZipFile, EOFError, KeyError, ValueError, zlib.error)
@@ -90,6 +91,8 @@ class NpzSource(Source):
 def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
     """Stream embeddings to a file, with the encoder that made them and the columns they had."""
     first, labels = next(parts), []
+    if any(map(is_several, first.labels or [])):
+        raise SumfitError("An .npz holds one label for each row. Learn the table itself instead.")
     dtype = np.result_type(first.inputs.dtype, np.float32)
     header = {"descr": dtype.str, "fortran_order": False, "shape": (rows, first.inputs.shape[1])}
     origin = {"encoder": first.encoder and first.encoder.record(), "columns": first.columns}

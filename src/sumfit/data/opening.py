@@ -1,20 +1,25 @@
 """From a path on the command line to a source of examples."""
 
 import atexit
+import re
 import shutil
 import sys
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import TypeVar
 
 from sumfit.data import records
 from sumfit.data.folders import FolderSource
+from sumfit.data.lines import LinesSource
 from sumfit.data.npz import NpzSource
 from sumfit.data.records import Sheet
+from sumfit.data.roles import LIKELY_NAMES, named_columns
 from sumfit.data.source import Reading, Source
 from sumfit.data.tabular import TableSource
 from sumfit.errors import SumfitError, listed
+from sumfit.learners.labels import folded
 from sumfit.storage.format import OPENING_BYTES, is_model
 
 T = TypeVar("T")
@@ -28,6 +33,12 @@ def open_source(given: Path, reading: Reading) -> Source:
     path, name = local_file(given)
     if path.suffix.lower() == ".npz" or b".npy" in _opening(path):
         return NpzSource(path, name, reading)
+    if (
+        not reading.labelled
+        and "features" not in reading.columns
+        and _is_plain(given, path, reading)
+    ):
+        return LinesSource(path, name, reading.encoding or records.encoding_of(path))
     return from_sheet(path, name, reading, lambda s: TableSource(s, name, given.parent, reading))
 
 
@@ -67,6 +78,17 @@ def from_sheet(path: Path, name: str, reading: Reading, use: Callable[[Sheet], T
     raise SumfitError(
         f"{name} has the sheets {listed(sheet.name for sheet in sheets)}. Name one with --sheet."
     )
+
+
+def _is_plain(given: Path, path: Path, reading: Reading) -> bool:
+    """A ``.txt`` file or a pipe that has no header with the column of inputs."""
+    if (given == path and given.suffix.lower() != ".txt") or _opening(path):
+        return False
+    lines = islice(
+        records.text_lines(path, str(given), reading.encoding or records.encoding_of(path)), 20
+    )
+    cells = {folded(cell) for line in lines for cell in re.split(r'[,;\t|"{}:]', line)}
+    return cells.isdisjoint(map(folded, named_columns(reading.columns) or LIKELY_NAMES))
 
 
 def _opening(path: Path) -> bytes:

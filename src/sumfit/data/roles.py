@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from sumfit.data.numbers import marks_fitting
-from sumfit.data.table import Table, folded
+from sumfit.data.table import Table
 from sumfit.errors import SumfitError, listed
 from sumfit.learners.examples import IMAGE_SUFFIXES
+from sumfit.learners.labels import folded
 
 INPUT_ROLES = ("text", "image", "features")
 LIST_ROLES = ("features", "values")

@@ -25,6 +25,9 @@ class Reading:
     decimal: str | None = None
     sheet: str | None = None
     no_quoting: bool = False
+    separator: str | None = None
+    """What parts the labels in a cell, if a row may have several."""
+
     numeric: bool = False
     """Whether every column without a role is a feature, unless an input column is named."""
 
@@ -34,6 +37,7 @@ class Source(ABC):
     notes: list[str]
     """What was worked out or passed over, to tell the user."""
 
+    header: list[str] | None = None
     roles: Mapping[str, Any] = {}
     """A table's column names by role."""
 

@@ -1,15 +1,14 @@
 """A quick pass over data before any of it is embedded, so that mistakes are refused at once."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sumfit.core.classes import Label
 from sumfit.data.source import Source
-from sumfit.data.table import folded
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError, listed
 from sumfit.learners.examples import Examples, check_texts, check_vectors
+from sumfit.learners.labels import flattened, is_several, variants
 from sumfit.learners.learning import check_not_blank, labelled
 from sumfit.learners.model import check_class_count
 
@@ -26,7 +25,7 @@ def survey(
     """Check and count every row. ``as_typed`` accepts labels that look like mistakes."""
     rows = 0
     seen = Counter[Label]()
-    spellings = {_spelling(label): (label, "in the model") for label in known}
+    multilabel = False
     for source in sources:
         before = rows
         for part in source:
@@ -40,19 +39,21 @@ def survey(
             if part.labels is None:
                 continue
             check_not_blank(part)
-            labels = labelled(part, known or tuple(seen)).labels or []
-            for label in (
-                [] if as_typed else sorted(set(labels) - {*seen, *known}, key=labels.index)
-            ):
-                place = f"at {part.place(labels.index(label))}"
-                other, where = spellings.setdefault(_spelling(label), (label, place))
-                if other != label:
-                    raise SumfitError(
-                        f"The label {quoted(label)} {place} differs only in case, spacing or a "
-                        f"dot from {quoted(other)} {where}. Spell them one way, or pass "
-                        "--labels-as-typed if they are two classes."
-                    )
-            seen.update(labels)
+            several = multilabel or any(map(is_several, part.labels))
+            own = labelled(part, known or tuple(seen), several).labels or []
+            fresh = set(flattened(own)) - {*seen, *known}
+            if not as_typed and (twins := variants({*known, *seen, *fresh}, fresh)):
+                row = max(
+                    next(r for r, ls in enumerate(own) if t in flattened([ls]))
+                    for t in fresh & set(twins)
+                )
+                raise SumfitError(
+                    f"The labels {listed(twins)} differ only in case, spacing or a dot, as at "
+                    f"{part.place(row)}. Spell them one way, or pass --labels-as-typed if they are "
+                    "two classes."
+                )
+            seen.update(flattened(own))
+            multilabel = several
             new = len(set(seen) - set(known))
             if learning and not as_typed and rows >= 100 and new > 0.95 * rows:
                 raise SumfitError(
@@ -71,7 +72,3 @@ def _check_images(part: Examples) -> None:
     for row, path in enumerate(part.inputs):
         with opened(path, part.place(row)):
             pass
-
-
-def _spelling(label: Label) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label))).replace(" ", "").rstrip(".")

@@ -1,21 +1,14 @@
 """A table: its header, wherever that is, and its rows."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 from sumfit.data.records import Record, Sheet
 from sumfit.errors import SumfitError, listed, quoted
+from sumfit.learners.labels import folded
 
 HEAD_ROWS = 200
-
-
-def folded(name: str) -> str:
-    """What is left of a name when case, spacing and underscores do not count."""
-    visible = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
-    return re.sub(r"[\s_]+", " ", visible).strip().casefold()
 
 
 class Table:

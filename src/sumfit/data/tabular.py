@@ -1,7 +1,9 @@
 """Examples from the rows of a table."""
 
 import unicodedata
+from ast import literal_eval
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sumfit.data.numbers import Numbers
-from sumfit.data.records import Record, Sheet
+from sumfit.data.records import Record, Sheet, cell_text
 from sumfit.data.roles import FLAGS, LIKELY_NAMES, LIST_ROLES, find_roles, named_columns
 from sumfit.data.source import CHUNK_ROWS, IMAGE_CHUNK_ROWS, Reading, Source
 from sumfit.data.table import Table
@@ -29,6 +31,17 @@ def label_text(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip())
 
 
+def labels_in(cell: str, separator: str | None) -> str | list[str]:
+    """A cell's label, or its labels if it is parted by the separator or written as a list."""
+    if cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            if isinstance(items := literal_eval(cell), list):
+                return [label_text(cell_text(item)) for item in items]
+    if separator:
+        return [label_text(part) for part in cell.split(separator) if part.strip()]
+    return label_text(cell)
+
+
 class TableSource(Source):
     def __init__(self, sheet: Sheet, name: str, folder: Path, reading: Reading) -> None:
         given = {
@@ -38,6 +51,7 @@ class TableSource(Source):
         }
         self.name, self._folder = name, folder
         self.table = table = Table(sheet, name, named_columns(given), LIKELY_NAMES)
+        self.header, self._separator = table.header, reading.separator
         self.roles = roles = find_roles(table, given, reading.labelled, reading.numeric)
         self._at = {
             role: table.column(roles[role], FLAGS[role]) for role in roles if role not in LIST_ROLES
@@ -83,11 +97,14 @@ class TableSource(Source):
         return Examples(
             kind,
             inputs,
-            [label_text(cell) for cell in cells["label"]] if "label" in cells else None,
-            self.roles,
+            [labels_in(cell, self._separator) for cell in cells["label"]]
+            if "label" in cells
+            else None,
+            {**self.roles, **({"separator": self._separator} if self._separator else {})},
             typed=False,
             source=self.table.sheet.place,
             numbers=[number for number, _ in records],
+            cells=[row for _, row in records],
             values=values,
             tasks=[label_text(cell) for cell in cells["task"]] if "task" in cells else None,
         )

@@ -142,3 +142,26 @@ def plan_plot(trials: Sequence["Trial"], best: "Trial", path: PathLike) -> None:
             size_axis(axes, sizes[size])
         figure.axes[0].set_ylabel("held-out accuracy (%)")
         figure.axes[0].legend()
+
+
+def report_plot(report: Mapping[str, Any], path: PathLike) -> None:
+    """The weakest classes, the commonest confusions, and accuracy by confidence."""
+    weakest = sorted(report["classes"].items(), key=lambda item: item[1]["f1"])[:15]
+    bins, pairs = report["reliability"], report["confused"]
+    with drawing(path, 16 if bins else 12, 5) as figure:
+        classes, confusions, *rest = figure.subplots(1, 2 + bool(bins), squeeze=False).flat
+        classes.barh(range(len(weakest)), [figures["f1"] for _, figures in weakest])
+        classes.set_yticks(range(len(weakest)), [caption(label) for label, _ in weakest])
+        classes.set(title="Weakest classes", xlabel="F1", xlim=(0, 1))
+        confusions.barh(range(len(pairs)), [pair["rows"] for pair in pairs], color="C1")
+        names = [f"{caption(pair['label'])}\n→ {caption(pair['predicted'])}" for pair in pairs]
+        confusions.set_yticks(range(len(pairs)), names, fontsize="small")
+        confusions.set(title="Most confused", xlabel="rows")
+        confusions.xaxis.set_major_locator(MaxNLocator(integer=True))
+        for axes in (classes, confusions):
+            axes.invert_yaxis()
+        for axes in rest:
+            x, y, rows = ([b[key] for b in bins] for key in ("confidence", "accuracy", "rows"))
+            axes.plot([0, 1], [0, 1], color="0.7")
+            axes.scatter(x, y, 10 + 300 * np.array(rows) / report["rows"], "C2", zorder=2)
+            axes.set(title="Calibration (area: rows)", xlabel="confidence", ylabel="accuracy")

@@ -1,12 +1,14 @@
 """What a model says about inputs."""
 
 from dataclasses import dataclass
-from typing import Self
+from numbers import Real
+from typing import Any, Self
 
 import numpy as np
 
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.classes import Label
+from sumfit.errors import SumfitError, quoted
 from sumfit.learners.examples import Examples
 from sumfit.learners.model import Model, label_array
 from sumfit.learners.settings import whole_number
@@ -16,20 +18,37 @@ PIECE_ROWS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Answers:
-    classes: Array
-    logits: Array
+    model: Model
+    evidence: Array
+    """The readout's logits, before any calibration or prior."""
+
+    familiarity: Array
+    """Higher for inputs that are more like those learned."""
 
     @classmethod
     def of(cls, model: Model, examples: Examples) -> Self:
-        readout = model.readout()
-        scores = [readout.scores(model.embed(piece)) for piece in examples.pieces(PIECE_ROWS)]
-        logits = np.concatenate([np.zeros((0, len(model.labels))), *scores]) * readout.sharpness
-        return cls(label_array(model.labels), logits)
+        readout, live = model.readout(), model.live()
+        parts = [readout.read(model.embed(piece), live) for piece in examples.pieces(PIECE_ROWS)]
+        evidence = np.concatenate([np.zeros((0, len(live))), *(part.logits for part in parts)])
+        return cls(model, evidence, np.concatenate([[], *(part.familiarity for part in parts)]))
+
+    @property
+    def classes(self) -> Array:
+        return label_array(self.model.classes)
+
+    @property
+    def logits(self) -> Array:
+        return self.evidence * (self.model.annex.sharpening or 1) + log_prior(self.model)
 
     def best(self) -> Array:
-        return self.classes[self.logits.argmax(axis=1)]
+        """Each input's label or, in a multi-label model, its list of labels."""
+        if not self.model.multilabel:
+            return self.classes[self.logits.argmax(axis=1)]
+        return np.fromiter(self._ranked(self.logits > 0), object, len(self.evidence))
 
     def probabilities(self) -> Array:
+        if self.model.multilabel:
+            return np.exp(-np.logaddexp(0, -self.logits))
         return softmax(self.logits)
 
     def top(self, k: int) -> list[list[tuple[Label, float]]]:
@@ -39,3 +58,82 @@ class Answers:
         chances = np.take_along_axis(self.probabilities(), order, axis=1)
         rows = zip(self.classes[order].tolist(), chances.tolist(), strict=True)
         return [list(zip(labels, row, strict=True)) for labels, row in rows]
+
+    def sets(self, coverage: float) -> list[list[Label]]:
+        """Split conformal prediction sets, which always hold the likeliest label too."""
+        truths = self.model.annex.truths
+        if truths is None:
+            raise SumfitError(
+                "Prediction sets need a labelled sample. Give one to calibrate first."
+            )
+        chances = self.probabilities()
+        least = np.minimum(truths.below(1 - share("coverage", coverage)), chances.max(axis=1))
+        return self._ranked(chances >= least[:, None])
+
+    def abstains(self, lose: float) -> Array:
+        """Which inputs are less familiar than all but this share of in-scope input."""
+        known = self.model.annex.familiarities
+        if known is None:
+            raise SumfitError(
+                "Abstaining needs a sample of in-scope inputs, which may be unlabelled. Give one "
+                "to calibrate first."
+            )
+        threshold = known.below(share("share to lose", lose))
+        if threshold == -np.inf:
+            raise SumfitError(
+                f"A calibration sample of {known.size:,} inputs cannot resolve {lose:g}."
+                f" Calibrate on {1 / lose:,.0f} or more, or accept a larger share."
+            )
+        return self.familiarity < threshold
+
+    def margins(self) -> Array:
+        """How far each answer is from changing. Labelling the smallest teaches the most."""
+        if self.model.multilabel:
+            return np.abs(2 * self.probabilities() - 1).min(axis=1)
+        chances = np.sort(np.pad(self.probabilities(), [(0, 0), (1, 0)]), axis=1)
+        return chances[:, -1] - chances[:, -2]
+
+    def records(
+        self, top: int, abstain: float | None, coverage: float | None
+    ) -> list[dict[str, Any]]:
+        """Plain values for JSON. An input that is abstained on has no label."""
+        skipped = np.zeros(len(self.evidence), bool) if abstain is None else self.abstains(abstain)
+        sets = None if coverage is None else self.sets(coverage)
+        records = []
+        for row, (best, ranked) in enumerate(zip(self.best().tolist(), self.top(top), strict=True)):
+            answer = None if skipped[row] else best
+            record = (
+                {"labels": answer}
+                if self.model.multilabel
+                else {"label": answer, "confidence": ranked[0][1]}
+            )
+            record["top"] = [{"label": label, "confidence": chance} for label, chance in ranked]
+            record["out_of_scope"] = -float(self.familiarity[row])
+            records.append(record if sets is None else record | {"set": sets[row]})
+        return records
+
+    def _ranked(self, chosen: Array) -> list[list[Label]]:
+        classes, orders = self.classes, np.argsort(-self.logits, axis=1, kind="stable")
+        return [
+            classes[order[own[order]]].tolist() for order, own in zip(orders, chosen, strict=True)
+        ]
+
+
+def log_prior(model: Model) -> Array | float:
+    """A class that a given prior does not list gets its mean weight."""
+    prior = model.annex.prior
+    if prior is None:
+        return 0.0
+    if isinstance(prior, str):
+        weights = model.learned.tally.counts[model.live()].astype(float)
+    else:
+        given = dict(prior)
+        usual = sum(given.values()) / len(given)
+        weights = np.array([given.get(label, usual) for label in model.classes])
+    return np.log(weights / weights.mean())
+
+
+def share(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise SumfitError(f"The {name} is {quoted(value)}. Give a number between 0 and 1.")
+    return float(value)

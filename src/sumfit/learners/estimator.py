@@ -1,18 +1,21 @@
 """What all the classifying estimators share: scikit-learn's conventions around a ``Model``."""
 
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import ClassifierMixin
 
 from sumfit.core.arrays import Array
 from sumfit.core.classes import Label
-from sumfit.errors import SumfitError
-from sumfit.learners import learning
+from sumfit.errors import SumfitError, quoted
+from sumfit.learners import calibration, learning, revising
 from sumfit.learners.answers import Answers
 from sumfit.learners.base import ModelEstimator
 from sumfit.learners.inputs import labels_of
 from sumfit.learners.model import Model, label_array
-from sumfit.learners.settings import Settings
+from sumfit.learners.settings import Settings, whole_number
 from sumfit.storage.files import PathLike
 
 
@@ -30,9 +33,16 @@ class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
             return self.fit(X, y)
         return self._learn(self._continued(), X, y)
 
-    def predict(self, X: Any) -> Array:
-        """The likeliest label for each input."""
-        return self._answers(X).best()
+    def predict(self, X: Any, abstain: float | None = None) -> Array:
+        """Each input's likeliest label or, in a multi-label model, its list of labels.
+
+        With ``abstain``, the share of in-scope input that may be lost, inputs that seem out of
+        scope get None. That needs ``calibrate``.
+        """
+        answers = self._answers(X)
+        if abstain is None:
+            return answers.best()
+        return np.where(answers.abstains(abstain), np.array(None), answers.best())
 
     def predict_proba(self, X: Any) -> Array:
         """Probabilities, with a column for each of ``classes_``."""
@@ -41,11 +51,84 @@ class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
     def decision_function(self, X: Any) -> Array:
         """Logits. With two classes there is one, for the second, as scikit-learn expects."""
         logits = self._answers(X).logits
-        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
+        return (
+            logits[:, 1] - logits[:, 0]
+            if logits.shape[1] == 2 and not self.model_.multilabel
+            else logits
+        )
 
     def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
         """For each input, its ``k`` likeliest ``(label, probability)`` pairs, best first."""
         return self._answers(X).top(k)
+
+    def predict_sets(self, X: Any, coverage: float = 0.95) -> list[list[Label]]:
+        """For each input, labels that include the true one this often. Needs ``calibrate``."""
+        return self._answers(X).sets(coverage)
+
+    def out_of_scope(self, X: Any) -> Array:
+        """A score that is higher the less an input is like any class."""
+        return -self._answers(X).familiarity
+
+    def worth_labelling(self, X: Any, count: int = 10) -> Array:
+        """The positions of the inputs whose answers are closest to changing."""
+        margins = self._answers(X).margins()
+        return np.argsort(margins, kind="stable")[: whole_number("count", count, 1, 2**62)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy or, in a multi-label model, micro-F1."""
+        model = self._model()
+        examples = learning.labelled(
+            self._examples(model, X, labels_of(y)), model.labels, model.multilabel
+        )
+        pairs = zip(examples.labels or [], Answers.of(model, examples).best().tolist(), strict=True)
+        sets = [(set(a), set(b)) if model.multilabel else ({a}, {b}) for a, b in pairs]
+        shared, sizes = np.average(
+            [(len(a & b), len(a) + len(b)) for a, b in sets], 0, sample_weight
+        )
+        return float(2 * shared / sizes) if sizes else 1.0
+
+    def calibrate(self, X: Any, y: Any = None) -> Self:
+        """Prepare to abstain, from in-scope inputs that were not learned.
+
+        With their labels, also tune the probabilities and prepare prediction sets.
+        """
+        model = self._continued()
+        examples = self._examples(model, X, None if y is None else labels_of(y))
+        self.model_ = calibration.calibrate(model, [examples])
+        return self
+
+    def set_prior(self, prior: str | Mapping[Label, float]) -> Self:
+        """``"balanced"`` (the default), ``"observed"``, or weights by label."""
+        self.model_ = calibration.with_prior(self._continued(), prior)
+        return self
+
+    def correct(self, X: Any, y: Any) -> Self:
+        """Make the model give these labels for these inputs, and lean to them for ones alike."""
+        model = self._continued()
+        self.model_ = revising.correct(model, self._examples(model, X, labels_of(y)))
+        return self
+
+    def undo_correction(self, X: Any, y: Any) -> Self:
+        model = self._continued()
+        self.model_ = revising.undo_correction(model, self._examples(model, X, labels_of(y)))
+        return self
+
+    def rename_label(self, old: Label, new: Label) -> Self:
+        self.model_ = revising.rename(self._continued(), old, new)
+        return self
+
+    def merge_labels(self, labels: Sequence[Label], into: Label) -> Self:
+        """Make several labels one, as if they had been learned so."""
+        self.model_ = revising.merge_labels(self._continued(), labels, into)
+        return self
+
+    def retire_label(self, label: Label) -> Self:
+        """Stop predicting a label. Only compact memory also erases it."""
+        model = revising.retire(self._continued(), [label])
+        if model.retired:
+            warnings.warn(f"{quoted(label)} is retired. {revising.NOT_ERASED}.", stacklevel=2)
+        self.model_ = model
+        return self
 
     def merge(self, other: "StreamEstimator") -> Self:
         """Add all that another model has learned. The other is not changed."""
@@ -85,12 +168,12 @@ class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
 
     @property
     def classes_(self) -> Array:
-        return label_array(self._model().labels)
+        return label_array(self._model().classes)
 
     @property
     def class_count_(self) -> Array:
         """How many rows each of ``classes_`` has."""
-        return self._model().learned.tally.counts.copy()
+        return self._model().learned.tally.counts[self.model_.live()]
 
     @property
     def width_(self) -> int:

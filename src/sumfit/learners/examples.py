@@ -38,8 +38,17 @@ class Examples:
     source: str = "row"
     numbers: Sequence[Any] | None = None
     tasks: list[Any] | None = None
+    cells: list[list[str]] | None = None
+    """A table's whole rows."""
+
     values: Any = None
     """Numbers that go with the rows, such as a regression's targets."""
+
+    def __post_init__(self) -> None:
+        if self.labels is not None and len(self.labels) != len(self):
+            raise SumfitError(
+                f"There are {len(self):,} inputs but {len(self.labels):,} labels. Give one each."
+            )
 
     def __len__(self) -> int:
         return self.inputs.shape[0] if hasattr(self.inputs, "shape") else len(self.inputs)
@@ -54,6 +63,7 @@ class Examples:
             labels=None if self.labels is None else self.labels[rows],
             tasks=None if self.tasks is None else self.tasks[rows],
             values=None if self.values is None else self.values[rows],
+            cells=None if self.cells is None else self.cells[rows],
             numbers=(range(len(self)) if self.numbers is None else self.numbers)[rows],
         )
 

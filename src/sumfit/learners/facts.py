@@ -9,7 +9,8 @@ def outline(model: Model) -> dict[str, Any]:
     """What is cheap to tell."""
     return {
         "rows": model.learned.tally.rows,
-        "classes": model.counts(),
+        "classes": {k: count for k, count in model.counts().items() if k not in model.retired},
+        "retired": sorted(model.retired),
         "width": model.learned.width,
     }
 
@@ -24,6 +25,12 @@ def facts(model: Model) -> dict[str, Any]:
         "input": model.reads or "vector",
         "columns": model.annex.columns,
         "forget": _forget(model),
+        "multilabel": model.multilabel,
+        "prior": dict(prior)
+        if isinstance(prior := model.annex.prior, list)
+        else prior or "balanced",
+        "calibration_rows": model.annex.familiarities.size if model.annex.familiarities else 0,
+        "corrections": len({(c.label, c.fingerprint) for c in model.annex.corrections}),
         "laws": list(model.learned.laws),
         "digest": model.digest(),
     }

@@ -10,6 +10,7 @@ from sklearn.utils import check_array, column_or_1d
 
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.examples import IMAGE_SUFFIXES, Examples
+from sumfit.learners.labels import is_several
 
 
 def examples_of(X: Any, reads: str | None) -> Examples:
@@ -48,6 +49,12 @@ def labels_of(y: Any) -> list[Any]:
     if y is None:
         raise SumfitError("This call requires y to be passed, but the target y is None.")
     y = _rows(y, "y")
+    if np.ndim(y[:0] if isinstance(y, list | tuple) else y) == 1 and any(map(is_several, y)):
+        return list(y)
+    if np.shape(y[:0] if isinstance(y, list | tuple) else y)[1:] not in [(), (1,)]:
+        raise SumfitError(
+            f"y has the shape {np.shape(y)}. For several labels, give each row's as a list."
+        )
     # As objects, since NumPy would turn a mix of texts, numbers and NaN into texts.
     return column_or_1d(np.asarray(y, object), warn=True).tolist()
 

@@ -1,14 +1,17 @@
 """What may be a label, and how labels from outside are matched to a model's own."""
 
 import re
-from collections.abc import Callable, Sequence
+import unicodedata
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from itertools import chain, islice
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from sumfit.core.classes import Label
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.examples import is_unicode
 from sumfit.limits import MAX_LABEL_CHARS
 
@@ -30,6 +33,11 @@ def plain(value: Any, place: str) -> Label:
         if abs(int(value)) < 2**63:  # type: ignore[call-overload]
             return int(value)  # type: ignore[call-overload]
         raise SumfitError(f"The label at {place} is past 64 bits. Give the labels as texts.")
+    if is_several(value):
+        raise SumfitError(
+            f"There is a list of labels at {place}, but this model gives each row one. For "
+            "several, start a Classifier whose first rows have lists."
+        )
     if str(value).strip() in {"", "None", "nan", "<NA>", "NaT"}:
         raise SumfitError(
             f"The label at {place} is missing (blank, None or NaN). Fill it in or remove the row."
@@ -73,3 +81,47 @@ def checked(
             seen[key] = conformed(label, kind, typed, place(row))
         labels.append(seen[key])
     return labels
+
+
+def is_several(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | frozenset | np.ndarray)
+
+
+def checked_sets(
+    values: Sequence[Any], known: Sequence[Label], typed: bool, place: Callable[[int], str]
+) -> list[tuple[Label, ...]]:
+    """Each value as a sorted tuple of labels. A lone label is a set of one."""
+    groups = [list(value) if is_several(value) else [value] for value in values]
+    owners = [row for row, group in enumerate(groups) for _ in group]
+    labels = iter(checked(list(chain(*groups)), known, typed, lambda at: place(owners[at])))
+    return [tuple(sorted(set(islice(labels, len(group))))) for group in groups]
+
+
+def flattened(labels: list[Any]) -> list[Label]:
+    """The checked labels of all rows, whether each has one or a tuple."""
+    return list(chain(*labels)) if labels and isinstance(labels[0], tuple) else labels
+
+
+def folded(name: str) -> str:
+    """What is left of a name when case, spacing and underscores do not count."""
+    visible = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
+    return re.sub(r"[\s_]+", " ", visible).strip().casefold()
+
+
+def variants(labels: Collection[Label], new: Collection[Label]) -> list[Label]:
+    """Labels that look like one label typed two ways, at least one of them new."""
+    spellings: dict[str, list[Label]] = {}
+    for label in sorted(labels) if new else []:
+        spelling = re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label)))
+        spellings.setdefault(spelling.replace(" ", "").rstrip("."), []).append(label)
+    twins = (group for group in spellings.values() if len(group) > 1)
+    return next((group for group in twins if any(label in new for label in group)), [])
+
+
+def warn_of_variants(labels: Collection[Label], new: Collection[Label]) -> None:
+    if twins := variants(labels, new):
+        warnings.warn(
+            f"The labels {listed(twins)} differ only in case or spacing, and are separate classes. "
+            "If they are one, join them with merge_labels.",
+            stacklevel=5,
+        )

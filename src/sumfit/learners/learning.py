@@ -1,7 +1,7 @@
 """Adding rows and models to a model, and taking them out again."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,14 @@ from sumfit.core.ledger import Ledger
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.embedding import encoder_for, require_same, same_encoder
 from sumfit.learners.examples import Examples
-from sumfit.learners.labels import checked
+from sumfit.learners.labels import (
+    checked,
+    checked_sets,
+    flattened,
+    is_several,
+    variants,
+    warn_of_variants,
+)
 from sumfit.learners.model import Model, check_class_count
 from sumfit.learners.settings import METHODS, Settings
 
@@ -40,8 +47,14 @@ def learn(
     for part in parts:
         if model.summary is None and model.encoder is None:
             model = replace(model, encoder=encoder_for(part, backbone, model.device))
-        part = labelled(part, tuple(counts))
-        counts.update(part.labels if coming is None else [])
+        if model.summary is None:
+            model = replace(model, multilabel=any(map(is_several, part.labels or [])))
+        part = labelled(part, tuple(counts), model.multilabel)
+        fresh = Counter(flattened(part.labels or []))
+        if part.typed and not fresh.keys() <= counts.keys():
+            warn_of_variants(counts.keys() | fresh.keys(), fresh.keys() - counts.keys())
+        counts.update(fresh if coming is None else [])
+        model = replace(model, retired=model.retired.difference(fresh))
         check_class_count(len(counts))
         check_not_blank(part)
         for piece in part.pieces(PIECE_ROWS):
@@ -50,6 +63,10 @@ def learn(
             with model.room(list(counts)) as room:
                 if model.summary is None:
                     model = replace(model, summary=model.settings.start(xs[0].shape[1], room))
+                    if model.multilabel and not model.learned.multilabel:
+                        raise SumfitError(
+                            "Only exact memory takes several labels to a row. Use it instead."
+                        )
                 sizes = np.array(list(counts.values()))
                 require_room(model.learned.least_bytes(counts.total(), sizes), room)
             if len(ys) >= model.learned.batch_rows:
@@ -60,19 +77,52 @@ def learn(
 
 
 def forget(model: Model, parts: Iterable[Examples], force: bool = False) -> Model:
-    """Unlearn rows, after checking each against the fingerprints of those learned."""
+    """Unlearn rows, and corrections made with them, after checking that each was learned."""
     _require_ledgers(force, model)
-    for piece in _pieces(parts, model):
-        x, targets = model.embed(piece), Targets.of(piece.labels or [])
-        ledger = model.ledger
-        if ledger:
-            fingerprints = model.learned.fingerprints(x)
-            leaving = Ledger.of(fingerprints, targets)
-            if absent := ledger.lacks(leaving):
-                raise _not_learned(piece, fingerprints, absent, ledger)
-            ledger = ledger.minus(leaving)
-        model = model.changed(summary=model.learned.update(x, targets, -1), ledger=ledger)
+    for part in parts:
+        for piece in labelled(part, model.labels, model.multilabel).pieces(PIECE_ROWS):
+            x, labels = model.embed(piece), piece.labels or []
+            model, undone = uncorrected(model, x, labels)
+            fingerprints, ledger = model.learned.fingerprints(x), model.ledger
+            # A row that was only ever a correction is now gone.
+            prints = ledger.prints if ledger else {}
+            rows = [
+                r
+                for r, was in enumerate(undone)
+                if not was or fingerprints[r] in prints.get(labels[r], ())
+            ]
+            if not rows:
+                continue
+            targets = Targets.of([labels[row] for row in rows])
+            if ledger:
+                leaving = Ledger.of(fingerprints[rows], targets)
+                if absent := ledger.lacks(leaving):
+                    raise _not_learned(piece, fingerprints, rows, absent, ledger)
+                ledger = ledger.minus(leaving)
+            model = model.changed(
+                lazily=True, summary=model.learned.update(x[rows], targets, -1), ledger=ledger
+            )
     return model
+
+
+def uncorrected(model: Model, x: Matrix, labels: list[Label]) -> tuple[Model, list[bool]]:
+    """The model without any correction made with these rows, and which rows had one."""
+    summary, kept, undone = model.learned, model.annex.corrections, [False] * len(labels)
+    made = {correction[:2] for correction in kept}
+    for row, key in enumerate(
+        zip(labels, summary.fingerprints(x).tolist(), strict=True) if made else []
+    ):
+        if key in made:
+            weight = sum(c.weight for c in kept if c[:2] == key)
+            summary = (
+                summary.update(x[[row]], Targets.of([labels[row]]), -weight) if weight else summary
+            )
+            kept, undone[row] = tuple(c for c in kept if c[:2] != key), True
+    if not any(undone):
+        return model, undone
+    return model.changed(
+        lazily=True, summary=summary, annex=replace(model.annex, corrections=kept)
+    ), undone
 
 
 def merge(model: Model, other: Model) -> Model:
@@ -82,7 +132,12 @@ def merge(model: Model, other: Model) -> Model:
     return model.changed(
         summary=model.learned.add(other.learned),
         ledger=model.ledger and other.ledger and model.ledger.plus(other.ledger),
-        annex=replace(model.annex, columns=columns),
+        retired=(model.retired | other.retired).difference(model.classes, other.classes),
+        annex=replace(
+            model.annex,
+            columns=columns,
+            corrections=model.annex.corrections + other.annex.corrections,
+        ),
     )
 
 
@@ -94,6 +149,11 @@ def check_harmless(model: Model, other: Model) -> None:
             "The model already has every row of this shard, so they would count twice. "
             "If that is meant, merge with force."
         )
+    if twins := variants({*model.labels, *other.labels}, set(other.labels) - set(model.labels)):
+        raise SumfitError(
+            f"The labels {listed(twins)} differ only in case or spacing. Rename one, or merge with "
+            "force if they are two classes."
+        )
     if other.learned.width < model.learned.width and other.settings != model.settings:
         raise SumfitError(
             f"Merging would narrow the model for good, from width {model.learned.width:,} to "
@@ -103,7 +163,9 @@ def check_harmless(model: Model, other: Model) -> None:
 
 def emptied(blank: Model, like: Model, backbone: BackboneSpec | None) -> Model:
     """A model with its own settings and no rows, ready to have ``like`` merged into it."""
-    blank = with_backbone(replace(blank, encoder=like.encoder), backbone)
+    blank = with_backbone(
+        replace(blank, encoder=like.encoder, multilabel=like.multilabel), backbone
+    )
     with blank.room(like.labels) as room:
         return replace(blank, summary=blank.settings.start(like.learned.dim, room))
 
@@ -120,7 +182,13 @@ def subtract(model: Model, other: Model, force: bool = False) -> Model:
                 "one never learned, or has already forgotten. Subtract only a merged shard, once."
             )
         ledger = model.ledger.minus(other.ledger)
-    return model.changed(summary=model.learned.add(other.learned, -1), ledger=ledger)
+    mine, theirs = Counter(model.annex.corrections), Counter(other.annex.corrections)
+    if theirs - mine:
+        raise SumfitError(
+            "Cannot subtract: the other model has corrections that this one lacks. Undo them."
+        )
+    annex = replace(model.annex, corrections=tuple((mine - theirs).elements()))
+    return model.changed(summary=model.learned.add(other.learned, -1), ledger=ledger, annex=annex)
 
 
 def shrink(model: Model, budget: object) -> Model:
@@ -158,19 +226,12 @@ def with_backbone(model: Model, backbone: BackboneSpec | None) -> Model:
     return replace(model, encoder=same_encoder(model.encoder, backbone, model.device))
 
 
-def labelled(examples: Examples, known: tuple[Label, ...]) -> Examples:
+def labelled(examples: Examples, known: tuple[Label, ...], multilabel: bool = False) -> Examples:
     """The examples with their labels checked, and in the type of the known ones."""
-    given = examples.labels or []
-    if len(given) != len(examples):
-        raise SumfitError(
-            f"There are {len(examples):,} inputs but {len(given):,} labels. Give one for each."
-        )
-    return replace(examples, labels=checked(given, known, examples.typed, examples.place))
-
-
-def _pieces(parts: Iterable[Examples], model: Model) -> Iterator[Examples]:
-    for part in parts:
-        yield from labelled(part, model.labels).pieces(PIECE_ROWS)
+    check = checked_sets if multilabel else checked
+    return replace(
+        examples, labels=check(examples.labels or [], known, examples.typed, examples.place)
+    )
 
 
 def check_not_blank(examples: Examples) -> None:
@@ -197,6 +258,9 @@ def _alike(model: Model, other: Model, action: str) -> Model:
     narrows = "budget" in METHODS[model.settings.method]
     traits: dict[str, Any] = {
         "methods": (model.settings.method, other.settings.method),
+        "numbers of labels to a row": [
+            "several" if m.multilabel else "one" for m in (model, other)
+        ],
         "seeds": (model.settings.seed, other.settings.seed),
         "gammas": (model.settings.gamma, other.settings.gamma),
         "widths": (None, None) if narrows else (model.settings.width, other.settings.width),
@@ -209,16 +273,19 @@ def _alike(model: Model, other: Model, action: str) -> Model:
     names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
     if not names:
         return other
-    ledger = other.ledger and other.ledger.relabel(names)
-    return replace(other, summary=other.learned.relabel(names), ledger=ledger)
+    return other.relabelled(names)
+
+
+def require_unlearning(model: Model, action: str) -> None:
+    if not model.learned.unlearns:
+        raise SumfitError(
+            f"A compact model cannot {action}: it keeps too little of each row to take it out. "
+            "Erase the label by retiring it, and learn its other rows again."
+        )
 
 
 def _require_ledgers(force: bool, *models: Model) -> None:
-    if not models[0].learned.unlearns:
-        raise SumfitError(
-            "A compact model cannot forget rows: it keeps too little of them to take them out. "
-            "Erase their label by retiring it, and learn its other rows again."
-        )
+    require_unlearning(models[0], "forget rows")
     if not force and any(model.ledger is None for model in models):
         raise SumfitError(
             "Cannot check that these rows were learned: there have been more rows than the budget "
@@ -228,10 +295,19 @@ def _require_ledgers(force: bool, *models: Model) -> None:
 
 
 def _not_learned(
-    examples: Examples, fingerprints: Array, absent: dict[Label, Array], ledger: Ledger
+    examples: Examples,
+    fingerprints: Array,
+    rows: list[int],
+    absent: dict[Label, Array],
+    ledger: Ledger,
 ) -> SumfitError:
     labels = examples.labels or []
-    row = next(r for r, label in enumerate(labels) if fingerprints[r] in absent.get(label, ()))
+
+    def is_absent(row: int) -> bool:
+        own = Ledger.of(fingerprints[[row]], Targets.of([labels[row]])).prints
+        return any(prints[0] in absent.get(label, ()) for label, prints in own.items())
+
+    row = next(filter(is_absent, rows))
     holders = [label for label, prints in ledger.prints.items() if fingerprints[row] in prints]
     if labels[row] in holders:
         why = "it is listed more times than it was learned"

@@ -1,6 +1,7 @@
 """A classifier as an immutable value: a summary, and all that goes with it into a file."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
@@ -35,6 +36,10 @@ class Model:
     ledger: Ledger | None = field(default_factory=lambda: Ledger({}))
     """None once the fingerprints have outgrown their share of the budget."""
 
+    multilabel: bool = False
+    retired: frozenset[Label] = frozenset()
+    """Labels that are still in the sums, but are never predicted."""
+
     annex: Annex = field(default_factory=Annex)
     device: str | None = None
     solved: tuple[Summary | None, Readout] | None = None
@@ -43,6 +48,14 @@ class Model:
     @property
     def labels(self) -> tuple[Label, ...]:
         return self.summary.tally.labels if self.summary else ()
+
+    @property
+    def classes(self) -> tuple[Label, ...]:
+        """The labels that may be predicted."""
+        return tuple(label for label in self.labels if label not in self.retired)
+
+    def live(self) -> Array:
+        return np.flatnonzero([label not in self.retired for label in self.labels])
 
     @property
     def reads(self) -> str | None:
@@ -69,12 +82,13 @@ class Model:
 
     def readout(self) -> Readout:
         """Solved on first use."""
-        if not self.labels:
+        if not self.classes:
             raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
         if self.solved and self.solved[0] is self.summary:
             return self.solved[1]
         try:
-            readout = self.learned.solve(self.solved[1] if self.solved else None)
+            earlier = self.solved[1] if self.solved else None
+            readout = self.learned.solve_each() if self.multilabel else self.learned.solve(earlier)
         except np.linalg.LinAlgError:
             raise SumfitError(
                 "The model's sums cannot be solved, as happens when rows that were never learned "
@@ -88,14 +102,24 @@ class Model:
         dim = self.summary.dim if self.summary else None
         return embed(examples, self.encoder, self.device, self.columns.get("features"), dim)
 
-    def changed(self, **changes: Any) -> Self:
-        """A copy with these changes, brought within the budget and the limits."""
-        model = replace(self, **changes, solved=(None, self.solved[1]) if self.solved else None)
+    def changed(self, lazily: bool = False, **changes: Any) -> Self:
+        """A copy with these changes, brought within the budget and the limits.
+
+        Narrowing goes by what the counts could need. ``lazily``, it waits until the sums as they
+        are do not fit, so that a change can be undone to the same digest.
+        """
+        model = replace(self, **changes)
+        if self.solved and "summary" in changes:
+            model = replace(model, solved=(None, self.solved[1]))
         if model.learned.tally.rows > MAX_ROWS:
             raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
         check_class_count(len(model.labels))
+        model = replace(model, retired=model.retired.intersection(model.labels))
         with model.room(model.labels) as room:
             summary = model.learned.narrow(room)
+        if lazily and room and summary.width < model.learned.width:
+            fits = budgets.stored_bytes(model.learned.state().arrays) <= room
+            summary = model.learned if fits else summary
         budget = model.settings.budget or budgets.DEFAULT_BUDGET
         ledger = model.ledger if summary.tally.rows else Ledger({})
         if not summary.unlearns or (ledger and ledger.nbytes > budgets.ledger_share(budget)):
@@ -103,10 +127,30 @@ class Model:
         annex = model.annex.within(budgets.annex_share(budget))
         return replace(model, summary=summary, ledger=ledger, annex=annex)
 
+    def relabelled(self, names: Mapping[Label, Label]) -> Self:
+        """With labels renamed wherever they occur. Those given one name become one."""
+        prior = self.annex.prior
+        if isinstance(prior, list):
+            weights: dict[Label, float] = defaultdict(float)
+            for label, weight in prior:
+                weights[names.get(label, label)] += weight
+            prior = sorted(weights.items())
+        corrections = (
+            c._replace(label=names.get(c.label, c.label)) for c in self.annex.corrections
+        )
+        return replace(
+            self,
+            summary=self.learned.relabel(names),
+            ledger=self.ledger and self.ledger.relabel(names),
+            retired=frozenset(names.get(label, label) for label in self.retired),
+            annex=replace(self.annex, prior=prior, corrections=tuple(corrections)),
+            solved=None,
+        )
+
     @contextmanager
     def room(self, labels: Sequence[Label]) -> Iterator[int | None]:
         """The bytes left for the summary. If they prove too few, name the budget that would do."""
-        budget, label_bytes = self.settings.budget, to_json(list(labels)).nbytes
+        budget, label_bytes = self.settings.budget, to_json([*labels, *self.retired]).nbytes + 2
         try:
             yield None if budget is None else budgets.summary_room(budget, label_bytes)
         except BudgetError as error:
@@ -151,6 +195,8 @@ class Model:
                 fields["encoder"] and Encoder.from_record(fields["encoder"]),
                 FORMS[fields["form"]].from_state(State(fields["summary"], arrays), labels),
                 Ledger.from_array(arrays["ledger"], labels) if "ledger" in arrays else None,
+                bool(fields["multilabel"]),
+                frozenset(from_json(arrays["retired"])),
                 Annex.from_array(arrays["annex"]),
             )
 
@@ -164,8 +210,8 @@ class Model:
     def _essence(self) -> State:
         fields, arrays = self.learned.state()
         return State(
-            {"form": self.learned.form, "summary": fields},
-            arrays | {"labels": to_json(list(self.labels))},
+            {"form": self.learned.form, "summary": fields, "multilabel": self.multilabel},
+            arrays | {"labels": to_json(self.labels), "retired": to_json(sorted(self.retired))},
         )
 
 

@@ -1,12 +1,13 @@
 """The heads of the ACIL and RanPAC papers, on a frozen backbone."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.base import TransformerMixin
 
 from sumfit.backbones.encoder import BackboneSpec
 from sumfit.core.arrays import Array
+from sumfit.core.linear import Linear
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.answers import PIECE_ROWS
 from sumfit.learners.estimator import StreamEstimator
@@ -27,12 +28,15 @@ class _PaperHead(TransformerMixin, StreamEstimator):
 
     def decision_function(self, X: Any) -> Array:
         """``H @ coef_.T``. With two classes, the second's score less the first's."""
-        return super().decision_function(X) / self._model().readout().sharpness
+        return super().decision_function(X) / self._head().sharpness
 
     @property
     def coef_(self) -> Array:
         """The head's weights, a row for each of ``classes_``."""
-        return self._model().readout().weights.copy()  # type: ignore[attr-defined]
+        return self._head().weights[self._model().live()]
+
+    def _head(self) -> Linear:
+        return cast(Linear, self._model().readout())
 
 
 class ACIL(_PaperHead):

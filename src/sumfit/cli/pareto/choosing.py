@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.reading import editing, names_in, read_state
+from sumfit.cli.reading import editing, names_in, read_state, weights_in
 from sumfit.cli.screen import say, table
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError
 
 if TYPE_CHECKING:
     from sumfit.learners.pareto.model import ParetoModel
@@ -35,7 +35,10 @@ def prefer(
 ) -> None:
     """Set the preferences. Tasks left out get zero."""
     _choose(
-        model, True, as_json, lambda m: m.preferring(_pairs(preferences) if preferences else None)
+        model,
+        True,
+        as_json,
+        lambda m: m.preferring(weights_in(preferences) if preferences else None),
     )
 
 
@@ -58,7 +61,9 @@ def cap(
     """Find the best model for one task under caps on the others' forgetting."""
     from sumfit.learners.pareto.choosing import best_under_caps
 
-    _choose(model, apply, as_json, lambda m: m.preferring(best_under_caps(m, task, _pairs(caps))))
+    _choose(
+        model, apply, as_json, lambda m: m.preferring(best_under_caps(m, task, weights_in(caps)))
+    )
 
 
 def remove(
@@ -145,16 +150,3 @@ def _choose(
     show(model, as_json)
     if not apply and not as_json:
         say("The model is unchanged. Add --apply to save these preferences.")
-
-
-def _pairs(given: list[str]) -> dict[str, float]:
-    pairs = {}
-    for text in given:
-        name, _, number = text.rpartition("=")
-        try:
-            pairs[name] = float(number if name and name not in pairs else "")
-        except ValueError:
-            raise SumfitError(
-                f"Cannot read {quoted(text)}. Give each task once, as red=0.5."
-            ) from None
-    return pairs

@@ -1,0 +1,143 @@
+"""Confidence, prediction sets, abstention, priors and several labels to a row."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs, features, random_batches, reloaded, saved
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+
+from sumfit import Classifier, SumfitError
+from sumfit.core.discriminant import penalty_for
+
+memories = pytest.mark.parametrize("memory", ["exact", "compact"])
+
+
+def calibration_error(model, X, y):
+    confidence = model.predict_proba(X).max(axis=1)
+    gaps = confidence - (model.predict(X) == y)
+    return np.abs(np.bincount(np.minimum(confidence * 15, 14).astype(int), gaps)).sum() / len(y)
+
+
+@memories
+def test_confidence_and_scope_on_real_queries(data, memory):
+    X, y, X_test, y_test = features(data, "clinc150")
+    model = Classifier(memory=memory).fit(X, y)
+    assert calibration_error(model, X_test, y_test) < 0.07
+    strangers = np.load(data / "features" / "clinc150-minilm.npz")["X_oos"]
+    scores = model.out_of_scope(np.vstack([X_test, strangers]))
+    assert roc_auc_score(np.arange(len(scores)) >= len(X_test), scores) > 0.96
+    assert calibration_error(Classifier(memory=memory).fit(X[::20], y[::20]), X_test, y_test) < 0.12
+
+
+@pytest.mark.parametrize(("memory", "dim"), [("exact", 80), ("compact", 80), ("exact", 12)])
+def test_calibration_keeps_its_promises_through_new_classes_and_reloads(memory, dim):
+    X, y = blobs(9000, dim, classes=10, noise=3.5 if dim > 64 else 1.5)
+    late, sample, fresh = y[:1000] == "c9", slice(1000, 5000), slice(5000, None)
+    model = Classifier(width=300, memory=memory).fit(X[:1000][~late], y[:1000][~late])
+    known = y[sample] != "c9"
+    digest = model.digest()
+    assert model.calibrate(X[sample][known], y[sample][known]).digest() == digest
+    model = reloaded(model.partial_fit(X[:1000][late], y[:1000][late]))
+    assert calibration_error(model, X[fresh], y[fresh]) < 0.04
+    sets = model.predict_sets(X[fresh], 0.97)
+    assert np.mean([label in labels for label, labels in zip(y[fresh], sets, strict=True)]) > 0.95
+    assert np.mean([len(labels) for labels in sets]) < 5
+    assert np.mean(
+        [label is None for label in model.predict(X[fresh], abstain=0.1)]
+    ) == pytest.approx(0.1, abs=0.04)
+
+
+@pytest.mark.parametrize(("memory", "dim"), [("exact", 80), ("compact", 80), ("exact", 12)])
+def test_strangers_are_abstained_on(memory, dim):
+    X, y = blobs(600, dim, noise=0.5)
+    model = Classifier(width=300, memory=memory).fit(X[:300], y[:300]).calibrate(X[300:])
+    assert set(model.predict(blobs(100, dim, classes=7)[0], abstain=0.05)) == {None}
+
+
+def test_what_cannot_be_promised_is_refused():
+    X, y = blobs(200)
+    with pytest.raises(NotFittedError):
+        Classifier().predict(X, abstain=0.05)
+    model = Classifier(width=100).fit(X[:100], y[:100])
+    for call, why in [
+        (lambda: model.predict(X, abstain=0.05), "calibrate first"),
+        (lambda: model.calibrate(X, y), "has learned 100 of these"),
+        (lambda: model.calibrate(X[100:110]), "at least 20"),
+        (lambda: model.calibrate(X[100:], ["new"] * 100), "no class 'new'"),
+        (lambda: model.calibrate(X[100:]).predict_sets(X), "labelled sample"),
+        (lambda: model.predict(X, abstain=0.001), "1,000 or more"),
+        (lambda: model.predict(X, abstain=5), "between 0 and 1"),
+        (lambda: model.set_prior({"c0": 0}), "positive"),
+        (lambda: model.set_prior({"c7": 1}), "lacks"),
+    ]:
+        with pytest.raises(SumfitError, match=why):
+            call()
+
+
+@memories
+def test_a_prior_multiplies_the_probabilities(memory):
+    X, y = blobs(300, classes=3, noise=5)
+    y[:100] = "c0"
+    model = Classifier(width=100, memory=memory).fit(X, y)
+    plain = model.predict_proba(X)
+    for prior, weights in [
+        ("observed", model.class_count_),
+        ({"c0": 1, "c2": 5}, [1, 3, 5]),
+        ("balanced", 1),
+    ]:
+        expected = plain * weights / (plain * weights).sum(axis=1, keepdims=True)
+        assert np.allclose(reloaded(model.set_prior(prior)).predict_proba(X), expected)
+
+
+def test_the_inputs_worth_labelling_lie_between_classes():
+    X, y = blobs(100, classes=2)
+    between = (X[y == "c0"].mean(axis=0) + X[y == "c1"].mean(axis=0)) / 2
+    assert Classifier(width=100).fit(X, y).worth_labelling(np.vstack([X[:7], between]), 1) == [7]
+
+
+def tagged(rows, dim):
+    rng = np.random.default_rng(0)
+    present = rng.random((rows, 4)) < 0.3
+    X = present @ rng.normal(size=(4, dim)) + 0.3 * rng.normal(size=(rows, dim))
+    return X, [[f"t{n}" for n in np.flatnonzero(row)] for row in present], present
+
+
+@pytest.mark.parametrize("dim", [20, 80])
+def test_several_labels_keep_the_laws(dim):
+    X, y, _ = tagged(400, dim)
+    joint, model = Classifier(width=150).fit(X[:300], y[:300]), Classifier(width=150)
+    for rows in random_batches(400, np.random.default_rng(2)):
+        model = reloaded(model.partial_fit(X[rows], [set(y[row]) for row in rows]))
+    assert saved(model.forget(X[300:], y[300:])) == saved(joint)
+    assert joint.score(X[300:], y[300:]) > 0.95
+    both, none = (next(r for r, labels in enumerate(y) if len(labels) == n) for n in (2, 0))
+    for row, labels in [(both, y[both][:1]), (both, []), (none, ["t0"])]:
+        with pytest.raises(SumfitError, match="Cannot forget row 0"):
+            model.forget(X[[row]], [labels])
+
+
+def test_several_labels_are_ridge_with_earlier_rows_as_negatives():
+    X, y, present = tagged(300, 80)
+    early = [[label for label in labels if label != "t3"] for labels in y[:100]]
+    present[:100, 3] = False
+    model = Classifier(width=150).fit(X[:100], early).partial_fit(X[100:], y[100:])
+    h = model.model_.summary.expansion(X).astype(float)
+    ridge = Ridge(penalty_for((h**2).sum(), model.model_.summary.tally)).fit(h, present)
+    assert np.allclose(model.decision_function(X) / 14 + 0.39, ridge.predict(h), atol=1e-4)
+    with pytest.raises(SumfitError, match="Only exact memory"):
+        Classifier(memory="compact").fit(X, y)
+    with pytest.raises(SumfitError, match="gives each row one"):
+        Classifier(width=80).fit(*blobs()).partial_fit(X, y)
+
+
+def test_several_labels_on_real_queries(cli, data):
+    lines = (data / "nlupp" / "train.jsonl").read_text().splitlines(keepends=True)
+    for part in range(2):
+        Path(f"{part}.jsonl").write_text("".join(lines[part::2]))
+        cli("learn", "m", f"{part}.jsonl")
+    found = cli.json("evaluate", "m", data / "nlupp" / "test.jsonl", "--fail-under", 0.8)
+    assert found["micro_f1"] > 0.8
+    assert "pin" in cli.json("predict", "m", "I need a new pin")["predictions"][0]["labels"]
