@@ -53,7 +53,7 @@ def scope(memory: str) -> float:
 
 
 def corrections(memory: str, seed: int) -> tuple[int, float]:
-    """How many of 50 corrections, made one call at a time, hold, and the others' change in points."""
+    """How many of 50 corrections, made one at a time, hold, and other rows' change in points."""
     data = load("Banking77")
     model = Classifier(memory=memory, seed=seed).fit(data.X, data.y)
     before = model.predict(data.X_test) == data.y_test

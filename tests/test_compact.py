@@ -49,7 +49,7 @@ def test_scores_follow_their_formula():
     pooled += (variance - np.trace(pooled) / 80) * eye
     total = pooled + between
     damp = total @ np.linalg.inv(total + 0.45 * np.trace(total) / 80 * eye)
-    shared, shrink = pooled + 0.35 * variance * eye, 1 / (1 + 1.9 / 41 / (1 + (40 / 15) ** 2))
+    shared, shrink = pooled + 0.35 * variance * eye, 1 / (1 + 2 / 41.9 / (1 + (40 / 15) ** 2))
     means = np.vstack([cloud.mean.rows() for cloud in clouds])
     centre = means.mean(axis=0)
 

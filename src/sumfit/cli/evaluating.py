@@ -70,7 +70,7 @@ def calibrate(
         after.save(model)
     offered = "--abstain and --coverage" if after.annex.truths else "--abstain"
     sentence = f"Calibrated on {counted(rows.rows, 'row')}. predict now takes {offered}."
-    result({"rows": rows.rows, "sharpening": after.annex.sharpening}, as_json, sentence)
+    result({"rows": rows.rows}, as_json, sentence)
 
 
 def _show(found: dict[str, Any], most: int | None) -> None:

@@ -92,7 +92,7 @@ class Gaussians:
             means=means.astype(np.float32),
             axes=axes.copy(),
             factors=plain[:, :RIVAL_RANK].copy(),
-            shrinks=1 / (1 + 1.9 / (counts + 1) / (1 + (counts / 15) ** 2)),
+            shrinks=1 / (1 + 2 / (counts + 1.9) / (1 + (counts / 15) ** 2)),
             volumes=volumes,
             reach=max(float(np.square(means).sum(axis=1).mean()), 1e-9),
             headings=headings.astype(np.float32),

@@ -53,7 +53,9 @@ class Annex:
     prior: str | list[tuple[Label, float]] | None = None
     """None for equal classes, ``"observed"``, or weights by label."""
 
-    sharpening: float | None = None
+    sharpening: list[float] | None = None
+    """The logarithm of the factor on the logits, for a close call and for a clear one."""
+
     truths: Quantiles | None = None
     """Of the probability given to the true label, in the calibration sample."""
 

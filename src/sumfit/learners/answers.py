@@ -8,6 +8,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.classes import Label
+from sumfit.core.confidence import sharpened
 from sumfit.errors import SumfitError, quoted
 from sumfit.learners.examples import Examples
 from sumfit.learners.model import Model, label_array
@@ -38,7 +39,10 @@ class Answers:
 
     @property
     def logits(self) -> Array:
-        return self.evidence * (self.model.annex.sharpening or 1) + log_prior(self.model)
+        powers = self.model.annex.sharpening
+        return (sharpened(self.evidence, powers) if powers else self.evidence) + log_prior(
+            self.model
+        )
 
     def best(self) -> Array:
         """Each input's label or, in a multi-label model, its list of labels."""

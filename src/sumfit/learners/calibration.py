@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from math import exp, inf
+from math import inf
 from numbers import Real
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.classes import places
+from sumfit.core.confidence import sharpened
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.annex import Quantiles
 from sumfit.learners.answers import PIECE_ROWS, Answers, log_prior
@@ -43,7 +44,9 @@ def calibrate(model: Model, parts: Iterable[Examples]) -> Model:
     if truth:
         evidence, own = np.concatenate([part.evidence for part in answers]), np.array(truth)
         sharpening = _sharpening(evidence, log_prior(model), own)
-        chances = softmax(evidence * sharpening + log_prior(model))[np.arange(len(own)), own]
+        chances = softmax(sharpened(evidence, sharpening) + log_prior(model))[
+            np.arange(len(own)), own
+        ]
         annex = replace(annex, sharpening=sharpening, truths=Quantiles.of(chances))
     return model.changed(lazily=True, annex=annex)
 
@@ -82,12 +85,23 @@ def _places(model: Model, examples: Examples) -> list[int]:
     return places(labels, model.classes).tolist()
 
 
-def _sharpening(evidence: Array, prior: Array | float, own: Array) -> float:
-    """The factor with the least log loss, held near 1 so that an easy sample cannot run off."""
-    from scipy.optimize import minimize_scalar
+def _sharpening(evidence: Array, prior: Array | float, own: Array) -> list[float]:
+    """The powers under which confidence best predicts being right, by log loss.
 
-    def loss(power: float) -> float:
-        chances = softmax(evidence * exp(power) + prior)[np.arange(len(own)), own]
-        return float(-np.log(np.maximum(chances, 1e-300)).sum() + 2 * power**2)
+    They are held near zero, so that a small or easy sample cannot send them off.
+    """
+    from scipy.optimize import minimize
 
-    return float(f"{exp(minimize_scalar(loss, bounds=(-4, 3), method='bounded').x):.4g}")
+    def loss(powers: Array) -> float:
+        chances = softmax(sharpened(evidence, powers) + prior)
+        sure, right = chances.max(axis=1), chances.argmax(axis=1) == own
+        pull = np.square(powers).sum() + 4 * (powers[0] - powers[1]) ** 2
+        return float(pull - np.log(np.where(right, sure, 1 - sure) + 1e-9).sum())
+
+    found = minimize(
+        loss,
+        np.zeros(2),
+        method="Nelder-Mead",
+        options={"initial_simplex": np.eye(3, 2) / 4, "xatol": 1e-3},
+    )
+    return found.x.round(3).tolist()

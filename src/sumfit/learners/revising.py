@@ -16,7 +16,7 @@ from sumfit.learners.labels import checked
 from sumfit.learners.learning import check_not_blank, labelled, require_unlearning, uncorrected
 from sumfit.learners.model import Model
 
-MARGIN = 1.0
+MARGIN = 0.5
 """The lead in logits that a correction is given, so that it outlasts later ones."""
 
 WEIGHTS = sorted({round(1.5**power) for power in range(48)})
