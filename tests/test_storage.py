@@ -75,7 +75,7 @@ def test_a_save_that_fails_midway_leaves_the_old_model(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert sumfit.load(path).digest() == old.digest()
-    assert {file.name for file in tmp_path.iterdir()} <= {"m", ".m.lock"}
+    assert {file.name for file in tmp_path.iterdir()} == {"m"}
 
 
 def test_saving_keeps_permissions_and_links(tmp_path):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sumfit.errors import BudgetError, ModelFileError, SumfitError
+from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError
 
 if TYPE_CHECKING:
     from sumfit.core.pareto.losses import Huber, Logistic, Loss, Squared
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sumfit.learners.loading import load
     from sumfit.learners.papers import ACIL, RanPAC
     from sumfit.learners.pareto.estimators import ParetoClassifier, ParetoRegressor
+    from sumfit.serving.store import Store
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,10 +23,12 @@ __all__ = [
     "Logistic",
     "Loss",
     "ModelFileError",
+    "NoStreamError",
     "ParetoClassifier",
     "ParetoRegressor",
     "RanPAC",
     "Squared",
+    "Store",
     "SumfitError",
     "load",
     "stream",
@@ -35,6 +38,7 @@ __all__ = [
 _HOMES = {
     "Classifier": "learners.classifier",
     "load": "learners.loading",
+    "Store": "serving.store",
     **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "learners.pareto.estimators"),
     **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.losses"),
     "ACIL": "learners.papers",

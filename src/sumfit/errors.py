@@ -12,6 +12,14 @@ class ModelFileError(SumfitError):
     """A file is not a model that this release can open."""
 
 
+class NoStreamError(SumfitError, LookupError):
+    """A store has no stream of that name."""
+
+
+class KeyReusedError(SumfitError):
+    """An idempotency key came with another request than it first did."""
+
+
 class BudgetError(SumfitError):
     """The budget cannot hold the model. ``least`` is the number of bytes that would."""
 

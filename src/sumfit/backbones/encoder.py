@@ -23,7 +23,9 @@ class Backbone(Protocol):
     kinds: tuple[str, ...]
     fingerprint: str
 
-    def embed(self, kind: str, items: Sequence[Any], place: Callable[[int], str]) -> Array: ...
+    def embed(
+        self, kind: str, items: Sequence[Any], place: Callable[[int], str], exact: bool = True
+    ) -> Array: ...
 
 
 _loading = Lock()
@@ -93,7 +95,10 @@ class Encoder:
     def from_record(cls, record: dict[str, str]) -> Self:
         return cls(str(record["name"]), str(record["kind"]), str(record["fingerprint"]))
 
-    def embed(self, items: Any, device: str | None, place: Callable[[int], str]) -> Array:
+    def embed(
+        self, items: Any, device: str | None, place: Callable[[int], str], exact: bool = True
+    ) -> Array:
+        """Unless ``exact``, an input's last bits may depend on the others in its batch."""
         if self.kind == "any":
             return self._call(items)
         loaded = backbone(self.name, device)
@@ -102,7 +107,7 @@ class Encoder:
                 f"The weights of the encoder {quoted(self.name)} have changed since this model "
                 "was learned. Restore them, or name a folder that holds them as the backbone."
             )
-        return loaded.embed(self.kind, items, place)
+        return loaded.embed(self.kind, items, place, exact)
 
     def _call(self, items: Any) -> Array:
         if self.function is None:

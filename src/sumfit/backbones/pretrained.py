@@ -60,7 +60,9 @@ class Sentences:
         self.kinds = tuple(kind for kind in ("image", "text") if kind in self._model.modalities)
         self.fingerprint = fingerprint(_weight_files(name))
 
-    def embed(self, kind: str, items: Sequence[Any], place: Callable[[int], str]) -> Array:
+    def embed(
+        self, kind: str, items: Sequence[Any], place: Callable[[int], str], exact: bool = True
+    ) -> Array:
         batches = (
             [list(items)] if kind == "text" else _prefetched(items, place, lambda image: image)
         )
@@ -80,7 +82,9 @@ class Vision:
         self.kinds: tuple[str, ...] = ("image", "text") if self._paired else ("image",)
         self.fingerprint = "pil-" + fingerprint(_weight_files(name))
 
-    def embed(self, kind: str, items: Sequence[Any], place: Callable[[int], str]) -> Array:
+    def embed(
+        self, kind: str, items: Sequence[Any], place: Callable[[int], str], exact: bool = True
+    ) -> Array:
         if kind == "text":
             return self._texts(items)
         # On the CPU one image at a time is as fast, and its bits then depend on no other.

@@ -9,7 +9,16 @@ from typing import Annotated
 import typer
 
 from sumfit import __version__
-from sumfit.cli import evaluating, inspecting, learning, pareto, predicting, revising, studying
+from sumfit.cli import (
+    evaluating,
+    inspecting,
+    learning,
+    pareto,
+    predicting,
+    revising,
+    serving,
+    studying,
+)
 from sumfit.cli.screen import complain
 from sumfit.errors import SumfitError
 
@@ -34,6 +43,8 @@ for command in (
     studying.embed,
     studying.stream,
     studying.plan,
+    serving.serve,
+    serving.export,
 ):
     app.command()(command)
 

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
-from scipy.linalg import get_blas_funcs
+
+from sumfit.core.native import call
 
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Any
@@ -31,9 +32,34 @@ def inner(a: Array, b: Array) -> Array:
     NumPy's wheels carry a second BLAS, whose idle threads spin against SciPy's when calls
     alternate between the two, so hot paths keep to one.
     """
+    if a.shape[1] != b.shape[1]:
+        raise ValueError(f"cannot multiply rows of {a.shape[1]} and {b.shape[1]} numbers")
+    dtype = np.result_type(a, b, np.float32)
     if not (a.size and b.size):
-        return np.zeros((len(a), len(b)), np.result_type(a, b))
-    return get_blas_funcs("gemm", (a, b))(1.0, b.T, a.T, trans_a=True).T
+        return np.zeros((len(a), len(b)), dtype)
+    # BLAS reads by columns, so it sees a C-ordered array as its transpose.
+    left, right = (np.ascontiguousarray(m.T if m.flags.f_contiguous else m, dtype) for m in (b, a))
+    flip = b"N" if b.flags.f_contiguous else b"T", b"T" if a.flags.f_contiguous else b"N"
+    product = np.empty((len(a), len(b)), dtype)
+    if len(a) == 1:  # GEMM would first copy all of b
+        call(
+            "gemv",
+            dtype,
+            flip[0],
+            *left.shape[::-1],
+            1.0,
+            left,
+            left.shape[1],
+            right,
+            1,
+            0.0,
+            product,
+            1,
+        )
+    else:
+        operands = left, left.shape[1], right, right.shape[1]
+        call("gemm", dtype, *flip, len(b), len(a), a.shape[1], 1.0, *operands, 0.0, product, len(b))
+    return product
 
 
 def random_words(seed: int, purpose: str, count: int) -> Array:

@@ -11,7 +11,7 @@ from sumfit.core.classes import Label, Tally, Targets, spread, union
 from sumfit.core.confidence import Sharpness
 from sumfit.core.expansion import Expansion
 from sumfit.core.gram import Cholesky, Gram
-from sumfit.core.summary import Reading
+from sumfit.core.summary import Reading, Readout
 
 COSINE_SHARE = 0.6
 
@@ -138,7 +138,7 @@ class Whitening:
 
 
 @dataclass(frozen=True, eq=False)
-class Discriminant:
+class Discriminant(Readout):
     """Scores ``0.6 s sqrt((1 + 2/n) / (k K)) + 0.4 (s - k max(1 - 2/n, 0.2) / 2) / K``.
 
     For a class of ``n`` rows with mean ``m``, and ``g`` the mean of the class means,
@@ -148,7 +148,9 @@ class Discriminant:
     """
 
     expansion: Expansion
-    whitening: Whitening
+    whitening: Whitening | None
+    """Kept only to speed up the next solve."""
+
     weights: Array
     bias: Array
     headings: Array
@@ -177,6 +179,9 @@ class Discriminant:
         bias = -np.einsum("ci,i->c", weights, whitening.origin + centre)
         bias -= (1 - COSINE_SHARE) * reach * np.maximum(1 - noise, 0.2) / (2 * typical)
         return weights, bias, typical
+
+    def lean(self) -> Self:
+        return replace(self, whitening=None)
 
     def scores(self, features: Array) -> Array:
         return inner(features.astype(np.float64), self.weights) + self.bias

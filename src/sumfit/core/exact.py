@@ -138,7 +138,7 @@ class ExactSums(Summary):
     def solve(self, earlier: Readout | None = None) -> Readout:
         trace = self._diagonal().sum()
         whitening = None
-        if isinstance(earlier, Discriminant):
+        if isinstance(earlier, Discriminant) and earlier.whitening:
             whitening = earlier.whitening.caught_up(self.settled, self.recent, self.tally, trace)
         if whitening is None:
             whitening = Whitening.of(self.gram(), self.tally, trace, self.settled, self.recent)

@@ -54,6 +54,10 @@ class Expansion:
         slopes = np.where(np.arange(self.width) < self.linear, LINEAR_SLOPE, HINGE_SLOPE)
         return (slopes / (ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear))).astype(np.float32)
 
+    @property
+    def unit_scale(self) -> float:
+        return 1 / (ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear * self.width))
+
     def quantise(self, x: Matrix) -> Array:
         """``round(32 sqrt(d) x / |x|)``, after folding a very wide row to 4,096 columns."""
         if self.dim > FOLDED_COLUMNS:
@@ -65,8 +69,7 @@ class Expansion:
 
     def rotated(self, x: Matrix) -> Array:
         """The linear features before they are rounded, scaled so that a row has length about 1."""
-        scale = ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear * self.width)
-        return inner(self.quantise(x), self.weights) * np.float32(1 / scale)
+        return inner(self.quantise(x), self.weights) * self.unit_scale
 
     def __call__(self, x: Matrix) -> Array:
         # Partial sums are at most |q| |w|, about 2^20, so the float32 product is exact.

@@ -9,7 +9,7 @@ from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
 from sumfit.core.arrays import Array, Matrix, blocks, inner, softmax, unit_rows
 from sumfit.core.confidence import Sharpness
 from sumfit.core.expansion import Expansion
-from sumfit.core.summary import Reading
+from sumfit.core.summary import Reading, Readout
 
 RIDGE = 0.35
 OWN_SHARE = 0.55
@@ -26,7 +26,7 @@ RUN_OFF_SHARE = 0.65
 
 
 @dataclass(frozen=True, eq=False)
-class Gaussians:
+class Gaussians(Readout):
     """All in coordinates whitened by ``P``, the covariance pooled from the factors, with a ridge.
 
     First, class c has the covariance ``I + 0.55 G'G``, where ``G`` is its factor per row, damped

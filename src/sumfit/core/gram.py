@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from scipy.linalg import LinAlgError, get_lapack_funcs
 
 from sumfit.core.arrays import Array
+from sumfit.core.native import call
 
 
 def _lapack(name: str, entries: Array) -> Any:
@@ -35,6 +36,7 @@ class Gram:
 
     @classmethod
     def from_triangle(cls, order: int, triangle: Array) -> Self:
+        triangle = triangle.reshape(triangle_size(order))
         return cls(order, _lapack("tpttf", triangle)(order, triangle)[0])
 
     def triangle(self) -> Array:
@@ -70,15 +72,28 @@ class Gram:
         if less is not None:
             work._accumulate(less, -1.0)
         work.entries[self._diagonal_places()] += penalty
-        factor, info = _lapack("pftrf", work.entries)(self.order, work.entries, overwrite_a=True)
-        if info:
+        failed = np.zeros(1, np.intc)
+        call("pftrf", dtype, b"N", b"U", self.order, work.entries, failed)
+        if failed:
             raise LinAlgError("the penalised scatter is not positive definite")
-        return Cholesky(self.order, factor)
+        return Cholesky(self.order, work.entries)
 
     def _accumulate(self, rows: Array, weight: float) -> None:
-        columns = rows.astype(self.entries.dtype, copy=False).T
-        _lapack("sfrk", self.entries)(
-            self.order, len(rows), weight, columns, 1.0, self.entries, overwrite_c=True
+        dtype, order = self.entries.dtype, self.order
+        rows = np.ascontiguousarray(rows, dtype).reshape(len(rows), order)
+        call(
+            "sfrk",
+            dtype,
+            b"N",
+            b"U",
+            b"N",
+            order,
+            len(rows),
+            weight,
+            rows,
+            order,
+            1.0,
+            self.entries,
         )
 
     def _diagonal_places(self) -> Array:
@@ -94,6 +109,18 @@ class Cholesky:
 
     def solve(self, rows: Array) -> Array:
         """``rows @ inverse(A)``, for the matrix ``A`` that was factorised."""
-        columns = rows.astype(self.factor.dtype).T
-        solved, _ = _lapack("pftrs", self.factor)(self.order, self.factor, columns)
-        return solved.T.astype(np.float64)
+        dtype, order = self.factor.dtype, self.order
+        solved = np.array(rows, dtype, order="C").reshape(len(rows), order)
+        call(
+            "pftrs",
+            dtype,
+            b"N",
+            b"U",
+            order,
+            len(rows),
+            self.factor,
+            solved,
+            order,
+            np.zeros(1, np.intc),
+        )
+        return solved.astype(np.float64)

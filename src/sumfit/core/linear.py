@@ -8,7 +8,7 @@ from math import sqrt
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform
-from sumfit.core.summary import Reading
+from sumfit.core.summary import Reading, Readout
 from sumfit.errors import SumfitError
 
 MOST_WEIGHTS = 2**28
@@ -17,7 +17,7 @@ RIDGE_SHARPNESS = 12.0
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Readout):
     features: Callable[[Matrix], Array]
     weights: Array
     bias: Array | float
@@ -60,10 +60,14 @@ class Projection:
                 f"{MOST_WEIGHTS:,} weights. Reduce the columns or the width, or use Classifier."
             )
 
+    @property
+    def weights(self) -> Array:
+        return _weights(self)
+
     def __call__(self, x: Matrix) -> Array:
         if self.law is None:
             return dense(x)
-        features = inner(dense(x), _weights(self))
+        features = inner(dense(x), self.weights)
         return np.maximum(features, 0, out=features)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -26,9 +26,14 @@ class Reading(NamedTuple):
     """For each row, higher the more it is like the rows of some class."""
 
 
-class Readout(Protocol):
+class Readout(ABC):
     """A solved summary."""
 
+    def lean(self) -> Self:
+        """With only what reading needs."""
+        return self
+
+    @abstractmethod
     def read(self, x: Matrix, live: Array) -> Reading:
         """With a logit for each of the summary's labels that ``live`` indexes."""
 

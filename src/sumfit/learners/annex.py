@@ -62,6 +62,9 @@ class Annex:
     familiarities: Quantiles | None = None
     corrections: tuple[Correction, ...] = ()
 
+    keys: tuple[str, ...] = ()
+    """Hashes of the latest writes' idempotency keys."""
+
     def array(self) -> Array:
         present = {name: value for name, value in vars(self).items() if value}
         return np.frombuffer(bz2.compress(canonical(present).encode(), 1), np.uint8)
@@ -72,11 +75,13 @@ class Annex:
         for name in saved.keys() & {"truths", "familiarities"}:
             saved[name] = Quantiles(*saved[name])
         saved["corrections"] = tuple(Correction(*c) for c in saved.get("corrections", []))
-        return cls(**saved)
+        return cls(**saved | {"keys": tuple(saved.get("keys", []))})
 
     def within(self, share: int) -> Self:
         """Fit a share of the budget. The oldest corrections give way, and become permanent."""
-        annex = replace(self, corrections=self.corrections[-(share // 32) :])
+        annex = replace(
+            self, corrections=self.corrections[-(share // 32) :], keys=self.keys[-(share // 40) :]
+        )
         while (size := annex.array().nbytes) > share:
             if not annex.corrections:
                 raise SumfitError(

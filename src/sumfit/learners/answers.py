@@ -1,15 +1,19 @@
 """What a model says about inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
+from sumfit.backbones.encoder import Encoder
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.classes import Label
 from sumfit.core.confidence import sharpened
+from sumfit.core.summary import Readout
 from sumfit.errors import SumfitError, quoted
+from sumfit.learners.annex import Annex
+from sumfit.learners.embedding import embed
 from sumfit.learners.examples import Examples
 from sumfit.learners.model import Model, label_array
 from sumfit.learners.settings import whole_number
@@ -18,40 +22,78 @@ PIECE_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
+class Predictor:
+    """All of a model that predicting needs, which leaves out the sums."""
+
+    readout: Readout
+    classes: Array
+    live: Array
+    log_prior: Array | float
+    multilabel: bool
+    annex: Annex
+    encoder: Encoder | None
+    device: str | None
+    dim: int
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(
+            model.readout(),
+            label_array(model.classes),
+            model.live(),
+            log_prior(model),
+            model.multilabel,
+            replace(model.annex, corrections=(), keys=()),
+            model.encoder,
+            model.device,
+            model.dim,
+        )
+
+    @property
+    def reads(self) -> str | None:
+        return self.encoder.kind if self.encoder else None
+
+    def lean(self) -> Self:
+        return replace(self, readout=self.readout.lean())
+
+    def answers(self, examples: Examples) -> "Answers":
+        how = self.encoder, self.device, self.annex.columns.get("features"), self.dim
+        parts = [
+            self.readout.read(embed(piece, *how), self.live)
+            for piece in examples.pieces(PIECE_ROWS)
+        ]
+        evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
+        logits = sharpened(evidence, self.annex.sharpening) if self.annex.sharpening else evidence
+        familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
+        return Answers(self, evidence, logits + self.log_prior, familiarity)
+
+
+@dataclass(frozen=True, eq=False)
 class Answers:
-    model: Model
+    predictor: Predictor
     evidence: Array
     """The readout's logits, before any calibration or prior."""
 
+    logits: Array
     familiarity: Array
     """Higher for inputs that are more like those learned."""
 
-    @classmethod
-    def of(cls, model: Model, examples: Examples) -> Self:
-        readout, live = model.readout(), model.live()
-        parts = [readout.read(model.embed(piece), live) for piece in examples.pieces(PIECE_ROWS)]
-        evidence = np.concatenate([np.zeros((0, len(live))), *(part.logits for part in parts)])
-        return cls(model, evidence, np.concatenate([[], *(part.familiarity for part in parts)]))
+    @staticmethod
+    def of(model: Model, examples: Examples) -> "Answers":
+        return Predictor.of(model).answers(examples)
 
     @property
     def classes(self) -> Array:
-        return label_array(self.model.classes)
-
-    @property
-    def logits(self) -> Array:
-        powers = self.model.annex.sharpening
-        return (sharpened(self.evidence, powers) if powers else self.evidence) + log_prior(
-            self.model
-        )
+        return self.predictor.classes
 
     def best(self) -> Array:
         """Each input's label or, in a multi-label model, its list of labels."""
-        if not self.model.multilabel:
+        if not self.predictor.multilabel:
             return self.classes[self.logits.argmax(axis=1)]
         return np.fromiter(self._ranked(self.logits > 0), object, len(self.evidence))
 
     def probabilities(self) -> Array:
-        if self.model.multilabel:
+        if self.predictor.multilabel:
             return np.exp(-np.logaddexp(0, -self.logits))
         return softmax(self.logits)
 
@@ -65,7 +107,7 @@ class Answers:
 
     def sets(self, coverage: float) -> list[list[Label]]:
         """Split conformal prediction sets, which always hold the likeliest label too."""
-        truths = self.model.annex.truths
+        truths = self.predictor.annex.truths
         if truths is None:
             raise SumfitError(
                 "Prediction sets need a labelled sample. Give one to calibrate first."
@@ -76,7 +118,7 @@ class Answers:
 
     def abstains(self, lose: float) -> Array:
         """Which inputs are less familiar than all but this share of in-scope input."""
-        known = self.model.annex.familiarities
+        known = self.predictor.annex.familiarities
         if known is None:
             raise SumfitError(
                 "Abstaining needs a sample of in-scope inputs, which may be unlabelled. Give one "
@@ -92,7 +134,7 @@ class Answers:
 
     def margins(self) -> Array:
         """How far each answer is from changing. Labelling the smallest teaches the most."""
-        if self.model.multilabel:
+        if self.predictor.multilabel:
             return np.abs(2 * self.probabilities() - 1).min(axis=1)
         chances = np.sort(np.pad(self.probabilities(), [(0, 0), (1, 0)]), axis=1)
         return chances[:, -1] - chances[:, -2]
@@ -108,7 +150,7 @@ class Answers:
             answer = None if skipped[row] else best
             record = (
                 {"labels": answer}
-                if self.model.multilabel
+                if self.predictor.multilabel
                 else {"label": answer, "confidence": ranked[0][1]}
             )
             record["top"] = [{"label": label, "confidence": chance} for label, chance in ranked]

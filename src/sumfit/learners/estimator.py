@@ -9,17 +9,18 @@ from sklearn.base import ClassifierMixin
 
 from sumfit.core.arrays import Array
 from sumfit.core.classes import Label
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError, quoted, require_extra
 from sumfit.learners import calibration, learning, revising
+from sumfit.learners.answering import Answering
 from sumfit.learners.answers import Answers
 from sumfit.learners.base import ModelEstimator
 from sumfit.learners.inputs import labels_of
 from sumfit.learners.model import Model, label_array
-from sumfit.learners.settings import Settings, whole_number
+from sumfit.learners.settings import Settings
 from sumfit.storage.files import PathLike
 
 
-class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
+class StreamEstimator(Answering, ClassifierMixin, ModelEstimator[Model]):
     def _settings(self) -> Settings:
         raise NotImplementedError
 
@@ -32,47 +33,6 @@ class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
         if not hasattr(self, "model_"):
             return self.fit(X, y)
         return self._learn(self._continued(), X, y)
-
-    def predict(self, X: Any, abstain: float | None = None) -> Array:
-        """Each input's likeliest label or, in a multi-label model, its list of labels.
-
-        With ``abstain``, the share of in-scope input that may be lost, inputs that seem out of
-        scope get None. That needs ``calibrate``.
-        """
-        answers = self._answers(X)
-        if abstain is None:
-            return answers.best()
-        return np.where(answers.abstains(abstain), np.array(None), answers.best())
-
-    def predict_proba(self, X: Any) -> Array:
-        """Probabilities, with a column for each of ``classes_``."""
-        return self._answers(X).probabilities()
-
-    def decision_function(self, X: Any) -> Array:
-        """Logits. With two classes there is one, for the second, as scikit-learn expects."""
-        logits = self._answers(X).logits
-        return (
-            logits[:, 1] - logits[:, 0]
-            if logits.shape[1] == 2 and not self.model_.multilabel
-            else logits
-        )
-
-    def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
-        """For each input, its ``k`` likeliest ``(label, probability)`` pairs, best first."""
-        return self._answers(X).top(k)
-
-    def predict_sets(self, X: Any, coverage: float = 0.95) -> list[list[Label]]:
-        """For each input, labels that include the true one this often. Needs ``calibrate``."""
-        return self._answers(X).sets(coverage)
-
-    def out_of_scope(self, X: Any) -> Array:
-        """A score that is higher the less an input is like any class."""
-        return -self._answers(X).familiarity
-
-    def worth_labelling(self, X: Any, count: int = 10) -> Array:
-        """The positions of the inputs whose answers are closest to changing."""
-        margins = self._answers(X).margins()
-        return np.argsort(margins, kind="stable")[: whole_number("count", count, 1, 2**62)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy or, in a multi-label model, micro-F1."""
@@ -160,6 +120,14 @@ class StreamEstimator(ClassifierMixin, ModelEstimator[Model]):
     def save(self, path: PathLike) -> Self:
         """Write the model to a file, atomically. ``sumfit.load`` opens it."""
         self._continued().save(path)
+        return self
+
+    def export(self, path: PathLike) -> Self:
+        """Write a predict-only ONNX graph from embeddings to probabilities."""
+        require_extra("export", "Exporting", "onnx")
+        from sumfit.learners.export import export
+
+        export(self._model(), path)
         return self
 
     def digest(self) -> str:

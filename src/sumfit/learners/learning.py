@@ -261,6 +261,7 @@ def _alike(model: Model, other: Model, action: str) -> Model:
         "numbers of labels to a row": [
             "several" if m.multilabel else "one" for m in (model, other)
         ],
+        "forms": (model.learned.form, other.learned.form) if model.dim == other.dim else (0, 0),
         "seeds": (model.settings.seed, other.settings.seed),
         "gammas": (model.settings.gamma, other.settings.gamma),
         "widths": (None, None) if narrows else (model.settings.width, other.settings.width),

@@ -18,6 +18,7 @@ from sumfit.errors import BudgetError, ModelFileError, SumfitError
 from sumfit.learners.annex import Annex
 from sumfit.learners.embedding import embed
 from sumfit.learners.examples import Examples
+from sumfit.learners.labels import checked
 from sumfit.learners.settings import FORMS, Settings
 from sumfit.limits import MAX_CLASSES, MAX_ROWS
 from sumfit.storage import files
@@ -190,6 +191,12 @@ class Model:
             if fields["learner"] != "classifier":
                 raise ModelFileError(f"{name} is a Pareto model. Use the `sumfit pareto` commands.")
             labels = tuple(from_json(arrays["labels"]))
+            if list(labels) != sorted(set(checked(labels, (), True, str))) or not all(
+                np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f"
+            ):
+                raise ValueError("labels out of order, or numbers that are not finite")
+            if (arrays["counts"].ravel()[: len(labels)] < 1).any():
+                raise ValueError("a class without rows")
             return cls(
                 Settings.of(**fields["settings"]),
                 fields["encoder"] and Encoder.from_record(fields["encoder"]),

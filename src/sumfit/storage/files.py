@@ -11,16 +11,33 @@ from filelock import FileLock, Timeout
 
 from sumfit.core.summary import State
 from sumfit.errors import SumfitError
-from sumfit.storage.format import OPENING_BYTES, check_opening, decode, encode
+from sumfit.storage.format import CHECKSUM_END, OPENING_BYTES, check_opening, decode, encode
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def read(path: PathLike) -> State:
+def read(path: PathLike, name: str | None = None) -> State:
     with Path(path).open("rb", buffering=0) as file:
-        check_opening(file.read(OPENING_BYTES), str(path))
+        check_opening(file.read(OPENING_BYTES), name or str(path))
         file.seek(0)
-        return decode(file.readall(), str(path))
+        return decode(file.readall(), name or str(path))
+
+
+def version(path: PathLike) -> bytes:
+    """Bytes that differ whenever the content does: they hold the checksum. A timestamp may not."""
+    with Path(path).open("rb", buffering=0) as file:
+        return file.read(CHECKSUM_END)
+
+
+def remove(path: PathLike) -> bool:
+    """Remove a model and any draft of it. False if there was no model."""
+    target = Path(path).resolve()
+    with locked(path):
+        existed = target.exists()
+        for file in (_beside(target, "tmp"), target, Path(path)):
+            file.unlink(missing_ok=True)
+        _sync_folder(target.parent)
+    return existed
 
 
 @contextmanager
@@ -38,7 +55,12 @@ def locked(path: PathLike, waiting: Callable[[], None] = lambda: None) -> Iterat
         waiting()
         held = lock.acquire()
     with held:
-        yield
+        try:
+            yield
+        finally:
+            # Leave nothing behind. A writer that was waiting on this file sees that, and retries.
+            if lock.lock_counter == 1 and os.name == "posix":
+                Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def write(path: PathLike, state: State) -> None:

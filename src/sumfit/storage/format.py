@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from sumfit.storage.packing import Packing, pack, unpack
 
 VERSION = 1
 OPENING_BYTES = 64
+CHECKSUM_END = 128  # the keys are sorted, so the checksum comes first
 _MARK = b'{"__metadata__":{"sumfit":'
 
 
@@ -78,7 +80,7 @@ def check_opening(opening: bytes, name: str) -> None:
         )
 
 
-def decode(data: bytes, name: str) -> State:
+def decode(data: bytes, name: str, most_values: float = inf) -> State:
     check_opening(data[:OPENING_BYTES], name)
     with reading(name):
         end = 8 + int.from_bytes(data[:8], "little")
@@ -97,6 +99,8 @@ def decode(data: bytes, name: str) -> State:
         if header.pop("checksum") != digest(State(header, tensors)):
             raise _damaged(name, "its checksum does not match")
         packed: Mapping[str, Any] = header["packed"]
+        if sum(8 * tensors[key].size / how[2] for key, how in packed.items()) > most_values:
+            raise ModelFileError(f"{name} unpacks to more than the budget allows. Shrink it.")
         return State(
             header["fields"],
             tensors | {key: unpack(Packing(*how), tensors[key]) for key, how in packed.items()},

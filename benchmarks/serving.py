@@ -1,0 +1,109 @@
+"""The server's memory, throughput, latency and safety under kills. Reads memory from /proc."""
+
+import argparse
+import asyncio
+import csv
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+from common import DATA, header, row, seconds
+from servers import Server, write_through_kills
+
+import sumfit
+from sumfit.backbones.encoder import DEFAULTS, backbone
+
+
+def banking(name: str) -> tuple[list[str], list[str]]:
+    with (DATA / "banking77" / f"{name}.csv").open(newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    rows = [rows[at] for at in np.random.default_rng(0).permutation(len(rows))]
+    return [text for text, _ in rows], [label for _, label in rows]
+
+
+def ask(port: int, requests: list[tuple[str, list[str]]], clients: int) -> tuple[float, str]:
+    """Seconds in all, and the latencies. The client is bare sockets, since it shares the cores."""
+
+    async def client(waiting: Iterator[tuple[str, list[str]]], latencies: list[float]) -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for name, texts in waiting:
+            body, start = json.dumps({"inputs": texts}), perf_counter()
+            head = f"POST /streams/{name}/predict HTTP/1.1\r\nHost: 127.0.0.1"
+            head += "\r\nContent-Type: application/json"
+            writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            reply = await reader.readuntil(b"\r\n\r\n")
+            assert reply.startswith(b"HTTP/1.1 200"), reply
+            await reader.readexactly(int(re.findall(rb"content-length: (\d+)", reply)[0]))
+            latencies.append(1000 * (perf_counter() - start))
+        writer.close()
+
+    async def run() -> tuple[float, str]:
+        waiting, latencies, start = iter(requests), [], perf_counter()
+        await asyncio.gather(*(client(waiting, latencies) for _ in range(clients)))
+        return perf_counter() - start, "{:.0f} / {:.0f}".format(
+            *np.quantile(latencies, [0.5, 0.99])
+        )
+
+    return asyncio.run(run())
+
+
+def load(folder: Path) -> None:
+    (texts, labels), (queries, _) = banking("train"), banking("test")
+    twenty = sorted(set(labels))[:20]
+    rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty]
+    store = sumfit.Store(folder)
+    for memory, copies in [("compact", 2000), ("exact", 20)]:
+        sumfit.Classifier(memory=memory).fit(*zip(*rows, strict=True)).save(store.path(memory))
+        for copy in range(copies):
+            shutil.copy(store.path(memory), store.path(f"{memory}{copy}"))
+    encoder = backbone(DEFAULTS["text"], None)
+    bare = seconds(lambda: encoder.embed("text", queries, str), 2)
+    print(f"The bare encoder does {len(queries) / bare:.0f} texts a second.\n")
+    header(
+        "Streams",
+        "Clients",
+        "Texts a request",
+        "Share of bare throughput",
+        "Median / 99th percentile, ms",
+    )
+    with Server(folder) as server:
+        for memory, copies in [("compact", 2000), ("exact", 20)]:
+            cold = [(f"{memory}{copy}", [queries[copy]]) for copy in range(copies)]
+            row(f"{copies:,} {memory}, cold", 1, 1, "", ask(server.port, cold, 1)[1])
+            if memory == "compact":
+                peak = re.findall(
+                    r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text()
+                )
+            ask(server.port, cold[:8], 1)
+            for clients, size in [(1, 1), (16, 1), (16, 8)]:
+                starts = range(0, len(queries) if clients > 1 else 300, size)
+                warm = [
+                    (f"{memory}{n % 8}", queries[at : at + size]) for n, at in enumerate(starts)
+                ]
+                took, latency = ask(server.port, warm, clients)
+                row(
+                    f"8 {memory}, warm",
+                    clients,
+                    size,
+                    f"{bare / took:.0%}" if clients > 1 else "",
+                    latency,
+                )
+    print(f"\nPeak resident memory over the 2,000 compact streams: {int(peak[0]) / 1024:.0f} MiB.")
+
+
+def kills(folder: Path) -> None:
+    same, batches, replays = write_through_kills(folder, 50)
+    print(f"50 kills, {batches:,} batches, {replays} of them replayed. Same digest: {same}.")
+
+
+if __name__ == "__main__":
+    parts = {"load": load, "kills": kills}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    with TemporaryDirectory() as scratch:
+        parts[parser.parse_args().part](Path(scratch, "streams"))

@@ -1,0 +1,1 @@
+"""Many streams on one backbone: the store and the HTTP server."""

@@ -1,0 +1,49 @@
+"""Running the app in one or more worker processes."""
+
+import json
+import os
+from dataclasses import asdict
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import uvicorn
+
+from sumfit.errors import SumfitError
+from sumfit.serving.access import Grant, is_loopback
+from sumfit.serving.metrics import SHARED_FOLDER
+from sumfit.serving.service import Config
+
+_CONFIG = "SUMFIT_SERVER_CONFIG"
+
+
+def serve(config: Config, host: str, port: int, workers: int) -> None:
+    if not config.grants and not is_loopback(host):
+        raise SumfitError(
+            f"Listening on {host or 'every address'} needs an API key, since other machines could "
+            "connect. Set SUMFIT_API_KEY or give --keys, or leave --host out."
+        )
+    config.store(), config.encoders()  # so that a mistake is reported once, before any worker
+    os.environ[_CONFIG] = json.dumps(asdict(config))
+    with TemporaryDirectory(prefix="sumfit-metrics-") as folder:
+        if workers > 1:
+            os.environ[SHARED_FOLDER] = folder
+        # No access log: it would hold stream names, and whatever a client put in a query.
+        uvicorn.run(
+            f"{__name__}:worker_app",
+            factory=True,
+            host=host,
+            port=port,
+            workers=workers,
+            access_log=False,
+        )
+
+
+def worker_app() -> Any:
+    from threadpoolctl import threadpool_limits
+
+    from sumfit.serving.app import create_app
+
+    # Requests are the parallel work here, and idle BLAS threads would spin against the encoder.
+    threadpool_limits(1, "blas")
+    saved = json.loads(os.environ[_CONFIG])
+    return create_app(Config(**saved | {"grants": [Grant(**grant) for grant in saved["grants"]]}))

@@ -1,0 +1,251 @@
+"""The real server, on loopback."""
+
+import base64
+import io
+import re
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs, saved, texts_and_labels
+from PIL import Image
+from servers import Server, write_through_kills
+
+import sumfit
+from sumfit import Classifier
+from sumfit.core.summary import State
+from sumfit.storage.format import encode
+
+X, Y = blobs(100)
+ROWS = {"inputs": X.tolist(), "labels": Y.tolist()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("server") / "streams"
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder, "--budget", "512KiB") as running:
+        yield running
+
+
+@pytest.fixture
+def http(server):
+    with server.client() as client:
+        yield client
+
+
+def post(http, path, **body):
+    reply = http.post(f"/streams/{path}", json=body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def test_the_life_of_a_stream(http, tickets, folder, server):
+    texts, labels = texts_and_labels(tickets / "january.csv")
+    assert post(http, "Acme Ltd/learn", inputs=texts, labels=labels)["rows"] == 32
+    twin = Classifier(budget="512KiB").fit(texts, labels)
+    assert http.get("/streams/Acme Ltd/model").content == saved(twin)
+    (answer,) = post(http, "Acme Ltd/predict", inputs=["my parcel is late"])["predictions"]
+    assert (answer["label"], answer["confidence"]) == pytest.approx(
+        twin.top_k(["my parcel is late"], 1)[0][0]
+    )
+    post(http, "Acme Ltd/correct", inputs=["my parcel is late"], labels=["refund"])
+    assert (
+        post(http, "Acme Ltd/predict", inputs=["my parcel is late"])["predictions"][0]["label"]
+        == "refund"
+    )
+    post(http, "Acme Ltd/correct", inputs=["my parcel is late"], labels=["refund"], undo=True)
+    post(http, "Acme Ltd/forget", inputs=texts[:3], labels=labels[:3])
+    assert (
+        http.get("/streams/Acme Ltd").json()["digest"]
+        == twin.forget(texts[:3], labels[:3]).digest()
+    )
+    post(http, "Acme Ltd/labels/rename", old="login", new="account")
+    post(http, "Acme Ltd/labels/merge", labels=["refund", "billing"], into="money")
+    assert not post(http, "Acme Ltd/labels/retire", labels=["delivery"])["erased"]
+    assert http.get("/streams/Acme Ltd/labels").json()["classes"] == {"account": 8, "money": 16}
+    assert not any(b"parcel" in path.read_bytes() for path in [server.log, *folder.iterdir()])
+    assert "Acme Ltd" in http.get("/streams").json()["streams"]
+    assert http.delete("/streams/Acme Ltd").status_code == 200
+    assert http.post("/streams/Acme Ltd/predict", json={"inputs": ["hi"]}).status_code == 404
+    assert not list(folder.glob("*cme*"))
+    assert "/streams/{name}/learn" in http.get("/openapi.json").json()["paths"]
+
+
+def test_concurrent_requests_share_batches_and_get_their_own_answers(server, http, tickets):
+    texts, labels = texts_and_labels(tickets / "january.csv")
+    post(http, "busy/learn", inputs=texts, labels=labels, memory="compact")
+
+    def counts():
+        return np.array(
+            re.findall(r"sumfit_batch_rows_(?:count|sum) (\S+)", http.get("/metrics").text), float
+        )
+
+    before = counts()
+    with ThreadPoolExecutor(16) as pool:
+        replies = list(pool.map(lambda text: post(http, "busy/predict", inputs=[text]), texts * 4))
+    assert [reply["predictions"][0]["label"] for reply in replies] == labels * 4
+    batches, rows = counts() - before
+    assert batches < rows == 128
+
+
+def test_a_key_counts_a_write_once_and_cannot_be_reused(server):
+    with server.client(**{"Idempotency-Key": "k1"}) as http:
+        replies = [post(http, "once/learn", **ROWS) for _ in range(2)]
+        assert [(r["rows"], r["replayed"]) for r in replies] == [(100, False), (100, True)]
+        assert http.post("/streams/once/forget", json=ROWS).status_code == 409
+
+
+def test_the_command_line_and_the_server_share_a_store(cli, http, folder):
+    post(http, "shared/learn", **ROWS)
+    post(http, "shared/predict", inputs=ROWS["inputs"][:1])
+    cli("labels", "rename", folder / "shared.sumfit", Y[0], "renamed")
+    assert (
+        post(http, "shared/predict", inputs=ROWS["inputs"][:1])["predictions"][0]["label"]
+        == "renamed"
+    )
+
+
+def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
+    shards = [Classifier(budget="512KiB").fit(X[part::2], Y[part::2]) for part in range(2)]
+    for shard in shards:
+        assert http.post("/streams/up/merge", content=saved(shard)).status_code == 200
+    assert http.get("/streams/up").json()["digest"] == shards[0].merge(shards[1]).digest()
+    fields, arrays = shards[1].model_.state()
+    foreign = {"name": str(tmp_path), "kind": "text", "fingerprint": "0"}
+    for name, upload, why in [
+        ("up", saved(shards[1]), "count twice"),
+        ("bad", encode(State(fields | {"encoder": foreign}, arrays)), "this server's is"),
+        ("bad", encode(State(fields, arrays | {"counts": 0 * arrays["counts"]})), "damaged"),
+        ("bad", saved(Classifier(width=80).fit(X, Y)), "budget of up to 512 KiB"),
+        ("bad", b"not a model at all, just some words that go on", "not a sumfit model"),
+    ]:
+        reply = http.post(f"/streams/{name}/merge", content=upload)
+        assert (reply.status_code, why in reply.text) == (422, True), reply.text
+    (folder / "placed.sumfit").write_bytes(encode(State(fields | {"encoder": foreign}, arrays)))
+    assert (
+        "Embed with that one" in http.post("/streams/placed/predict", json={"inputs": ["hi"]}).text
+    )
+    assert "bad" not in sumfit.Store(folder)
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ('{"inputs": "ab", "labels": ["a", "b"]}', "body.inputs"),
+        ('{"inputs": ["a"], "labels": []}', "1 inputs but 0 labels"),
+        ('{"inputs": ["a"], "labels": [null]}', "body.labels"),
+        ('{"inputs": ["\\ud800"], "labels": ["a"]}', "nicode"),
+        ('{"inputs": [[1, NaN]], "labels": ["a"]}', "NaN at input 0"),
+        ('{"inputs": [[1], [1, 2]], "labels": ["a", "b"]}', "differ in length"),
+        ('{"inputs": ["a", "b"], "labels": ["Yes", "yes"]}', "differ only in case"),
+        ('{"inputs": ["a"], "labels": ["a"], "budget": "1GiB"}', "up to 512 KiB"),
+        ('{"inputs": ["a"], "labels": ["a"], "backbone": "other"}', "body.backbone"),
+        ('{"inputs": [{"image": "aGk="}], "labels": ["a"]}', "no image encoder"),
+        ("{", "JSON"),
+    ],
+)
+def test_a_bad_request_is_explained_and_leaves_nothing(http, folder, body, why):
+    reply = http.post(
+        "/streams/none/learn", content=body, headers={"Content-Type": "application/json"}
+    )
+    assert (reply.status_code, why in reply.json()["detail"]) == (422, True), reply.text
+    assert not list(folder.glob("*none*"))
+
+
+def test_requests_are_capped(http):
+    assert http.post("/streams/s/merge", content=bytes(600_000)).status_code == 413
+    assert http.post("/streams/s/merge", content=iter([bytes(300_000)] * 2)).status_code == 413
+    assert http.post("/streams/s/predict", json={"inputs": ["a"] * 10_001}).status_code == 422
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Origin": "https://site.example"}, {"Origin": "null"}, {"Host": "site.example"}]
+)
+def test_a_web_page_cannot_reach_a_server_without_keys(http, headers):
+    assert http.post("/streams/page/learn", json=ROWS, headers=headers).status_code == 403
+
+
+def test_other_addresses_need_a_key(cli, monkeypatch):
+    monkeypatch.delenv("SUMFIT_API_KEY", raising=False)
+    monkeypatch.setattr("uvicorn.run", None)  # so that a broken guard cannot listen
+    assert "needs an API key" in cli.refusal("serve", "streams", "--host", "0.0.0.0")
+    Path("keys.toml").write_text('[[keys]]\nkey = "long-enough"\nreadonly = true\n')
+    assert "not a list of keys" in cli.refusal("serve", "streams", "--keys", "keys.toml")
+
+
+def test_keys_workers_and_a_full_disk(tmp_path):
+    keys = tmp_path / "keys.toml"
+    keys.write_text(
+        '[[keys]]\nkey = "team-key"\nstreams = ["team-*"]\n'
+        '[[keys]]\nkey = "read-key"\nread_only = true\n'
+    )
+    flags = "--keys", keys, "--api-key", "root-key", "--backbone", "none", "--workers", 2
+
+    def small_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+
+    with Server(tmp_path / "streams", *flags, preexec_fn=small_disk) as server:
+
+        def status(key, method, path, **more):
+            with server.client(Authorization=f"Bearer {key}") as http:
+                return http.request(method, path, **more)
+
+        small = ROWS | {"budget": "64KiB"}
+        for key, name, code in [
+            ("wrong", "x", 401),
+            ("team-key", "x", 403),
+            ("read-key", "x", 403),
+            ("root-key", "x", 200),
+            ("team-key", "team-a", 200),
+        ]:
+            assert status(key, "POST", f"/streams/{name}/learn", json=small).status_code == code
+        assert status("team-key", "GET", "/streams").json() == {"streams": ["team-a"]}
+        assert status("team-key", "GET", "/streams/x/model").status_code == 403
+        assert status("read-key", "DELETE", "/streams/x").status_code == 403
+        assert (
+            status(
+                "read-key", "POST", "/streams/x/predict", json={"inputs": ROWS["inputs"]}
+            ).status_code
+            == 200
+        )
+        assert "sumfit_inputs_total 300.0" in status("read-key", "GET", "/metrics").text
+
+        model = Classifier(memory="compact").fit(X, Y).save(tmp_path / "streams" / "full.sumfit")
+        more = dict(zip(ROWS, (part.tolist() for part in blobs(5000, classes=100)), strict=True))
+        assert status("root-key", "POST", "/streams/full/learn", json=more).status_code == 507
+        assert status("root-key", "GET", "/streams/full").json()["digest"] == model.digest()
+        assert not list((tmp_path / "streams").glob(".*"))
+
+
+def test_images_come_as_bytes_and_never_as_paths(tmp_path):
+    def encoded(colour):
+        file = io.BytesIO()
+        Image.new("RGB", (32, 32), colour).save(file, "PNG")
+        return {"image": base64.b64encode(file.getvalue()).decode()}
+
+    Image.new("RGB", (32, 32)).save(tmp_path / "local.png")
+    with (
+        Server(tmp_path / "streams", "--backbone", "facebook/dinov2-small") as server,
+        server.client() as http,
+    ):
+        post(http, "s/learn", inputs=[encoded("red"), encoded("blue")], labels=["red", "blue"])
+        assert (
+            post(http, "s/predict", inputs=[encoded("blue")])["predictions"][0]["label"] == "blue"
+        )
+        for item, why in [
+            (str(tmp_path / "local.png"), "no text encoder"),
+            ({"image": "aGk="}, "input 0 cannot be read"),
+        ]:
+            assert why in http.post("/streams/s/predict", json={"inputs": [item]}).text
+
+
+def test_writers_that_retry_through_kills_count_once(tmp_path):
+    same, batches, _ = write_through_kills(tmp_path / "streams", 4)
+    assert same
+    assert batches >= 8
