@@ -103,7 +103,12 @@ def pareto(
 ) -> sumfit.ParetoRegressor | sumfit.ParetoClassifier:
     model = sumfit.ParetoRegressor() if isinstance(loss, Squared) else sumfit.ParetoClassifier()
     for number, (x, y) in enumerate(tasks):
-        model.partial_fit(x, y, task=number if named else None, classes=[0, 1]).model_.fit()
+        model.partial_fit(
+            x,
+            y,
+            task=number if named else None,
+            **({} if isinstance(loss, Squared) else {"classes": [0, 1]}),
+        ).model_.fit()
     return model
 
 

@@ -8,6 +8,7 @@ import pytest
 from helpers import blobs, reloaded, saved
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_iris
 
 import sumfit
 from sumfit import Classifier, SumfitError
@@ -95,6 +96,7 @@ def test_correcting_and_relabelling_on_the_command_line(cli, model):
     cli("correct", model, text, "delivery", "--undo")
     assert Path(model).read_bytes() == before
     assert "--new-label" in cli.refusal("correct", model, text, "delivry")
+    assert "differ only" in cli.refusal("labels", "rename", model, "login", "Refund")
     cli("labels", "rename", model, "login", "account")
     cli("labels", model, "merge", "refund", "billing", "--into", "money")
     assert "not erasure" in cli("labels", "retire", model, "app_bug")
@@ -147,3 +149,12 @@ def test_several_labels_from_a_separator_or_lists(cli):
     cli("learn", "b", "b.csv")
     assert cli.json("info", "a")["digest"] == cli.json("info", "b")["digest"]
     assert cli.json("learn", "a", "a.csv")["classes"] == {"a": 2, "b": 4}
+
+
+def test_corrections_that_fight_are_refused_rather_than_escalated():
+    X, y = load_iris(return_X_y=True)
+    model = Classifier().fit(X[::2], y[::2])
+    wrong = 1 + 2 * np.flatnonzero(model.predict(X[1::2]) != y[1::2])
+    with pytest.raises(SumfitError, match="conflicts"):
+        model.correct(X[wrong], y[wrong])
+    assert model.class_count_.tolist() == [25, 25, 25]

@@ -3,6 +3,8 @@ import os
 import resource
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 import sumfit
 from sumfit import Classifier, ModelFileError
 from sumfit.core.budget import stored_bytes
+from sumfit.storage.files import locked
 from sumfit.storage.packing import pack, unpack
 
 X, Y = blobs()
@@ -99,3 +102,18 @@ def test_processes_learning_into_one_file_all_count(tmp_path):
         runs.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | threads))
     assert [run.wait() for run in runs] == [0] * 4
     assert (tmp_path / "m").read_bytes() == saved(Classifier(budget="1MiB").fit(X, y))
+
+
+def test_the_lock_admits_one_holder_though_each_removes_its_file(tmp_path):
+    inside, most = [], []
+
+    def enter(_):
+        with locked(tmp_path / "m"), locked(tmp_path / "m"):
+            inside.append(None)
+            time.sleep(0)
+            most.append(len(inside))
+            inside.pop()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(enter, range(2000)))
+    assert (max(most), list(tmp_path.iterdir())) == (1, [])

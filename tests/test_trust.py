@@ -129,7 +129,9 @@ def test_several_labels_are_ridge_with_earlier_rows_as_negatives():
     assert np.allclose(model.decision_function(X) / 14 + 0.39, ridge.predict(h), atol=1e-4)
     with pytest.raises(SumfitError, match="Only exact memory"):
         Classifier(memory="compact").fit(X, y)
-    with pytest.raises(SumfitError, match="gives each row one"):
+    with pytest.raises(SumfitError, match="matrix of 0 and 1"):
+        Classifier().fit(X, present.astype(int).tolist())
+    with pytest.raises(SumfitError, match="one label is needed"):
         Classifier(width=80).fit(*blobs()).partial_fit(X, y)
 
 

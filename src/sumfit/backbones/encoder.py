@@ -22,6 +22,11 @@ BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
 class Backbone(Protocol):
     kinds: tuple[str, ...]
     fingerprint: str
+    callers: int
+    """How many threads may call it at once."""
+
+    def length(self, item: Any) -> int:
+        """What an input costs, in tokens."""
 
     def embed(
         self, kind: str, items: Sequence[Any], place: Callable[[int], str], exact: bool = True

@@ -1,9 +1,8 @@
 """The default text encoder: all-MiniLM-L6-v2 on ONNX Runtime, with no need for torch."""
 
-import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 import onnxruntime
@@ -11,11 +10,10 @@ from tokenizers import Tokenizer
 
 from sumfit.backbones.hub import fingerprint, hub_file
 from sumfit.backbones.threads import cores
-from sumfit.core.arrays import Array
+from sumfit.core.arrays import Array, blocks
 
 MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model
 BATCH_TOKENS = 384
-SLACK_TOKENS = 12  # about what one more call to the network costs
 
 
 class MiniLM:
@@ -29,7 +27,7 @@ class MiniLM:
 
     def __init__(self, name: str) -> None:
         weights = hub_file(name, "onnx/model.onnx")
-        self.fingerprint = fingerprint([weights])
+        self.fingerprint, self.callers = fingerprint([weights]), cores()
         self._tokenizer = Tokenizer.from_file(str(hub_file(name, "tokenizer.json")))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MOST_TOKENS)
@@ -42,15 +40,26 @@ class MiniLM:
         self, kind: str, items: Sequence[str], place: Callable[[int], str], exact: bool = True
     ) -> Array:
         tokens = [self._tokenizer.encode(text).ids for text in items]
-        batches = _batches([len(ids) for ids in tokens], 0 if exact else SLACK_TOKENS)
-        work = [[tokens[row] for row in rows] for rows in batches]
-        parts = list(
-            map(self._run, work) if len(work) == 1 else _pool(os.getpid()).map(self._run, work)
-        )
+        if not exact:
+            return self._run(tokens)
+        by_length = defaultdict(list)
+        for row, ids in enumerate(tokens):
+            by_length[len(ids)].append(row)
+        batches = [
+            rows[block]
+            for length, rows in sorted(by_length.items(), reverse=True)
+            for block in blocks(len(rows), max(1, BATCH_TOKENS // length))
+        ]
+        with ThreadPoolExecutor(self.callers) as pool:
+            parts = list(pool.map(lambda rows: self._run([tokens[row] for row in rows]), batches))
         return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
 
+    def length(self, item: str) -> int:
+        return len(self._tokenizer.encode(item).ids)
+
     def _run(self, tokens: list[list[int]]) -> Array:
-        mask = np.arange(len(tokens[0])) < np.array([len(ids) for ids in tokens])[:, None]
+        lengths = np.array([len(ids) for ids in tokens])
+        mask = np.arange(lengths.max()) < lengths[:, None]
         ids = np.zeros(mask.shape, np.int64)
         ids[mask] = np.concatenate(tokens)
         feed = {
@@ -60,23 +69,3 @@ class MiniLM:
         }
         pooled = (self._session.run(None, feed)[0] * mask[:, :, None]).sum(axis=1)
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-
-
-def _batches(lengths: list[int], slack: int) -> list[list[int]]:
-    """Rows, longest first, in batches that need at most ``slack`` tokens of padding in all."""
-    size = min(BATCH_TOKENS, max(sum(lengths) // cores() + slack, 1))
-    batches: list[list[int]] = []
-    longest = padding = 0
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        padding += longest - lengths[row]
-        if not batches or padding > slack or longest * (len(batches[-1]) + 1) > size:
-            batches.append([])
-            longest, padding = lengths[row], 0
-        batches[-1].append(row)
-    return batches
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(cores())

@@ -47,7 +47,14 @@ def _sees_images(name: str) -> bool:
     return any(key in settings for key in ("vision_config", "image_size", "num_channels"))
 
 
-class Sentences:
+class _OnTorch:
+    callers = 1  # torch has threads of its own
+
+    def length(self, item: Any) -> int:
+        return 16  # torch sorts and pads a batch itself, so all inputs may go together
+
+
+class Sentences(_OnTorch):
     """A sentence-transformers model. Any other text model gets mean pooling."""
 
     def __init__(self, name: str, device: str) -> None:
@@ -69,7 +76,7 @@ class Sentences:
         return np.concatenate([self._model.encode(b, batch_size=BATCH_TEXTS) for b in batches])
 
 
-class Vision:
+class Vision(_OnTorch):
     """The class token of a transformer, the pooled map of a convolutional net, or CLIP's vector."""
 
     def __init__(self, name: str, device: str) -> None:

@@ -7,7 +7,7 @@ from typer import Option
 
 from sumfit.cli import options
 from sumfit.cli.reading import Data, DataFlags, editing, open_model, with_flags
-from sumfit.cli.screen import counted, result, say, table
+from sumfit.cli.screen import counted, note, result, say, table
 from sumfit.errors import SumfitError, listed
 
 
@@ -68,6 +68,8 @@ def calibrate(
         rows = Data.of(data, flags, before, "test", labelled=not no_labels)
         after = calibration.calibrate(before, rows.parts("Calibrating"))
         after.save(model)
+    if before.ledger is None:
+        note("This model cannot tell which rows it has learned. The sample must hold none of them.")
     offered = "--abstain and --coverage" if after.annex.truths else "--abstain"
     sentence = f"Calibrated on {counted(rows.rows, 'row')}. predict now takes {offered}."
     result({"rows": rows.rows}, as_json, sentence)

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from sumfit.cli import options
 from sumfit.cli.reading import Data, DataFlags, check_distinct, editing, open_model, with_flags
-from sumfit.cli.screen import counted, result
-from sumfit.errors import SumfitError
+from sumfit.cli.screen import counted, note, result
+from sumfit.errors import SumfitError, listed
 
 if TYPE_CHECKING:
     from sumfit.learners.model import Model
@@ -72,7 +72,9 @@ def learn(
         _check_vouched(rows, before, backbone)
         after = learning.learn(before, rows.parts("Learning"), backbone, rows.labels)
         after.save(model)
-    new = [label for label in after.classes if label not in set(before.classes)]
+    new = sorted(set(after.labels) - set(before.labels))
+    if back := before.retired - after.retired:
+        note(f"No longer retired, with their earlier rows: {listed(sorted(back))}")
     done = f"Learned {counted(rows.rows, 'row')} and {counted(len(new), 'new class')}"
     report(model, after, as_json, done, learned=rows.rows, new_classes=new)
 

@@ -32,3 +32,4 @@ Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbo
 Backbone = Annotated[str | None, Option(metavar="NAME", help="The encoder's name or folder.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw a plot to a .png, .svg or .pdf.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.reading import Data, InputFlags, open_model, typed_inputs, with_flags
+from sumfit.cli.reading import Data, InputFlags, check_output, open_model, typed_inputs, with_flags
 from sumfit.cli.screen import say, table
 from sumfit.errors import SumfitError
 
@@ -41,6 +41,7 @@ def predict(
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Write CSV, with the input's columns."),
     ] = None,
+    overwrite: options.Overwrite = False,
     top: Annotated[int, Option(metavar="K", min=1, help="How many labels to give for each.")] = 1,
     abstain: Annotated[
         float | None, Option(metavar="SHARE", help="Abstain, losing this share of in-scope input.")
@@ -61,11 +62,7 @@ def predict(
     if bool(inputs) == bool(file):
         raise SumfitError("Give either the inputs themselves or --input FILE (- for a pipe).")
     if output and str(output) != "-":
-        taken = [path.resolve() for path in (model, file) if path]
-        if output.suffix.lower() not in (".csv", ".tsv") or output.resolve() in taken:
-            raise SumfitError(
-                f"Cannot write predictions to {output}. Name a new .csv or .tsv file."
-            )
+        check_output(output, (".csv", ".tsv"), overwrite)
     if output and as_json:
         raise SumfitError("Give --output for CSV or --json, not both.")
     opened = open_model(model, device, backbone)
@@ -165,6 +162,11 @@ def _write_csv(found: Iterable[Prediction], header: list[str], path: Path) -> No
                 suffix = f"_{rank}" if rank > 1 else ""
                 own.setdefault(f"predicted{suffix}", choice["label"])
                 own[f"confidence{suffix}"] = f"{choice['confidence']:.4f}"
+            if "labels" in record:
+                own["confidence"] = json.dumps(
+                    {c["label"]: round(c["confidence"], 4) for c in record["top"]},
+                    ensure_ascii=False,
+                )
             if "set" in record:
                 own["set"] = json.dumps(record["set"], ensure_ascii=False)
             if number == 0:

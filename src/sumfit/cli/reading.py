@@ -84,6 +84,9 @@ def typed_inputs(model: "Model", inputs: list[str]) -> "Examples":
     from sumfit.learners.examples import Examples
 
     kind = "image" if model.reads == "image" else "text"
+    for text in inputs:
+        if not text.strip() or (kind == "image" and Path(text).is_dir()):
+            raise SumfitError(f"{quoted(text)} is blank or a folder. For a folder, give --input.")
     for text in inputs if kind == "text" else []:
         if text == "-" or (re.fullmatch(r".{1,60}\.\w{3,7}", text) and Path(text).is_file()):
             raise SumfitError(f"{text} looks like a file. To read its rows, give --input {text}.")
@@ -155,6 +158,15 @@ class Data:
 
     def parts(self, doing: str) -> Iterator["Examples"]:
         return tracked(chain(*self.sources), self.rows, doing)
+
+
+def check_output(path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise SumfitError(
+            f"Cannot write that to {path}. Name a file ending in {' or '.join(suffixes)}."
+        )
+    if path.exists() and not overwrite:
+        raise SumfitError(f"{path} exists. Name a new file, or pass --overwrite.")
 
 
 def check_distinct(paths: list[Path]) -> None:

@@ -48,6 +48,7 @@ def correct(
 ) -> None:
     """Make the model give the right label for an input, and for inputs like it."""
     from sumfit.learners import revising
+    from sumfit.learners.learning import check_spelling
 
     if (given is None) == (file is None) or (given is not None and right is None):
         raise SumfitError("Give an input and its right label, or --input FILE.")
@@ -56,14 +57,18 @@ def correct(
         if file:
             parts = list(Data.of([file], flags, before).parts("Reading"))
         else:
-            parts = [replace(typed_inputs(before, [given or ""]), labels=[right], typed=False)]
+            parts = [
+                replace(
+                    typed_inputs(before, [given or ""]), labels=[(right or "").strip()], typed=False
+                )
+            ]
         for part in parts:
             after = (revising.undo_correction if undo else revising.correct)(after, part)
         if not new_label and (new := set(after.classes) - set(before.classes)):
             raise SumfitError(
                 f"The model has no label {listed(new)}. Check it, or pass --new-label."
             )
-        after.save(model)
+        check_spelling(before, after).save(model)
     count = sum(map(len, parts))
     done = (
         f"Undid {counted(count, 'correction')}" if undo else f"Corrected {counted(count, 'input')}"
@@ -96,7 +101,7 @@ def rename(
 
     report(
         model,
-        _edit(model, lambda m: revising.rename(m, old, new)),
+        _edit(model, lambda m: revising.rename(m, old, new.strip())),
         as_json,
         f"Renamed {old} to {new}",
     )
@@ -112,7 +117,7 @@ def merge(
     """Make several labels one."""
     from sumfit.learners import revising
 
-    after = _edit(model, lambda m: revising.merge_labels(m, names, into))
+    after = _edit(model, lambda m: revising.merge_labels(m, names, into.strip()))
     report(model, after, as_json, f"Merged {listed(names)} into {into}")
 
 
@@ -146,7 +151,10 @@ def prior(
 
 
 def _edit(path: Path, change: Callable[["Model"], "Model"]) -> "Model":
+    from sumfit.learners.learning import check_spelling
+
     with editing(path):
-        model = change(open_model(path))
+        before = open_model(path)
+        model = check_spelling(before, change(before))
         model.save(path)
     return model

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.reading import Data, DataFlags, names_in, with_flags
+from sumfit.cli.reading import Data, DataFlags, check_output, names_in, with_flags
 from sumfit.cli.screen import counted, note, progress_bar, result, say, table
 from sumfit.errors import SumfitError
 
@@ -19,6 +19,7 @@ def embed(
     data: options.DataPaths,
     flags: DataFlags,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
+    overwrite: options.Overwrite = False,
     no_labels: Annotated[bool, Option("--no-labels", help="The inputs have no labels.")] = False,
     backbone: options.Backbone = None,
     device: options.Device = None,
@@ -28,8 +29,7 @@ def embed(
     from sumfit.data.npz import write_npz
     from sumfit.learners.embedding import Embedder
 
-    if output.suffix != ".npz" or output.resolve() in [path.resolve() for path in data]:
-        raise SumfitError(f"Cannot write embeddings to {output}. Name a new file ending in .npz.")
+    check_output(output, (".npz",), overwrite)
     rows = Data.of(data, flags, None, labelled=not no_labels)
     write_npz(output, map(Embedder(backbone, device), rows.parts("Embedding")), rows.rows)
     result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")

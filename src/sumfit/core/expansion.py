@@ -51,8 +51,10 @@ class Expansion:
 
     @property
     def slopes(self) -> Array:
-        slopes = np.where(np.arange(self.width) < self.linear, LINEAR_SLOPE, HINGE_SLOPE)
-        return (slopes / (ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear))).astype(np.float32)
+        unit = ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear)
+        slopes = np.full(self.width, HINGE_SLOPE / unit, np.float32)
+        slopes[: self.linear] = LINEAR_SLOPE / unit
+        return slopes
 
     @property
     def unit_scale(self) -> float:

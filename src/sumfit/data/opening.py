@@ -19,6 +19,7 @@ from sumfit.data.roles import LIKELY_NAMES, named_columns
 from sumfit.data.source import Reading, Source
 from sumfit.data.tabular import TableSource
 from sumfit.errors import SumfitError, listed
+from sumfit.learners.examples import IMAGE_SUFFIXES
 from sumfit.learners.labels import folded
 from sumfit.storage.format import OPENING_BYTES, is_model
 
@@ -105,6 +106,8 @@ def _sheets(path: Path, name: str, reading: Reading) -> list[Sheet]:
         return [records.parquet(path, name)]
     if suffix in _WORKBOOKS or opening:
         return records.workbook(path, name)
+    if suffix in IMAGE_SUFFIXES:
+        raise SumfitError(f"{name} is one image. Name its folder, or to predict leave --input out.")
     if suffix in {".gz", ".bz2", ".xz", ".zst", ".npy", ".pkl"}:
         raise SumfitError(f"{name} is a {suffix} file. Unpack it, or save it as a table or .npz.")
     encoding = reading.encoding or records.encoding_of(path)

@@ -107,6 +107,8 @@ class Answers:
 
     def sets(self, coverage: float) -> list[list[Label]]:
         """Split conformal prediction sets, which always hold the likeliest label too."""
+        if self.predictor.multilabel:
+            raise SumfitError("A multi-label model has no prediction sets. Use its probabilities.")
         truths = self.predictor.annex.truths
         if truths is None:
             raise SumfitError(

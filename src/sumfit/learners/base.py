@@ -27,7 +27,7 @@ class ModelEstimator(BaseEstimator, Generic[M]):
 
     def save(self, path: PathLike) -> Self:
         """Write the model to a file, atomically. ``sumfit.load`` opens it."""
-        self._model().save(path)
+        self._continued().save(path)
         return self
 
     @property
@@ -47,6 +47,10 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def _continued(self) -> M:
+        """The model under the estimator's present parameters, or a refusal if it cannot be."""
+        raise NotImplementedError
 
     def _model(self) -> M:
         if not hasattr(self, "model_"):

@@ -53,7 +53,8 @@ def calibrate(model: Model, parts: Iterable[Examples]) -> Model:
 
 def with_prior(model: Model, prior: Any) -> Model:
     """``"balanced"``, ``"observed"``, or weights by label."""
-    chosen: Any = None if prior == "balanced" else prior
+    prior = dict(prior.items()) if hasattr(prior, "items") else prior
+    chosen: Any = None
     if isinstance(prior, Mapping) and prior:
         labels = checked(list(prior), model.labels, False, "the prior's entry {}".format)
         if unknown := set(labels) - set(model.classes):
@@ -63,7 +64,9 @@ def with_prior(model: Model, prior: Any) -> Model:
         if not all(isinstance(w, Real) and 0 < float(w) < inf for w in prior.values()):
             raise SumfitError("A prior's weights must be positive. To rule a class out, retire it.")
         chosen = sorted(zip(labels, map(float, prior.values()), strict=True))
-    elif prior not in ("balanced", "observed"):
+    elif isinstance(prior, str) and prior in ("balanced", "observed"):
+        chosen = None if prior == "balanced" else prior
+    else:
         raise SumfitError(
             f"The prior is {quoted(prior)}. Give balanced, observed, or weights by label."
         )

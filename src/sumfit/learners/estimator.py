@@ -117,11 +117,6 @@ class StreamEstimator(Answering, ClassifierMixin, ModelEstimator[Model]):
         )
         return self
 
-    def save(self, path: PathLike) -> Self:
-        """Write the model to a file, atomically. ``sumfit.load`` opens it."""
-        self._continued().save(path)
-        return self
-
     def export(self, path: PathLike) -> Self:
         """Write a predict-only ONNX graph from embeddings to probabilities."""
         require_extra("export", "Exporting", "onnx")

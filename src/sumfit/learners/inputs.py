@@ -12,6 +12,8 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.examples import IMAGE_SUFFIXES, Examples
 from sumfit.learners.labels import is_several
 
+_SEVERAL = "Give each row a label, or a list of the labels that it has, such as ['a', 'c']."
+
 
 def examples_of(X: Any, reads: str | None) -> Examples:
     """``reads`` is the kind of input that the model's encoder takes, if it has one yet."""
@@ -32,8 +34,10 @@ def examples_of(X: Any, reads: str | None) -> Examples:
         return Examples("vector", np.zeros((0, 1)))
     try:
         x = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0)
-    except ValueError as error:
-        raise SumfitError(f"X must be rows of numbers, or one column of inputs: {error}") from None
+    except (ValueError, np.exceptions.DTypePromotionError) as error:
+        raise SumfitError(
+            f"X must be one column of texts or images, or rows of numbers (dates as seconds): {error}"
+        ) from None
     if sparse.issparse(x):
         x = sparse.csr_array(x.astype(np.float64))
         x.sum_duplicates()
@@ -50,13 +54,18 @@ def labels_of(y: Any) -> list[Any]:
         raise SumfitError("This call requires y to be passed, but the target y is None.")
     y = _rows(y, "y")
     if np.ndim(y[:0] if isinstance(y, list | tuple) else y) == 1 and any(map(is_several, y)):
+        if _is_indicator(y):
+            raise SumfitError(f"y looks like a matrix of 0 and 1. {_SEVERAL}")
         return list(y)
     if np.shape(y[:0] if isinstance(y, list | tuple) else y)[1:] not in [(), (1,)]:
-        raise SumfitError(
-            f"y has the shape {np.shape(y)}. For several labels, give each row's as a list."
-        )
+        raise SumfitError(f"y has the shape {np.shape(y)}. {_SEVERAL}")
     # As objects, since NumPy would turn a mix of texts, numbers and NaN into texts.
     return column_or_1d(np.asarray(y, object), warn=True).tolist()
+
+
+def _is_indicator(y: Any) -> bool:
+    """A list of labels has no repeats, so three or more of 0 and 1 are something else."""
+    return all(is_several(row) and len(row) > 2 and all(v in (0, 1) for v in row) for row in y)
 
 
 def _rows(values: Any, name: str) -> Any:

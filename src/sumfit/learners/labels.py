@@ -35,8 +35,8 @@ def plain(value: Any, place: str) -> Label:
         raise SumfitError(f"The label at {place} is past 64 bits. Give the labels as texts.")
     if is_several(value):
         raise SumfitError(
-            f"There is a list of labels at {place}, but this model gives each row one. For "
-            "several, start a Classifier whose first rows have lists."
+            f"There is a list of labels at {place}, where one label is needed. Only a Classifier "
+            "whose first rows had lists takes several."
         )
     if str(value).strip() in {"", "None", "nan", "<NA>", "NaT"}:
         raise SumfitError(

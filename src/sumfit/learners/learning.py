@@ -161,10 +161,26 @@ def check_harmless(model: Model, other: Model) -> None:
         )
 
 
+def check_spelling(before: Model, after: Model) -> Model:
+    """Refuse a change that brought a label differing from another only in case or spacing."""
+    if twins := variants(after.labels, set(after.labels) - set(before.labels)):
+        raise SumfitError(
+            f"The labels {listed(twins)} differ only in case or spacing. Spell them one way. If "
+            "they are two classes, learn them with the option for labels as typed."
+        )
+    return after
+
+
 def emptied(blank: Model, like: Model, backbone: BackboneSpec | None) -> Model:
     """A model with its own settings and no rows, ready to have ``like`` merged into it."""
     blank = with_backbone(
-        replace(blank, encoder=like.encoder, multilabel=like.multilabel), backbone
+        replace(
+            blank,
+            encoder=like.encoder,
+            multilabel=like.multilabel,
+            annex=replace(like.annex, corrections=(), keys=()),
+        ),
+        backbone,
     )
     with blank.room(like.labels) as room:
         return replace(blank, summary=blank.settings.start(like.learned.dim, room))
@@ -193,6 +209,8 @@ def subtract(model: Model, other: Model, force: bool = False) -> Model:
 
 def shrink(model: Model, budget: object) -> Model:
     size, present = parse_size(budget), model.settings.budget
+    if "budget" not in METHODS[model.settings.method]:
+        raise SumfitError(f"The method {model.settings.method} has no budget, so it cannot shrink.")
     if present is not None and size > present:
         raise SumfitError(
             f"Cannot shrink from {format_size(present)} to {format_size(size)}: features that were "

@@ -27,7 +27,10 @@ class _PaperHead(TransformerMixin, StreamEstimator):
         )
 
     def decision_function(self, X: Any) -> Array:
-        """``H @ coef_.T``. With two classes, the second's score less the first's."""
+        """``H @ coef_.T``, until ``calibrate`` or a prior changes it.
+
+        With two classes, the second's score less the first's.
+        """
         return super().decision_function(X) / self._head().sharpness
 
     @property

@@ -12,7 +12,7 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.annex import Correction
 from sumfit.learners.answers import Answers
 from sumfit.learners.examples import Examples
-from sumfit.learners.labels import checked
+from sumfit.learners.labels import checked, is_several
 from sumfit.learners.learning import check_not_blank, labelled, require_unlearning, uncorrected
 from sumfit.learners.model import Model
 
@@ -20,7 +20,9 @@ MARGIN = 0.5
 """The lead in logits that a correction is given, so that it outlasts later ones."""
 
 WEIGHTS = sorted({round(1.5**power) for power in range(48)})
-PASSES = 4
+PASSES = 2
+"""Corrections that still undo each other after this would only escalate."""
+
 NOT_ERASED = "This is not erasure: the rows stay in the sums until they are given to forget"
 
 
@@ -74,8 +76,7 @@ def merge_labels(model: Model, labels: Sequence[Any], into: Any) -> Model:
             "Treat either as the other in what it predicts."
         )
     (into,) = _conformed(model, [into])
-    merged = model.relabelled(dict.fromkeys(_existing(model, labels), into))
-    return merged.changed(retired=merged.retired - {into})
+    return model.relabelled(dict.fromkeys(_existing(model, labels), into)).changed()
 
 
 def retire(model: Model, labels: Sequence[Any]) -> Model:
@@ -98,6 +99,7 @@ def _single_rows(model: Model, examples: Examples) -> tuple[Matrix, list[Label]]
     if not len(examples):
         raise SumfitError("There are no inputs. Give at least one, with its label.")
     check_not_blank(examples)
+    _check_not_retired(model, examples.labels or [])
     return model.embed(examples), examples.labels or []
 
 
@@ -107,7 +109,6 @@ def _pressed(model: Model, x: Matrix, label: Label, fingerprint: int, place: str
         trial = model.changed(
             lazily=True,
             summary=model.learned.update(x, Targets.of([label]), weight),
-            retired=model.retired - {label},
             annex=replace(model.annex, corrections=model.annex.corrections + record),
         )
         lead = _lead(trial, x, label)
@@ -127,9 +128,19 @@ def _lead(model: Model, x: Matrix, label: Label) -> float:
 
 
 def _conformed(model: Model, labels: Sequence[Any]) -> list[Label]:
-    if isinstance(labels, str) or not len(labels):
+    if not is_several(labels) or not len(labels):
         raise SumfitError("Give the labels as a list of one or more.")
-    return checked(labels, model.labels, False, "position {}".format)
+    labels = checked(list(labels), model.labels, False, "position {}".format)
+    _check_not_retired(model, labels)
+    return labels
+
+
+def _check_not_retired(model: Model, labels: Sequence[Label]) -> None:
+    if retired := model.retired.intersection(labels):
+        raise SumfitError(
+            f"The label {listed(retired)} is retired, but still in the sums. Learn rows with it to "
+            "bring it back, or forget its rows to erase it."
+        )
 
 
 def _existing(model: Model, labels: Sequence[Any]) -> list[Label]:

@@ -12,11 +12,11 @@ from sumfit import __version__
 from sumfit.errors import SumfitError
 from sumfit.learners import calibration, learning, revising
 from sumfit.learners.facts import facts, outline
-from sumfit.learners.model import Model
+from sumfit.learners.learning import check_spelling
 from sumfit.limits import MAX_REQUEST_CORRECTIONS
 from sumfit.serving import messages
 from sumfit.serving.gate import Gate
-from sumfit.serving.service import Config, Service, Write, check_spelling
+from sumfit.serving.service import Config, Service, Write
 from sumfit.tables import printable
 
 Json = dict[str, Any]
@@ -116,13 +116,8 @@ def _add_writes(app: FastAPI, service: Service) -> None:
         if len(body.inputs) > MAX_REQUEST_CORRECTIONS:
             raise SumfitError(f"Send at most {MAX_REQUEST_CORRECTIONS} corrections at a time.")
         examples = await service.embedded(body)
-
-        def change(model: Model) -> Model:
-            after = (revising.undo_correction if body.undo else revising.correct)(model, examples)
-            check_spelling(model, after)
-            return after
-
-        return await service.change(write, change)
+        act = revising.undo_correction if body.undo else revising.correct
+        return await service.change(write, lambda m: check_spelling(m, act(m, examples)))
 
     @app.post("/streams/{name}/calibrate")
     async def calibrate(write: Writing, body: messages.Calibrate) -> Json:
@@ -132,12 +127,14 @@ def _add_writes(app: FastAPI, service: Service) -> None:
 
     @app.post("/streams/{name}/labels/rename")
     async def rename_label(write: Writing, body: messages.Rename) -> Json:
-        return await service.change(write, lambda m: revising.rename(m, body.old, body.new))
+        return await service.change(
+            write, lambda m: check_spelling(m, revising.rename(m, body.old, body.new))
+        )
 
     @app.post("/streams/{name}/labels/merge")
     async def merge_labels(write: Writing, body: messages.MergeLabels) -> Json:
         return await service.change(
-            write, lambda m: revising.merge_labels(m, body.labels, body.into)
+            write, lambda m: check_spelling(m, revising.merge_labels(m, body.labels, body.into))
         )
 
     @app.post("/streams/{name}/labels/retire")

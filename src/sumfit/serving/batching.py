@@ -1,67 +1,81 @@
 """Letting concurrent requests share the encoder's batches."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.backbones.encoder import Encoder
+from sumfit.backbones.encoder import Encoder, backbone
 from sumfit.core.arrays import Array
 from sumfit.learners.examples import Examples
 
 PIECE_ROWS = 64
-BATCH_ROWS = 256
+BATCH_TOKENS = 512
+MOST_PADDING = 6
+"""Tokens. Past this, padding a text costs more than its share of another batch."""
 
 
 class _Job(NamedTuple):
-    examples: Examples
+    item: Any
+    place: str
+    length: int
+    exact: bool
     done: "asyncio.Future[Array]"
 
 
 class Batcher:
-    """What arrives while the encoder is busy makes up its next batch, so nothing waits idle.
+    """Whenever a thread is free it takes the oldest input, with any of about its length.
 
-    ``exact`` embeddings have the bits that each input would get alone, which learning needs.
+    So nothing waits on a timer, and batches fill as the load rises.
     """
 
-    def __init__(
-        self, encoder: Encoder, device: str | None, exact: bool, count: Callable[[int], Any]
-    ) -> None:
-        self._encoder, self._device, self._exact, self._count = encoder, device, exact, count
-        self._waiting: deque[_Job] = deque()
-        self._worker: asyncio.Task[None] | None = None
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(self, encoder: Encoder, device: str | None, count: Callable[[int], Any]) -> None:
+        self._encoder, self._device, self._count = encoder, device, count
+        self._backbone = backbone(encoder.name, device)
+        self._waiting: list[_Job] = []
+        self._workers: set[asyncio.Task[None]] = set()
+        self._threads = ThreadPoolExecutor(self._backbone.callers)
 
-    async def embed(self, examples: Examples) -> Array:
-        """A long request goes a piece at a time, so that short ones pass between."""
-        parts = []
+    async def embed(self, examples: Examples, exact: bool) -> Array:
+        """``exact`` gives the bits that each input would get alone, which learning needs.
+
+        A long request goes a piece at a time, so that short ones pass between.
+        """
+        loop, vectors = asyncio.get_running_loop(), []
         for piece in examples.pieces(PIECE_ROWS):
-            job = _Job(piece, asyncio.get_running_loop().create_future())
-            self._waiting.append(job)
-            if self._worker is None or self._worker.done():
-                self._worker = asyncio.create_task(self._work())
-            parts.append(await job.done)
-        return np.concatenate(parts)
+            jobs = [
+                _Job(
+                    item, piece.place(row), self._backbone.length(item), exact, loop.create_future()
+                )
+                for row, item in enumerate(piece.inputs)
+            ]
+            self._waiting += jobs
+            self._workers = {worker for worker in self._workers if not worker.done()}
+            while len(self._workers) < self._backbone.callers:
+                self._workers.add(loop.create_task(self._work()))
+            vectors += await asyncio.gather(*(job.done for job in jobs))
+        return np.array(vectors)
 
     async def _work(self) -> None:
         while self._waiting:
-            jobs, rows = [], 0
-            while self._waiting and rows < BATCH_ROWS:
-                jobs.append(self._waiting.popleft())
-                rows += len(jobs[-1].examples)
-            self._count(rows)
-            await self._settle(jobs)
+            oldest, batch, rest = self._waiting[0], list[_Job](), []
+            slack = 0 if oldest.exact else MOST_PADDING
+            for job in self._waiting:
+                fits = job.exact == oldest.exact and abs(job.length - oldest.length) <= slack
+                (batch if fits and len(batch) * oldest.length < BATCH_TOKENS else rest).append(job)
+            self._waiting = rest
+            self._count(len(batch))
+            await self._settle(batch)
 
     async def _settle(self, jobs: list[_Job]) -> None:
-        items = [item for job in jobs for item in job.examples.inputs]
-        place = jobs[0].examples.place if len(jobs) == 1 else str
-        work = partial(self._encoder.embed, items, self._device, place, self._exact)
+        def work() -> Array:
+            items = [job.item for job in jobs]
+            return self._encoder.embed(items, self._device, lambda n: jobs[n].place, jobs[0].exact)
+
         try:
-            vectors = await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            vectors = await asyncio.get_running_loop().run_in_executor(self._threads, work)
         except Exception as error:
             if len(jobs) > 1:  # so that one request's bad image fails only that request
                 for job in jobs:
@@ -69,7 +83,6 @@ class Batcher:
             elif not jobs[0].done.cancelled():
                 jobs[0].done.set_exception(error)
             return
-        parts = np.split(vectors, np.cumsum([len(job.examples) for job in jobs]))
-        for job, part in zip(jobs, parts, strict=False):
+        for job, vector in zip(jobs, vectors, strict=True):
             if not job.done.cancelled():
-                job.done.set_result(part)
+                job.done.set_result(vector)

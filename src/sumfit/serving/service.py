@@ -11,13 +11,12 @@ from anyio import CapacityLimiter, to_thread
 from sumfit.backbones.encoder import DEFAULTS, Encoder, describe
 from sumfit.backbones.threads import cores
 from sumfit.core.budget import format_size
-from sumfit.errors import SumfitError, listed
+from sumfit.errors import SumfitError
 from sumfit.learners import learning
 from sumfit.learners.annex import Annex
 from sumfit.learners.answers import Predictor
 from sumfit.learners.examples import Examples
 from sumfit.learners.facts import outline
-from sumfit.learners.labels import variants
 from sumfit.learners.model import Model
 from sumfit.learners.settings import MEMORIES, Settings
 from sumfit.limits import MAX_REQUEST_COLUMNS
@@ -69,9 +68,8 @@ class Service:
         self.store, self.encoders, self.metrics = config.store(), config.encoders(), Metrics()
         self.budget = self.store.settings.budget or 0
         self._batchers = {
-            (kind, exact): Batcher(encoder, config.device, exact, self.metrics.batch_rows.observe)
+            kind: Batcher(encoder, config.device, self.metrics.batch_rows.observe)
             for kind, encoder in self.encoders.items()
-            for exact in (False, True)
         }
         # Separate pools, so that writers waiting for a file's lock never hold up a reader.
         self._pools = {work: CapacityLimiter(2 + cores()) for work in ("write", "load", "answer")}
@@ -94,7 +92,7 @@ class Service:
             )
         if examples.labels is not None:
             learning.check_not_blank(examples)
-        x = await self._batchers[examples.kind, exact].embed(examples)
+        x = await self._batchers[examples.kind].embed(examples, exact)
         return replace(examples, kind="vector", inputs=x, encoder=self.encoders[examples.kind])
 
     async def predict(self, name: str, body: Predict) -> list[dict[str, Any]]:
@@ -135,9 +133,7 @@ class Service:
                 budget=settings.budget if body.budget else own.budget,
             )
             after = learning.learn(learning.continued(model, asked, None), [examples])
-            if not body.labels_as_typed:
-                check_spelling(model, after)
-            return after
+            return after if body.labels_as_typed else learning.check_spelling(model, after)
 
         return await self.change(write, change, settings)
 
@@ -183,11 +179,3 @@ class Service:
                 f"{format_size(self.budget)}. Give such a budget, or shrink the model."
             )
         return settings
-
-
-def check_spelling(before: Model, after: Model) -> None:
-    if twins := variants(after.labels, set(after.labels) - set(before.labels)):
-        raise SumfitError(
-            f"The labels {listed(twins)} differ only in case or spacing. Spell them one way, or "
-            "learn with labels_as_typed if they are two classes."
-        )

@@ -3,8 +3,9 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from threading import get_ident
 from typing import BinaryIO, TypeAlias
 
 from filelock import FileLock, Timeout
@@ -14,6 +15,8 @@ from sumfit.errors import SumfitError
 from sumfit.storage.format import CHECKSUM_END, OPENING_BYTES, check_opening, decode, encode
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_holders: set[tuple[int, int, Path]] = set()
 
 
 def read(path: PathLike, name: str | None = None) -> State:
@@ -48,19 +51,33 @@ def locked(path: PathLike, waiting: Callable[[], None] = lambda: None) -> Iterat
         raise SumfitError(f"The folder of {path} does not exist. Create it, or name another path.")
     if target.is_dir():
         raise SumfitError(f"{path} is a folder. Name a file, such as {Path(path, 'model.sumfit')}.")
-    lock = FileLock(_beside(target, "lock"), is_singleton=True)
-    try:
-        held = lock.acquire(timeout=1, poll_interval=0.005)
-    except Timeout:
-        waiting()
-        held = lock.acquire()
-    with held:
+    file, holder = _beside(target, "lock"), (os.getpid(), get_ident(), target)
+    if holder in _holders:
+        yield
+        return
+    with _acquired(file, waiting):
+        _holders.add(holder)
         try:
             yield
         finally:
-            # Leave nothing behind. A writer that was waiting on this file sees that, and retries.
-            if lock.lock_counter == 1 and os.name == "posix":
-                Path(lock.lock_file).unlink(missing_ok=True)
+            _holders.remove(holder)
+            with suppress(OSError):  # Windows removes it on release instead
+                file.unlink()
+
+
+def _acquired(file: Path, waiting: Callable[[], None]) -> AbstractContextManager[object]:
+    """Each holder removes the file as it leaves, so a lock on a removed file is no lock."""
+    while True:
+        descriptors: list[int] = []
+        lock = FileLock(file, on_acquired=descriptors.append)
+        try:
+            held = lock.acquire(timeout=1, poll_interval=0.005)
+        except Timeout:
+            waiting()
+            held = lock.acquire(poll_interval=0.02)
+        if os.fstat(descriptors[-1]).st_nlink:
+            return held
+        lock.release()
 
 
 def write(path: PathLike, state: State) -> None:

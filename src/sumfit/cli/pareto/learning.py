@@ -11,7 +11,7 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.pareto.choosing import open_pareto, show
 from sumfit.cli.reading import Data, InputFlags, check_distinct, editing, names_in, with_flags
-from sumfit.cli.screen import progress_bar, say
+from sumfit.cli.screen import note, progress_bar, say
 from sumfit.errors import SumfitError
 
 
@@ -64,6 +64,12 @@ def learn(
 
     if bool(task) + bool(task_column) + unnamed > 1:
         raise SumfitError("Give only one of --task, --task-column and --unnamed.")
+    stems = [path.stem for path in data]
+    if not (task or task_column or unnamed) and len(set(stems)) < len(stems):
+        raise SumfitError(
+            f"Two files are named {max(stems, key=stems.count)}, so they would be one task. Learn "
+            "each with its own --task."
+        )
     asked: dict[str, Any] = {"loss": loss, "ridge": ridge, "decay": decay, "anchor": anchor}
     asked = {name: value for name, value in asked.items() if value is not None}
     with editing(model):
@@ -95,6 +101,9 @@ def learn(
         known = (
             [False, True] if reader.at_least is not None else names_in(classes) or list(rows.labels)
         )
+        if classes:
+            learning.check_classes(current, settings, known)
+        earlier = set(map(str, current.tasks)) if current and not like else set()
         shard = learning.emptied(current) if current and like else None
         with progress_bar(rows.rows, "Learning") as advance:
             for path, source in zip(data, rows.sources, strict=True):
@@ -104,6 +113,9 @@ def learn(
                         current, examples = learning.started(
                             settings, examples, basis, known, backbone, device
                         )
+                    if str(name) in earlier:
+                        earlier.remove(str(name))
+                        note(f"{path}: adding to the task {name}, which the model already has")
                     batch = learning.batch_of(
                         current, examples, weights * non_negative("weight", weight)
                     )
@@ -167,6 +179,8 @@ def merge(
         merged = open_pareto(first)
         for path in others:
             shard = open_pareto(path)
+            for name in shard.tasks.keys() & merged.tasks.keys():
+                note(f"{path}: adding to the task {name}, which the model already has")
             try:
                 merged = learning.merge(merged, shard)
             except SumfitError as error:

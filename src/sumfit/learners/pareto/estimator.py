@@ -71,7 +71,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         ``weight`` multiplies the weight of every row. ``classes`` lists all of a classifier's
         classes, if its first rows do not have them all.
         """
-        model, batch = self._batch(self._continued(), X, y, sample_weight, weight, classes)
+        model, batch = self._batch(self._so_far(), X, y, sample_weight, weight, classes)
         self.model_ = learning.learn(model, batch, task)
         return self
 
@@ -109,7 +109,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
     def merge(self, other: Self) -> Self:
         """Add the tasks of a model that was fitted apart. Tasks of one name are pooled."""
         theirs = self._model_of(other, ParetoEstimator)
-        self.model_ = learning.merge(self._continued() or self._blank(theirs), theirs)
+        self.model_ = learning.merge(self._so_far() or self._blank(theirs), theirs)
         return self
 
     def broadcast(self) -> bytes:
@@ -143,7 +143,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         sent = [learning.opened(data, f"Message {n}") for n, data in enumerate(messages)]
         if not sent:
             raise SumfitError("There are no messages. Pass a list of what client_step returned.")
-        self.model_ = learning.received(self._continued() or self._blank(sent[0][0]), sent)
+        self.model_ = learning.received(self._so_far() or self._blank(sent[0][0]), sent)
         return self
 
     @property
@@ -169,8 +169,11 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
     def _scores(self, X: Any) -> Array:
         return self._model().scores(self._examples(self.model_, X))
 
-    def _continued(self) -> ParetoModel | None:
-        return self._adopted(self._model()) if hasattr(self, "model_") else None
+    def _continued(self) -> ParetoModel:
+        return self._adopted(self._model())
+
+    def _so_far(self) -> ParetoModel | None:
+        return self._continued() if hasattr(self, "model_") else None
 
     def _adopted(self, model: ParetoModel) -> ParetoModel:
         """A model under this estimator's parameters, with what a file or message left out."""
@@ -181,7 +184,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         return replace(model, settings=settings, space=space, device=self.device)
 
     def _blank(self, like: ParetoModel) -> ParetoModel:
-        return self._adopted(learning.emptied(like))
+        return self._adopted(replace(like, tasks={}))
 
     def _batch(
         self,
@@ -195,6 +198,8 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         if y is None:
             raise SumfitError("This call requires y to be passed, but the target y is None.")
         examples = self._with_targets(self._examples(model, X), y)
+        if classes is not None:
+            learning.check_classes(model, self._settings(), classes)
         if model is None:
             settings = self._settings()
             model, examples = learning.started(

@@ -132,6 +132,18 @@ def check_continues(
             )
 
 
+def check_classes(
+    model: ParetoModel | None, settings: ParetoSettings, classes: Iterable[Any]
+) -> None:
+    if not settings.classifies:
+        raise SumfitError("A regression has no classes. Leave them out.")
+    own = model.space.classes if model else ()
+    if own and (new := set(checked(list(classes), own, False, "class {}".format)) - set(own)):
+        raise SumfitError(
+            f"The model's classes are fixed, and lack {listed(new)}. Start a new model."
+        )
+
+
 def merge(model: ParetoModel, other: ParetoModel) -> ParetoModel:
     """Tasks of one name are pooled. The first model's preferences and settings stay."""
     require_same_space(model, other)
