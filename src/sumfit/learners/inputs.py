@@ -36,7 +36,7 @@ def examples_of(X: Any, reads: str | None) -> Examples:
         x = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0)
     except (ValueError, np.exceptions.DTypePromotionError) as error:
         raise SumfitError(
-            f"X must be one column of texts or images, or rows of numbers (dates as seconds): {error}"
+            f"X must be one column of inputs, or rows of numbers (dates as seconds): {error}"
         ) from None
     if sparse.issparse(x):
         x = sparse.csr_array(x.astype(np.float64))

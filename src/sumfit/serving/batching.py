@@ -13,8 +13,8 @@ from sumfit.learners.examples import Examples
 
 PIECE_ROWS = 64
 BATCH_TOKENS = 512
-MOST_PADDING = 6
-"""Tokens. Past this, padding a text costs more than its share of another batch."""
+CALL_TOKENS = 20
+"""What one more call to the network costs, measured in tokens."""
 
 
 class _Job(NamedTuple):
@@ -60,12 +60,9 @@ class Batcher:
 
     async def _work(self) -> None:
         while self._waiting:
-            oldest, batch, rest = self._waiting[0], list[_Job](), []
-            slack = 0 if oldest.exact else MOST_PADDING
-            for job in self._waiting:
-                fits = job.exact == oldest.exact and abs(job.length - oldest.length) <= slack
-                (batch if fits and len(batch) * oldest.length < BATCH_TOKENS else rest).append(job)
-            self._waiting = rest
+            batch = _best_batch(self._waiting[:256])
+            taken = set(map(id, batch))
+            self._waiting = [job for job in self._waiting if id(job) not in taken]
             self._count(len(batch))
             await self._settle(batch)
 
@@ -86,3 +83,19 @@ class Batcher:
         for job, vector in zip(jobs, vectors, strict=True):
             if not job.done.cancelled():
                 job.done.set_result(vector)
+
+
+def _best_batch(waiting: list[_Job]) -> list[_Job]:
+    """The oldest job, with the others that waste the least on padding and on the call itself."""
+    oldest = waiting[0]
+    near = (job for job in waiting[1:] if job.exact == oldest.exact)
+    batch, useful, longest = [oldest], oldest.length, oldest.length
+    for job in sorted(near, key=lambda job: abs(job.length - oldest.length)):
+        cost, widest = CALL_TOKENS + len(batch) * longest, max(longest, job.length)
+        more = CALL_TOKENS + (len(batch) + 1) * widest
+        if more > BATCH_TOKENS or (oldest.exact and job.length != longest):
+            break
+        if (useful + job.length) / more >= useful / cost:
+            batch.append(job)
+            useful, longest = useful + job.length, widest
+    return batch
