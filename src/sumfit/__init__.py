@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError
 
 if TYPE_CHECKING:
+    from sumfit.cluster.learning import learn_on_cluster
     from sumfit.core.pareto.losses import Huber, Logistic, Loss, Squared
     from sumfit.evaluation.streams import stream
     from sumfit.learners.classifier import Classifier
@@ -30,6 +31,7 @@ __all__ = [
     "Squared",
     "Store",
     "SumfitError",
+    "learn_on_cluster",
     "load",
     "stream",
 ]
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Classifier": "learners.classifier",
     "load": "learners.loading",
+    "learn_on_cluster": "cluster.learning",
     "Store": "serving.store",
     **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "learners.pareto.estimators"),
     **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.losses"),

@@ -11,9 +11,13 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 
 from sumfit.core.arrays import Array
+from sumfit.devices import uses_torch
 from sumfit.errors import SumfitError, quoted, require_extra
 
 DEFAULTS = {"text": "Xenova/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
+DEFAULT_TEXT_ON_TORCH = "sentence-transformers/all-MiniLM-L6-v2"
+"""The weights that the default was converted from. On a device they stand in for it."""
+
 MAX_NAME_BYTES = 400
 
 BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
@@ -39,19 +43,23 @@ _loading = Lock()
 def backbone(name: str, device: str | None) -> Backbone:
     """The loaded network. All models of a process share it."""
     with _loading:
-        return _load(name, "cpu" if device is None or name == DEFAULTS["text"] else str(device))
+        return _load(name, str(device) if uses_torch(device) else "cpu")
 
 
 @lru_cache(maxsize=4)
 def _load(name: str, device: str) -> Backbone:
-    if name == DEFAULTS["text"]:
+    if name == DEFAULTS["text"] and device == "cpu":
         from sumfit.backbones.minilm import MiniLM
 
         return MiniLM(name)
     require_extra("torch", f"The encoder {quoted(name)}", "torch", "sentence_transformers")
-    from sumfit.backbones import pretrained
+    from sumfit.backbones import hub, pretrained
 
-    return pretrained.load(name, device)
+    if name != DEFAULTS["text"]:
+        return pretrained.load(name, device)
+    twin = pretrained.load(DEFAULT_TEXT_ON_TORCH, device)
+    twin.fingerprint = hub.fingerprint([hub.hub_file(name, "onnx/model.onnx")])
+    return twin
 
 
 @dataclass(frozen=True, eq=False)

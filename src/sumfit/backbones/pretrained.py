@@ -15,7 +15,7 @@ from sumfit.backbones.hub import fingerprint, unavailable
 from sumfit.backbones.images import decoded
 from sumfit.backbones.threads import cores
 from sumfit.core.arrays import Array
-from sumfit.errors import SumfitError, quoted
+from sumfit.devices import check_device
 
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16
@@ -23,13 +23,7 @@ MOST_ASPECT = 8
 
 
 def load(name: str, device: str) -> "Sentences | Vision":
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise SumfitError(
-            f"The device {quoted(device)} cannot be used: {reason}. Leave it out to use the CPU."
-        ) from None
+    check_device(device)
     transformers.logging.set_verbosity_error()  # heads that go unused are reported as warnings
     transformers.logging.disable_progress_bar()
     try:

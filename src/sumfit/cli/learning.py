@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from sumfit.cli import options
 from sumfit.cli.reading import Data, DataFlags, check_distinct, editing, open_model, with_flags
-from sumfit.cli.screen import counted, note, result
+from sumfit.cli.screen import counted, note, progress_bar, result
 from sumfit.errors import SumfitError, listed
 
 if TYPE_CHECKING:
@@ -41,6 +41,10 @@ def learn(
     seed: Annotated[
         int | None, Option(metavar="N", help="Picks the random features.  [default: 0]")
     ] = None,
+    cluster: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
+    ] = None,
     backbone: options.Backbone = None,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -68,15 +72,25 @@ def learn(
             before = learning.continued(before, Settings.of(**own | asked), backbone)
         else:
             before = Model(Settings.of(**asked), device=device)
-        rows = Data.of(data, flags, before)
-        _check_vouched(rows, before, backbone)
-        after = learning.learn(before, rows.parts("Learning"), backbone, rows.labels)
+        if cluster:
+            from sumfit.cluster.learning import learn_files
+
+            check_distinct(data)
+            how = flags.for_classifier(before), flags.labels_as_typed, backbone, cluster
+            with progress_bar(len(data), "Learning files") as advance:
+                after = learn_files(before, data, *how, advance)
+        else:
+            rows = Data.of(data, flags, before)
+            for source in rows.sources:
+                learning.check_vouched(source.name, next(iter(source)), before, backbone)
+            after = learning.learn(before, rows.parts("Learning"), backbone, rows.labels)
         after.save(model)
     new = sorted(set(after.labels) - set(before.labels))
     if back := before.retired - after.retired:
         note(f"No longer retired, with their earlier rows: {listed(sorted(back))}")
-    done = f"Learned {counted(rows.rows, 'row')} and {counted(len(new), 'new class')}"
-    report(model, after, as_json, done, learned=rows.rows, new_classes=new)
+    learned = after.learned.tally.rows - (before.learned.tally.rows if before.summary else 0)
+    done = f"Learned {counted(learned, 'row')} and {counted(len(new), 'new class')}"
+    report(model, after, as_json, done, learned=learned, new_classes=new)
 
 
 @with_flags
@@ -111,7 +125,7 @@ def merge(
     as_json: options.Json = False,
 ) -> None:
     """Add other models to a model, creating it if it is new."""
-    from sumfit.learners import learning
+    from sumfit.learners import merging
 
     check_distinct([model, *shards])
     with editing(model):
@@ -121,8 +135,8 @@ def merge(
             shard = open_model(path)
             try:
                 if not force:
-                    learning.check_harmless(merged, shard)
-                merged = learning.merge(merged, shard)
+                    merging.check_harmless(merged, shard)
+                merged = merging.merge(merged, shard)
             except SumfitError as error:
                 raise SumfitError(f"{first} and {path}: {error}") from None
         merged.save(model)
@@ -162,14 +176,3 @@ def report(path: Path, model: "Model", as_json: bool, done: str, **facts: Any) -
         f"{counted(len(facts['classes']), 'class')}, at width {facts['width']:,}, "
         f"in {format_size(facts['bytes'])}.",
     )
-
-
-def _check_vouched(data: Data, model: "Model", backbone: str | None) -> None:
-    """Embeddings from another encoder of the same size would corrupt the sums unnoticed."""
-    for source in data.sources if model.encoder and backbone is None else []:
-        first = next(iter(source))
-        if first.kind == "vector" and first.encoder is None and model.encoder:
-            raise SumfitError(
-                f"{source.name} does not say which encoder made it, and the model's is "
-                f"{model.encoder.name}. If that is the one, say so with --backbone."
-            )

@@ -55,6 +55,18 @@ class InputFlags(FileFlags):
         label = getattr(self, "label", None) or recorded.get("label")
         return (inputs or own) | ({"label": label} if label else {})
 
+    def for_classifier(
+        self,
+        model: "Model | None",
+        split: str = "train",
+        labelled: bool = True,
+        task: str | None = None,
+    ) -> "Reading":
+        recorded = model.columns if model else {}
+        columns = self.columns(recorded) | ({"task": task} if task else {})
+        separator = getattr(self, "separator", None) or recorded.get("separator")
+        return self.reading(columns=columns, labelled=labelled, split=split, separator=separator)
+
 
 @dataclass(frozen=True)
 class DataFlags(InputFlags):
@@ -146,12 +158,7 @@ class Data:
         task: str | None = None,
     ) -> Self:
         """Data for a classifier, read by the flags and the columns that it recorded."""
-        recorded = model.columns if model else {}
-        columns = flags.columns(recorded) | ({"task": task} if task else {})
-        separator = getattr(flags, "separator", None) or recorded.get("separator")
-        reading = flags.reading(
-            columns=columns, labelled=labelled, split=split, separator=separator
-        )
+        reading = flags.for_classifier(model, split, labelled, task)
         return cls(
             paths, reading, model.labels if model else (), getattr(flags, "labels_as_typed", False)
         )

@@ -96,6 +96,12 @@ class ExactSums(Summary):
             )
             return updated._possible() if weight < 0 else updated
 
+        batch, gram = self.summed(x, targets, weight)
+        updated = type(self)(self.expansion, self.tally.plus(batch, weight), gram)
+        return updated._possible() if weight < 0 else updated
+
+    def summed(self, x: Matrix, targets: Targets, weight: int) -> tuple[Tally, Gram]:
+        """The batch's own tally, and the Gram with the batch added."""
         sums = np.zeros((len(targets.labels) + 1, self.width), np.int64)
 
         def features_of(span: slice) -> Iterator[Array]:
@@ -111,8 +117,7 @@ class ExactSums(Summary):
                 gram = gram.plus_rows(features_of(span), dtype)
             else:
                 gram = gram.plus(Gram.of(self.width, features_of(span), np.float32), weight, dtype)
-        updated = type(self)(self.expansion, self.tally.plus(Tally.of(targets, sums), weight), gram)
-        return updated._possible() if weight < 0 else updated
+        return Tally.of(targets, sums), gram
 
     def add(self, other: Self, weight: int = 1) -> Self:
         width = min(self.width, other.width)
@@ -175,8 +180,12 @@ class ExactSums(Summary):
         triangle: Array = state.arrays["gram"].astype(_holder(tally.rows))
         return cls(expansion, tally, Gram.from_triangle(expansion.width, triangle))._possible()
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Expansion, Tally, Gram]]:
-        return type(self), (self.expansion, self.tally, self.gram())  # pickle no recent row
+    def on_host(self) -> "ExactSums":
+        """In main memory, with no recent rows."""
+        return ExactSums(self.expansion, self.tally, Gram(self.width, self.gram().entries))
+
+    def __reduce__(self) -> tuple[type["ExactSums"], tuple[Expansion, Tally, Gram]]:
+        return ExactSums, (self.expansion, self.tally, self.on_host().settled)
 
     def _leading(self, width: int) -> Self:
         """The leading block of a Gram is the Gram of a narrower expansion: nothing is rounded."""

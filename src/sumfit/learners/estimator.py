@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin
 from sumfit.core.arrays import Array
 from sumfit.core.classes import Label
 from sumfit.errors import SumfitError, quoted, require_extra
-from sumfit.learners import calibration, learning, revising
+from sumfit.learners import calibration, learning, merging, revising
 from sumfit.learners.answering import Answering
 from sumfit.learners.answers import Answers
 from sumfit.learners.base import ModelEstimator
@@ -30,9 +30,7 @@ class StreamEstimator(Answering, ClassifierMixin, ModelEstimator[Model]):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Learn more rows. New classes may come at any call, so ``classes`` is not needed."""
-        if not hasattr(self, "model_"):
-            return self.fit(X, y)
-        return self._learn(self._continued(), X, y)
+        return self._learn(self._so_far(), X, y)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy or, in a multi-label model, micro-F1."""
@@ -93,11 +91,10 @@ class StreamEstimator(Answering, ClassifierMixin, ModelEstimator[Model]):
     def merge(self, other: "StreamEstimator") -> Self:
         """Add all that another model has learned. The other is not changed."""
         theirs = self._model_of(other, StreamEstimator)
-        if hasattr(self, "model_"):
-            self.model_ = learning.merge(self._continued(), theirs)
-        else:
-            empty = Model(self._settings(), device=self.device)
-            self.model_ = learning.merge(learning.emptied(empty, theirs, self.backbone), theirs)
+        mine = self._so_far()
+        self.model_ = merging.merge(
+            mine if mine.summary else merging.emptied(mine, theirs, self.backbone), theirs
+        )
         return self
 
     def forget(self, X: Any, y: Any, force: bool = False) -> Self:
@@ -112,7 +109,7 @@ class StreamEstimator(Answering, ClassifierMixin, ModelEstimator[Model]):
 
     def subtract(self, other: "StreamEstimator", force: bool = False) -> Self:
         """Unlearn all the rows of another model, with the same check as ``forget``."""
-        self.model_ = learning.subtract(
+        self.model_ = merging.subtract(
             self._continued(), self._model_of(other, StreamEstimator), force
         )
         return self
@@ -152,6 +149,11 @@ class StreamEstimator(Answering, ClassifierMixin, ModelEstimator[Model]):
 
     def _continued(self) -> Model:
         return learning.continued(self._model(), self._settings(), self.backbone)
+
+    def _so_far(self) -> Model:
+        if hasattr(self, "model_"):
+            return self._continued()
+        return Model(self._settings(), device=self.device)
 
     def _answers(self, X: Any) -> Answers:
         return Answers.of(self._model(), self._examples(self.model_, X))

@@ -1,9 +1,8 @@
-"""Adding rows and models to a model, and taking them out again."""
+"""Adding rows to a model, taking them out again, and changing its budget."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -14,7 +13,7 @@ from sumfit.core.budget import format_size, parse_size, require_room
 from sumfit.core.classes import Label, Targets
 from sumfit.core.ledger import Ledger
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.learners.embedding import encoder_for, require_same, same_encoder
+from sumfit.learners.embedding import encoder_for, same_encoder
 from sumfit.learners.examples import Examples
 from sumfit.learners.labels import (
     checked,
@@ -48,7 +47,9 @@ def learn(
         if model.summary is None and model.encoder is None:
             model = replace(model, encoder=encoder_for(part, backbone, model.device))
         if model.summary is None:
-            model = replace(model, multilabel=any(map(is_several, part.labels or [])))
+            model = replace(
+                model, multilabel=model.multilabel or any(map(is_several, part.labels or []))
+            )
         part = labelled(part, tuple(counts), model.multilabel)
         fresh = Counter(flattened(part.labels or []))
         if part.typed and not fresh.keys() <= counts.keys():
@@ -78,7 +79,7 @@ def learn(
 
 def forget(model: Model, parts: Iterable[Examples], force: bool = False) -> Model:
     """Unlearn rows, and corrections made with them, after checking that each was learned."""
-    _require_ledgers(force, model)
+    require_ledgers(force, model)
     for part in parts:
         for piece in labelled(part, model.labels, model.multilabel).pieces(PIECE_ROWS):
             x, labels = model.embed(piece), piece.labels or []
@@ -125,42 +126,6 @@ def uncorrected(model: Model, x: Matrix, labels: list[Label]) -> tuple[Model, li
     ), undone
 
 
-def merge(model: Model, other: Model) -> Model:
-    """The model of both models' rows, at the narrower of their widths."""
-    other = _alike(model, other, "merge")
-    columns = other.annex.columns | model.annex.columns
-    return model.changed(
-        summary=model.learned.add(other.learned),
-        ledger=model.ledger and other.ledger and model.ledger.plus(other.ledger),
-        retired=(model.retired | other.retired).difference(model.classes, other.classes),
-        annex=replace(
-            model.annex,
-            columns=columns,
-            corrections=model.annex.corrections + other.annex.corrections,
-        ),
-    )
-
-
-def check_harmless(model: Model, other: Model) -> None:
-    """Refuse a merge that is sound, but more likely a slip than meant."""
-    other = _alike(model, other, "merge")
-    if model.ledger and other.ledger and other.labels and not model.ledger.lacks(other.ledger):
-        raise SumfitError(
-            "The model already has every row of this shard, so they would count twice. "
-            "If that is meant, merge with force."
-        )
-    if twins := variants({*model.labels, *other.labels}, set(other.labels) - set(model.labels)):
-        raise SumfitError(
-            f"The labels {listed(twins)} differ only in case or spacing. Rename one, or merge with "
-            "force if they are two classes."
-        )
-    if other.learned.width < model.learned.width and other.settings != model.settings:
-        raise SumfitError(
-            f"Merging would narrow the model for good, from width {model.learned.width:,} to "
-            f"{other.learned.width:,}. Learn the shard with the same budget, or merge with force."
-        )
-
-
 def check_spelling(before: Model, after: Model) -> Model:
     """Refuse a change that brought a label differing from another only in case or spacing."""
     if twins := variants(after.labels, set(after.labels) - set(before.labels)):
@@ -171,40 +136,13 @@ def check_spelling(before: Model, after: Model) -> Model:
     return after
 
 
-def emptied(blank: Model, like: Model, backbone: BackboneSpec | None) -> Model:
-    """A model with its own settings and no rows, ready to have ``like`` merged into it."""
-    blank = with_backbone(
-        replace(
-            blank,
-            encoder=like.encoder,
-            multilabel=like.multilabel,
-            annex=replace(like.annex, corrections=(), keys=()),
-        ),
-        backbone,
-    )
-    with blank.room(like.labels) as room:
-        return replace(blank, summary=blank.settings.start(like.learned.dim, room))
-
-
-def subtract(model: Model, other: Model, force: bool = False) -> Model:
-    """Unlearn all the rows of another model."""
-    other = _alike(model, other, "subtract")
-    _require_ledgers(force, model, other)
-    ledger = None
-    if model.ledger and other.ledger:
-        if absent := model.ledger.lacks(other.ledger):
-            raise SumfitError(
-                f"Cannot subtract: the other model has rows labelled {listed(absent)} that this "
-                "one never learned, or has already forgotten. Subtract only a merged shard, once."
-            )
-        ledger = model.ledger.minus(other.ledger)
-    mine, theirs = Counter(model.annex.corrections), Counter(other.annex.corrections)
-    if theirs - mine:
+def check_vouched(name: str, first: Examples, model: Model, backbone: BackboneSpec | None) -> None:
+    """Embeddings from another encoder of the same size would corrupt the sums unnoticed."""
+    if model.encoder and backbone is None and first.kind == "vector" and first.encoder is None:
         raise SumfitError(
-            "Cannot subtract: the other model has corrections that this one lacks. Undo them."
+            f"{name} does not say which encoder made it, and the model's is {model.encoder.name}. "
+            "If that is the one, say so with --backbone."
         )
-    annex = replace(model.annex, corrections=tuple((mine - theirs).elements()))
-    return model.changed(summary=model.learned.add(other.learned, -1), ledger=ledger, annex=annex)
 
 
 def shrink(model: Model, budget: object) -> Model:
@@ -270,31 +208,6 @@ def _add_rows(model: Model, xs: list[Matrix], ys: list[Label]) -> Model:
     return model.changed(summary=summary.update(x, targets), ledger=ledger)
 
 
-def _alike(model: Model, other: Model, action: str) -> Model:
-    """The other model with labels of this one's type, if their sums can be added at all."""
-    features = [m.annex.columns.get("features") for m in (model, other)]
-    narrows = "budget" in METHODS[model.settings.method]
-    traits: dict[str, Any] = {
-        "methods": (model.settings.method, other.settings.method),
-        "numbers of labels to a row": [
-            "several" if m.multilabel else "one" for m in (model, other)
-        ],
-        "forms": (model.learned.form, other.learned.form) if model.dim == other.dim else (0, 0),
-        "seeds": (model.settings.seed, other.settings.seed),
-        "gammas": (model.settings.gamma, other.settings.gamma),
-        "widths": (None, None) if narrows else (model.settings.width, other.settings.width),
-        "encoders": (model.encoder, other.encoder),
-        "numbers of columns": (model.learned.dim, other.learned.dim),
-        "columns": features if all(features) else (None, None),
-    }
-    require_same(action, traits)
-    labels = checked(other.labels, model.labels, False, lambda n: f"the other model's class {n}")
-    names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
-    if not names:
-        return other
-    return other.relabelled(names)
-
-
 def require_unlearning(model: Model, action: str) -> None:
     if not model.learned.unlearns:
         raise SumfitError(
@@ -303,7 +216,7 @@ def require_unlearning(model: Model, action: str) -> None:
         )
 
 
-def _require_ledgers(force: bool, *models: Model) -> None:
+def require_ledgers(force: bool, *models: Model) -> None:
     require_unlearning(models[0], "forget rows")
     if not force and any(model.ledger is None for model in models):
         raise SumfitError(

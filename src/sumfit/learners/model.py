@@ -14,6 +14,7 @@ from sumfit.core.arrays import Array, Matrix
 from sumfit.core.classes import Label
 from sumfit.core.ledger import Ledger
 from sumfit.core.summary import Readout, State, Summary
+from sumfit.devices import placed
 from sumfit.errors import BudgetError, ModelFileError, SumfitError
 from sumfit.learners.annex import Annex
 from sumfit.learners.embedding import embed
@@ -45,6 +46,10 @@ class Model:
     device: str | None = None
     solved: tuple[Summary | None, Readout] | None = None
     """The latest readout, and its summary if that is this model's."""
+
+    def __post_init__(self) -> None:
+        if self.summary:
+            object.__setattr__(self, "summary", placed(self.summary, self.device))
 
     @property
     def labels(self) -> tuple[Label, ...]:

@@ -12,7 +12,7 @@ from sumfit.backbones.encoder import DEFAULTS, Encoder, describe
 from sumfit.backbones.threads import cores
 from sumfit.core.budget import format_size
 from sumfit.errors import SumfitError
-from sumfit.learners import learning
+from sumfit.learners import learning, merging
 from sumfit.learners.annex import Annex
 from sumfit.learners.answers import Predictor
 from sumfit.learners.examples import Examples
@@ -141,10 +141,10 @@ class Service:
         other = await self.in_turn("write", write.name, lambda: self._uploaded(upload))
 
         def change(model: Model) -> Model:
-            model = model if model.summary else learning.emptied(model, other, None)
+            model = model if model.summary else merging.emptied(model, other, None)
             if not force and model.labels:
-                learning.check_harmless(model, other)
-            merged = learning.merge(model, other)
+                merging.check_harmless(model, other)
+            merged = merging.merge(model, other)
             merged.readout()  # an upload that cannot be solved must not replace a good model
             return merged
 

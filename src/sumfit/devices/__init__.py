@@ -1,0 +1,38 @@
+"""Keeping a summary on an accelerator. torch is imported only if one is asked for."""
+
+from sumfit.core.exact import ExactSums
+from sumfit.core.summary import Summary
+from sumfit.errors import SumfitError, quoted, require_extra
+
+
+def uses_torch(device: str | None) -> bool:
+    """On the CPU, SciPy is the faster. ``"cpu:0"`` asks for torch there all the same."""
+    return device is not None and str(device) != "cpu"
+
+
+def check_device(device: str) -> None:
+    require_extra("torch", f"The device {quoted(device)}", "torch")
+    import torch
+
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise SumfitError(
+            f"The device {quoted(device)} cannot be used: {reason}. Leave it out to use the CPU."
+        ) from None
+
+
+def placed(summary: Summary, device: str | None) -> Summary:
+    """The same summary, on that device if its form can be. Only exact sums gain from one."""
+    if not isinstance(summary, ExactSums):
+        return summary
+    wanted = str(device) if uses_torch(device) else None
+    if getattr(summary.settled, "device", None) == wanted:
+        return summary
+    if wanted is None:
+        return summary.on_host()
+    check_device(wanted)
+    from sumfit.devices.sums import DeviceSums
+
+    return DeviceSums.of(summary, wanted)
