@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 from helpers import blobs
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
 from sumfit import Classifier
+from sumfit.core.arrays import inner
 from sumfit.core.budget import parse_size
 from sumfit.core.classes import Targets
 from sumfit.core.discriminant import penalty_for
@@ -24,7 +25,23 @@ def test_gram_operations_match_a_dense_matrix(order):
     kept = (order + 1) // 2
     assert np.allclose(gram.leading(kept).triangle(), full[np.tril_indices(kept)])
     expected = np.linalg.solve(rows[2:].T @ rows[2:] + 3 * np.eye(order), rows.T).T
-    assert np.allclose(gram.cholesky(3, np.float64, less=rows[:2]).solve(rows), expected)
+    factor = gram.cholesky(3, np.float64, less=rows[:2])
+    assert np.allclose(factor.solve(rows), expected)
+    assert np.allclose(factor.solve(rows[:1]), expected[:1])
+
+
+@given(
+    st.tuples(*[st.integers(0, 4)] * 3),
+    st.sampled_from("CF"),
+    st.sampled_from("CF"),
+    st.integers(1, 2),
+)
+@settings(max_examples=200)
+def test_inner_is_a_matrix_product_for_any_layout(shape, first, second, step):
+    rng, (rows, others, columns) = np.random.default_rng(0), shape
+    a = np.asarray(rng.normal(size=(rows, columns * step)), order=first)[:, ::step]
+    b = np.asarray(rng.normal(size=(others, columns)), np.float32, order=second)
+    assert np.allclose(inner(a, b), a @ b.T)
 
 
 def test_sums_stay_exact_past_what_a_float32_holds():

@@ -84,6 +84,11 @@ def test_answers_agree_with_each_other():
     assert model.predict([]).shape == (0,)
 
 
+def test_numbers_too_large_to_score_are_refused():
+    with pytest.raises(SumfitError, match="row 1 are too large"):
+        Classifier().fit([[0], [1]], [0, 1]).predict([[0], [1e200]])
+
+
 def test_an_untrained_model_raises(tmp_path):
     for call in [
         lambda m: m.predict([[1]]),

@@ -114,7 +114,11 @@ def test_the_command_line_and_the_server_share_a_store(cli, http, folder):
 def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
     shards = [Classifier(budget="512KiB").fit(X[part::2], Y[part::2]) for part in range(2)]
     for shard in shards:
-        assert http.post("/streams/up/merge", content=saved(shard)).status_code == 200
+        assert (
+            http.post("/streams/up/merge", content=saved(shard.set_prior("observed"))).status_code
+            == 200
+        )
+    assert http.get("/streams/up").json()["prior"] == "observed"
     assert http.get("/streams/up").json()["digest"] == shards[0].merge(shards[1]).digest()
     fields, arrays = shards[1].model_.state()
     foreign = {"name": str(tmp_path), "kind": "text", "fingerprint": "0"}

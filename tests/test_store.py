@@ -36,7 +36,7 @@ def test_any_name_is_safe_or_refused(name):
     try:
         file = file_name(name)
     except SumfitError:
-        assert not (name.strip() and name.isprintable() and len(name) < 17)
+        assert not (name.strip() and name.isprintable() and len(name) < 17 and "/" not in name)
     else:
         assert stream_name(file) == name
         assert set(file.removesuffix(".sumfit")) <= set(
@@ -77,6 +77,15 @@ def test_threads_and_retries_count_each_batch_once(store):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write, range(48)))
     assert store["s"].digest() == Classifier(budget="128KiB").fit(X, Y).digest()
+
+
+def test_a_key_cannot_be_reused_for_other_rows(store):
+    store["s"].partial_fit(X[:9], Y[:9], idempotency_key=1)
+    assert (
+        store["s"].partial_fit(X[:9].tolist(), iter(Y[:9]), idempotency_key=1).info()["rows"] == 9
+    )
+    with pytest.raises(SumfitError, match="another request"):
+        store["s"].partial_fit(X[9:18], Y[:9], idempotency_key=1)
 
 
 def test_keys_are_kept_for_the_stated_number_of_writes_within_the_budget(store):

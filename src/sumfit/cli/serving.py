@@ -61,8 +61,8 @@ def export(
     require_extra("export", "Exporting", "onnx")
     from sumfit.learners import export as exporting
 
-    if output.suffix != ".onnx" or output.resolve() == model.resolve():
-        raise SumfitError(f"Cannot export to {output}. Name a new file ending in .onnx.")
+    if output.resolve() == model.resolve():
+        raise SumfitError(f"{output} is the model. Name a new file ending in .onnx.")
     opened = open_model(model)
     exporting.export(opened, output)
     facts = {"dim": opened.dim, "classes": opened.classes, "bytes": output.stat().st_size}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from sumfit.data.survey import survey
 from sumfit.errors import SumfitError, listed, quoted, require_extra
 from sumfit.learners import learning, merging
 from sumfit.learners.annex import Annex
+from sumfit.learners.labels import is_several
 from sumfit.learners.model import Model
 
 if TYPE_CHECKING:
@@ -38,7 +40,8 @@ def learn_on_cluster(
 
     ``cluster`` is a Dask client, a scheduler's address, or ``"local"``. Files are read as the
     command line reads them, at the same paths on every worker. A data frame needs ``label``, and
-    its input is all other columns unless one is named.
+    its input is all other columns unless one is named. A local cluster starts processes that import
+    the calling script, so call it under ``if __name__ == "__main__":``.
     """
     model = estimator._so_far()
     inputs = {"text": text, "image": image, "features": features and list(features)}
@@ -70,7 +73,8 @@ def learn_files(
         raise SumfitError("A cluster learns from files that its workers can open. Name some.")
     paths = [path.absolute() for path in paths]
     with connected(cluster) as client:
-        roles = client.submit(_roles, paths[0], reading, pure=False).result()
+        roles, several = client.submit(_layout, paths[0], reading, pure=False).result()
+        model = model if model.summary else replace(model, multilabel=several)
         how = _blank(model), replace(reading, columns={**reading.columns, **roles}), model.labels
         shards = [
             client.submit(_file_shard, p, *how, as_typed, backbone, pure=False) for p in paths
@@ -147,8 +151,11 @@ def _blank(model: Model) -> Model:
     )
 
 
-def _roles(path: Path, reading: Reading) -> dict[str, Any]:
-    return dict(open_source(path, reading).roles)
+def _layout(path: Path, reading: Reading) -> tuple[dict[str, Any], bool]:
+    """The first file settles the columns, and whether rows have several labels."""
+    source = open_source(path, reading)
+    labels = (label for part in islice(source, 1) for label in part.labels or [])
+    return dict(source.roles), any(map(is_several, labels))
 
 
 def _file_shard(

@@ -111,16 +111,22 @@ class Cholesky:
         """``rows @ inverse(A)``, for the matrix ``A`` that was factorised."""
         dtype, order = self.factor.dtype, self.order
         solved = np.array(rows, dtype, order="C").reshape(len(rows), order)
-        call(
-            "pftrs",
-            dtype,
-            b"N",
-            b"U",
-            order,
-            len(rows),
-            self.factor,
-            solved,
-            order,
-            np.zeros(1, np.intc),
-        )
+        if len(rows) == 1 and order > 1:
+            self._solve_one(solved[0])
+        else:
+            failed = np.zeros(1, np.intc)
+            call("pftrs", dtype, b"N", b"U", order, len(rows), self.factor, solved, order, failed)
         return solved.astype(np.float64)
+
+    def _solve_one(self, row: Array) -> None:
+        """In place, on the layout's two triangles and rectangle, which ``pftrs`` would copy."""
+        half, stride = self.order // 2, self.order + 1 - self.order % 2
+        dtype, head, tail = row.dtype, row[:half], row[half:]
+        first, second = (self.factor[half + 1 :], stride), (self.factor[half:], stride)
+        between = half, len(tail), -1.0, self.factor, stride
+        call("trsv", dtype, b"L", b"N", b"N", half, *first, head, 1)
+        call("gemv", dtype, b"T", *between, head, 1, 1.0, tail, 1)
+        call("trsv", dtype, b"U", b"T", b"N", len(tail), *second, tail, 1)
+        call("trsv", dtype, b"U", b"N", b"N", len(tail), *second, tail, 1)
+        call("gemv", dtype, b"N", *between, tail, 1, 1.0, head, 1)
+        call("trsv", dtype, b"L", b"T", b"N", half, *first, head, 1)

@@ -28,7 +28,7 @@ class Linear(Readout):
     def read(self, x: Matrix, live: Array) -> Reading:
         features = self.features(x).astype(np.float64, copy=False)
         scores = (inner(features, self.weights) + self.bias)[:, live]
-        length = np.square(features).sum(axis=1) / 2 if self.whitened else 0
+        length = np.einsum("ij,ij->i", features, features) / 2 if self.whitened else 0
         return Reading(scores * self.sharpness, scores.max(axis=1) - length)
 
 

@@ -75,6 +75,8 @@ class Annex:
         for name in saved.keys() & {"truths", "familiarities"}:
             saved[name] = Quantiles(*saved[name])
         saved["corrections"] = tuple(Correction(*c) for c in saved.get("corrections", []))
+        if not isinstance(saved.get("columns", {}), dict):
+            raise TypeError("columns must be named by role")
         return cls(**saved | {"keys": tuple(saved.get("keys", []))})
 
     def within(self, share: int) -> Self:

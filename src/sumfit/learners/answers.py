@@ -63,8 +63,11 @@ class Predictor:
             for piece in examples.pieces(PIECE_ROWS)
         ]
         evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
-        logits = sharpened(evidence, self.annex.sharpening) if self.annex.sharpening else evidence
         familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
+        if not np.isfinite(familiarity).all():
+            place = examples.place(int(np.isfinite(familiarity).argmin()))
+            raise SumfitError(f"The numbers at {place} are too large to score. Correct them.")
+        logits = sharpened(evidence, self.annex.sharpening) if self.annex.sharpening else evidence
         return Answers(self, evidence, logits + self.log_prior, familiarity)
 
 

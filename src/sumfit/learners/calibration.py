@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from math import inf
 from numbers import Real
 from typing import Any
 
@@ -61,8 +60,10 @@ def with_prior(model: Model, prior: Any) -> Model:
             raise SumfitError(
                 f"The prior names {listed(unknown)}, which the model lacks. Remove them."
             )
-        if not all(isinstance(w, Real) and 0 < float(w) < inf for w in prior.values()):
-            raise SumfitError("A prior's weights must be positive. To rule a class out, retire it.")
+        if not all(isinstance(w, Real) and 1e-100 < float(w) < 1e100 for w in prior.values()):
+            raise SumfitError(
+                "A prior's weights must be positive and finite. To rule out a class, retire it."
+            )
         chosen = sorted(zip(labels, map(float, prior.values()), strict=True))
     elif isinstance(prior, str) and prior in ("balanced", "observed"):
         chosen = None if prior == "balanced" else prior

@@ -2,6 +2,7 @@
 
 import json
 from math import log, sqrt
+from pathlib import Path
 
 import numpy as np
 from onnx import helper
@@ -13,6 +14,7 @@ from sumfit.core.confidence import CLEAR_LEAD, LOG_SHARPNESS_RANGE, Sharpness
 from sumfit.core.discriminant import Discriminant
 from sumfit.core.expansion import Expansion
 from sumfit.core.linear import Affine, Linear, Projection
+from sumfit.errors import SumfitError
 from sumfit.learners.answers import Predictor
 from sumfit.learners.graph import Graph, Value
 from sumfit.learners.model import Model
@@ -22,6 +24,8 @@ GRADIENT_STEPS = 40
 
 
 def export(model: Model, path: PathLike) -> None:
+    if Path(path).suffix != ".onnx":  # which also keeps it from replacing a model
+        raise SumfitError(f"Cannot export to {path}. Name a file ending in .onnx.")
     predictor = Predictor.of(model)
     readout, live, graph = predictor.readout, predictor.live, Graph()
     x = Value(graph, "embeddings", np.float32)

@@ -1,5 +1,7 @@
 """The HTTP routes."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, Request, Response
@@ -38,6 +40,8 @@ async def _writing(
 ) -> Write:
     request.scope["grant"].check(name, writes=True)
     body = await request.body() if idempotency_key else b""
+    with suppress(ValueError, RecursionError):  # a retry may order or space its JSON differently
+        body = json.dumps(json.loads(body), sort_keys=True).encode()
     return Write(name, idempotency_key, request.scope["route"].name.encode() + body)
 
 
@@ -139,7 +143,7 @@ def _add_writes(app: FastAPI, service: Service) -> None:
 
     @app.post("/streams/{name}/labels/retire")
     async def retire_labels(write: Writing, body: messages.Retire) -> Json:
-        """Stop predicting labels. Only a compact stream also erases them."""
+        """Stop predicting labels. `erased` says whether their rows are gone too."""
         done = await service.change(write, lambda m: revising.retire(m, body.labels))
         return done | {"erased": not done["retired"]}
 
@@ -153,10 +157,11 @@ def _add_writes(app: FastAPI, service: Service) -> None:
         return await service.merge(write, await request.body(), force)
 
     @app.delete("/streams/{name}")
-    async def delete(write: Writing) -> Json:
-        """Remove the stream, leaving no copy."""
-        await service.in_turn("write", write.name, lambda: service.store.delete(write.name))
-        return {"deleted": write.name}
+    async def delete(name: Name, request: Request) -> Json:
+        """Remove the stream, leaving no copy. A second delete finds nothing, and gives 404."""
+        request.scope["grant"].check(name, writes=True)
+        await service.in_turn("write", name, lambda: service.store.delete(name))
+        return {"deleted": name}
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:

@@ -12,8 +12,10 @@ _DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
 
 def file_name(name: object) -> str:
     """Everything but lower-case letters, digits, ``-`` and ``_`` is written as ``%XX``."""
-    if not isinstance(name, str) or not name.strip() or not name.isprintable():
-        raise SumfitError(f"A stream cannot be named {quoted(name)}. Give some printable text.")
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or "/" in name:
+        raise SumfitError(
+            f"A stream cannot be named {quoted(name)}. Give printable text with no /."
+        )
     unsafe = rb"^." if _DEVICES.fullmatch(name) else rb"[^a-z0-9_-]"
     stem = re.sub(unsafe, lambda found: b"%%%02X" % found[0][0], name.encode()).decode()
     if len(stem) > MOST_BYTES:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import asdict
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +12,7 @@ import uvicorn
 from sumfit.errors import SumfitError
 from sumfit.serving.access import Grant, is_loopback
 from sumfit.serving.metrics import SHARED_FOLDER
+from sumfit.serving.names import SUFFIX, stream_name
 from sumfit.serving.service import Config
 
 _CONFIG = "SUMFIT_SERVER_CONFIG"
@@ -22,7 +24,10 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
             f"Listening on {host or 'every address'} needs an API key, since other machines could "
             "connect. Set SUMFIT_API_KEY or give --keys, or leave --host out."
         )
-    config.store(), config.encoders()  # so that a mistake is reported once, before any worker
+    store, _ = config.store(), config.encoders()  # a mistake is reported once, before any worker
+    for path in store.folder.glob(f"*{SUFFIX}"):
+        if stream_name(path.name) is None:
+            print(f"{path.name!r} is not served: its name needs %XX escapes.", file=sys.stderr)
     os.environ[_CONFIG] = json.dumps(asdict(config))
     with TemporaryDirectory(prefix="sumfit-metrics-") as folder:
         if workers > 1:

@@ -1,11 +1,13 @@
 """What the server does for each request, apart from HTTP."""
 
 import asyncio
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
 from anyio import CapacityLimiter, to_thread
 
 from sumfit.backbones.encoder import DEFAULTS, Encoder, describe
@@ -13,8 +15,7 @@ from sumfit.backbones.threads import cores
 from sumfit.core.budget import format_size
 from sumfit.errors import SumfitError
 from sumfit.learners import learning, merging
-from sumfit.learners.annex import Annex
-from sumfit.learners.answers import Predictor
+from sumfit.learners.answers import Answers, Predictor
 from sumfit.learners.examples import Examples
 from sumfit.learners.facts import outline
 from sumfit.learners.model import Model
@@ -25,7 +26,7 @@ from sumfit.serving.batching import Batcher
 from sumfit.serving.messages import Inputs, Learn, Predict
 from sumfit.serving.metrics import Metrics
 from sumfit.serving.store import Store
-from sumfit.storage.format import decode
+from sumfit.storage.format import decode, reading
 
 T = TypeVar("T")
 
@@ -145,7 +146,9 @@ class Service:
             if not force and model.labels:
                 merging.check_harmless(model, other)
             merged = merging.merge(model, other)
-            merged.readout()  # an upload that cannot be solved must not replace a good model
+            with reading("The upload"):  # one that cannot answer must not replace a good model
+                probe = Answers.of(merged, Examples("vector", np.ones((1, merged.dim))))
+                json.dumps(probe.records(1, None, None), allow_nan=False)
             return merged
 
         return await self.change(write, change, other.settings)
@@ -157,7 +160,7 @@ class Service:
         return predictor
 
     def _uploaded(self, data: bytes) -> Model:
-        """Only its sums and labels are taken. Its encoder is compared, never loaded."""
+        """Its encoder is compared, never loaded, and its idempotency keys are dropped."""
         name = "The upload"
         model = Model.from_state(decode(data, name, most_values=4 * self.budget), name)
         self._within_cap(model.settings)
@@ -170,7 +173,7 @@ class Service:
             )
         if model.dim > MAX_REQUEST_COLUMNS:
             raise SumfitError(f"The upload has over {MAX_REQUEST_COLUMNS:,} columns. Use the CLI.")
-        return replace(model, encoder=own, annex=Annex())
+        return replace(model, encoder=own, annex=replace(model.annex, keys=()))
 
     def _within_cap(self, settings: Settings) -> Settings:
         if settings.method not in MEMORIES or not settings.budget or settings.budget > self.budget:

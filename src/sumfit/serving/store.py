@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sumfit.backbones.encoder import BackboneSpec
 from sumfit.core.budget import parse_size
-from sumfit.errors import KeyReusedError, NoStreamError, quoted
+from sumfit.errors import KeyReusedError, NoStreamError, SumfitError, quoted
 from sumfit.learners.answers import Predictor
 from sumfit.learners.learning import with_backbone
 from sumfit.learners.model import Model
@@ -61,7 +61,10 @@ class Store:
         self.delete(name)
 
     def __contains__(self, name: str) -> bool:
-        return self.path(name).is_file()
+        try:
+            return self.path(name).is_file()
+        except SumfitError:
+            return False
 
     def __iter__(self) -> Iterator[str]:
         names = (stream_name(path.name) for path in self.folder.glob(f"*{SUFFIX}"))
@@ -128,7 +131,7 @@ class Store:
                     if seen != mark:
                         raise KeyReusedError(
                             f"The idempotency key {quoted(key)} was used for another request. "
-                            "Give each new write a new key."
+                            "Retry with the same request, and give each new write a new key."
                         )
                     return model, True
             keys, model = model.annex.keys, change(model)

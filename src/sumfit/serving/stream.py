@@ -1,8 +1,13 @@
 """One stream of a store, with the calls of a ``Classifier``."""
 
+from collections.abc import Iterator
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
 
 from sumfit.learners.answering import Answering
 from sumfit.learners.answers import Answers
@@ -53,10 +58,10 @@ class Stream(Answering):
         return predictor.answers(examples_of(X, predictor.reads))
 
     def _change(
-        self, call: str, *given: Any, idempotency_key: str | None = None, **named: Any
+        self, call: str, *given: Any, idempotency_key: str | int | None = None, **named: Any
     ) -> Self:
         store = self.store
-        given = tuple(value.load() if isinstance(value, Stream) else value for value in given)
+        given = tuple(map(_settled, given))
 
         def change(model: Model) -> Model:
             if model.summary:
@@ -67,5 +72,29 @@ class Stream(Answering):
             return getattr(estimator, call)(*given, **named).model_
 
         create = store.settings if call in _CREATING else None
-        store.update(self.name, change, create, idempotency_key, call.encode())
+        key = None if idempotency_key is None else str(idempotency_key)
+        request = b"" if key is None else _content([call, given, sorted(named.items())])
+        store.update(self.name, change, create, key, request)
         return self
+
+
+def _settled(argument: Any) -> Any:
+    if isinstance(argument, Stream):
+        return argument.load()
+    return list(argument) if isinstance(argument, Iterator) else argument
+
+
+def _content(value: Any) -> bytes:
+    """A hash of an argument that is the same in any process, and for a list or an array of it."""
+    if isinstance(value, StreamEstimator):
+        value = value.digest()
+    if sparse.issparse(value):
+        entries = sparse.coo_array(value)
+        value = [entries.row, entries.col, entries.data]
+    elif hasattr(value, "__array__") and not isinstance(value, np.generic):
+        value = np.asarray(value).tolist()
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if isinstance(value, list | tuple):
+        return sha256(b"".join(map(_content, value))).digest()
+    return sha256(ascii(str(value)).encode()).digest()
