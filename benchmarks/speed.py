@@ -5,6 +5,7 @@ import csv
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -90,8 +91,11 @@ def text(folder: Path) -> None:
     (texts, labels), encoder = texts_of(TRAIN), backbone(DEFAULTS["text"], None)
     with (folder / "twice.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts * 2, labels * 2, strict=True)])
-    bare = 2 * seconds(lambda: encoder.embed("text", texts, str))
-    took = seconds(lambda: python("-m", "sumfit", "learn", folder / "m", folder / "twice.csv"))
+    bare = 2 * seconds(lambda: encoder.embed("text", texts, str), 3)
+    took = min(
+        seconds(partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv"))
+        for m in "lm"
+    )
     row(
         "`learn` on 20,006 texts, start to end; the encoder alone",
         f"{took:.1f} s",

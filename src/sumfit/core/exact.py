@@ -128,11 +128,14 @@ class ExactSums(Summary):
         return total._possible() if weight < 0 else total
 
     def narrow(self, room: int | None) -> Self:
-        rows, counts = self.tally.rows, self.tally.counts
+        return self.expecting(self.tally.rows, self.tally.counts, room)
+
+    def expecting(self, rows: int, counts: Array, room: int | None) -> Self:
+        """Narrowing ahead of the rows gives the same sums, for less work and memory."""
         require_room(self.least_bytes(rows, counts), room)
-        return (
-            self if room is None else self._leading(_planned_width(rows, counts, room, self.width))
-        )
+        if room is None:
+            return self
+        return self._leading(_planned_width(rows, counts, room, self.width))
 
     def least_bytes(self, rows: int, counts: Array) -> int:
         return planned_bytes(min(MIN_WIDTH, self.width), rows, counts)

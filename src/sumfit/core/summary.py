@@ -86,6 +86,11 @@ class Summary(ABC):
         """The room that this many rows call for, in classes of these sizes, if that is known."""
         return 0
 
+    def expecting(self, rows: int, counts: Array, room: int | None) -> Self:
+        """Ready to grow to this size, or ``BudgetError`` if it cannot."""
+        require_room(self.least_bytes(rows, counts), room)
+        return self
+
     @abstractmethod
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         """Rename classes. Those given one name become one."""

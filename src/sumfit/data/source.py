@@ -9,6 +9,7 @@ from sumfit.learners.examples import Examples
 
 CHUNK_ROWS = 1024
 IMAGE_CHUNK_ROWS = 128
+TEXT_CHUNK_ROWS = 4096  # enough to fill the encoder's batches of equal length
 
 
 @dataclass(frozen=True)

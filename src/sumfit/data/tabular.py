@@ -13,7 +13,7 @@ import numpy as np
 from sumfit.data.numbers import Numbers
 from sumfit.data.records import Record, Sheet, cell_text
 from sumfit.data.roles import FLAGS, LIKELY_NAMES, LIST_ROLES, find_roles, named_columns
-from sumfit.data.source import CHUNK_ROWS, IMAGE_CHUNK_ROWS, Reading, Source
+from sumfit.data.source import CHUNK_ROWS, IMAGE_CHUNK_ROWS, TEXT_CHUNK_ROWS, Reading, Source
 from sumfit.data.table import Table
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.learners.examples import Examples
@@ -78,7 +78,8 @@ class TableSource(Source):
             )
 
     def __iter__(self) -> Iterator[Examples]:
-        size = IMAGE_CHUNK_ROWS if "image" in self.roles else CHUNK_ROWS
+        size = CHUNK_ROWS if "features" in self.roles else TEXT_CHUNK_ROWS
+        size = IMAGE_CHUNK_ROWS if "image" in self.roles else size
         return map(self._examples, chunked(self.table.rows(), size))
 
     def _examples(self, records: list[Record]) -> Examples:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from sumfit.backbones.encoder import BackboneSpec
 from sumfit.core.arrays import Array, Matrix
-from sumfit.core.budget import format_size, parse_size, require_room
+from sumfit.core.budget import format_size, parse_size
 from sumfit.core.classes import Label, Targets
 from sumfit.core.ledger import Ledger
 from sumfit.errors import SumfitError, listed, quoted
@@ -69,7 +69,8 @@ def learn(
                             "Only exact memory takes several labels to a row. Use it instead."
                         )
                 sizes = np.array(list(counts.values()))
-                require_room(model.learned.least_bytes(counts.total(), sizes), room)
+                rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()  # at least
+                model = replace(model, summary=model.learned.expecting(rows, sizes, room))
             if len(ys) >= model.learned.batch_rows:
                 model, xs, ys = _add_rows(model, xs, ys), [], []
         columns = {**part.columns, **model.annex.columns}

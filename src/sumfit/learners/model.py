@@ -50,6 +50,8 @@ class Model:
     def __post_init__(self) -> None:
         if self.summary:
             object.__setattr__(self, "summary", placed(self.summary, self.device))
+        if self.solved and self.solved[0] is not self.summary:
+            object.__setattr__(self, "solved", (None, self.solved[1]))  # let the old sums go
 
     @property
     def labels(self) -> tuple[Label, ...]:
@@ -115,8 +117,6 @@ class Model:
         are do not fit, so that a change can be undone to the same digest.
         """
         model = replace(self, **changes)
-        if self.solved and "summary" in changes:
-            model = replace(model, solved=(None, self.solved[1]))
         if model.learned.tally.rows > MAX_ROWS:
             raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
         check_class_count(len(model.labels))
