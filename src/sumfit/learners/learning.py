@@ -44,12 +44,10 @@ def learn(
     xs: list[Matrix] = []
     ys: list[Label] = []
     for part in parts:
-        if model.summary is None and model.encoder is None:
-            model = replace(model, encoder=encoder_for(part, backbone, model.device))
         if model.summary is None:
-            model = replace(
-                model, multilabel=model.multilabel or any(map(is_several, part.labels or []))
-            )
+            encoder = model.encoder or encoder_for(part, backbone, model.device)
+            several = model.multilabel or any(map(is_several, part.labels or []))
+            model = replace(model, encoder=encoder, multilabel=several)
         part = labelled(part, tuple(counts), model.multilabel)
         fresh = Counter(flattened(part.labels or []))
         if part.typed and not fresh.keys() <= counts.keys():
@@ -61,16 +59,7 @@ def learn(
         for piece in part.pieces(PIECE_ROWS):
             xs.append(model.embed(piece))
             ys += piece.labels or []
-            with model.room(list(counts)) as room:
-                if model.summary is None:
-                    model = replace(model, summary=model.settings.start(xs[0].shape[1], room))
-                    if model.multilabel and not model.learned.multilabel:
-                        raise SumfitError(
-                            "Only exact memory takes several labels to a row. Use it instead."
-                        )
-                sizes = np.array(list(counts.values()))
-                rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()  # at least
-                model = replace(model, summary=model.learned.expecting(rows, sizes, room))
+            model = _ready_for(model, xs[-1].shape[1], counts)
             if len(ys) >= model.learned.batch_rows:
                 model, xs, ys = _add_rows(model, xs, ys), [], []
         columns = {**part.columns, **model.annex.columns}
@@ -111,20 +100,16 @@ def uncorrected(model: Model, x: Matrix, labels: list[Label]) -> tuple[Model, li
     """The model without any correction made with these rows, and which rows had one."""
     summary, kept, undone = model.learned, model.annex.corrections, [False] * len(labels)
     made = {correction[:2] for correction in kept}
-    for row, key in enumerate(
-        zip(labels, summary.fingerprints(x).tolist(), strict=True) if made else []
-    ):
-        if key in made:
-            weight = sum(c.weight for c in kept if c[:2] == key)
-            summary = (
-                summary.update(x[[row]], Targets.of([labels[row]]), -weight) if weight else summary
-            )
-            kept, undone[row] = tuple(c for c in kept if c[:2] != key), True
-    if not any(undone):
-        return model, undone
-    return model.changed(
-        lazily=True, summary=summary, annex=replace(model.annex, corrections=kept)
-    ), undone
+    keys = zip(labels, summary.fingerprints(x).tolist(), strict=True) if made else []
+    for row, key in enumerate(keys):
+        undone[row] = key in made
+        if undone[row] and (weight := sum(c.weight for c in kept if c[:2] == key)):
+            summary = summary.update(x[[row]], Targets.of([labels[row]]), -weight)
+            kept = tuple(c for c in kept if c[:2] != key)
+    if any(undone):
+        annex = replace(model.annex, corrections=kept)
+        model = model.changed(lazily=True, summary=summary, annex=annex)
+    return model, undone
 
 
 def check_spelling(before: Model, after: Model) -> Model:
@@ -197,6 +182,17 @@ def check_not_blank(examples: Examples) -> None:
             raise SumfitError(
                 f"The text at {examples.place(row)} is blank. Fill it in or remove the row."
             )
+
+
+def _ready_for(model: Model, dim: int, counts: Counter[Label]) -> Model:
+    """With a summary that can grow to these counts within the budget."""
+    sizes = np.array(list(counts.values()))
+    least_rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()
+    with model.room(list(counts)) as room:
+        summary = model.summary or model.settings.start(dim, room)
+        if model.multilabel and not summary.multilabel:
+            raise SumfitError("Only exact memory takes several labels to a row. Use it instead.")
+        return replace(model, summary=summary.expecting(least_rows, sizes, room))
 
 
 def _add_rows(model: Model, xs: list[Matrix], ys: list[Label]) -> Model:

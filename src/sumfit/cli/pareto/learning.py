@@ -58,7 +58,6 @@ def learn(
 ) -> None:
     """Learn tasks, creating the model if it is new."""
     from sumfit.data.tasks import TaskReader
-    from sumfit.learners.embedding import same_encoder
     from sumfit.learners.pareto import learning
     from sumfit.learners.pareto.settings import ParetoSettings, non_negative
 
@@ -88,13 +87,10 @@ def learn(
         rows = Data(data, reading, current.space.classes if current else (), as_typed=False)
         if current:
             settings = ParetoSettings.of(**current.settings.record() | asked)
-            learning.check_continues(
-                current, settings, reader.classifies, basis or current.space.basis.name
+            fixed = basis or current.space.basis.name
+            current = learning.continued(
+                current, settings, reader.classifies, fixed, backbone, device
             )
-            space = replace(
-                current.space, encoder=same_encoder(current.space.encoder, backbone, device)
-            )
-            current = replace(current, settings=settings, space=space, device=device)
         else:
             usual = {"loss": "logistic" if reader.classifies else "squared"}
             settings = ParetoSettings.of(reader.classifies, **usual | asked)

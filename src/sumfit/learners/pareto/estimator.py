@@ -14,7 +14,6 @@ from sumfit.core.pareto.bounds import Batch
 from sumfit.core.pareto.losses import Loss
 from sumfit.errors import SumfitError
 from sumfit.learners.base import ModelEstimator
-from sumfit.learners.embedding import same_encoder
 from sumfit.learners.examples import Examples
 from sumfit.learners.pareto import choosing, learning
 from sumfit.learners.pareto.basis import Basis
@@ -177,11 +176,11 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
 
     def _adopted(self, model: ParetoModel) -> ParetoModel:
         """A model under this estimator's parameters, with what a file or message left out."""
-        settings, space = self._settings(), model.space
-        learning.check_continues(model, settings, settings.classifies, Basis.name_of(self.basis))
-        encoder = same_encoder(space.encoder, self.backbone, self.device)
-        space = replace(space, encoder=encoder, basis=space.basis.given(self.basis))
-        return replace(model, settings=settings, space=space, device=self.device)
+        settings, basis = self._settings(), Basis.name_of(self.basis)
+        model = learning.continued(
+            model, settings, settings.classifies, basis, self.backbone, self.device
+        )
+        return replace(model, space=replace(model.space, basis=model.space.basis.given(self.basis)))
 
     def _blank(self, like: ParetoModel) -> ParetoModel:
         return self._adopted(replace(like, tasks={}))

@@ -13,7 +13,7 @@ from sumfit.core.pareto.bounds import Batch, Task
 from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.core.summary import State
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.learners.embedding import embed, encoder_for, require_same
+from sumfit.learners.embedding import embed, encoder_for, require_same, same_encoder
 from sumfit.learners.examples import Examples, arranged
 from sumfit.learners.labels import checked, plain
 from sumfit.learners.learning import labelled
@@ -115,9 +115,14 @@ def with_batch(
     return _with_task(_decayed(model) if name == UNNAMED and decays else model, name, task)
 
 
-def check_continues(
-    model: ParetoModel, settings: ParetoSettings, classifies: bool, basis: str | None
-) -> None:
+def continued(
+    model: ParetoModel,
+    settings: ParetoSettings,
+    classifies: bool,
+    basis: str | None,
+    backbone: BackboneSpec | None,
+    device: str | None,
+) -> ParetoModel:
     """The ridge, decay and anchor may change. What shaped the quadratics may not."""
     kinds = ["regressor", "classifier"]
     for trait, mine, asked in [
@@ -130,6 +135,8 @@ def check_continues(
                 f"The model's {trait} is {mine}, not {asked}, and cannot change. Give the same "
                 f"{trait} throughout, or start a new model."
             )
+    space = replace(model.space, encoder=same_encoder(model.space.encoder, backbone, device))
+    return replace(model, settings=settings, space=space, device=device)
 
 
 def check_classes(
