@@ -91,11 +91,11 @@ def text(folder: Path) -> None:
     (texts, labels), encoder = texts_of(TRAIN), backbone(DEFAULTS["text"], None)
     with (folder / "twice.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts * 2, labels * 2, strict=True)])
-    bare = 2 * seconds(lambda: encoder.embed("text", texts, str), 3)
-    took = min(
-        seconds(partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv"))
-        for m in "lm"
+    jobs = (
+        partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv") for m in "lm"
     )
+    alone = partial(encoder.embed, "text", texts * 2, str)
+    bare, took = np.min([[seconds(alone), seconds(job)] for job in jobs], axis=0)
     row(
         "`learn` on 20,006 texts, start to end; the encoder alone",
         f"{took:.1f} s",
@@ -148,19 +148,19 @@ def rivals(folder: Path) -> None:
     from sklearnex.linear_model import IncrementalRidge
 
     x, y = task()
-    ours = seconds(lambda: learn_and_solve(x, y), 2)
-    h = sumfit.Classifier(width=WIDTH).fit(x[:1], y[:1]).model_.learned.features(x)
-    onehot = (y[:, None] == np.unique(y)).astype(np.float32)
-    for name, job in [
-        ("`RidgeClassifier`", lambda: RidgeClassifier(1e4).fit(h, y).predict(h[:1])),
-        (
-            "`IncrementalRidge`",
-            lambda: IncrementalRidge(alpha=1e4).partial_fit(h, onehot).predict(h[:1]),
+    expand = sumfit.Classifier(width=WIDTH).fit(x[:1], y[:1]).model_.learned.features
+    onehot, probe = (y[:, None] == np.unique(y)).astype(np.float32), expand(x[:1])
+    jobs = {
+        "sumfit": lambda: learn_and_solve(x, y),
+        "`RidgeClassifier`": lambda: RidgeClassifier(1e4).fit(expand(x), y).predict(probe),
+        "`IncrementalRidge`": lambda: (
+            IncrementalRidge(alpha=1e4).partial_fit(expand(x), onehot).predict(probe)
         ),
-    ]:
-        theirs = seconds(job, 2)
+    }
+    ours, *others = np.min([[seconds(job, 2) for job in jobs.values()] for _ in range(2)], axis=0)
+    for name, theirs in zip(list(jobs)[1:], others, strict=True):
         row(
-            f"5,000 rows at width 8,192; {name}, given the features",
+            f"5,000 rows at width 8,192; {name}",
             f"{ours:.2f} s",
             f"{theirs:.2f} s",
             f"{ours / theirs:.2f}",

@@ -9,8 +9,8 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 from sumfit.backbones.hub import fingerprint, hub_file
-from sumfit.backbones.threads import cores
 from sumfit.core.arrays import Array, blocks
+from sumfit.threads import cores
 
 MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model
 BATCH_TOKENS = 384

@@ -13,9 +13,9 @@ from PIL import Image
 
 from sumfit.backbones.hub import fingerprint, unavailable
 from sumfit.backbones.images import decoded
-from sumfit.backbones.threads import cores
 from sumfit.core.arrays import Array
 from sumfit.devices import check_device
+from sumfit.threads import cores
 
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16

@@ -40,7 +40,7 @@ def planned_bytes(width: int, rows: int, counts: Array) -> int:
     )
 
 
-def _holder(rows: int) -> type:
+def holder(rows: int) -> type:
     """The float type that holds the Gram of this many rows exactly."""
     return np.float32 if rows <= FLOAT32_ROWS else np.float64
 
@@ -80,7 +80,7 @@ class ExactSums(Summary):
     def gram(self) -> Gram:
         """The Gram of every row, the recent ones included."""
         gram = self.settled
-        dtype = _holder(self.tally.rows + sum(abs(step.weight) for step in self.recent))
+        dtype = holder(self.tally.rows + sum(abs(step.weight) for step in self.recent))
         for weight in {step.weight for step in self.recent}:
             rows = np.array([step.features for step in self.recent if step.weight == weight])
             gram = gram.plus(Gram.of(self.width, [rows], np.float32), weight, dtype)
@@ -111,7 +111,7 @@ class ExactSums(Summary):
                 np.add(sums, targets.sums(features, rows).astype(np.int64), out=sums)
                 yield features
 
-        gram, dtype = self.gram(), _holder(self.tally.rows + abs(weight) * targets.rows)
+        gram, dtype = self.gram(), holder(self.tally.rows + abs(weight) * targets.rows)
         for span in blocks(targets.rows, FLOAT32_ROWS):
             if weight == 1 and dtype is np.float32:
                 gram = gram.plus_rows(features_of(span), dtype)
@@ -122,7 +122,7 @@ class ExactSums(Summary):
     def add(self, other: Self, weight: int = 1) -> Self:
         width = min(self.width, other.width)
         mine, theirs = self._leading(width), other._leading(width)
-        dtype = _holder(self.tally.rows + abs(weight) * other.tally.rows)
+        dtype = holder(self.tally.rows + abs(weight) * other.tally.rows)
         tally = mine.tally.plus(theirs.tally, weight)
         total = type(self)(mine.expansion, tally, mine.gram().plus(theirs.gram(), weight, dtype))
         return total._possible() if weight < 0 else total
@@ -180,7 +180,7 @@ class ExactSums(Summary):
     def from_state(cls, state: State, labels: tuple[Label, ...]) -> Self:
         expansion = Expansion(state.fields["dim"], state.fields["width"], state.fields["seed"])
         tally = Tally.from_arrays(labels, state.arrays, expansion.width, np.int64)
-        triangle: Array = state.arrays["gram"].astype(_holder(tally.rows))
+        triangle: Array = state.arrays["gram"].astype(holder(tally.rows))
         return cls(expansion, tally, Gram.from_triangle(expansion.width, triangle))._possible()
 
     def on_host(self) -> "ExactSums":

@@ -1,7 +1,8 @@
-"""Keeping a summary on an accelerator. torch is imported only if one is asked for."""
+"""Exact sums on the hardware's integer units. torch is imported only if a device is named."""
 
 from sumfit.core.exact import ExactSums
 from sumfit.core.summary import Summary
+from sumfit.devices.integers import IntegerSums
 from sumfit.errors import SumfitError, quoted, require_extra
 
 
@@ -24,14 +25,17 @@ def check_device(device: str) -> None:
 
 
 def placed(summary: Summary, device: str | None) -> Summary:
-    """The same summary, on that device if its form can be. Only exact sums gain from one."""
+    """The same summary, computed the fastest way on that device. Only exact sums have a choice."""
     if not isinstance(summary, ExactSums):
         return summary
-    wanted = str(device) if uses_torch(device) else None
-    if getattr(summary.settled, "device", None) == wanted:
+    wanted, present = (
+        str(device) if uses_torch(device) else None,
+        getattr(summary.settled, "device", None),
+    )
+    if wanted is None and type(summary) is not IntegerSums:
+        return IntegerSums(**vars(summary.on_host() if present else summary))
+    if wanted is None or wanted == present:
         return summary
-    if wanted is None:
-        return summary.on_host()
     check_device(wanted)
     from sumfit.devices.sums import DeviceSums
 

@@ -11,7 +11,6 @@ import numpy as np
 from anyio import CapacityLimiter, to_thread
 
 from sumfit.backbones.encoder import DEFAULTS, Encoder, describe
-from sumfit.backbones.threads import cores
 from sumfit.core.budget import format_size
 from sumfit.errors import SumfitError
 from sumfit.learners import learning, merging
@@ -27,6 +26,7 @@ from sumfit.serving.messages import Inputs, Learn, Predict
 from sumfit.serving.metrics import Metrics
 from sumfit.serving.store import Store
 from sumfit.storage.format import decode, reading
+from sumfit.threads import cores
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""How many threads an encoder may use."""
+"""How many threads to use."""
 
 import os
 
