@@ -12,7 +12,6 @@ from sumfit import Classifier, SumfitError
 from sumfit.core.classes import Targets
 from sumfit.core.exact import ExactSums
 from sumfit.devices import placed
-from sumfit.devices.integers import LEAST_PRODUCTS
 
 devices = pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_available()])
 
@@ -51,10 +50,10 @@ def test_an_unknown_device_is_refused():
 
 
 @pytest.mark.parametrize(("width", "rows"), [(1101, 1800), (1100, 1800), (171, 80_000)])
-def test_the_cpus_integer_path_gives_the_reference_sums(width, rows):
+def test_the_cpus_integer_path_gives_the_reference_sums(width, rows, monkeypatch):
+    monkeypatch.setattr("sumfit.devices.integers.LEAST_WIDTH", 0)
     X, y = blobs(rows, 70)
     reference = ExactSums.empty(70, 0, width, None).update(X[:5], Targets.of(y[:5].tolist()))
-    assert rows * width**2 >= LEAST_PRODUCTS
     found, expected = (
         s.update(X, Targets.of(y.tolist())).state().arrays
         for s in (placed(reference, None), reference)

@@ -13,8 +13,8 @@ from sumfit.core.expansion import PEAK
 from sumfit.core.gram import Gram
 from sumfit.threads import cores
 
-LEAST_PRODUCTS = 2**31
-"""A batch with fewer multiplications than this does not repay starting ONNX Runtime."""
+LEAST_WIDTH = 4096
+"""Below this, the gain in time is small beside ONNX Runtime's buffers, about 50 MiB."""
 
 SPAN_ROWS = 8192
 PANEL = 500  # not a power of two, whose strides collide in the cache
@@ -24,7 +24,7 @@ class IntegerSums(ExactSums):
     """The same sums as the reference's, bit for bit."""
 
     def summed(self, x: Matrix, targets: Targets, weight: int) -> tuple[Tally, Gram]:
-        if weight != 1 or targets.rows * self.width**2 < LEAST_PRODUCTS:
+        if weight != 1 or self.width < LEAST_WIDTH:
             return super().summed(x, targets, weight)
         sums = np.zeros((len(targets.labels) + 1, self.width), np.int64)
         gram = Gram(self.width, self.gram().entries.astype(holder(self.tally.rows + targets.rows)))
