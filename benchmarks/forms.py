@@ -13,14 +13,13 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve, cholesky, eigh
 
 import sumfit
-from sumfit.core.arrays import Array, blocks, inner, unit_rows
+from sumfit.core.arrays import Array, State, blocks, inner, unit_rows
 from sumfit.core.budget import packed_bytes, summary_room
-from sumfit.core.classes import Tally, Targets
-from sumfit.core.compact import Coded
-from sumfit.core.discriminant import Discriminant, penalty_for
 from sumfit.core.expansion import PEAK, Expansion
+from sumfit.core.forms.compact import ScaledRows
+from sumfit.core.forms.discriminant import Discriminant, penalty_for
 from sumfit.core.gram import Gram, triangle_size
-from sumfit.core.summary import State
+from sumfit.core.tally import Tally, Targets
 from sumfit.storage.format import encode, to_json
 
 WIDEST = 16_384
@@ -28,7 +27,7 @@ WIDEST = 16_384
 
 def saved_bytes(model: Any) -> int:
     if hasattr(model, "model_"):
-        return len(encode(model.model_.state()))
+        return len(model.model_.to_bytes())
     return model.saved_bytes()
 
 
@@ -108,11 +107,11 @@ class BlockDiagonal(Expanded):
 
         side = largest(size, budget, classes, WIDEST // 4)
         super().__init__(4 * side, dim)
-        self.grams = [Gram.of(side, [], np.float32)] * 4
+        self.grams = [Gram.zeros(side, np.float32) for _ in range(4)]
 
     def take(self, h: Array, targets: Targets) -> None:
-        parts = zip(self.grams, np.hsplit(h, 4), strict=True)
-        self.grams = [gram.plus_rows([part], np.float32) for gram, part in parts]
+        for gram, part in zip(self.grams, np.hsplit(h, 4), strict=True):
+            gram.accumulate(part)
 
     def solve(self, rows: Array, penalty: float) -> Array:
         less = np.hsplit(self.tally.sums / np.sqrt(self.tally.counts)[:, None], 4)
@@ -157,7 +156,7 @@ class Sketch(Expanded):
         self.rank = largest(size, budget, classes, WIDEST // 4)
         super().__init__(4 * self.rank, dim)
         self.factor, self.squares = (
-            Coded.of(np.zeros((0, 4 * self.rank))),
+            ScaledRows.of(np.zeros((0, 4 * self.rank))),
             np.zeros(4 * self.rank, "f4"),
         )
 
@@ -167,7 +166,7 @@ class Sketch(Expanded):
         for block in blocks(len(rows), max(self.rank, 600)):
             both = np.vstack([self.factor.rows().astype("f4"), rows[block]])
             vectors = eigh(inner(both, both), driver="evd")[1][:, ::-1][:, : self.rank]
-            self.factor = Coded.of(inner(vectors.T, both.T)).rounded(8, self.rank)
+            self.factor = ScaledRows.of(inner(vectors.T, both.T)).rounded(8, self.rank)
 
     def solve(self, rows: Array, penalty: float) -> Array:
         factor = self.factor.rows()

@@ -11,8 +11,7 @@ from scipy.linalg import null_space
 
 import sumfit
 from sumfit.core.arrays import Array
-from sumfit.core.pareto.losses import Logistic, Loss, Squared
-from sumfit.storage.format import encode
+from sumfit.core.pareto.bounds import Logistic, Loss, Squared
 
 Tasks = list[tuple[Array, Array]]
 Outcome = tuple[Array, int]
@@ -103,17 +102,13 @@ def pareto(
 ) -> sumfit.ParetoRegressor | sumfit.ParetoClassifier:
     model = sumfit.ParetoRegressor() if isinstance(loss, Squared) else sumfit.ParetoClassifier()
     for number, (x, y) in enumerate(tasks):
-        model.partial_fit(
-            x,
-            y,
-            task=number if named else None,
-            **({} if isinstance(loss, Squared) else {"classes": [0, 1]}),
-        ).model_.fit()
+        classes = None if isinstance(loss, Squared) else [0, 1]
+        model.partial_fit(x, y, task=number if named else None, classes=classes).predict(x[:1])
     return model
 
 
 def weights_of(model: sumfit.ParetoRegressor | sumfit.ParetoClassifier) -> Outcome:
-    return np.append(model.intercept_, model.coef_), len(encode(model.model_.state()))
+    return np.append(model.intercept_, model.coef_), len(model.model_.to_bytes())
 
 
 METHODS: dict[str, Callable[[Loss, Tasks], Outcome]] = {

@@ -16,7 +16,8 @@ from common import DATA, header, row, seconds
 from servers import Server, write_through_kills
 
 import sumfit
-from sumfit.backbones.encoder import DEFAULTS, backbone
+from sumfit.inputs.encoder import network
+from sumfit.inputs.kinds import TEXT
 
 
 def banking(name: str) -> tuple[list[str], list[str]]:
@@ -61,8 +62,8 @@ def load(folder: Path) -> None:
         sumfit.Classifier(memory=memory).fit(*zip(*rows, strict=True)).save(store.path(memory))
         for copy in range(copies):
             shutil.copy(store.path(memory), store.path(f"{memory}{copy}"))
-    encoder = backbone(DEFAULTS["text"], None)
-    bare = seconds(lambda: encoder.embed("text", queries, str), 2)
+    encoder = network(TEXT.default_encoder, None)
+    bare = seconds(lambda: encoder.embed(TEXT, queries, str), 2)
     print(f"The bare encoder does {len(queries) / bare:.0f} texts a second.\n")
     header(
         "Streams",

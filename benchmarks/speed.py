@@ -14,16 +14,17 @@ from common import DATA, header, load, row, seconds
 from scipy.linalg import blas, lapack
 
 import sumfit
-from sumfit.backbones.encoder import DEFAULTS, backbone
 from sumfit.core.arrays import Array
 from sumfit.core.budget import parse_size
+from sumfit.inputs.encoder import network
+from sumfit.inputs.kinds import TEXT
 
 ROWS, WIDTH = 5000, 8192
 TRAIN, TEST = DATA / "banking77" / "train.csv", DATA / "banking77" / "test.csv"
 
 MEASURED = """
 import json, re, sys, time
-import sumfit.cli, sumfit.cli.learning, sumfit.data.opening, sumfit.data.survey
+import sumfit.cli, sumfit.cluster, sumfit.model.answers
 def kib(key): return int(re.findall(key + r":\\s*(\\d+)", open("/proc/self/status").read())[0])
 before, start = kib("VmRSS"), time.perf_counter()
 for command in json.loads(sys.argv[1]):
@@ -88,13 +89,13 @@ def arithmetic(folder: Path) -> None:
 
 
 def text(folder: Path) -> None:
-    (texts, labels), encoder = texts_of(TRAIN), backbone(DEFAULTS["text"], None)
+    (texts, labels), encoder = texts_of(TRAIN), network(TEXT.default_encoder, None)
     with (folder / "twice.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts * 2, labels * 2, strict=True)])
     jobs = (
         partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv") for m in "lm"
     )
-    alone = partial(encoder.embed, "text", texts * 2, str)
+    alone = partial(encoder.embed, TEXT, texts * 2, str)
     bare, took = np.min([[seconds(alone), seconds(job)] for job in jobs], axis=0)
     row(
         "`learn` on 20,006 texts, start to end; the encoder alone",
@@ -102,8 +103,8 @@ def text(folder: Path) -> None:
         f"{bare:.1f} s",
         f"{bare / took:.0%} of its rate",
     )
-    script = "from sumfit.backbones.minilm import MiniLM; MiniLM(%r).embed('text', ['hi'], str)"
-    bare = seconds(lambda: python("-c", script % DEFAULTS["text"]), 5)
+    script = "from sumfit.inputs.minilm import MiniLM; MiniLM(%r).embed(None, ['hi'], str)"
+    bare = seconds(lambda: python("-c", script % TEXT.default_encoder), 5)
     took = seconds(lambda: python("-m", "sumfit", "predict", folder / "m", "hi"), 5)
     row(
         "`predict` from cold; loading the encoder and embedding",
@@ -148,7 +149,7 @@ def rivals(folder: Path) -> None:
     from sklearnex.linear_model import IncrementalRidge
 
     x, y = task()
-    expand = sumfit.Classifier(width=WIDTH).fit(x[:1], y[:1]).model_.learned.features
+    expand = sumfit.Classifier(width=WIDTH).fit(x[:1], y[:1]).model_.learned.expansion
     onehot, probe = (y[:, None] == np.unique(y)).astype(np.float32), expand(x[:1])
     jobs = {
         "sumfit": lambda: learn_and_solve(x, y),

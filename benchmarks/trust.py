@@ -42,6 +42,35 @@ def calibration(data: Split, memory: str) -> dict[str, float]:
     }
 
 
+def at_the_edges(data: Split, memory: str) -> dict[str, str]:
+    """Coverage of 95% sets and the share lost at 0.05, after the most change that is tolerated."""
+    rng = np.random.default_rng(0)
+    classes, sample = rng.permutation(np.unique(data.y)), rng.random(len(data.y_test)) < 0.5
+    old, rank = classes[: -(len(classes) // 5)], np.zeros(len(data.y), int)
+    for label in classes:
+        rank[data.y == label] = rng.permutation((data.y == label).sum())
+    known = np.isin(data.y, old)
+    first, more = known & (rank < 20), np.flatnonzero(known & (rank >= 20))
+    changes = {
+        "no change": ("partial_fit", []),
+        "a fifth of the classes new, with 5 rows each": ("partial_fit", ~known & (rank < 5)),
+        "a quarter of the rows forgotten": ("forget", known & (rank < 5)),
+        "up to four times the rows": ("partial_fit", more[rank[more] < 80]),
+    }
+    held, found = sample & np.isin(data.y_test, old), {}
+    for title, (call, rows) in changes.items():
+        model = Classifier(memory=memory).fit(data.X[first], data.y[first])
+        model.calibrate(data.X_test[held], data.y_test[held])
+        if call != "forget" or model.model_.learned.can_forget:
+            getattr(model, call)(data.X[rows], data.y[rows])
+            rest = ~sample & np.isin(data.y_test, model.classes_)
+            X, y = data.X_test[rest], data.y_test[rest]
+            covered = np.mean([t in s for t, s in zip(y, model.predict_sets(X), strict=True)])
+            lost = np.mean([answer is None for answer in model.predict(X, abstain=0.05)])
+            found[title] = f"{100 * covered:.1f}, {100 * lost:.1f}"
+    return found
+
+
 def scope(memory: str) -> float:
     data, strangers = load("CLINC150"), np.load(DATA / "features/clinc150-minilm.npz")["X_oos"]
     scores = (
@@ -83,6 +112,11 @@ def main() -> None:
     found = [[calibration(data, memory) for memory in MEMORIES] for data in map(load, SETS)]
     for figure in found[0][0]:
         row(figure, *(" / ".join(f"{own[figure]:.1f}" for own in pair) for pair in found))
+    print()
+    header("% covered, % lost; exact / compact", *SETS)
+    edges = [[at_the_edges(data, memory) for memory in MEMORIES] for data in map(load, SETS)]
+    for title in edges[0][0]:
+        row(title, *(" / ".join(own[title] for own in pair if title in own) for pair in edges))
     print()
     header("", *MEMORIES)
     row("out-of-scope AUROC, CLINC150", *(f"{scope(memory):.3f}" for memory in MEMORIES))

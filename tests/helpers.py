@@ -40,3 +40,18 @@ def texts_and_labels(*paths):
 def features(data, name):
     with np.load(next((data / "features").glob(f"{name}*"))) as arrays:
         return [arrays[key] for key in ("X_train", "y_train", "X_test", "y_test")]
+
+
+def kept_files(folder):
+    """The names of all that is under a folder, but for the empty and nameless lock files."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return sorted(p.name for p in paths if p.stat().st_size or not p.match(".sumfit-???.lock"))
+
+
+def load_sample(path):
+    """A file of ``tests/saved``. One of them was learned through this function."""
+
+    def same(x):
+        return x
+
+    return sumfit.load(path, backbone=same if path.stem == "function" else None)

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from helpers import texts_and_labels
 from PIL import Image
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.backbones.encoder import DEFAULTS, backbone
-from sumfit.backbones.images import decoded
+from sumfit.inputs.encoder import network
+from sumfit.inputs.images import decoded
+from sumfit.inputs.kinds import TEXT
+
+torch = pytest.importorskip("torch", reason="needs the torch extra")
+transformers = pytest.importorskip("transformers", reason="needs the torch extra")
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -64,7 +66,7 @@ def clip(tmp_path_factory):
 def test_the_default_encoder_matches_sentence_transformers():
     texts = ["Where is my card?", "word " * 400, "Ça coûte 5 €"]
     ours, theirs = (
-        backbone(name, None).embed("text", texts, str) for name in [DEFAULTS["text"], MINILM]
+        network(name, None).embed(TEXT, texts, str) for name in [TEXT.default_encoder, MINILM]
     )
     assert np.allclose(ours, theirs, atol=1e-5)
 
@@ -75,7 +77,9 @@ def test_text_models_by_name(cli, tickets, name):
         "learn", "m", tickets / "january.csv", "--backbone", name, "--device", "cpu", "--width", 900
     )
     assert cli.json("predict", "m", "I forgot my password")["predictions"][0]["label"] == "login"
-    refusal = cli.refusal("learn", "m", tickets / "february.csv", "--backbone", DEFAULTS["text"])
+    refusal = cli.refusal(
+        "learn", "m", tickets / "february.csv", "--backbone", TEXT.default_encoder
+    )
     assert f"encoder is {name}" in refusal
 
 
@@ -107,28 +111,9 @@ def test_changed_weights_are_refused(clip, tmp_path):
     Classifier(folder, width=100).fit(["a cat"], [0]).save(tmp_path / "m")
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
-    sumfit.backbones.encoder._load.cache_clear()
+    sumfit.inputs.encoder._load.cache_clear()
     with pytest.raises(SumfitError, match=r"weights of the encoder .* have changed"):
         sumfit.load(tmp_path / "m").predict(["a cat"])
-
-
-def letters(texts):
-    return [np.bincount(list(text.encode()), minlength=256) for text in texts]
-
-
-def test_a_function_as_backbone(tmp_path):
-    Classifier(letters, width=300).fit(["aaa", "zzz"], ["a", "z"]).save(tmp_path / "m")
-    assert sumfit.load(tmp_path / "m", backbone=letters).predict(["zz"]) == ["z"]
-    with pytest.raises(SumfitError, match="backbone=that_function"):
-        sumfit.load(tmp_path / "m").predict(["zz"])
-    shards = [
-        Classifier(f, width=99).fit(["a"], [0])
-        for f in (lambda t: letters(t), lambda t: letters(t[::-1]))
-    ]
-    with pytest.raises(SumfitError, match="different encoders"):
-        shards[0].merge(shards[1])
-    with pytest.raises(SumfitError, match="one row of numbers for each"):
-        Classifier(len).fit(["a"], ["a"])
 
 
 def test_a_missing_extra_model_or_device_is_named(monkeypatch, tmp_path):
@@ -150,8 +135,12 @@ def test_images_decode_as_a_viewer_shows_them(tmp_path):
     upright.convert("CMYK").save(tmp_path / "cmyk.tif")
     grey.save(tmp_path / "grey.png")
     Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
+    upright.save(tmp_path / "plain.ppm")
+    upright.save(tmp_path / "lossy.avif")
+    assert decoded(tmp_path / "lossy.avif", "").size == upright.size
     Image.new("RGBA", upright.size, (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    expected = {"turned.png": upright, "cmyk.tif": upright, "grey.png": grey, "deep.png": grey}
+    expected = dict.fromkeys(["turned.png", "cmyk.tif", "plain.ppm"], upright)
+    expected |= {"grey.png": grey, "deep.png": grey}
     for name, image in (expected | {"clear.png": Image.new("RGB", upright.size, "white")}).items():
         assert np.array_equal(decoded(tmp_path / name, ""), image.convert("RGB")), name
 

@@ -1,14 +1,19 @@
+import os
 import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import blobs, saved, texts_and_labels
+from helpers import blobs, kept_files, saved, texts_and_labels
+from huggingface_hub.constants import HF_HUB_CACHE
 
 import sumfit
 from sumfit import Classifier
+from sumfit.inputs.encoder import network
+from sumfit.inputs.kinds import TEXT
 
 SMALL = ("--budget", "256KiB")
 
@@ -137,3 +142,40 @@ def test_help_imports_nothing_heavy():
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "typer" in imports
     assert "numpy" not in imports
+
+
+@pytest.mark.parametrize("rows", [200, 20_000], ids=["fingerprints", "a sample of them"])
+@pytest.mark.parametrize("memory", ["exact", "compact"])
+def test_a_file_is_not_learned_twice_unless_that_is_meant(cli, memory, rows):
+    X, y = blobs(rows)
+    half, flags = rows // 2, ["--memory", memory, "--budget", "64KiB"]
+    for name, part in [("a", slice(half)), ("b", slice(half, None)), ("copy", slice(half))]:
+        np.savez(f"{name}.npz", X=X[part][::-1], y=y[part][::-1])
+    assert "every row of copy.npz" in cli.refusal("learn", "m", "a.npz", "copy.npz", *flags)
+    cli("learn", "m", "a.npz", *flags)
+    cli("learn", "m", "b.npz")
+    before = Path("m").read_bytes()
+    assert "every row of a.npz" in cli.refusal("learn", "m", "a.npz")
+    assert Path("m").read_bytes() == before
+    assert cli.json("learn", "m", "a.npz", "--force")["rows"] == rows + half
+    np.savez("grown.npz", X=np.vstack([X, X[:half] + 1]), y=[*y, *y[:half]])
+    assert "were already learned" in cli.run("learn", "m", "grown.npz").err
+
+
+def test_a_run_leaves_only_the_model(tmp_path, tickets):
+    network(TEXT.default_encoder, None)  # so that its files are in the cache
+    own = {name: str(tmp_path) for name in ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TMPDIR")}
+    # ONNX Runtime keeps quiet by itself where it takes the machine for a CI runner.
+    env = {"PATH": os.environ["PATH"], "HF_HUB_CACHE": HF_HUB_CACHE, **own}
+    command = [sys.executable, "-m", "sumfit", "learn", "m", tickets / "january.csv", *SMALL]
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
+    assert kept_files(tmp_path) == ["m"]
+
+
+def test_a_large_file_is_opened_once_to_look_and_once_for_each_pass(cli, monkeypatch):
+    X, y = blobs(3000, 20)
+    pd.DataFrame(X).add_prefix("x").assign(label=y).to_csv("t.csv", index=False)
+    opened, real = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened.append(p.name) or real(p, *a, **k))
+    assert cli.json("learn", "m", "t.csv")["rows"] == 3000
+    assert opened.count("t.csv") == 3

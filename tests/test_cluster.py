@@ -1,6 +1,7 @@
 """Real multi-process Dask clusters on loopback."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +15,7 @@ import pytest
 from helpers import blobs, saved
 
 from sumfit import Classifier, SumfitError, learn_on_cluster
-from sumfit.cluster.learning import connected
+from sumfit.cluster import connected
 
 X, Y = blobs(2700, classes=9)
 
@@ -44,8 +45,11 @@ def test_the_command_gives_the_file_of_one_process(cli, client, tickets):
         cli("learn", name, *paths[:2], "--budget", "256KiB", *flags)
         assert cli.json("learn", name, paths[2], *flags)["learned"] == 32
     assert Path("many").read_bytes() == Path("one").read_bytes()
+    assert "already learned every row" in cli.refusal("learn", "many", paths[0], *flags)
+    shutil.copy(paths[0], "copy.csv")
+    assert "every row of copy.csv" in cli.refusal("learn", "new", paths[0], "copy.csv", *flags)
     Path("bad.csv").write_text("text,topic\nhello,\n")
-    assert "bad.csv line 2" in cli.refusal("learn", "many", paths[0], "bad.csv", *flags)
+    assert "bad.csv line 2" in cli.refusal("learn", "many", paths[0], "bad.csv", "--force", *flags)
     assert Path("many").read_bytes() == Path("one").read_bytes()
 
 
@@ -58,6 +62,31 @@ def test_a_data_frame_with_empty_partitions(client):
     assert model.digest() == Classifier(budget="64KiB").fit(kept.iloc[:, :-1], kept.kind).digest()
     with pytest.raises(SumfitError, match="no column 'absent'"):
         learn_on_cluster(model, frame, client, label="absent")
+
+
+@pytest.mark.parametrize("several", [list, np.array])
+@pytest.mark.parametrize("names", [["a", "it's", "b c"], [3, -1, 20]])
+def test_lists_of_labels_survive_dask_turning_them_into_text(client, several, names):
+    tags = [several(names[: row % 4]) for row in range(40)]
+    table = pd.DataFrame(X[:40]).add_prefix("x")
+    frame = dd.from_pandas(table.assign(tags=tags), 3)
+    model = learn_on_cluster(Classifier(width=99), frame, client, label="tags")
+    assert model.digest() == Classifier(width=99).fit(table, tags).digest()
+    frame = dd.from_pandas(table.assign(tags=list(map(tuple, tags))), 3)
+    with pytest.raises(SumfitError, match="as a list"):
+        learn_on_cluster(Classifier(width=99), frame, client, label="tags")
+
+
+def test_a_bound_method_is_one_encoder_on_every_worker(client):
+    class Doubler:
+        def encode(self, rows):
+            return np.tile(rows, 2)
+
+    encode, table = Doubler().encode, pd.DataFrame(X[:90]).add_prefix("x")
+    frame = dd.from_pandas(table.assign(kind=Y[:90]), 5)
+    model = learn_on_cluster(Classifier(encode, width=99), frame, client, label="kind")
+    assert model.digest() == Classifier(encode, width=99).fit(table, Y[:90]).digest()
+    assert model.score(X[90:], Y[90:]) > 0.9
 
 
 def test_a_worker_killed_midway_changes_nothing(client, files, tmp_path):

@@ -16,6 +16,11 @@ def compact(**settings):
     return Classifier(memory="compact", **settings)
 
 
+def rotated(summary, X):
+    expansion = summary.expansion
+    return expansion.project(expansion.quantise(X)) * expansion.unit_scale
+
+
 @given(seeds)
 def test_batches_and_merges_keep_each_class_mean_and_scatter(seed):
     rng = np.random.default_rng(seed)
@@ -28,12 +33,12 @@ def test_batches_and_merges_keep_each_class_mean_and_scatter(seed):
             else model.partial_fit(X[rows], y[rows])
         )
     summary = model.model_.summary
-    for label, cloud in summary.clouds.items():
-        z = summary.features(X[y == label])
-        scatter, factor = (z - z.mean(axis=0)).T @ (z - z.mean(axis=0)), cloud.factor.rows()
-        assert cloud.count == len(z)
-        assert np.abs(cloud.mean.rows() - z.mean(axis=0)).max() < 1e-4
-        assert cloud.trace == pytest.approx(np.trace(scatter), rel=1e-4)
+    for label, stats in summary.classes.items():
+        z = rotated(summary, X[y == label])
+        scatter, factor = (z - z.mean(axis=0)).T @ (z - z.mean(axis=0)), stats.factor.rows()
+        assert stats.count == len(z)
+        assert np.abs(stats.mean.rows() - z.mean(axis=0)).max() < 1e-4
+        assert stats.trace == pytest.approx(np.trace(scatter), rel=1e-4)
         assert np.linalg.norm(factor.T @ factor - scatter) < 0.04 * np.linalg.norm(scatter)
 
 
@@ -41,16 +46,16 @@ def test_scores_follow_their_formula():
     X, y = blobs(200, noise=3)
     model = compact().fit(X, y)
     summary, eye = model.model_.summary, np.eye(80)
-    clouds, z = summary.clouds.values(), summary.features(X)
-    between = np.cov(np.vstack([cloud.mean.rows() for cloud in clouds]).T, bias=True)
-    scatters = [cloud.factor.rows().T @ cloud.factor.rows() for cloud in clouds]
-    variance = (sum(cloud.trace for cloud in clouds) + np.trace(between) / 2) / 196 / 80
+    classes, z = summary.classes.values(), rotated(summary, X)
+    between = np.cov(np.vstack([stats.mean.rows() for stats in classes]).T, bias=True)
+    scatters = [stats.factor.rows().T @ stats.factor.rows() for stats in classes]
+    variance = (sum(stats.trace for stats in classes) + np.trace(between) / 2) / 196 / 80
     pooled = sum(scatters) / 196
     pooled += (variance - np.trace(pooled) / 80) * eye
     total = pooled + between
     damp = total @ np.linalg.inv(total + 0.45 * np.trace(total) / 80 * eye)
     shared, shrink = pooled + 0.35 * variance * eye, 1 / (1 + 2 / 41.9 / (1 + (40 / 15) ** 2))
-    means = np.vstack([cloud.mean.rows() for cloud in clouds])
+    means = np.vstack([stats.mean.rows() for stats in classes])
     centre = means.mean(axis=0)
 
     def distances(offsets, covariance):
@@ -64,7 +69,7 @@ def test_scores_follow_their_formula():
         volumes = np.linalg.slogdet(own)[1] - np.linalg.slogdet(shared)[1]
         scores = -(np.array(list(map(distances, offsets, own))) + volumes) / reach
         best = np.argsort(-scores)[:3]
-        leading = [list(clouds)[c].factor.rows()[:32] for c in best]
+        leading = [list(classes)[c].factor.rows()[:32] for c in best]
         shares = softmax(5 * scores[best])
         local = shared + 2.5 / 45 * sum(a * f.T @ f for a, f in zip(shares, leading, strict=True))
         second = 0.35 * scores[best] - 0.65 * distances(offsets[best], local) / reach

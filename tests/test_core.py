@@ -10,11 +10,12 @@ from scipy import sparse
 from sumfit import Classifier
 from sumfit.core.arrays import inner
 from sumfit.core.budget import parse_size
-from sumfit.core.classes import Targets
-from sumfit.core.discriminant import penalty_for
-from sumfit.core.exact import FLOAT32_ROWS, ExactSums
 from sumfit.core.expansion import FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
+from sumfit.core.forms.discriminant import penalty_for
+from sumfit.core.forms.exact import FLOAT32_ROWS, ExactSums
 from sumfit.core.gram import Gram
+from sumfit.core.kernels import CpuKernel
+from sumfit.core.tally import Targets
 
 
 @given(st.integers(1, 12))
@@ -47,9 +48,10 @@ def test_inner_is_a_matrix_product_for_any_layout(shape, first, second, step):
 def test_sums_stay_exact_past_what_a_float32_holds():
     X, _ = blobs(3, 70)
     copies = 3 * FLOAT32_ROWS + 1
-    empty = ExactSums.empty(70, 0, 80, None)
-    summary = empty.update(np.tile(X[:1], (copies, 1)), Targets.of([0] * copies))
-    summary = summary.update(X[1:], Targets.of([0, 1]))
+    empty = ExactSums.empty(70, {"seed": 0, "width": 80}, None)
+    rows = empty.prepare(X)[0]
+    summary = empty.update(np.tile(rows[:1], (copies, 1)), Targets.of([0] * copies))
+    summary = summary.update(rows[1:], Targets.of([0, 1]))
     h = empty.expansion(X).astype(np.int64)
     expected = (h.T * [copies, 1, 1]) @ h
     assert expected.max() > 2**24
@@ -112,3 +114,17 @@ def test_predicting_between_single_rows_agrees_with_a_fresh_solve():
 )
 def test_sizes(size, expected):
     assert parse_size(size) == expected
+
+
+@pytest.mark.parametrize(("width", "rows"), [(1101, 1800), (1100, 1800), (171, 80_000)])
+@pytest.mark.parametrize("weight", [1, 3])
+def test_the_cpus_8_bit_products_give_the_sums_that_blas_does(width, rows, weight):
+    X, y = blobs(rows, 70)
+    empty = ExactSums.empty(70, {"seed": 0, "width": width}, None)
+    prepared, labels = empty.prepare(X)[0], y.tolist()
+    start = empty.update(prepared[:5], Targets.of(labels[:5]))
+    found, expected = (
+        start.update(prepared, Targets.of(labels), weight, kernel).state().arrays
+        for kernel in (CpuKernel(int8_width=0), CpuKernel())
+    )
+    assert all(np.array_equal(found[name], expected[name]) for name in expected)

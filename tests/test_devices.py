@@ -4,15 +4,12 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 from helpers import blobs, saved
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.core.classes import Targets
-from sumfit.core.exact import ExactSums
-from sumfit.devices import placed
 
+torch = pytest.importorskip("torch", reason="needs the torch extra")
 devices = pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_available()])
 
 
@@ -25,7 +22,7 @@ def test_a_device_gives_the_same_file_and_answers(device, dim, tmp_path):
     for model in (host, there):
         model.partial_fit(X[:300], y[:300]).partial_fit(X[300:301], y[300:301]).predict(X[:1])
         model.forget(X[100:250], y[100:250]).merge(Classifier(budget="64KiB").fit(X[301:], y[301:]))
-    assert there.model_.summary.settled.square.device.type == torch.device(device).type
+    assert there.model_.readout().whitening.cholesky.factor.device.type == torch.device(device).type
     assert saved(there) == saved(host) == saved(pickle.loads(pickle.dumps(there)))
     assert saved(Classifier(budget="64KiB").merge(there)) == saved(host)
     host.save(tmp_path / "m")
@@ -47,15 +44,3 @@ def test_the_default_text_encoder_runs_on_a_device_as_the_same_encoder(device):
 def test_an_unknown_device_is_refused():
     with pytest.raises(SumfitError, match="device 'banana'"):
         Classifier(width=80, device="banana").fit(*blobs())
-
-
-@pytest.mark.parametrize(("width", "rows"), [(1101, 1800), (1100, 1800), (171, 80_000)])
-def test_the_cpus_integer_path_gives_the_reference_sums(width, rows, monkeypatch):
-    monkeypatch.setattr("sumfit.devices.integers.LEAST_WIDTH", 0)
-    X, y = blobs(rows, 70)
-    reference = ExactSums.empty(70, 0, width, None).update(X[:5], Targets.of(y[:5].tolist()))
-    found, expected = (
-        s.update(X, Targets.of(y.tolist())).state().arrays
-        for s in (placed(reference, None), reference)
-    )
-    assert all(np.array_equal(found[name], expected[name]) for name in expected)

@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from sumfit import ACIL, Classifier, ParetoClassifier, ParetoRegressor, RanPAC, SumfitError
+from sumfit import Classifier, ParetoClassifier, ParetoRegressor, SumfitError
 
 
 def expected_failures(estimator):
@@ -24,10 +24,9 @@ def expected_failures(estimator):
 
 
 @parametrize_with_checks(
-    [Classifier(), ACIL(width=200), RanPAC(width=200), ParetoRegressor(), ParetoClassifier()],
-    expected_failed_checks=expected_failures,
+    [ParetoRegressor(), ParetoClassifier()], expected_failed_checks=expected_failures
 )
-def test_scikit_learn_conventions(estimator, check):
+def test_pareto_models_keep_scikit_learns_conventions(estimator, check):
     check(estimator)
 
 

@@ -1,17 +1,19 @@
+"""Exports of unusual shapes. ``test_contract.py`` exports every form."""
+
 import json
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from helpers import blobs
 
-from sumfit import ACIL, Classifier, RanPAC
+from sumfit import Classifier
+from sumfit.hardware import onnx_session
 
 
 def exported(path, X):
     onnx.checker.check_model(path, full_check=True)
-    session = onnxruntime.InferenceSession(path)
+    session = onnx_session(path, 1)
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     return session.run(None, {"embeddings": X})[0], classes
 
@@ -20,15 +22,9 @@ def exported(path, X):
 @pytest.mark.parametrize(
     ("model", "dim", "classes"),
     [
-        (Classifier(width=300), 80, 6),
         (Classifier(width=70), 100, 2),
         (Classifier(width=200), 5000, 3),
-        (Classifier(memory="compact"), 80, 6),
         (Classifier(memory="compact"), 80, 2),
-        (Classifier(), 10, 4),
-        (ACIL(width=100), 30, 4),
-        (RanPAC(ablation="linear"), 30, 4),
-        (RanPAC(ablation="ncm"), 30, 4),
     ],
 )
 def test_the_graph_agrees_with_predict_proba(tmp_path, model, dim, classes):

@@ -108,7 +108,7 @@ def test_a_billion_rows_neither_overflow_nor_outgrow_the_budget(dim):
     X, y = blobs(4, dim, classes=2)  # few rows, repeated, push every sum towards its bound
     model = Classifier(budget="100KiB").fit(X, y)
     for _ in range(28):
-        model.merge(copy.deepcopy(model))
+        model.merge(copy.deepcopy(model), force=True)
         assert len(saved(model)) <= 100 * 1024
     model = reloaded(model)
     assert model.class_count_.sum() == 2**30
@@ -158,8 +158,8 @@ def test_forget_is_still_checked_after_100_000_rows_at_the_default_budget():
     model = Classifier()
     for copies in [1, 2, 4, 8, 16, 32, 64]:
         if copies in (8, 32, 64):
-            model.merge(shard)
-        shard.merge(shard)
+            model.merge(shard, force=True)
+        shard.merge(shard, force=True)
     model = reloaded(model)
     assert model.class_count_.sum() == 104_000
     with pytest.raises(SumfitError, match="never learned"):
@@ -172,9 +172,13 @@ def test_past_its_fingerprints_a_model_forgets_only_by_force():
     model = Classifier(budget="64KiB").fit(X, y)
     with pytest.raises(SumfitError, match="force"):
         model.forget(X[:10], y[:10])
-    with pytest.raises(SumfitError, match="impossible"):
-        model.forget(X[:1], ["new"], force=True)
-    model.forget(X[:10], y[:10], force=True)
+    for row in range(10):  # some have a fingerprint in the sample that is left, and some none
+        with pytest.raises(SumfitError, match=r"impossible|learned as"):
+            model.forget(X[[row]], ["new"], force=True)
+    with pytest.raises(SumfitError, match="Cannot find these inputs"):
+        model.erase(X[:10])
+    with pytest.warns(UserWarning, match="cannot tell whether other copies"):
+        model.forget(X[:10], y[:10], force=True)
     assert model.digest() == Classifier(width=model.width_).fit(X[10:], y[10:]).digest()
 
 
@@ -199,6 +203,10 @@ LATE_NAN = np.vstack([np.tile(X, (150, 1)), np.full((1, 80), np.nan)])
         (lambda m: m.merge(Classifier(width=90, seed=1).fit(X, Y)), "seeds: 0 and 1"),
         (lambda m: m.merge(Classifier(np.asarray, width=90).fit(X, Y)), "encoders"),
         (lambda m: m.merge(Classifier(width=90).fit(X[:, 1:], Y)), "numbers of columns"),
+        (lambda m: m.merge(Classifier(budget="64KiB").fit(X[:9], Y[:9])), "count twice"),
+        (lambda m: m.merge(Classifier(budget="24KiB").fit(X + 1, Y)), "narrow the model"),
+        (lambda m: m.merge(Classifier(budget="64KiB").fit(X[:1], ["C0"])), "only in case"),
+        (lambda m: m.subtract(Classifier(budget="24KiB").fit(X, Y)), "narrow the model"),
         (lambda m: m.merge("shard.sumfit"), "sumfit.load"),
         (lambda m: m.shrink("1KiB"), "too small"),
         (lambda m: m.shrink("1GiB"), "Cannot shrink"),

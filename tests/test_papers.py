@@ -119,7 +119,7 @@ def test_the_command_line_gives_the_same_heads(cli, flags, twin):
     X, y = blobs(2500, noise=3)
     np.savez("e.npz", X=X, y=y)
     cli("learn", "m", "e.npz", "--method", *flags)
-    cli("learn", "m", "e.npz")
+    cli("learn", "m", "e.npz", "--force")
     model = sumfit.load("m")
     assert model.get_params() == twin.get_params()
     assert np.allclose(model.coef_, twin.fit(X, y).partial_fit(X, y).coef_)

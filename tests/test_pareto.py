@@ -437,3 +437,21 @@ def test_a_call_that_fails_changes_nothing(call, why):
     with pytest.raises(SumfitError, match=why):
         call(model)
     assert saved(model) == before
+
+
+def test_the_ridge_may_change_after_learning():
+    tasks = conflicting(0)
+    model = fitted(tasks)
+    assert not np.allclose(model.coef_, model.set_params(ridge=5).coef_)
+    for twin in (reloaded(model), fitted(tasks, ParetoRegressor(ridge=5))):
+        assert np.array_equal(weights_of(twin), weights_of(model))
+        assert twin.forgetting() == model.forgetting()
+
+
+@pytest.mark.parametrize("learner", [ParetoRegressor, ParetoClassifier])
+def test_a_shard_is_not_merged_twice_unless_that_is_meant(learner):
+    shard = learner().fit(X, Y > 0, task="b")
+    model = learner().fit(X + 1, Y > 0, task="a").merge(shard)
+    with pytest.raises(SumfitError, match="count twice"):
+        model.merge(reloaded(shard))
+    assert model.merge(shard, force=True).preferences_["b"] == pytest.approx(2 / 3)

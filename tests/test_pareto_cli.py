@@ -95,6 +95,7 @@ def test_classes_from_a_threshold_or_a_label(cli, sites):
         ("learn m north.csv --basis poly:2", "basis is None"),
         ("learn m north.csv --loss huber", "loss is squared"),
         ("learn m north.csv other/north.csv", "would be one task"),
+        ("learn m north.csv", "already learned the rows of north.csv"),
         ("learn m south.csv --classes a,b", "no classes"),
         ("prefer m east=1", "no task 'east'"),
         ("prefer m north", "as red=0.5"),

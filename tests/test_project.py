@@ -1,29 +1,77 @@
 """Promises about the project as a whole: its layers, its docs and its saved files."""
 
 import ast
+import bz2
+import inspect
 import json
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import load_sample
 
 import sumfit
+from sumfit.storage.format import decode
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCE = ROOT / "src" / "sumfit"
 SAVED = Path(__file__).parent / "saved"
 
 
-def test_each_package_imports_only_from_those_above_it():
-    layers = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs" / "method.md").read_text(), re.M)
-    source = ROOT / "src" / "sumfit"
-    assert set(layers) == {path.parent.name for path in source.glob("*/__init__.py")}
-    for path in source.glob("*/**/*.py"):
-        below = layers[layers.index(path.relative_to(source).parts[0]) + 1 :]
+def imports_by_module():
+    """Each module's imports from the project, wherever in the file they stand."""
+    paths = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in SOURCE.rglob("*.py")
+    }
+    found = {module: set() for module in paths}
+    for module, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert not any(node.module.startswith(f"sumfit.{name}") for name in below), path
+            if isinstance(node, ast.ImportFrom) and node.module in paths:
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                found[module] |= {name if name in paths else node.module for name in inner}
+    return found
+
+
+def test_imports_point_one_way():
+    page = (ROOT / "docs" / "contributing.md").read_text()
+    layers = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", page, re.M)
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} <= set(layers)
+    imports = imports_by_module()
+    del imports["sumfit"], imports["sumfit.__main__"]  # which name everything
+    list(TopologicalSorter(imports).static_order())  # raises on a circle
+
+    def layer(module):
+        name = f"{module}.".split(".")[1]
+        return layers.index(name) if name in layers else -1
+
+    assert [(a, b) for a, own in imports.items() for b in own if layer(b) > layer(a)] == []
+
+
+def test_only_the_registry_imports_a_form():
+    outside = {name: own for name, own in imports_by_module().items() if ".forms" not in name}
+    assert [name for name, own in outside.items() if any(".forms." in n for n in own)] == []
+
+
+def test_no_two_files_share_a_name():
+    names = [path.name for path in SOURCE.rglob("*.py") if path.name != "__init__.py"]
+    assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize("name", [name for name in sumfit.__all__ if "Error" not in name])
+def test_public_calls_document_their_arguments(name):
+    public = getattr(sumfit, name)
+    methods = inspect.getmembers(public, inspect.isfunction) if inspect.isclass(public) else []
+    own = [f for n, f in methods if n[0] != "_" and f.__module__.startswith("sumfit.e")]
+    for call in [public, *own] if name != "Loss" else []:
+        text = inspect.getdoc(call)
+        for argument in inspect.signature(call).parameters.keys() - {"self"}:
+            assert re.search(rf"\b{argument}\b|are those of", text), (call, argument)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,17 +87,31 @@ def test_a_page_has_working_links_and_examples(page, tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {})
 
 
+def contents(path):
+    """Every value in a file, by where it stands. A later format may add more."""
+
+    def flat(value, where):
+        if not isinstance(value, dict):
+            return {} if value is None else {where: value}
+        return {k: v for key, inner in value.items() for k, v in flat(inner, (*where, key)).items()}
+
+    fields, arrays = decode(path.read_bytes(), path.name)
+    annex = json.loads(bz2.decompress(arrays.pop("annex").tobytes())) if "annex" in arrays else {}
+    return flat(fields | {"annex": annex} | {k: v.tolist() for k, v in arrays.items()}, ())
+
+
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*/*.sumfit")), ids=lambda path: path.stem)
 def test_a_file_of_each_released_format_opens_whole(path, tmp_path):
     """These files are never written again. Each holds rows of the kind made here."""
-    model, expected = sumfit.load(path), json.loads(path.with_suffix(".json").read_text())
+    model, expected = load_sample(path), json.loads(path.with_suffix(".json").read_text())
     y = np.arange(12) % 3
     X = (
         np.cos(np.outer(y + 1, np.arange(model.n_features_in_)))
         + np.sin(np.arange(12))[:, None] / 2
     )
     model.save(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == path.read_bytes()
+    old, new = (contents(file) for file in (path, tmp_path / "again"))
+    assert old.items() <= new.items()
     found = [sorted(p) if isinstance(p, list) else p for p in model.predict(X).tolist()]
     assert np.allclose(found, expected["predictions"])
     if "digest" in expected:

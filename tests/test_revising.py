@@ -35,7 +35,7 @@ def test_undoing_corrections_restores_the_file(seed, dim, rows):
     model.correct(X[:3], y[:3]).correct(X[:3], labels)
     assert model.score(X[:3], labels) == 1
     assert saved(reloaded(model).undo_correction(X[:3], labels)) == before
-    assert saved(model.forget(X[:3], labels, force=True)) == before
+    assert saved(model.undo_correction(X[:3], labels)) == before
     with pytest.raises(SumfitError, match="no record"):
         model.undo_correction(X[:3], labels)
 
@@ -148,7 +148,7 @@ def test_several_labels_from_a_separator_or_lists(cli):
     cli("learn", "a", "a.csv", "--label-separator", ";")
     cli("learn", "b", "b.csv")
     assert cli.json("info", "a")["digest"] == cli.json("info", "b")["digest"]
-    assert cli.json("learn", "a", "a.csv")["classes"] == {"a": 2, "b": 4}
+    assert cli.json("learn", "a", "a.csv", "--force")["classes"] == {"a": 2, "b": 4}
 
 
 def test_corrections_that_fight_are_refused_rather_than_escalated():

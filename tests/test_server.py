@@ -1,6 +1,7 @@
 """The real server, on loopback."""
 
 import base64
+import bz2
 import io
 import re
 import resource
@@ -15,7 +16,7 @@ from servers import Server, write_through_kills
 
 import sumfit
 from sumfit import Classifier
-from sumfit.core.summary import State
+from sumfit.core.arrays import State
 from sumfit.storage.format import encode
 
 X, Y = blobs(100)
@@ -121,11 +122,13 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
     assert http.get("/streams/up").json()["prior"] == "observed"
     assert http.get("/streams/up").json()["digest"] == shards[0].merge(shards[1]).digest()
     fields, arrays = shards[1].model_.state()
+    annex = np.frombuffer(bz2.compress(b'{"corrections": [[["c0"], 7, 1]]}'), np.uint8)
     foreign = {"name": str(tmp_path), "kind": "text", "fingerprint": "0"}
     for name, upload, why in [
         ("up", saved(shards[1]), "count twice"),
         ("bad", encode(State(fields | {"encoder": foreign}, arrays)), "this server's is"),
         ("bad", encode(State(fields, arrays | {"counts": 0 * arrays["counts"]})), "damaged"),
+        ("up", encode(State(fields, arrays | {"annex": annex})), "damaged"),
         ("bad", saved(Classifier(width=80).fit(X, Y)), "budget of up to 512 KiB"),
         ("bad", b"not a model at all, just some words that go on", "not a sumfit model"),
     ]:
@@ -136,6 +139,7 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
         "Embed with that one" in http.post("/streams/placed/predict", json={"inputs": ["hi"]}).text
     )
     assert "bad" not in sumfit.Store(folder)
+    assert http.get("/streams/up").json()["digest"] == shards[0].digest()
 
 
 @pytest.mark.parametrize(
@@ -224,10 +228,12 @@ def test_keys_workers_and_a_full_disk(tmp_path):
         more = dict(zip(ROWS, (part.tolist() for part in blobs(5000, classes=100)), strict=True))
         assert status("root-key", "POST", "/streams/full/learn", json=more).status_code == 507
         assert status("root-key", "GET", "/streams/full").json()["digest"] == model.digest()
-        assert not list((tmp_path / "streams").glob(".*"))
+        assert not list((tmp_path / "streams").glob(".*.tmp"))
 
 
 def test_images_come_as_bytes_and_never_as_paths(tmp_path):
+    pytest.importorskip("transformers", reason="needs the torch extra")
+
     def encoded(colour):
         file = io.BytesIO()
         Image.new("RGB", (32, 32), colour).save(file, "PNG")

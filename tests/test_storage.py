@@ -1,23 +1,26 @@
+import errno
 import json
 import os
 import resource
+import stat
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import blobs, reloaded, saved
+from helpers import blobs, kept_files, reloaded, saved
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sumfit
-from sumfit import Classifier, ModelFileError
+from sumfit import Classifier, ModelFileError, ParetoRegressor, SumfitError
 from sumfit.core.budget import stored_bytes
-from sumfit.storage.files import locked
-from sumfit.storage.packing import pack, unpack
+from sumfit.storage import places
+from sumfit.storage.format import pack, unpack
 
 X, Y = blobs()
 
@@ -54,7 +57,7 @@ def test_the_file_is_plain_safetensors(tmp_path):
         (lambda data: data + b"\0", "bytes added"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b'seed\\":0', b'seed\\":1'), "checksum"),
-        (lambda data: data.replace(b'version\\":1', b'version\\":9'), "version 9.*Upgrade"),
+        (lambda data: data.replace(b'version\\":2', b'version\\":9'), "version 9.*Upgrade"),
         (lambda data: b"text,label\nhello,greeting\n", "not a sumfit model"),
         (lambda data: safetensors.numpy.save({"w": np.ones(9)}), "not a sumfit model"),
     ],
@@ -78,7 +81,7 @@ def test_a_save_that_fails_midway_leaves_the_old_model(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert sumfit.load(path).digest() == old.digest()
-    assert {file.name for file in tmp_path.iterdir()} == {"m"}
+    assert kept_files(tmp_path) == ["m"]
 
 
 def test_saving_keeps_permissions_and_links(tmp_path):
@@ -104,16 +107,69 @@ def test_processes_learning_into_one_file_all_count(tmp_path):
     assert (tmp_path / "m").read_bytes() == saved(Classifier(budget="1MiB").fit(X, y))
 
 
-def test_the_lock_admits_one_holder_though_each_removes_its_file(tmp_path):
-    inside, most = [], []
+def test_the_lock_admits_one_writer_and_its_file_is_never_replaced(tmp_path):
+    inside, most, locks = [], [], set()
 
-    def enter(_):
-        with locked(tmp_path / "m"), locked(tmp_path / "m"):
-            inside.append(None)
-            time.sleep(0)
-            most.append(len(inside))
-            inside.pop()
+    def change():
+        inside.append(None)
+        time.sleep(0)
+        most.append(len(inside))
+        locks.update((path.name, path.stat().st_ino) for path in tmp_path.iterdir())
+        inside.pop()
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(enter, range(2000)))
-    assert (max(most), list(tmp_path.iterdir())) == (1, [])
+        list(pool.map(lambda _: places.Files().edit(tmp_path / "m", change), range(500)))
+    assert max(most) == 1
+    assert locks == {(path.name, path.stat().st_ino) for path in tmp_path.iterdir()}
+    assert len(locks) == 1
+
+
+@pytest.mark.parametrize("start", [Classifier(width=80), ParetoRegressor()], ids=repr)
+def test_saving_does_not_undo_a_change_made_since_loading(tmp_path, start):
+    path, y = tmp_path / "m", np.arange(len(X)) % 2
+    (tmp_path / "link").symlink_to(path)
+    first = start.fit(X, y).save(path).save(path)
+    stale, fresh = sumfit.load(tmp_path / "link"), sumfit.load(path)
+    fresh.partial_fit(X[:5] + 1, y[:5]).save(path).partial_fit(X[:5] + 2, y[:5]).save(path)
+    for model in (stale, first):
+        with pytest.raises(SumfitError, match="has changed since"):
+            model.save(path)
+    assert path.read_bytes() == saved(fresh)
+    stale.save(tmp_path / "other").save(path, force=True)
+    assert path.read_bytes() == saved(stale)
+    fresh.fit(X[:50], y[:50]).save(path)  # a new model replaces a file, as it always does
+
+
+def test_a_save_waits_for_a_reader_where_open_files_cannot_be_replaced(tmp_path, monkeypatch):
+    """As on Windows, which these tests do not run on."""
+    refusals, replace = [PermissionError(errno.EACCES, "in use")] * 3, Path.replace
+
+    def replace_once_free(draft, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(draft, target)
+
+    monkeypatch.setattr(places, "SHARING_SECONDS", 10)
+    monkeypatch.setattr(Path, "replace", replace_once_free)
+    model = Classifier(width=80).fit(X, Y).save(tmp_path / "m")
+    assert (refusals, sumfit.load(tmp_path / "m").digest()) == ([], model.digest())
+
+
+def test_a_save_flushes_the_drive_on_macos(tmp_path, monkeypatch):
+    model, commands = Classifier(width=80).fit(X, Y), []
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda descriptor, command: commands.append(command))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with places.replacing(tmp_path / "m") as file:
+        file.write(model.model_.to_bytes())
+    assert commands == [51, 51]  # the file, and then its folder
+
+
+def test_a_save_does_not_raise_once_the_file_has_changed(tmp_path, monkeypatch):
+    def fsync_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "this file system cannot sync a folder")
+
+    monkeypatch.setattr(os, "fsync", fsync_files_only)
+    model = Classifier(width=80).fit(X, Y).save(tmp_path / "m")
+    assert sumfit.load(tmp_path / "m").digest() == model.digest()

@@ -1,13 +1,16 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import blobs, saved
+from helpers import blobs, kept_files, saved
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
+from sklearn.base import BaseEstimator
 
 from sumfit import Classifier, NoStreamError, Store, SumfitError
-from sumfit.serving.names import file_name, stream_name
+from sumfit.storage.places import file_name, stream_name
 
 X, Y = blobs(240)
 
@@ -56,7 +59,7 @@ def test_deleting_leaves_nothing(store):
     ]:
         with pytest.raises(NoStreamError):
             call()
-    assert (list(store.folder.iterdir()), store.cache.nbytes) == ([], 0)
+    assert (kept_files(store.folder), store.cache.nbytes) == ([], 0)
 
 
 def test_the_cache_is_bounded_and_holds_no_sums(tmp_path):
@@ -86,6 +89,39 @@ def test_a_key_cannot_be_reused_for_other_rows(store):
     )
     with pytest.raises(SumfitError, match="another request"):
         store["s"].partial_fit(X[9:18], Y[:9], idempotency_key=1)
+
+
+def test_a_retry_is_known_however_its_arguments_are_given(store):
+    other = Classifier(budget="128KiB").fit(X[100:], Y[100:])
+    stream = store["s"].partial_fit(X[:100], Y[:100], idempotency_key="a")
+    stream.partial_fit(y=list(Y[:100]), X=pd.DataFrame(X[:100]), classes=None, idempotency_key="a")
+    stream.merge(other=other, idempotency_key="b").merge(other, False, idempotency_key="b")
+    stream.set_prior({"c0": 1, "c1": 2}, idempotency_key="c")
+    stream.set_prior(prior={"c1": 2, "c0": 1}, idempotency_key="c")
+    assert stream.digest() == Classifier(budget="128KiB").fit(X, Y).digest()
+    assert store["copy"].merge(other=stream).digest() == stream.digest()
+    assert [stream.erase(X[:3], idempotency_key="d") for _ in range(2)] == [3, 0]
+
+
+def test_a_retry_is_known_by_its_images_pixels(tmp_path):
+    def colours(images):
+        return [np.asarray(image).mean(axis=(0, 1)) for image in images]
+
+    def images(*names):
+        return [Image.new("RGB", (8, 8), name) for name in names]
+
+    stream = Store(tmp_path, backbone=colours)["s"]
+    for _ in range(2):
+        stream.partial_fit(images("red", "blue"), ["warm", "cold"], idempotency_key=1)
+    assert stream.info()["rows"] == 2
+    with pytest.raises(SumfitError, match="another request"):
+        stream.partial_fit(images("red", "navy"), ["warm", "cold"], idempotency_key=1)
+
+
+def test_a_stream_has_every_method_of_a_classifier(store):
+    inherited = {*dir(BaseEstimator), "fit", "feature_names_in_", "n_features_in_"}
+    own = {name for name in dir(Classifier) if name[0] != "_" and "_request" not in name}
+    assert own - inherited <= set(dir(store["s"]))
 
 
 def test_keys_are_kept_for_the_stated_number_of_writes_within_the_budget(store):

@@ -61,7 +61,8 @@ def test_splits_and_references(split, sizes):
     [
         ({"tasks": 8}, "from 1 to 7"),
         ({"tasks": 2, "increment": 2}, "not both"),
-        ({"methods": ["ranpac:size=9"]}, "no method"),
+        ({"methods": ["ranpack"]}, "no method"),
+        ({"methods": ["ranpac:size=9"]}, "has no size"),
         ({"task_train": TRAIN[1]}, "every test row"),
     ],
 )

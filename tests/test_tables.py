@@ -79,6 +79,14 @@ def test_other_formats_give_the_clean_result(cli):
     assert digest(cli, "t.xlsx", None, "--sheet", "tickets") == clean
 
 
+@pytest.mark.parametrize("cell", ["['a', 'b']", '["a","b"]', "['a' 'b']", "[np.str_('a'), 'b']"])
+def test_a_list_of_labels_is_read_however_it_was_printed(cli, cell):
+    assert list(digest(cli, "t.csv", written([["x", "label"], [1, cell], [2, "[]"]]))[1]) == [
+        "a",
+        "b",
+    ]
+
+
 def test_an_accent_far_into_a_file_decides_its_encoding(cli):
     text = "x,label\n" + "1,a\n" * 60_000 + "2,café\n"
     assert "café" in digest(cli, "t.csv", text.encode("cp1252"))[1]

@@ -68,7 +68,7 @@ def test_rows_repeated_a_million_times_still_solve(offset):
     model = Classifier(width=600).fit(X[:50] + offset, y[:50])
     before = model.score(X[50:] + offset, y[50:])
     for _ in range(16):
-        model.merge(model)
+        model.merge(model, force=True)
     assert model.score(X[50:] + offset, y[50:]) > before - 0.1
 
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from sumfit import Classifier, SumfitError
-from sumfit.core.discriminant import penalty_for
+from sumfit.core.forms.discriminant import penalty_for
 
 memories = pytest.mark.parametrize("memory", ["exact", "compact"])
 
@@ -143,3 +143,53 @@ def test_several_labels_on_real_queries(cli, data):
     found = cli.json("evaluate", "m", data / "nlupp" / "test.jsonl", "--fail-under", 0.8)
     assert found["micro_f1"] > 0.8
     assert "pin" in cli.json("predict", "m", "I need a new pin")["predictions"][0]["labels"]
+
+
+def coverage(model, X, y):
+    return np.mean([own in found for own, found in zip(y, model.predict_sets(X), strict=True)])
+
+
+@memories
+def test_calibration_is_dropped_once_it_no_longer_holds(memory):
+    X, y = blobs(12_000, classes=100, noise=3)
+    number, part = np.array([int(label[1:]) for label in y]), np.arange(len(y)) % 3
+
+    def rows(classes, which):
+        return X[(number < classes) & (part == which)], y[(number < classes) & (part == which)]
+
+    model = Classifier(width=300, memory=memory).fit(*rows(10, 0)).calibrate(*rows(10, 1))
+    with pytest.warns(UserWarning, match="will hold the new classes"):
+        model.partial_fit(X[number == 10][:1], ["c10"])
+    model = reloaded(model.rename_label("c0", "first")).rename_label("first", "c0")
+    assert coverage(model, *rows(11, 2)) > 0.92
+    with pytest.warns(UserWarning, match="changed too much"):
+        model.partial_fit(X[(number > 9) & (part == 0)], y[(number > 9) & (part == 0)])
+    for call in [lambda m: m.predict_sets(X), lambda m: m.predict(X, abstain=0.05)]:
+        with pytest.raises(SumfitError, match="again after the model has changed"):
+            call(reloaded(model))
+    assert coverage(model.calibrate(*rows(100, 1)), *rows(100, 2)) > 0.93
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, X, y: model.forget(X[:50], y[:50]),
+        lambda model, X, y: model.partial_fit(X[200:], y[200:]),
+        lambda model, X, y: model.merge_labels(["c0", "c1", "c2"], "c0"),
+        lambda model, X, y: [model.partial_fit(X[[n]], [f"new{n}"]) for n in range(2)],
+    ],
+    ids=["half the rows go", "many rows come", "classes merge", "classes come one at a time"],
+)
+def test_any_large_change_drops_the_calibration(change):
+    X, y = blobs(600)
+    model = Classifier(width=100).fit(X[:100], y[:100]).calibrate(X[100:200], y[100:200])
+    with pytest.warns(UserWarning, match="changed too much"):
+        change(model, X, y)
+    assert model.model_.info()["calibration_rows"] == 0
+
+
+@memories
+def test_learned_rows_are_refused_for_calibration_at_any_size(memory):
+    X, y = blobs(3000)
+    with pytest.raises(SumfitError, match="has learned 1,000 of these"):
+        Classifier(budget="64KiB", memory=memory).fit(X, y).calibrate(X[:1000])

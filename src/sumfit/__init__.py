@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any
 from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError
 
 if TYPE_CHECKING:
-    from sumfit.cluster.learning import learn_on_cluster
-    from sumfit.core.pareto.losses import Huber, Logistic, Loss, Squared
-    from sumfit.evaluation.streams import stream
-    from sumfit.learners.classifier import Classifier
-    from sumfit.learners.loading import load
-    from sumfit.learners.papers import ACIL, RanPAC
-    from sumfit.learners.pareto.estimators import ParetoClassifier, ParetoRegressor
-    from sumfit.serving.store import Store
+    from sumfit.cluster import learn_on_cluster
+    from sumfit.core.pareto.bounds import Huber, Logistic, Loss, Squared
+    from sumfit.estimators.classifiers import ACIL, Classifier, RanPAC
+    from sumfit.estimators.loading import load
+    from sumfit.estimators.pareto_estimators import ParetoClassifier, ParetoRegressor
+    from sumfit.evaluation.comparison import stream
+    from sumfit.store import Store
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,15 +37,13 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without scikit-learn.
 _HOMES = {
-    "Classifier": "learners.classifier",
-    "load": "learners.loading",
-    "learn_on_cluster": "cluster.learning",
-    "Store": "serving.store",
-    **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "learners.pareto.estimators"),
-    **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.losses"),
-    "ACIL": "learners.papers",
-    "RanPAC": "learners.papers",
-    "stream": "evaluation.streams",
+    **dict.fromkeys(["ACIL", "Classifier", "RanPAC"], "estimators.classifiers"),
+    **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "estimators.pareto_estimators"),
+    **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.bounds"),
+    "load": "estimators.loading",
+    "learn_on_cluster": "cluster",
+    "Store": "store",
+    "stream": "evaluation.comparison",
 }
 
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
+from math import inf
+from numbers import Integral, Real
+from typing import Any
 
 
 class SumfitError(ValueError):
@@ -17,7 +20,7 @@ class NoStreamError(SumfitError, LookupError):
 
 
 class KeyReusedError(SumfitError):
-    """An idempotency key came with another request than it first did."""
+    """An idempotency key was sent again with a different request."""
 
 
 class BudgetError(SumfitError):
@@ -47,3 +50,30 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
         raise SumfitError(
             f"{purpose} needs the {extra} extra. In a clone of sumfit, run: {command}"
         )
+
+
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
+    """The value as an ``int``, or a refusal that calls it by ``name``."""
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    raise SumfitError(
+        f"The {name} is {quoted(value)}. It must be a whole number from {least:,} to {most:,}."
+    )
+
+
+def non_negative(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) < inf):
+        raise SumfitError(f"The {name} is {quoted(value)}. Give a finite number, zero or more.")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    if not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise SumfitError(f"The {name} is {quoted(value)}. Give a number between 0 and 1.")
+    return float(value)
+
+
+def expect(condition: object, what: str) -> None:
+    """Check one thing about a file that is being loaded. The loader reports it as damaged."""
+    if not condition:
+        raise SumfitError(f"expected {what}")

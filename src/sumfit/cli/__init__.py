@@ -9,17 +9,8 @@ from typing import Annotated
 import typer
 
 from sumfit import __version__
-from sumfit.cli import (
-    evaluating,
-    inspecting,
-    learning,
-    pareto,
-    predicting,
-    revising,
-    serving,
-    studying,
-)
-from sumfit.cli.screen import complain
+from sumfit.cli import changes, deployment, pareto_commands, predictions, reports, studies
+from sumfit.cli.screen import note
 from sumfit.errors import SumfitError
 
 app = typer.Typer(
@@ -31,26 +22,26 @@ app = typer.Typer(
 )
 
 for command in (
-    learning.learn,
-    predicting.predict,
-    evaluating.evaluate,
-    inspecting.info,
-    learning.forget,
-    learning.merge,
-    learning.shrink,
-    revising.correct,
-    evaluating.calibrate,
-    studying.embed,
-    studying.stream,
-    studying.plan,
-    serving.serve,
-    serving.export,
+    changes.learn,
+    predictions.predict,
+    reports.evaluate,
+    reports.info,
+    changes.forget,
+    changes.erase,
+    changes.merge,
+    changes.shrink,
+    changes.correct,
+    changes.calibrate,
+    studies.embed,
+    studies.stream,
+    studies.plan,
+    deployment.serve,
+    deployment.export,
 ):
     app.command()(command)
 
-
-app.add_typer(revising.labels, name="labels")
-app.add_typer(pareto.app, name="pareto")
+app.add_typer(changes.labels, name="labels")
+app.add_typer(pareto_commands.app, name="pareto")
 
 
 def _print_version(asked: bool) -> None:
@@ -86,10 +77,11 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="sumfit")
     except SumfitError as error:
-        complain(str(error))
+        note(f"error: {error}")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        complain(f"{place}{error.strerror or error}. Check the path, its permissions and the disk.")
+        reason = error.strerror or error
+        note(f"error: {place}{reason}. Check the path, its permissions and the disk.")
     except MemoryError:
-        complain("There is not enough memory. Give a smaller budget or width.")
+        note("error: There is not enough memory. Give a smaller budget or width.")
     sys.exit(1)

@@ -1,35 +1,190 @@
-"""The arguments and options that several commands share."""
+"""The arguments and options that several commands share, and reading the data that they name."""
 
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from sumfit.cli.screen import note
+from sumfit.errors import SumfitError, quoted
+
+if TYPE_CHECKING:
+    from sumfit.data.opening import Dataset
+    from sumfit.data.source import ReadOptions
+    from sumfit.inputs.examples import Examples
+    from sumfit.model.model import Model
+
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The model file.")]
+MergeTarget = Annotated[Path, Argument(metavar="MODEL", help="The model to add to, or to create.")]
+Shards = Annotated[list[Path], Argument(metavar="SHARD...", help="The models to add.")]
 DataPaths = Annotated[
     list[Path],
     Argument(metavar="DATA...", help="Tables, image folders, .npz embeddings, or - for a pipe."),
 ]
+Inputs = Annotated[
+    list[str] | None, Argument(metavar="[INPUT]...", help="Texts, or paths of images.")
+]
+InputFile = Annotated[
+    Path | None,
+    Option("--input", "-i", metavar="FILE", help="Or a file's rows, or a folder's images."),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-Text = Annotated[str | None, Option(metavar="COL", help="The column of texts.")]
-Image = Annotated[str | None, Option(metavar="COL", help="The column of image paths.")]
-Features = Annotated[str | None, Option(metavar="COL,COL", help="The columns of numbers.")]
-Label = Annotated[str | None, Option(metavar="COL", help="The column of labels.")]
-Separator = Annotated[
-    str | None, Option("--label-separator", metavar="CHAR", help="Parts a row's several labels.")
-]
-AsTyped = Annotated[
-    bool,
-    Option("--labels-as-typed", help="Accept labels that look like IDs or differ only in case."),
-]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, if misjudged.")]
-Delimiter = Annotated[str | None, Option(metavar="CHAR", help="The delimiter, if misjudged.")]
-Decimal = Annotated[str | None, Option(metavar="CHAR", help="The decimal mark, if ambiguous.")]
-NoQuoting = Annotated[bool, Option("--no-quoting", help="Quotes in the file are plain text.")]
-Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")]
-
 Backbone = Annotated[str | None, Option(metavar="NAME", help="The encoder's name or folder.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw a plot to a .png, .svg or .pdf.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+Again = Annotated[bool, Option("--force", help="Learn a file even if it was learned before.")]
+
+
+@dataclass(frozen=True)
+class FileFlags:
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The file's encoding, if it is misread.")
+    ] = None
+    delimiter: Annotated[
+        str | None, Option(metavar="CHAR", help="The delimiter, if it is misread.")
+    ] = None
+    decimal: Annotated[
+        str | None, Option(metavar="CHAR", help="The decimal mark, if it is ambiguous.")
+    ] = None
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")] = None
+    no_quoting: Annotated[
+        bool, Option("--no-quoting", help="Quotes in the file are plain text.")
+    ] = False
+
+
+@dataclass(frozen=True)
+class InputFlags(FileFlags):
+    """For commands that read inputs."""
+
+    text: Annotated[str | None, Option(metavar="COL", help="The column of texts.")] = None
+    image: Annotated[str | None, Option(metavar="COL", help="The column of image paths.")] = None
+    features: Annotated[str | None, Option(metavar="COL,COL", help="The columns of numbers.")] = (
+        None
+    )
+
+    def read_options(self, recorded: Any, more_columns: Any = (), **more: Any) -> "ReadOptions":
+        """From these flags and, where they are silent, the columns that a model ``recorded``."""
+        from sumfit.data.source import ReadOptions, choose_columns
+
+        inputs = {"text": self.text, "image": self.image, "features": names_in(self.features)}
+        columns = choose_columns(recorded, getattr(self, "label", None), **inputs)
+        separator = getattr(self, "separator", None) or recorded.get("separator")
+        own = {flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}
+        return ReadOptions(columns | dict(more_columns), separator=separator, **own, **more)
+
+    def dataset(self, paths: list[Path], model: "Model | None", **how: Any) -> "Dataset":
+        """Data for a classifier. ``how`` is the further arguments of ``read_options``."""
+        options = self.read_options(model.columns if model else {}, **how)
+        as_typed = getattr(self, "labels_as_typed", False)
+        return open_dataset(paths, options, model.labels if model else (), as_typed)
+
+
+@dataclass(frozen=True)
+class DataFlags(InputFlags):
+    """For commands that read inputs with their labels."""
+
+    label: Annotated[str | None, Option(metavar="COL", help="The column of labels.")] = None
+    separator: Annotated[
+        str | None,
+        Option(
+            "--label-separator",
+            metavar="CHAR",
+            help="The character between labels in one cell, such as ';'.",
+        ),
+    ] = None
+    labels_as_typed: Annotated[
+        bool,
+        Option(
+            "--labels-as-typed", help="Accept labels that look like IDs or differ only in case."
+        ),
+    ] = False
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of a command's ``flags`` dataclass as options of the command."""
+    parameters = dict(inspect.signature(command).parameters)
+    group = parameters.pop("flags").annotation
+    own = sorted(
+        inspect.signature(group).parameters.values(), key=lambda p: hasattr(FileFlags, p.name)
+    )
+    shown = [p.replace(kind=p.KEYWORD_ONLY) for p in [*parameters.values(), *own]]
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        command(flags=group(**{p.name: arguments.pop(p.name) for p in own}), **arguments)
+
+    run.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in shown}
+    return run
+
+
+def open_dataset(
+    paths: list[Path], options: "ReadOptions", known: Any = (), as_typed: bool = True
+) -> "Dataset":
+    """Also says how each file was read."""
+    from sumfit.data.opening import Dataset
+
+    return Dataset(paths, options, known, as_typed, note)
+
+
+def typed_inputs(model: "Model", inputs: list[str]) -> "Examples":
+    """Inputs given as arguments of the command."""
+    from sumfit.inputs.examples import Examples
+    from sumfit.inputs.kinds import COLUMN_KINDS, TEXT
+
+    kind = model.reads if model.reads and model.reads.name in COLUMN_KINDS else TEXT
+    for number, argument in enumerate(inputs, 1):
+        if not argument.strip():
+            raise SumfitError(f"Input {number} is blank. Fill it in or leave it out.")
+        kind.check_argument(argument)
+    return Examples(kind, inputs, typed=False, source="argument", numbers=range(1, len(inputs) + 1))
+
+
+def input_file(inputs: list[str] | None, file: Path | None) -> Path | None:
+    """The file to read, for a command that takes inputs as arguments, a file or a pipe."""
+    if not inputs and not file and not sys.stdin.isatty():
+        return Path("-")
+    if bool(inputs) == bool(file):
+        raise SumfitError("Give either the inputs themselves or --input FILE (- for a pipe).")
+    return file
+
+
+def data_paths(arguments: list[str]) -> list[Path]:
+    """The arguments as paths, if they all name data files or folders and so are not inputs."""
+    from sumfit.inputs.kinds import IMAGE
+
+    named = (os.path.exists(text) and not IMAGE.is_file_name(text) for text in arguments)  # noqa: PTH110
+    return list(map(Path, arguments)) if arguments == ["-"] or all(named) else []
+
+
+def names_in(given: str | None) -> list[str]:
+    return [name.strip() for name in given.split(",")] if given else []
+
+
+def weights_in(given: list[str]) -> dict[str, float]:
+    pairs = {}
+    for text in given:
+        name, _, number = text.rpartition("=")
+        try:
+            pairs[name] = float(number if name and name not in pairs else "")
+        except ValueError:
+            raise SumfitError(
+                f"Cannot read {quoted(text)}. Give each name once, as red=0.5."
+            ) from None
+    return pairs
+
+
+def check_output(path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None:
+    if path.suffix.lower() not in suffixes:
+        raise SumfitError(
+            f"Cannot write that to {path}. Name a file ending in {' or '.join(suffixes)}."
+        )
+    if path.exists() and not overwrite:
+        raise SumfitError(f"{path} exists. Name a new file, or pass --overwrite.")

@@ -2,14 +2,14 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from sumfit.tables import aligned, printable
+from sumfit.plaintext import aligned, printable
 
-Part = TypeVar("Part", bound=Sized)
+T = TypeVar("T")
 
 
 def say(text: str = "") -> None:
@@ -21,20 +21,11 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def complain(text: str) -> None:
-    note(f"error: {text}")
-
-
 def result(facts: dict[str, Any], as_json: bool, sentence: str) -> None:
     if as_json:
         print(json.dumps(facts))
     else:
         say(sentence)
-
-
-def counted(count: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith("s") else "s")
-    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -56,8 +47,11 @@ def progress_bar(total: int, doing: str) -> Iterator[Callable[[int], None]]:
         yield partial(progress.advance, progress.add_task(doing, total=total))
 
 
-def tracked(parts: Iterable[Part], total: int, doing: str) -> Iterator[Part]:
-    with progress_bar(total, doing) as advance:
-        for part in parts:
-            yield part
-            advance(len(part))
+def tracked(
+    batches: Iterable[T], doing: str, rows: int, size: Callable[[Any], int] = len
+) -> Iterator[T]:
+    """The same batches, with a progress bar over their rows."""
+    with progress_bar(rows, doing) as advance:
+        for batch in batches:
+            yield batch
+            advance(size(batch))

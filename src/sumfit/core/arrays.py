@@ -1,22 +1,50 @@
-"""Array types, and the few operations that every form of memory needs."""
+"""Array types, and the array operations that every form of memory needs."""
 
+import ctypes
 import hashlib
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
+from scipy.linalg import cython_blas, cython_lapack
 
-from sumfit.core.native import call
+from sumfit.errors import expect
 
 Array: TypeAlias = NDArray[Any]
 Matrix: TypeAlias = Any
 """Rows of numbers: a two-dimensional NumPy array or a SciPy CSR array."""
 
 
+class State(NamedTuple):
+    """Anything savable, as JSON-ready fields and named arrays."""
+
+    fields: dict[str, Any]
+    arrays: dict[str, Array]
+
+    def array(self, name: str, dtype: type, *shape: int | None) -> Array:
+        """An array of a loaded file, if it is finite and of this type and shape.
+
+        ``int`` stands for any signed integers, and None for any length.
+        """
+        array = self.arrays[name]
+        expect(array.dtype.kind == "i" if dtype is int else array.dtype == dtype, f"{name}'s type")
+        sizes = zip(shape, array.shape, strict=True)
+        expect(all(wanted in (None, size) for wanted, size in sizes), f"{name} of shape {shape}")
+        expect(array.dtype.kind != "f" or np.isfinite(array).all(), f"finite {name}")
+        return array
+
+
 def dense(x: Matrix, dtype: DTypeLike = np.float64) -> Array:
     return np.asarray(x.toarray() if sparse.issparse(x) else x, dtype)
+
+
+def stack_rows(parts: Sequence[Matrix]) -> Matrix:
+    if any(map(sparse.issparse, parts)):
+        return sparse.vstack([sparse.csr_array(x.astype(np.float64)) for x in parts], format="csr")
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def blocks(count: int, size: int) -> Iterator[slice]:
@@ -24,42 +52,6 @@ def blocks(count: int, size: int) -> Iterator[slice]:
     pieces = -(-count // size)
     for piece in range(pieces):
         yield slice(count * piece // pieces, count * (piece + 1) // pieces)
-
-
-def inner(a: Array, b: Array) -> Array:
-    """``a @ b.T`` on SciPy's BLAS.
-
-    NumPy's wheels carry a second BLAS, whose idle threads spin against SciPy's when calls
-    alternate between the two, so hot paths keep to one.
-    """
-    if a.shape[1] != b.shape[1]:
-        raise ValueError(f"cannot multiply rows of {a.shape[1]} and {b.shape[1]} numbers")
-    dtype = np.result_type(a, b, np.float32)
-    if not (a.size and b.size):
-        return np.zeros((len(a), len(b)), dtype)
-    # BLAS reads by columns, so it sees a C-ordered array as its transpose.
-    left, right = (np.ascontiguousarray(m.T if m.flags.f_contiguous else m, dtype) for m in (b, a))
-    flip = b"N" if b.flags.f_contiguous else b"T", b"T" if a.flags.f_contiguous else b"N"
-    product = np.empty((len(a), len(b)), dtype)
-    if len(a) == 1:  # GEMM would first copy all of b
-        call(
-            "gemv",
-            dtype,
-            flip[0],
-            *left.shape[::-1],
-            1.0,
-            left,
-            left.shape[1],
-            right,
-            1,
-            0.0,
-            product,
-            1,
-        )
-    else:
-        operands = left, left.shape[1], right, right.shape[1]
-        call("gemm", dtype, *flip, len(b), len(a), a.shape[1], 1.0, *operands, 0.0, product, len(b))
-    return product
 
 
 def random_words(seed: int, purpose: str, count: int) -> Array:
@@ -90,3 +82,65 @@ def unit_rows(x: Matrix) -> Array:
 def softmax(logits: Array) -> Array:
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """``a @ b.T`` on SciPy's BLAS.
+
+    NumPy's wheels carry a second BLAS, whose idle threads spin against SciPy's when calls
+    alternate between the two, so hot paths keep to one.
+    """
+    if a.shape[1] != b.shape[1]:
+        raise ValueError(f"cannot multiply rows of {a.shape[1]} and {b.shape[1]} numbers")
+    dtype = np.result_type(a, b, np.float32)
+    if not (a.size and b.size):
+        return np.zeros((len(a), len(b)), dtype)
+    # BLAS reads by columns, so it sees a C-ordered array as its transpose.
+    left, right = (np.ascontiguousarray(m.T if m.flags.f_contiguous else m, dtype) for m in (b, a))
+    flip = b"N" if b.flags.f_contiguous else b"T", b"T" if a.flags.f_contiguous else b"N"
+    product, operands = np.empty((len(a), len(b)), dtype), (1.0, left, left.shape[1], right)
+    if len(a) == 1:  # GEMM would first copy all of b
+        call_blas("gemv", dtype, flip[0], *left.shape[::-1], *operands, 1, 0.0, product, 1)
+    else:
+        sizes = len(b), len(a), a.shape[1]
+        call_blas("gemm", dtype, *flip, *sizes, *operands, right.shape[1], 0.0, product, len(b))
+    return product
+
+
+def call_blas(name: str, dtype: DTypeLike, *arguments: Any) -> None:
+    """Call a BLAS or LAPACK routine with Fortran's own arguments, without the interpreter lock.
+
+    SciPy's Python wrappers keep that lock, so one thread's solve would stall every other. The same
+    routines are exported for Cython, and ctypes releases the lock while it calls them.
+    """
+    dtype = np.dtype(dtype)
+    prefix, real = {"f": ("s", ctypes.c_float), "d": ("d", ctypes.c_double)}[dtype.char]
+
+    def pointer(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            if value.dtype not in (dtype, np.intc) or not value.flags.c_contiguous:
+                raise TypeError(f"{name} needs contiguous {dtype} arrays")
+            return value.ctypes.data
+        if isinstance(value, bytes):
+            return value
+        return ctypes.byref(real(value) if isinstance(value, float) else ctypes.c_int(value))
+
+    _routine(prefix + name, len(arguments))(*map(pointer, arguments))
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+
+
+_address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@cache
+def _routine(name: str, arity: int) -> Callable[..., None]:
+    capsule = (cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__)[name]
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arity)(
+        _address_of(capsule, _name_of(capsule))
+    )

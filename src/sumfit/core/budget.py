@@ -1,4 +1,4 @@
-"""From bytes to widths."""
+"""Sizes in bytes, and how a budget is shared among the parts of a model file."""
 
 import re
 from bisect import bisect_right

@@ -4,14 +4,19 @@ Every step is exact integer arithmetic held in floats, or one correctly rounded 
 features depend on neither the BLAS, the thread count, the memory layout nor the batch.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from math import sqrt
+from math import log, sqrt
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.arrays import Array, Matrix, dense, inner, random_words
+from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows, inner, random_words
+from sumfit.core.graph import Value
+from sumfit.errors import expect, whole_number
+from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 
 PEAK = 15
 """No feature is larger than this in magnitude."""
@@ -39,6 +44,12 @@ class Expansion:
     width: int
     seed: int
 
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any], seed: int) -> Self:
+        expect(fields["seed"] == seed, "one seed throughout")
+        dim = whole_number("number of columns", fields["dim"], 1, MAX_COLUMNS)
+        return cls(dim, whole_number("width", fields["width"], 1, MAX_WIDTH), seed)
+
     @property
     def linear(self) -> int:
         """How many of the leading features are linear, given enough width."""
@@ -50,46 +61,72 @@ class Expansion:
         return _weights(self.linear, self.seed, -(-self.width // 512) * 512)[: self.width]
 
     @property
-    def slopes(self) -> Array:
-        unit = ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear)
-        slopes = np.full(self.width, HINGE_SLOPE / unit, np.float32)
-        slopes[: self.linear] = LINEAR_SLOPE / unit
-        return slopes
-
-    @property
     def unit_scale(self) -> float:
+        """The factor that gives the projections of a row a length of about 1."""
         return 1 / (ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear * self.width))
+
+    def __call__(self, x: Matrix) -> Array:
+        return self.expand(self.quantise(x))
+
+    def prepare(self, x: Matrix) -> tuple[Array, Array]:
+        """The quantised rows and their fingerprints, in working memory of bounded size."""
+        parts = [self.quantise(x[rows]) for rows in blocks(x.shape[0], 1024)]
+        return np.concatenate(parts), np.concatenate(list(map(hash_rows, parts)))
 
     def quantise(self, x: Matrix) -> Array:
         """``round(32 sqrt(d) x / |x|)``, after folding a very wide row to 4,096 columns."""
         if self.dim > FOLDED_COLUMNS:
-            x = _whole(x) @ folding(self.dim, self.seed)
-        whole = _whole(dense(x))
+            x = _to_integers(x) @ _folding(self.dim, self.seed)
+        whole = _to_integers(dense(x))
         norms = np.sqrt(np.maximum(np.einsum("ij,ij->i", whole, whole), 1))
         whole *= (ROW_DEVIATION * sqrt(self.linear) / norms)[:, None]
-        return np.rint(whole).astype(np.float32)
+        return np.rint(whole).astype(np.int16)
 
-    def rotated(self, x: Matrix) -> Array:
-        """The linear features before they are rounded, scaled so that a row has length about 1."""
-        return inner(self.quantise(x), self.weights) * self.unit_scale
+    def project(self, quantised: Array) -> Array:
+        """Partial sums are at most ``|q| |w|``, about 2^20, so the float32 product is exact."""
+        return inner(quantised, self.weights)
 
-    def __call__(self, x: Matrix) -> Array:
-        # Partial sums are at most |q| |w|, about 2^20, so the float32 product is exact.
-        features = inner(self.quantise(x), self.weights)
-        slopes = self.slopes
-        for start in range(0, len(features), 16):  # few enough rows to stay in the cache
-            rows = features[start : start + 16]
-            rows *= slopes
-            np.rint(rows, out=rows)
-            hinges = rows[:, self.linear :]
-            np.abs(hinges, out=hinges)
-            np.maximum(hinges, HINGE_SLOPE, out=hinges)
-            hinges -= HINGE_SLOPE + HINGE_MEAN
-            np.clip(rows, -PEAK, PEAK, out=rows)
+    def expand(self, quantised: Array) -> Array:
+        features = self.project(quantised)
+        for start in range(0, len(features), 32):  # few enough rows to stay in the cache
+            rows = features[start : start + 32]
+            np.concatenate(self.activate(rows), axis=1, out=rows)
         return features
 
+    def activate(self, projections: Any) -> list[Any]:
+        """The linear features and the hinges, for float32 in NumPy, torch or an ONNX graph."""
+        unit, split = ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear), self.linear
+        slope, hinge_slope = (float(np.float32(s / unit)) for s in (LINEAR_SLOPE, HINGE_SLOPE))
+        linear = (projections[:, :split] * slope).round().clip(-PEAK, PEAK)
+        hinges = abs((projections[:, split : self.width] * hinge_slope).round())
+        offset = HINGE_SLOPE + HINGE_MEAN
+        return [linear, hinges.clip(HINGE_SLOPE, PEAK + offset) - offset]
 
-def _whole(x: Matrix) -> Matrix:
+    def export(self, x: Value) -> Value:
+        linear, hinges = self.activate(self.export_projections(x))
+        return linear.op("Concat", hinges, axis=1)
+
+    def export_projections(self, x: Value) -> Value:
+        """``project(quantise(x))`` in ONNX, which has neither ``frexp`` nor sparse products."""
+
+        def to_integers(x: Value) -> Value:
+            # The nudge puts an exact power of two on the right side of the floor.
+            exponent = (abs(x).max().op("Max", 1e-200).op("Log") / log(2) + 1e-11).op("Floor") + 1
+            return (x * x.like(2).op("Pow", x.like(MANTISSA_BITS) - exponent)).round()
+
+        x = x.cast(np.float64)
+        if self.dim > FOLDED_COLUMNS:
+            folding, shape = _folding(self.dim, self.seed), x.op("Shape", gives=np.int64)
+            targets = x.graph.constant(folding.indices, np.int64).op("Expand", shape)
+            signed, zeros = to_integers(x) * folding.data, x.max() * np.zeros(FOLDED_COLUMNS)
+            x = zeros.op("ScatterElements", targets, signed, axis=1, reduction="add")
+        whole = to_integers(x)
+        norms = (whole * whole).sum().op("Max", 1).op("Sqrt")
+        quantised = (whole * (x.like(ROW_DEVIATION * sqrt(self.linear)) / norms)).round()
+        return quantised.cast(np.float32) @ self.weights.T
+
+
+def _to_integers(x: Matrix) -> Matrix:
     """Scale each row by a power of two, so that its largest entry has 20 bits, and round it."""
     if not sparse.issparse(x):
         x = dense(x)
@@ -102,7 +139,7 @@ def _whole(x: Matrix) -> Matrix:
 
 
 @lru_cache(maxsize=1)
-def folding(dim: int, seed: int) -> Matrix:
+def _folding(dim: int, seed: int) -> Matrix:
     """A count sketch: each column goes, with a random sign, to one of 4,096."""
     words = random_words(seed, "fold", dim)
     signs = 1.0 - 2.0 * (words >> np.uint64(63))

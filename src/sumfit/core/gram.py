@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.linalg import LinAlgError, get_lapack_funcs
 
-from sumfit.core.arrays import Array
-from sumfit.core.native import call
+from sumfit.core.arrays import Array, call_blas
 
 
 def _lapack(name: str, entries: Array) -> Any:
@@ -22,21 +21,24 @@ def triangle_size(order: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Gram:
-    """A sum of outer products of rows. Operations return a new one."""
+    """A sum of outer products of rows. Only ``accumulate`` changes one in place."""
 
     order: int
     entries: Array
 
     @classmethod
+    def zeros(cls, order: int, dtype: DTypeLike) -> Self:
+        return cls(order, np.zeros(triangle_size(order), dtype))
+
+    @classmethod
     def of(cls, order: int, row_blocks: Iterable[Array], dtype: DTypeLike) -> Self:
-        gram = cls(order, np.zeros(triangle_size(order), dtype))
+        gram = cls.zeros(order, dtype)
         for rows in row_blocks:
-            gram._accumulate(rows, 1.0)
+            gram.accumulate(rows)
         return gram
 
     @classmethod
     def from_triangle(cls, order: int, triangle: Array) -> Self:
-        triangle = triangle.reshape(triangle_size(order))
         return cls(order, _lapack("tpttf", triangle)(order, triangle)[0])
 
     def triangle(self) -> Array:
@@ -60,41 +62,26 @@ class Gram:
         entries += self.entries
         return type(self)(self.order, entries)
 
-    def plus_rows(self, row_blocks: Iterable[Array], dtype: DTypeLike) -> Self:
-        gram = type(self)(self.order, self.entries.astype(dtype))
-        for rows in row_blocks:
-            gram._accumulate(rows, 1.0)
-        return gram
+    def copy(self, dtype: DTypeLike) -> Self:
+        return type(self)(self.order, self.entries.astype(dtype))
 
     def cholesky(self, penalty: float, dtype: DTypeLike, less: Array | None = None) -> "Cholesky":
         """Factorise ``G - less' less + penalty I``."""
-        work = Gram(self.order, self.entries.astype(dtype))
+        work = self.copy(dtype)
         if less is not None:
-            work._accumulate(less, -1.0)
+            work.accumulate(less, -1.0)
         work.entries[self._diagonal_places()] += penalty
         failed = np.zeros(1, np.intc)
-        call("pftrf", dtype, b"N", b"U", self.order, work.entries, failed)
+        call_blas("pftrf", dtype, b"N", b"U", self.order, work.entries, failed)
         if failed:
             raise LinAlgError("the penalised scatter is not positive definite")
         return Cholesky(self.order, work.entries)
 
-    def _accumulate(self, rows: Array, weight: float) -> None:
+    def accumulate(self, rows: Array, weight: float = 1.0) -> None:
         dtype, order = self.entries.dtype, self.order
         rows = np.ascontiguousarray(rows, dtype).reshape(len(rows), order)
-        call(
-            "sfrk",
-            dtype,
-            b"N",
-            b"U",
-            b"N",
-            order,
-            len(rows),
-            weight,
-            rows,
-            order,
-            1.0,
-            self.entries,
-        )
+        operands = order, len(rows), weight, rows, order, 1.0, self.entries
+        call_blas("sfrk", dtype, b"N", b"U", b"N", *operands)
 
     def _diagonal_places(self) -> Array:
         half, stride = self.order // 2, self.order + 1 - self.order % 2
@@ -115,7 +102,9 @@ class Cholesky:
             self._solve_one(solved[0])
         else:
             failed = np.zeros(1, np.intc)
-            call("pftrs", dtype, b"N", b"U", order, len(rows), self.factor, solved, order, failed)
+            call_blas(
+                "pftrs", dtype, b"N", b"U", order, len(rows), self.factor, solved, order, failed
+            )
         return solved.astype(np.float64)
 
     def _solve_one(self, row: Array) -> None:
@@ -124,9 +113,9 @@ class Cholesky:
         dtype, head, tail = row.dtype, row[:half], row[half:]
         first, second = (self.factor[half + 1 :], stride), (self.factor[half:], stride)
         between = half, len(tail), -1.0, self.factor, stride
-        call("trsv", dtype, b"L", b"N", b"N", half, *first, head, 1)
-        call("gemv", dtype, b"T", *between, head, 1, 1.0, tail, 1)
-        call("trsv", dtype, b"U", b"T", b"N", len(tail), *second, tail, 1)
-        call("trsv", dtype, b"U", b"N", b"N", len(tail), *second, tail, 1)
-        call("gemv", dtype, b"N", *between, tail, 1, 1.0, head, 1)
-        call("trsv", dtype, b"L", b"T", b"N", half, *first, head, 1)
+        call_blas("trsv", dtype, b"L", b"N", b"N", half, *first, head, 1)
+        call_blas("gemv", dtype, b"T", *between, head, 1, 1.0, tail, 1)
+        call_blas("trsv", dtype, b"U", b"T", b"N", len(tail), *second, tail, 1)
+        call_blas("trsv", dtype, b"U", b"N", b"N", len(tail), *second, tail, 1)
+        call_blas("gemv", dtype, b"N", *between, tail, 1, 1.0, head, 1)
+        call_blas("trsv", dtype, b"L", b"T", b"N", half, *first, head, 1)

@@ -1,64 +1,153 @@
-"""Fingerprints of the rows learned, so that forgetting any other row can be refused.
+"""Fingerprints of the rows learned, to tell which rows a model has and under which labels.
 
 Subtracting a row that was never added corrupts the sums, and they alone rarely show it.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.core.classes import Label, Targets
+from sumfit.core.tally import Label, Tally, Targets
+from sumfit.errors import expect
+
+ALL = 2**32
+"""The bound under which every fingerprint lies."""
+
+ENOUGH_SAMPLED = 8
+"""Fewer sampled rows than this say too little about the batch that they come from."""
 
 _NONE = np.zeros(0, np.uint32)
 
 
+class Correction(NamedTuple):
+    """A row that a correction added ``weight`` times. Predicting does not use this record."""
+
+    label: Label
+    fingerprint: int
+    weight: int
+
+
 @dataclass(frozen=True, eq=False)
 class Ledger:
-    """Each class's fingerprints, sorted so that the order of learning leaves no mark."""
+    """Each class's fingerprints, sorted so that the order of learning leaves no mark.
 
-    prints: Mapping[Label, Array]
+    Only those below ``bound`` are kept. It halves whenever they outgrow their share of the budget,
+    which leaves a sample that is the same in any order. A sample cannot vouch for every row, but
+    it still shows that a whole file or shard was learned before.
+    """
+
+    prints: Mapping[Label, Array] = field(default_factory=dict)
+    bound: int = ALL
 
     @classmethod
     def of(cls, fingerprints: Array, targets: Targets) -> Self:
-        """Rows with no label are filed under None. Mixing in the count refuses part of a set."""
-        sizes = np.diff(targets.member.indptr)
-        groups = targets.groups() | ({} if sizes.all() else {None: np.flatnonzero(sizes == 0)})
-        marked = fingerprints ^ (sizes ^ 1).astype(np.uint32)
-        return cls({label: np.sort(marked[rows]) for label, rows in groups.items()})
+        return cls({label: marks for label, _, marks in _entries(fingerprints, targets)})
 
     @property
-    def nbytes(self) -> int:
-        return 4 + sum(prints.nbytes + 4 for prints in self.prints.values())
+    def complete(self) -> bool:
+        return self.bound == ALL
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.prints.values()))
 
     def plus(self, other: Self) -> Self:
         prints = dict(self.prints)
         for label, theirs in other.prints.items():
             both = np.concatenate([prints.get(label, _NONE), theirs])
             prints[label] = np.sort(both, kind="stable")  # merges sorted runs in linear time
-        return type(self)(prints)
-
-    def lacks(self, other: Self) -> dict[Label, Array]:
-        """The other's fingerprints that are not here, or are here fewer times."""
-        absent = {
-            label: theirs[~self._match(label, theirs)[1]] for label, theirs in other.prints.items()
-        }
-        return {label: prints for label, prints in absent.items() if len(prints)}
+        return type(self)(prints)._below(min(self.bound, other.bound))
 
     def minus(self, other: Self) -> Self:
         prints = dict(self.prints)
         for label, theirs in other.prints.items():
             where, found = self._match(label, theirs)
             prints[label] = np.delete(prints.get(label, _NONE), where[found])
-        return type(self)({label: kept for label, kept in prints.items() if len(kept)})
+        kept = {label: own for label, own in prints.items() if len(own)}
+        return type(self)(kept)._below(min(self.bound, other.bound))
+
+    def with_corrections(self, corrections: Sequence[Correction], share: int) -> Self:
+        """Record corrections as ordinary rows, each as many times as its weight."""
+        ledger = self
+        while 4 * sum(c.weight for c in corrections if c.fingerprint < ledger.bound) > share:
+            ledger = ledger._below(ledger.bound // 2)
+        for label, fingerprint, weight in corrections:
+            if fingerprint < ledger.bound:
+                ledger = ledger.plus(type(self)({label: np.full(weight, fingerprint, np.uint32)}))
+        return ledger
+
+    def thinned(self, share: int, classes: int) -> Self:
+        """The largest sample that takes at most ``share`` bytes in a file."""
+        ledger = self
+        while ledger.bound and 4 * (ledger.size + classes + 1) > share:
+            ledger = ledger._below(ledger.bound // 2)
+        return ledger
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
-        renamed = type(self)({k: v for k, v in self.prints.items() if k not in names})
+        renamed = self.without_classes(names)
         for label in self.prints.keys() & names.keys():
             renamed = renamed.plus(type(self)({names[label]: self.prints[label]}))
         return renamed
+
+    def without_classes(self, labels: Collection[Label]) -> Self:
+        return type(self)({k: v for k, v in self.prints.items() if k not in labels}, self.bound)
+
+    def missing_rows(self, fingerprints: Array, targets: Targets) -> Array:
+        """Which rows are known not to be here under these labels, or not that many times."""
+        missing = np.zeros(len(fingerprints), bool)
+        for label, rows, marks in _entries(fingerprints, targets):
+            missing[rows] |= ~self._match(label, marks)[1] & (marks < self.bound)
+        return missing
+
+    def overlap(self, other: Self) -> tuple[int, int]:
+        """Of the other's fingerprints that can be checked: how many are here, and their number."""
+        sample = other._below(min(self.bound, other.bound))
+        return sum(
+            int(self._match(*entry)[1].sum()) for entry in sample.prints.items()
+        ), sample.size
+
+    def repeated_share(self, other: Self) -> float:
+        """The share of the other's rows that are already here, or 0 if that cannot be told."""
+        found, checked = self.overlap(other)
+        enough = 1 if self.complete and other.complete else ENOUGH_SAMPLED
+        return found / checked if checked >= enough else 0.0
+
+    def copies(self, fingerprints: Array, multilabel: bool) -> list[tuple[int, Label]]:
+        """Each copy of these distinct rows: its position among them, and its label or labels."""
+        labels = list(self.prints)
+        marks = np.concatenate([_NONE, *self.prints.values()])
+        owners = np.repeat(np.arange(len(labels)), [len(own) for own in self.prints.values()])
+        found: dict[tuple[int, int], list[Label]] = defaultdict(list)
+        # A mark differs from its fingerprint only in the low bits that hold a number of labels.
+        shift = len(labels).bit_length() if multilabel else 0
+        near: dict[int, list[int]] = defaultdict(list)
+        for row, fingerprint in enumerate(fingerprints.tolist()):
+            near[fingerprint >> shift].append(row)
+        for at in np.flatnonzero(np.isin(marks >> shift, fingerprints >> shift)):
+            for row in near[int(marks[at]) >> shift]:
+                found[row, int(marks[at] ^ fingerprints[row] ^ 1)].append(labels[owners[at]])
+        copies: list[tuple[int, Label]] = []
+        for (row, size), own in found.items():
+            if (None in own) != (size == 0) or len(own) % max(size, 1):
+                continue  # another row's fingerprint, which only lies close
+            # Which copy had which labels is not kept, and any way to deal them gives the same sums.
+            count = len(own) // max(size, 1)
+            dealt = [tuple(sorted(set(own[n::count]) - {None})) for n in range(count)]
+            if all(len(group) == size for group in dealt):
+                copies += [(row, group if multilabel else group[0]) for group in dealt]
+        return copies
+
+    def fits(self, tally: Tally, corrections: Sequence[Correction]) -> bool:
+        """Whether the sums have at least the rows that this ledger and these corrections list."""
+        listed = Counter({label: len(own) for label, own in self.prints.items()})
+        for label, _, weight in corrections:
+            listed[label] += weight
+        counts = dict(zip(tally.labels, tally.counts.tolist(), strict=True))
+        return listed <= Counter({**counts, None: tally.rows})
 
     def array(self, labels: tuple[Label, ...]) -> Array:
         """How many fingerprints each class has, and no class, and then all of them."""
@@ -66,10 +155,20 @@ class Ledger:
         return np.concatenate([np.array([len(group) for group in groups], np.uint32), *groups])
 
     @classmethod
-    def from_array(cls, array: Array, labels: tuple[Label, ...]) -> Self:
-        sizes, prints = np.split(array.astype(np.uint32), [len(labels) + 1])
+    def from_array(cls, array: Array, bound: int, labels: tuple[Label, ...]) -> Self:
+        sizes, prints = np.split(array, [len(labels) + 1])
+        expect(sizes.sum() == len(prints), "as many fingerprints as the ledger lists")
+        expect(bound.bit_count() == 1 and (prints < bound).all(), "fingerprints under their bound")
         groups = zip((*labels, None), np.split(prints, np.cumsum(sizes))[:-1], strict=True)
-        return cls({label: group for label, group in groups if len(group)})
+        ledger = cls({label: group for label, group in groups if len(group)}, bound)
+        expect(all((p[1:] >= p[:-1]).all() for p in ledger.prints.values()), "sorted fingerprints")
+        return ledger
+
+    def _below(self, bound: int) -> Self:
+        if bound == self.bound:
+            return self
+        kept = {label: own[own < bound] for label, own in self.prints.items()}
+        return type(self)({label: own for label, own in kept.items() if len(own)}, bound)
 
     def _match(self, label: Label, wanted: Array) -> tuple[Array, Array]:
         """Pair the k-th copy of each wanted fingerprint with the k-th copy here."""
@@ -77,3 +176,17 @@ class Ledger:
         copy = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
         where = np.searchsorted(mine, wanted) + copy
         return where, where < np.searchsorted(mine, wanted, side="right")
+
+
+def _entries(fingerprints: Array, targets: Targets) -> Iterator[tuple[Label, Array, Array]]:
+    """Each label, its rows and their marks, sorted by mark. Rows with no label come under None.
+
+    A mark is a fingerprint with the row's number of labels mixed in, so that a row cannot be
+    forgotten under only some of them. With one label, it is the fingerprint itself.
+    """
+    sizes = np.diff(targets.member.indptr)
+    marks = fingerprints ^ (sizes ^ 1).astype(np.uint32)
+    groups = targets.groups() | ({} if sizes.all() else {None: np.flatnonzero(sizes == 0)})
+    for label, rows in groups.items():
+        rows = rows[np.argsort(marks[rows], kind="stable")]
+        yield label, rows, marks[rows]

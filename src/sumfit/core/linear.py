@@ -1,35 +1,68 @@
-"""A readout that is linear in some features, and the papers' random ReLU features."""
+"""Linear readouts, the feature maps under them, and the sharpening of scores into logits."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import sqrt
+from typing import Protocol
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform
-from sumfit.core.summary import Reading, Readout
-from sumfit.errors import SumfitError
+from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform, unit_rows
+from sumfit.core.graph import Value
+from sumfit.core.summary import Readout, Scores
+from sumfit.core.tally import Tally
+from sumfit.errors import SumfitError, whole_number
+from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 
 MOST_WEIGHTS = 2**28
 RIDGE_SHARPNESS = 12.0
 """Turns least-squares estimates of one-hot labels into rough logits."""
 
+LABEL_THRESHOLD = 0.39
+"""Ridge shrinks its estimates, so a label is likelier than not somewhat below one half."""
+
+LABEL_SHARPNESS = 14.0
+"""Turns those estimates into logits."""
+
+LOG_SHARPNESS_RANGE = (0.5, 4.0)
+
+
+class FeatureMap(Protocol):
+    def __call__(self, x: Matrix) -> Array: ...
+
+    def export(self, x: Value) -> Value:
+        """The same map, as nodes of an ONNX graph."""
+
 
 @dataclass(frozen=True, eq=False)
 class Linear(Readout):
-    features: Callable[[Matrix], Array]
+    features: FeatureMap
     weights: Array
     bias: Array | float
     sharpness: float
     whitened: bool = False
     """Whether this is LDA on whitened features, so that the best score gives a distance."""
 
-    def read(self, x: Matrix, live: Array) -> Reading:
+    def read(self, x: Matrix, live: Array) -> Scores:
         features = self.features(x).astype(np.float64, copy=False)
         scores = (inner(features, self.weights) + self.bias)[:, live]
         length = np.einsum("ij,ij->i", features, features) / 2 if self.whitened else 0
-        return Reading(scores * self.sharpness, scores.max(axis=1) - length)
+        return Scores(scores * self.sharpness, scores.max(axis=1) - length)
+
+    def export(self, x: Value, live: Array) -> Value:
+        bias = np.broadcast_to(self.bias, len(self.weights))
+        scores = self.features.export(x).cast(np.float64) @ self.weights[live].T + bias[live]
+        return (scores * self.sharpness).cast(np.float32)
+
+
+def multilabel_ridge(features: FeatureMap, mean: Array, solved: Array, tally: Tally) -> Linear:
+    """A ridge regression for each label.
+
+    ``solved`` is the penalised total scatter's inverse applied to the class means less ``mean``.
+    """
+    weights = solved * tally.counts[:, None]
+    bias = tally.counts / tally.rows - weights @ mean - LABEL_THRESHOLD
+    return Linear(features, weights, np.asarray(bias), LABEL_SHARPNESS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +72,17 @@ class Affine:
 
     def __call__(self, x: Matrix) -> Array:
         return inner(dense(x) - self.origin, self.matrix)
+
+    def export(self, x: Value) -> Value:
+        return (x.cast(np.float64) - self.origin) @ self.matrix.T
+
+
+class UnitLength:
+    def __call__(self, x: Matrix) -> Array:
+        return unit_rows(x)
+
+    def export(self, x: Value) -> Value:
+        return x.cast(np.float64).unit_rows()
 
 
 @dataclass(frozen=True)
@@ -54,6 +98,7 @@ class Projection:
     law: str | None
 
     def __post_init__(self) -> None:
+        whole_number("number of columns", self.dim, 1, MAX_COLUMNS if self.law else MAX_WIDTH)
         if self.dim * self.width > MOST_WEIGHTS and self.law:
             raise SumfitError(
                 f"Projecting {self.dim:,} columns to width {self.width:,} takes over "
@@ -70,6 +115,9 @@ class Projection:
         features = inner(dense(x), self.weights)
         return np.maximum(features, 0, out=features)
 
+    def export(self, x: Value) -> Value:
+        return (x.cast(np.float64) @ self.weights.T).op("Max", 0) if self.law else x
+
 
 @lru_cache(maxsize=2)
 def _weights(projection: Projection) -> Array:
@@ -78,3 +126,32 @@ def _weights(projection: Projection) -> Array:
     dim = projection.dim
     uniform = random_uniform(projection.seed, "relu", projection.width, dim)
     return ndtri(uniform) if projection.law == "normal" else (2 * uniform - 1) / sqrt(dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Sharpness:
+    """Logits are scores times ``exp(base[best] + top_slope top + cosine_slope cosine)``.
+
+    ``best`` is the winning class, ``top`` its score, and ``cosine`` that of the row to its mean.
+    The readouts' coefficients minimise the log loss on held-out training rows of four data sets,
+    cut to many counts of classes and rows.
+    """
+
+    base: Array
+    top_slope: float
+    cosine_slope: float
+    unit_means: Array
+    """The direction of each class's mean."""
+
+    def logits(self, scores: Array, rows: Array, live: Array) -> tuple[Array, Array]:
+        """The logits, and each row's cosine. ``rows`` are in the space of ``unit_means``."""
+        best = live[scores.argmax(axis=1)]
+        cosines = (unit_rows(rows) * self.unit_means[best]).sum(axis=1)
+        power = self.base[best] + self.top_slope * scores.max(axis=1) + self.cosine_slope * cosines
+        return scores * np.exp(np.clip(power, *LOG_SHARPNESS_RANGE))[:, None], cosines
+
+    def export(self, scores: Value, rows: Value, live: Array) -> Value:
+        best = scores.best(1)
+        cosines = (rows.unit_rows() * best.reshape(-1).pick(self.unit_means[live])).sum()
+        power = best.pick(self.base[live]) + scores.max() * self.top_slope
+        return scores * (power + cosines * self.cosine_slope).clip(*LOG_SHARPNESS_RANGE).op("Exp")

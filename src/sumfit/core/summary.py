@@ -1,62 +1,104 @@
-"""What every form of memory can do. Nothing outside ``core`` asks which form it holds."""
+"""What a form of memory must provide: a summary of the rows, and the readout solved from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows
-from sumfit.core.budget import require_room, stored_bytes
-from sumfit.core.classes import Label, Tally, Targets
+from sumfit.core.arrays import Array, Matrix, State, blocks, dense, hash_rows
+from sumfit.core.budget import DEFAULT_BUDGET, parse_size, require_room, stored_bytes
+from sumfit.core.graph import Value
+from sumfit.core.kernels import CPU, Kernel
+from sumfit.core.tally import Label, Tally, Targets
+from sumfit.errors import whole_number
+from sumfit.limits import MAX_WIDTH
 
 EXACT_LAWS = ("within budget", "same bytes in any order", "merges and forgets rows exactly")
 
 
-class State(NamedTuple):
-    """Something as JSON-ready fields and named arrays."""
+class Option(NamedTuple):
+    """A setting that a form takes. ``check`` returns a given value in its own type, or refuses."""
 
-    fields: dict[str, Any]
-    arrays: dict[str, Array]
+    default: Any
+    check: Callable[[Any], Any]
 
 
-class Reading(NamedTuple):
+BUDGET = Option(DEFAULT_BUDGET, parse_size)
+
+
+def width_option(default: int | None) -> Option:
+    return Option(default, partial(whole_number, "width", least=1, most=MAX_WIDTH))
+
+
+class Scores(NamedTuple):
     logits: Array
     familiarity: Array
     """For each row, higher the more it is like the rows of some class."""
 
 
 class Readout(ABC):
-    """A solved summary."""
-
-    def lean(self) -> Self:
-        """With only what reading needs."""
-        return self
+    """A solved summary. ``live`` is always the positions of the labels that may be predicted."""
 
     @abstractmethod
-    def read(self, x: Matrix, live: Array) -> Reading:
-        """With a logit for each of the summary's labels that ``live`` indexes."""
+    def read(self, x: Matrix, live: Array) -> Scores:
+        """Score embeddings."""
+
+    @abstractmethod
+    def export(self, x: Value, live: Array) -> Value:
+        """The logits that ``read`` gives, as nodes of an ONNX graph."""
+
+    def without_cache(self) -> Self:
+        """Drop what was kept to speed up the next solve, keeping only what prediction uses."""
+        return self
 
 
 class Summary(ABC):
-    """All that is kept of the rows learned. It is immutable, so a failed call changes nothing."""
+    """All that is kept of the rows learned. It is immutable, so a failed call changes nothing.
+
+    Each subclass is a form of memory, and is listed in ``forms.FORMS``. Where a method takes
+    ``room``, that is the bytes that the saved arrays may take, or None for no limit.
+    """
 
     form: ClassVar[str]
     """Its name in a model file."""
 
-    batch_rows: ClassVar[int] = 8192
-    """How many rows it likes to be given at a time."""
+    method: ClassVar[str | None]
+    """The name that users choose it by, or None if only other forms choose it."""
 
-    unlearns: ClassVar[bool] = True
-    """Whether rows can be taken out again."""
-
-    multilabel: ClassVar[bool] = False
-    """Whether it has ``solve_each``."""
+    options: ClassVar[Mapping[str, Option]] = {}
+    """Its settings, besides the seed that every form has."""
 
     laws: ClassVar[tuple[str, ...]] = ("merges and forgets rows, to rounding",)
     """What it promises, in words for ``info``."""
 
+    can_forget: ClassVar[bool] = True
+    """Whether ``update`` and ``add`` take a negative weight."""
+
+    can_multilabel: ClassVar[bool] = False
+    """Whether it has ``solve_multilabel``."""
+
+    batch_rows: ClassVar[int] = 8192
+    """How many rows to gather before each ``update``."""
+
     tally: Tally
+
+    @classmethod
+    @abstractmethod
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> "Summary":
+        """A summary of no rows, for inputs of ``dim`` columns."""
+
+    @classmethod
+    @abstractmethod
+    def from_state(
+        cls, state: State, labels: tuple[Label, ...], options: Mapping[str, Any]
+    ) -> Self:
+        """The inverse of ``state``. It must check everything, since files come from anywhere."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """Everything but the labels, in a canonical form."""
 
     @property
     @abstractmethod
@@ -68,58 +110,45 @@ class Summary(ABC):
     def width(self) -> int:
         """The number of features."""
 
+    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
+        """Embeddings as ``update`` takes them, and a 32-bit fingerprint of each.
+
+        Rows that add the same to the sums must have the same fingerprint.
+        """
+        parts = (dense(x[rows]) + 0.0 for rows in blocks(x.shape[0], 1024))  # -0.0 becomes 0.0
+        words = (np.ascontiguousarray(part, "<f8").view("<u4") for part in parts)
+        return x, np.concatenate(list(map(hash_rows, words)))
+
     @abstractmethod
-    def update(self, x: Matrix, targets: Targets, weight: int = 1) -> Self:
-        """Count each row ``weight`` more times. A negative weight unlearns."""
+    def update(self, rows: Matrix, targets: Targets, weight: int = 1, kernel: Kernel = CPU) -> Self:
+        """Count each prepared row ``weight`` more times. A negative weight unlearns."""
 
     @abstractmethod
     def add(self, other: Self, weight: int = 1) -> Self:
         """Count the rows of another summary ``weight`` more times."""
 
-    def narrow(self, room: int | None) -> Self:
-        """Fit the saved arrays into ``room`` bytes, or raise ``BudgetError``."""
-        if room is not None:
-            require_room(stored_bytes(self.state().arrays), room)
-        return self
-
-    def least_bytes(self, rows: int, counts: Array) -> int:
-        """The room that this many rows call for, in classes of these sizes, if that is known."""
-        return 0
-
-    def expecting(self, rows: int, counts: Array, room: int | None) -> Self:
-        """Ready to grow to this size, or ``BudgetError`` if it cannot."""
-        require_room(self.least_bytes(rows, counts), room)
-        return self
-
     @abstractmethod
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         """Rename classes. Those given one name become one."""
 
-    def erased(self, labels: Collection[Label]) -> Self:
-        """Without these classes, if that can be done without their rows. Otherwise unchanged."""
+    def without_classes(self, labels: Collection[Label]) -> Self:
+        """Erase these classes, if that can be done without their rows. Otherwise do nothing."""
+        return self
+
+    def reserve(self, rows: int, counts: Array, room: int | None) -> Self:
+        """Prepare to grow to this many rows in classes of these sizes, or raise ``BudgetError``."""
+        return self
+
+    def narrow(self, room: int | None) -> Self:
+        """Give up detail until the saved arrays fit, or raise ``BudgetError``."""
+        if room is not None:
+            require_room(stored_bytes(self.state().arrays), room)
         return self
 
     @abstractmethod
-    def solve(self, earlier: Readout | None = None) -> Readout:
-        """The readout. One solved from an earlier state of this summary may save work."""
+    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+        """The readout. One solved from an ``earlier`` state of this summary may save work."""
 
-    def solve_each(self) -> Readout:
+    def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
         """The readout for rows with several labels: a logit for each label's presence."""
         raise NotImplementedError
-
-    def features(self, x: Matrix) -> Array:
-        """The rows as they are summed."""
-        return dense(x)
-
-    def fingerprints(self, x: Matrix) -> Array:
-        """32 bits for each row, equal for rows that the summary cannot tell apart."""
-        rows = (dense(x[block]) + 0.0 for block in blocks(x.shape[0], 1024))  # -0.0 becomes 0.0
-        return np.concatenate([hash_rows(np.ascontiguousarray(r, "<f8").view("<u4")) for r in rows])
-
-    @abstractmethod
-    def state(self) -> State:
-        """Everything but the labels, in a canonical form."""
-
-    @classmethod
-    @abstractmethod
-    def from_state(cls, state: State, labels: tuple[Label, ...]) -> Self: ...

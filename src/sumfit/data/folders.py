@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from sumfit.data.source import IMAGE_CHUNK_ROWS, Reading, Source
-from sumfit.data.tabular import chunked, label_text
+from sumfit.data.source import ReadOptions, Source, chunked, label_text
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.learners.examples import IMAGE_SUFFIXES, Examples
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import IMAGE
 
 _SPLITS = {"train", "test", "val", "valid", "validation"}
 
@@ -16,13 +16,13 @@ _SPLITS = {"train", "test", "val", "valid", "validation"}
 class FolderSource(Source):
     """A folder for each class. A folder with only images in it is one class."""
 
-    def __init__(self, folder: Path, reading: Reading) -> None:
+    def __init__(self, folder: Path, options: ReadOptions) -> None:
         self.name, self.notes, self._folder = str(folder), [], folder
-        self._labelled = reading.labelled
+        self._labelled = options.labelled
         strays, classes, loose, nested = Counter[str](), set(), [], False
         for path in _files(folder):
             parts = path.relative_to(folder).parts
-            if not _is_image(path):
+            if not IMAGE.is_file_name(path):
                 strays[path.suffix.lower() or path.name] += 1
             elif len(parts) == 1:
                 loose.append(path)
@@ -37,7 +37,7 @@ class FolderSource(Source):
             self.notes.append(
                 f"{folder}: passed over {strays.total():,} not images: {listed(strays)}"
             )
-        if not reading.labelled:
+        if not options.labelled:
             return
         if classes and loose:
             raise SumfitError(f"{loose[0]} is in no class's folder. Move it into one, or away.")
@@ -51,21 +51,19 @@ class FolderSource(Source):
             )
 
     def __iter__(self) -> Iterator[Examples]:
-        for paths in chunked(filter(_is_image, _files(self._folder)), IMAGE_CHUNK_ROWS):
+        for paths in chunked(filter(IMAGE.is_file_name, _files(self._folder)), IMAGE.chunk_rows):
             labels = [self._label(path) for path in paths] if self._labelled else None
-            yield Examples("image", paths, labels, typed=False, source="file", numbers=paths)
+            yield Examples(
+                IMAGE, paths, labels, typed=False, file=self.name, source="file", numbers=paths
+            )
 
     def _label(self, path: Path) -> str:
         parts = path.relative_to(self._folder).parts
         return label_text(parts[0] if len(parts) > 1 else Path(os.path.abspath(path.parent)).name)  # noqa: PTH100
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
-
-
 def _files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """In order, through links but not round them, and without what systems hide among photos."""
+    """In order, following links but not loops, and without the files that systems hide."""
     if folder.resolve() in above:
         return
     for path in sorted(folder.iterdir()):

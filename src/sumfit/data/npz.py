@@ -14,29 +14,32 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from sumfit.backbones.encoder import Encoder
 from sumfit.core.arrays import Array
-from sumfit.data.records import unreadable
-from sumfit.data.source import CHUNK_ROWS, Reading, Source
+from sumfit.data.sheets import unreadable
+from sumfit.data.source import ReadOptions, Source
 from sumfit.errors import SumfitError, listed
-from sumfit.learners.examples import Examples
-from sumfit.learners.labels import is_several
-from sumfit.storage.files import replacing
+from sumfit.inputs.encoder import Encoder
+from sumfit.inputs.examples import Examples, check_saved_columns
+from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.labels import is_several
+from sumfit.storage.format import parse_json, reporting_damage
+from sumfit.storage.places import replacing
 
+CHUNK_ROWS = VECTOR.chunk_rows
 _FAULTS = (BadZipFile, EOFError, KeyError, ValueError, zlib.error)
 
 
 class NpzSource(Source):
-    def __init__(self, path: Path, name: str, reading: Reading) -> None:
+    def __init__(self, path: Path, name: str, file: IO[bytes], options: ReadOptions) -> None:
         self.name, self.notes, self._path = name, [], path
-        with unreadable(name, ".npz", *_FAULTS), ZipFile(path) as archive:
+        with unreadable(name, ".npz", *_FAULTS), ZipFile(file) as archive:
             keys = [entry.removesuffix(".npy") for entry in archive.namelist()]
-            suffix = "" if "X" in keys else f"_{reading.split}"
-            self._keys = {"x": f"X{suffix}"} | ({"y": f"y{suffix}"} if reading.labelled else {})
-            if "values" in reading.columns:
-                self._keys["values"] = reading.columns["values"][0] + suffix
-            if "task" in reading.columns:
-                self._keys["task"] = reading.columns["task"] + suffix
+            suffix = "" if "X" in keys else f"_{options.split}"
+            self._keys = {"x": f"X{suffix}"} | ({"y": f"y{suffix}"} if options.labelled else {})
+            if "values" in options.columns:
+                self._keys["values"] = options.columns["values"][0] + suffix
+            if "task" in options.columns:
+                self._keys["task"] = options.columns["task"] + suffix
             if not set(self._keys.values()) <= set(keys):
                 raise SumfitError(
                     f"{name} has the arrays {listed(keys)}. It needs {listed(self._keys.values())}"
@@ -46,9 +49,10 @@ class NpzSource(Source):
             self._check({key: _header(archive.open(f"{key}.npy")) for key in self._keys.values()})
             self._encoder, self._columns = None, {}
             if "sumfit" in keys:
-                origin = json.loads(npy.read_array(archive.open("sumfit.npy")).item())
-                self._encoder = origin["encoder"] and Encoder.from_record(origin["encoder"])
-                self._columns = origin["columns"]
+                with reporting_damage(name):
+                    origin = parse_json(npy.read_array(archive.open("sumfit.npy")).item())
+                    self._encoder = Encoder.from_record(origin["encoder"])
+                    self._columns = check_saved_columns(origin["columns"])
 
     def __iter__(self) -> Iterator[Examples]:
         with unreadable(self.name, ".npz", *_FAULTS), ZipFile(self._path) as archive:
@@ -56,12 +60,13 @@ class NpzSource(Source):
             for chunk, (x, *others) in enumerate(zip(*streams, strict=True)):
                 lists = dict(zip(list(self._keys)[1:], map(_labels, others), strict=True))
                 yield Examples(
-                    "vector",
+                    VECTOR,
                     x,
                     lists.get("y"),
                     self._columns,
                     self._encoder,
                     typed=False,
+                    file=self.name,
                     source=f"{self.name} row",
                     numbers=range(chunk * CHUNK_ROWS, chunk * CHUNK_ROWS + len(x)),
                     tasks=lists.get("task"),
@@ -102,10 +107,8 @@ def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
             for part in chain([first], parts):
                 entry.write(part.inputs.astype(dtype).tobytes())
                 labels += part.labels or []
-        for key, value in {
-            "sumfit": json.dumps(origin),
-            **({"y": labels} if labels else {}),
-        }.items():
+        others = {"sumfit": json.dumps(origin), **({"y": labels} if labels else {})}
+        for key, value in others.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                 npy.write_array(entry, np.array(value))
 

@@ -1,19 +1,21 @@
 """What any data path becomes: examples that can be read in chunks, more than once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
+from unicodedata import normalize
 
-from sumfit.learners.examples import Examples
+from sumfit.errors import SumfitError
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import INPUT_ROLES
 
-CHUNK_ROWS = 1024
-IMAGE_CHUNK_ROWS = 128
-TEXT_CHUNK_ROWS = 4096  # enough to fill the encoder's batches of equal length
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read data. What is left at None is worked out from the file."""
 
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -27,7 +29,7 @@ class Reading:
     sheet: str | None = None
     no_quoting: bool = False
     separator: str | None = None
-    """What parts the labels in a cell, if a row may have several."""
+    """The character between labels in one cell, if a row may have several."""
 
     numeric: bool = False
     """Whether every column without a role is a feature, unless an input column is named."""
@@ -47,3 +49,28 @@ class Source(ABC):
 
     @abstractmethod
     def __iter__(self) -> Iterator[Examples]: ...
+
+
+def choose_columns(
+    recorded: Mapping[str, Any], label: str | None, **inputs: str | Sequence[str] | None
+) -> dict[str, Any]:
+    """The columns that a user named, by role, and for the other roles those a model recorded."""
+    named: dict[str, Any] = {role: name for role, name in inputs.items() if name}
+    if len(named) > 1:
+        raise SumfitError(f"Name only one kind of input column, not {' and '.join(named)}.")
+    if "features" in named:
+        spelled = {str(name).casefold(): name for name in recorded.get("features", [])}
+        named["features"] = [spelled.get(str(name).casefold(), name) for name in named["features"]]
+    named = named or {role: recorded[role] for role in INPUT_ROLES if role in recorded}
+    label = label or recorded.get("label")
+    return named | ({"label": label} if label else {})
+
+
+def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+def label_text(cell: str) -> str:
+    """A label as typed, less the spaces around it. Composed and decomposed accents are one."""
+    return normalize("NFC", cell.strip())

@@ -8,15 +8,16 @@ from math import sqrt
 import numpy as np
 
 from sumfit.core.arrays import Array, random_words
-from sumfit.core.classes import Targets
+from sumfit.core.forms import Settings, memories
+from sumfit.core.tally import Targets
 from sumfit.errors import BudgetError, SumfitError
-from sumfit.evaluation.streams import Rows
-from sumfit.learners.answers import Answers
-from sumfit.learners.examples import Examples
-from sumfit.learners.learning import learn
-from sumfit.learners.model import Model, label_array
-from sumfit.learners.settings import MEMORIES, Settings
-from sumfit.storage.format import encode
+from sumfit.evaluation.comparison import Rows
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.labels import label_array
+from sumfit.model.answers import Predictor
+from sumfit.model.learning import learn
+from sumfit.model.model import Model
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,14 @@ def held_out(y: list[object]) -> Array:
 def trial(rows: Rows, held: Array, memory: str, budget: int) -> Trial | BudgetError:
     """Learn, save and predict once. The peak is of arrays made meanwhile, not of the input."""
     y = label_array(rows.y)
-    train, test = (
-        Examples("vector", rows.x[~held], y[~held].tolist()),
-        Examples("vector", rows.x[held]),
-    )
+    train, test = Examples(VECTOR, rows.x[~held], y[~held].tolist()), Examples(VECTOR, rows.x[held])
     tracemalloc.start()
     try:
-        model = learn(Model(Settings.of(memory, budget=budget)), [train])
-        size = len(encode(model.state()))
-        right = [Answers.of(model, piece).best() for piece in test.pieces(1024)]
+        model = learn(
+            Model(settings=Settings.of(memory, budget=budget)), [train], as_typed=True
+        ).model
+        size, predictor = len(model.to_bytes()), Predictor.of(model)
+        right = [predictor.answers(piece).best() for piece in test.pieces(1024)]
         accuracy = float((np.concatenate(right) == y[held]).mean())
         return Trial(memory, budget, accuracy, size, tracemalloc.get_traced_memory()[1])
     except BudgetError as error:
@@ -59,7 +59,7 @@ def trial(rows: Rows, held: Array, memory: str, budget: int) -> Trial | BudgetEr
 
 
 def recommended(trials: Sequence[Trial], rows: int) -> Trial:
-    """The smallest budget within a standard error of the best. Exact wins a tie, for its laws."""
+    """The smallest budget within a standard error of the best. The default wins a tie."""
     best = max(trial.accuracy for trial in trials)
     near = [t for t in trials if t.accuracy >= best - sqrt(best * (1 - best) / rows)]
-    return min(near, key=lambda trial: (trial.budget, MEMORIES.index(trial.memory)))
+    return min(near, key=lambda trial: (trial.budget, memories().index(trial.memory)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -16,12 +16,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
 from sumfit.errors import SumfitError
-from sumfit.learners.pareto.choosing import Point
-from sumfit.storage.files import PathLike
-from sumfit.tables import printable
-
-if TYPE_CHECKING:
-    from sumfit.evaluation.planning import Trial
+from sumfit.pareto.preferences import Point
+from sumfit.plaintext import printable
+from sumfit.storage.places import PathLike
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
@@ -122,23 +119,21 @@ def size_axis(axes: Axes, label: str) -> None:
     axes.grid(alpha=0.3)
 
 
-def plan_plot(trials: Sequence["Trial"], best: "Trial", path: PathLike) -> None:
+def plan_plot(trials: Sequence[Mapping[str, Any]], best: Mapping[str, Any], path: PathLike) -> None:
     with drawing(path, 10, 4) as figure:
         sizes = {"file_bytes": "saved file", "peak_bytes": "peak working memory"}
         for axes, size in zip(
             figure.subplots(1, 2, sharey=True, squeeze=False).flat, sizes, strict=True
         ):
-            for memory in dict.fromkeys(trial.memory for trial in trials):
-                own = [trial for trial in trials if trial.memory == memory]
+            for memory in dict.fromkeys(trial["memory"] for trial in trials):
+                own = [trial for trial in trials if trial["memory"] == memory]
                 axes.plot(
-                    [getattr(t, size) for t in own],
-                    [100 * t.accuracy for t in own],
+                    [t[size] for t in own],
+                    [100 * t["accuracy"] for t in own],
                     "o-",
                     label=memory,
                 )
-            axes.plot(
-                getattr(best, size), 100 * best.accuracy, "r*", markersize=16, label="recommended"
-            )
+            axes.plot(best[size], 100 * best["accuracy"], "r*", markersize=16, label="recommended")
             size_axis(axes, sizes[size])
         figure.axes[0].set_ylabel("held-out accuracy (%)")
         figure.axes[0].legend()

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.core.classes import Label
-from sumfit.learners.answers import Answers
-from sumfit.learners.examples import Examples
-from sumfit.learners.learning import labelled
-from sumfit.learners.model import Model
+from sumfit.core.tally import Label
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.labels import labelled
+from sumfit.model.answers import Predictor
+from sumfit.model.model import Model
 
 BINS = 15
 
@@ -23,8 +23,9 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
     actual, said, right = Counter[Label](), Counter[Label](), Counter[Label]()
     confused: Counter[tuple[Label, Label]] = Counter()
     bins = np.zeros((3, BINS))  # rows, their confidence, and how many were right
+    predictor = Predictor.of(model)
     for part in parts:
-        answers, hits = Answers.of(model, part), []
+        answers, hits = predictor.answers(part), []
         truths = labelled(part, model.labels, model.multilabel).labels or []
         for pair in zip(truths, answers.best().tolist(), strict=True):
             truth, guess = (set(labels) if model.multilabel else {labels} for labels in pair)

@@ -7,8 +7,8 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
-from sumfit.storage.files import PathLike
-from sumfit.tables import aligned
+from sumfit.plaintext import aligned
+from sumfit.storage.places import PathLike
 
 FIGURES = ("final_accuracy", "average_incremental_accuracy", "forgetting", "state_bytes", "seconds")
 

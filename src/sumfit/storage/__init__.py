@@ -1,1 +1,1 @@
-"""The model file: its format, its bit packing, and safe writing."""
+"""The model file: its format, and the places where its bytes are kept."""

@@ -2,24 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from math import inf
-from typing import Any
+from math import inf, isfinite, prod
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from sumfit.core.arrays import Array, blocks
+from sumfit.core.arrays import Array, State, blocks
 from sumfit.core.budget import is_packed
-from sumfit.core.summary import State
-from sumfit.errors import ModelFileError
-from sumfit.storage.packing import Packing, pack, unpack
+from sumfit.errors import ModelFileError, expect
 
-VERSION = 1
-OPENING_BYTES = 64
-CHECKSUM_END = 128  # the keys are sorted, so the checksum comes first
+FORMAT = 2
+"""The format version that is written. Every earlier one is read as it is."""
+
+VERSION_BYTES = 128
+"""A file's first bytes hold its checksum, so they differ whenever its content does."""
+
+_BLOCK = 2**16  # values packed at a time, to stay in the cache
 _MARK = b'{"__metadata__":{"sumfit":'
 
 
@@ -33,7 +35,19 @@ def to_json(value: Any) -> Array:
 
 
 def from_json(array: Array) -> Any:
-    return json.loads(array.tobytes())
+    return parse_json(array.tobytes())
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Only JSON that ``canonical`` could write: finite numbers and valid Unicode."""
+
+    def finite(written: str) -> float:
+        expect(isfinite(float(written)), "finite numbers")
+        return float(written)
+
+    value = json.loads(text, parse_float=finite, parse_constant=finite)
+    canonical(value).encode()
+    return value
 
 
 def digest(state: State) -> str:
@@ -59,18 +73,21 @@ def encode(state: State) -> bytes:
             tensors[name] = np.ascontiguousarray(
                 array, np.int64 if array.dtype.kind == "i" else None
             )
-    header = {"version": VERSION, "fields": state.fields, "packed": packed}
+    header = {"version": FORMAT, "fields": state.fields, "packed": packed}
     header["checksum"] = digest(State(header, tensors))
     # One metadata key, because the order of several is not stable.
     return safetensors.numpy.save(tensors, {"sumfit": canonical(header)})
+
+
+def version_of(data: bytes) -> bytes:
+    return data[:VERSION_BYTES]
 
 
 def is_model(opening: bytes) -> bool:
     return opening[8 : 8 + len(_MARK)] == _MARK
 
 
-def check_opening(opening: bytes, name: str) -> None:
-    """Refuse a foreign file from its first bytes, without reading the rest."""
+def _check_opening(opening: bytes, name: str) -> None:
     if not is_model(opening):
         if len(opening) < 8 + len(_MARK) and _MARK.startswith(opening[8:]):
             raise _damaged(name, "it is empty or truncated")
@@ -81,16 +98,17 @@ def check_opening(opening: bytes, name: str) -> None:
 
 
 def decode(data: bytes, name: str, most_values: float = inf) -> State:
-    check_opening(data[:OPENING_BYTES], name)
-    with reading(name):
+    """``name`` is what to call the file. One that unpacks to over ``most_values`` is refused."""
+    _check_opening(data[:VERSION_BYTES], name)
+    with reporting_damage(name):
         end = 8 + int.from_bytes(data[:8], "little")
         if end > len(data):
             raise _damaged(name, "it is truncated")
-        header = json.loads(json.loads(data[8:end])["__metadata__"]["sumfit"])
-        if header["version"] > VERSION:
+        header = parse_json(json.loads(data[8:end])["__metadata__"]["sumfit"])
+        if header["version"] > FORMAT:
             raise ModelFileError(
                 f"{name} has format version {header['version']}, which is newer than the "
-                f"version {VERSION} that this sumfit reads. Upgrade sumfit to open it."
+                f"version {FORMAT} that this sumfit reads. Upgrade sumfit to open it."
             )
         try:
             tensors = safetensors.numpy.load(data)
@@ -98,9 +116,10 @@ def decode(data: bytes, name: str, most_values: float = inf) -> State:
             raise _damaged(name, "it is truncated or has bytes added") from error
         if header.pop("checksum") != digest(State(header, tensors)):
             raise _damaged(name, "its checksum does not match")
-        packed: Mapping[str, Any] = header["packed"]
+        packed = header["packed"]
         if sum(8 * tensors[key].size / how[2] for key, how in packed.items()) > most_values:
             raise ModelFileError(f"{name} unpacks to more than the budget allows. Shrink it.")
+        expect(type(header["fields"]) is dict and header["version"] >= 1, "a header")
         return State(
             header["fields"],
             tensors | {key: unpack(Packing(*how), tensors[key]) for key, how in packed.items()},
@@ -108,15 +127,72 @@ def decode(data: bytes, name: str, most_values: float = inf) -> State:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Report content that does not fit together as a damaged file."""
+def reporting_damage(name: str) -> Iterator[None]:
+    """Report any failure to make sense of a file's content as damage to that file."""
     try:
         yield
-    except ModelFileError:
+    except (ModelFileError, MemoryError):
         raise
-    except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
+    except Exception as error:  # a value of the wrong type or shape can fail in any way
         raise _damaged(name, "its parts do not fit together") from error
 
 
 def _damaged(name: str, how: str) -> ModelFileError:
     return ModelFileError(f"{name} is damaged: {how}. Copy it again, or restore it from a backup.")
+
+
+class Packing(NamedTuple):
+    """How integers are stored in the fewest bits that hold their range.
+
+    Values less ``least`` are padded to a multiple of eight: first one plane for each whole byte,
+    then one for each remaining bit, least significant first.
+    """
+
+    shape: tuple[int, ...]
+    least: int
+    bits: int
+
+
+def pack(values: Array) -> tuple[Packing, Array]:
+    flat = values.ravel()
+    least = int(flat.min())
+    packing = Packing(values.shape, least, max(1, (int(flat.max()) - least).bit_length()))
+    data = np.zeros(packing.bits * -(-flat.size // 8), np.uint8)
+    byte_planes, bit_planes = _planes(data, packing.bits)
+    for start in range(0, flat.size, _BLOCK):
+        block = (flat[start : start + _BLOCK].astype(np.int64) - least).astype("<u8")
+        digits = block.view(np.uint8).reshape(-1, 8)
+        for place, plane in enumerate(byte_planes):
+            plane[start : start + len(block)] = digits[:, place]
+        top = digits[:, min(len(byte_planes), 7)].copy()
+        for place, plane in enumerate(bit_planes):
+            packed = np.packbits(top & (1 << place), bitorder="little")
+            plane[start // 8 : start // 8 + len(packed)] = packed
+    return packing, data
+
+
+def unpack(packing: Packing, data: Array) -> Array:
+    count = prod(packing.shape)
+    expect(1 <= packing.bits <= 62 and abs(packing.least) < 2**62, "integers that fit 64 bits")
+    expect(data.dtype == np.uint8 and data.shape == (packing.bits * -(-count // 8),), "all values")
+    small = abs(packing.least) + 2**packing.bits < 2**31
+    values = np.zeros(-(-count // 8) * 8, "<i4" if small else "<i8")
+    byte_planes, bit_planes = _planes(data, packing.bits)
+    for start in range(0, count, _BLOCK):
+        block = values[start : start + _BLOCK]
+        digits = block.view(np.uint8).reshape(len(block), -1)
+        for place, plane in enumerate(byte_planes):
+            digits[:, place] = plane[start : start + _BLOCK]
+        top = np.zeros(len(block), np.uint8)
+        for place, plane in enumerate(bit_planes):
+            bits = np.unpackbits(plane[start // 8 : (start + _BLOCK) // 8], bitorder="little")
+            top |= bits * np.uint8(1 << place)
+        digits[:, len(byte_planes)] = top
+        block += packing.least
+    return values[:count].reshape(packing.shape)
+
+
+def _planes(data: Array, bits: int) -> tuple[Array, Array]:
+    octets = len(data) // bits
+    whole = bits // 8 * 8 * octets
+    return data[:whole].reshape(bits // 8, 8 * octets), data[whole:].reshape(bits % 8, octets)

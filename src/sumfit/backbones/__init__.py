@@ -1,1 +1,0 @@
-"""Frozen encoders from texts and images to embeddings. Their libraries load on first use."""

@@ -1,0 +1,345 @@
+"""The commands that change a classifier. Each reads its data, and calls one operation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from sumfit.cli import options
+from sumfit.cli.model_files import merge_files, open_model, save_outcome
+from sumfit.cli.options import DataFlags, InputFlags, with_flags
+from sumfit.cli.screen import progress_bar, result, table, tracked
+from sumfit.errors import SumfitError, listed
+from sumfit.plaintext import counted
+
+if TYPE_CHECKING:
+    from sumfit.model.model import Model
+    from sumfit.model.shell import Outcome
+
+labels = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List and change labels.")
+Labels = Annotated[list[str], Argument(metavar="LABEL...")]
+
+
+@with_flags
+def learn(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    budget: Annotated[
+        str | None, Option(metavar="SIZE", help="The most the file may take.  [default: 16MiB]")
+    ] = None,
+    width: Annotated[
+        int | None, Option(metavar="N", help="Fix the number of features, in place of a budget.")
+    ] = None,
+    method: Annotated[
+        str | None,
+        Option(
+            "--method",
+            "--memory",
+            metavar="NAME",
+            help="The form of memory, such as compact, acil or ranpac, with any options after "
+            "colons, as in acil:gamma=1.  [default: exact]",
+        ),
+    ] = None,
+    gamma: Annotated[
+        float | None, Option(metavar="X", help="ACIL's ridge penalty.  [default: 0.1]")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Picks the random features.  [default: 0]")
+    ] = None,
+    cluster: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
+    ] = None,
+    force: options.Again = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Learn labelled rows, creating the model if it is new."""
+    from sumfit.cluster import learn_files
+    from sumfit.core.forms import Settings
+    from sumfit.model import learning
+    from sumfit.model.model import Model
+
+    if budget is not None and width is not None:
+        raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
+    asked = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
+    guards = {"as_typed": flags.labels_as_typed, "force": force}
+
+    def work() -> "Outcome[Model]":
+        if model.exists():
+            before = open_model(Model, model, device, backbone)
+            before = before.with_settings(before.settings.overridden(method, **asked))
+        else:
+            settings = Settings.of().overridden(method, **asked)
+            before = Model(settings=settings, backbone=backbone, device=device)
+        if cluster:
+            with progress_bar(len(data), "Learning files") as advance:
+                reading = flags.read_options(before.columns)
+                return learn_files(before, data, reading, cluster, advance=advance, **guards)
+        rows = flags.dataset(data, before)
+        return learning.learn(
+            before, tracked(rows, "Learning", rows.rows), coming=rows.labels, **guards
+        )
+
+    done = save_outcome(model, work)
+    rows, classes = done.facts["learned"], len(done.facts["new_classes"])
+    _report(
+        model, done, as_json, f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
+    )
+
+
+@with_flags
+def forget(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    force: Annotated[
+        bool, Option("--force", help="Go on although the model has too many rows to check them.")
+    ] = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Unlearn labelled rows, as if they had never been seen."""
+    from sumfit.model import erasure
+
+    def operation(before: "Model") -> "Outcome[Model]":
+        rows = replace(flags, labels_as_typed=True).dataset(data, before)
+        return erasure.forget(before, tracked(rows, "Forgetting", rows.rows), force=force)
+
+    done = _change(model, operation, device, backbone)
+    _report(model, done, as_json, f"Forgot {counted(done.facts['forgotten'], 'row')}")
+
+
+@with_flags
+def erase(
+    model: options.ModelPath,
+    flags: InputFlags,
+    inputs: options.Inputs = None,
+    file: options.InputFile = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Remove every copy and correction of some inputs, under whatever label."""
+    from sumfit.model import erasure
+
+    source = options.input_file(inputs, file)
+    # Files may also follow the model, as they do for learn and forget.
+    paths = [source] if source else options.data_paths(inputs or [])
+
+    def operation(before: "Model") -> "Outcome[Model]":
+        if not paths:
+            return erasure.erase(before, [options.typed_inputs(before, inputs or [])])
+        rows = flags.dataset(paths, before, labelled=False)
+        return erasure.erase(before, tracked(rows, "Erasing", rows.rows))
+
+    done = _change(model, operation, device, backbone)
+    rows, corrections = done.facts["copies"], done.facts["corrections"]
+    _report(
+        model,
+        done,
+        as_json,
+        f"Erased {counted(rows, 'row')} and {counted(corrections, 'correction')}",
+    )
+
+
+def merge(
+    model: options.MergeTarget,
+    shards: options.Shards,
+    force: Annotated[
+        bool, Option("--force", help="Accept a shard that narrows the model, or repeats its rows.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Add other models to a model, creating it if it is new."""
+    from sumfit.model import learning
+    from sumfit.model.model import Model
+
+    done = merge_files(Model, model, shards, partial(learning.merge, force=force))
+    _report(model, done, as_json, f"Merged {counted(len(shards), 'model')}")
+
+
+def shrink(
+    model: options.ModelPath,
+    budget: Annotated[str, Option(metavar="SIZE", help="The new budget, such as 1MiB.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a new file and leave MODEL as it is.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Lower the budget, as if it had always been that low."""
+    from sumfit.model import learning
+    from sumfit.model.model import Model
+
+    def work() -> "Outcome[Model]":
+        if output and output.exists():
+            raise SumfitError(f"{output} exists. Remove it first, or name another output.")
+        return learning.shrink(open_model(Model, model), budget)
+
+    done = save_outcome(output or model, work)
+    _report(output or model, done, as_json, f"Shrank from width {done.facts['former_width']:,}")
+
+
+@with_flags
+def correct(
+    model: options.ModelPath,
+    flags: DataFlags,
+    given: Annotated[
+        str | None, Argument(metavar="[INPUT]", help="A text or an image's path.")
+    ] = None,
+    right: Annotated[str | None, Argument(metavar="[LABEL]", help="Its right label.")] = None,
+    file: Annotated[
+        Path | None, Option("--input", "-i", metavar="FILE", help="Or a file of labelled rows.")
+    ] = None,
+    undo: Annotated[bool, Option("--undo", help="Take these corrections back.")] = False,
+    new_label: Annotated[bool, Option("--new-label", help="Allow a label that is new.")] = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make the model give the right label for an input, and for inputs like it."""
+    from sumfit.model import revisions
+
+    if (given is None) == (file is None) or (given is not None and right is None):
+        raise SumfitError("Give an input and its right label, or --input FILE.")
+
+    def operation(before: "Model") -> "Outcome[Model]":
+        if file:
+            rows = list(flags.dataset([file], before))
+        else:
+            typed = options.typed_inputs(before, [given or ""])
+            rows = [replace(typed, labels=[(right or "").strip()])]
+        if undo:
+            return revisions.undo_correction(before, rows)
+        return revisions.correct(before, rows, new_labels=new_label, as_typed=flags.labels_as_typed)
+
+    done = _change(model, operation, device, backbone)
+    if undo:
+        _report(model, done, as_json, f"Undid {counted(done.facts['undone'], 'correction')}")
+    else:
+        _report(model, done, as_json, f"Corrected {counted(done.facts['corrected'], 'input')}")
+
+
+@with_flags
+def calibrate(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    no_labels: Annotated[
+        bool, Option("--no-labels", help="The inputs have no labels: only prepare to abstain.")
+    ] = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tune confidence, prediction sets and abstention on in-scope rows that were not learned."""
+    from sumfit.model import calibration
+
+    def operation(before: "Model") -> "Outcome[Model]":
+        rows = flags.dataset(data, before, split="test", labelled=not no_labels)
+        return calibration.calibrate(before, tracked(rows, "Calibrating", rows.rows))
+
+    done = _change(model, operation, device, backbone)
+    rows, kept = done.facts["calibrated"], done.model.annex.calibration
+    offered = "--abstain and --coverage" if kept and kept.truths else "--abstain"
+    result(
+        {"rows": rows},
+        as_json,
+        f"Calibrated on {counted(rows, 'row')}. predict now takes {offered}.",
+    )
+
+
+@labels.command("list")
+def list_labels(model: options.ModelPath, as_json: options.Json = False) -> None:
+    """Show each label and its rows."""
+    from sumfit.model.model import Model
+
+    known = open_model(Model, model).outline()
+    if as_json:
+        result({key: known[key] for key in ("classes", "retired")}, True, "")
+        return
+    rows = [[label, f"{count:,}"] for label, count in known["classes"].items()]
+    table(["label", "rows"], [*rows, *([label, "retired"] for label in known["retired"])])
+
+
+@labels.command()
+def rename(
+    model: options.ModelPath,
+    old: Annotated[str, Argument(metavar="OLD")],
+    new: Annotated[str, Argument(metavar="NEW")],
+    as_json: options.Json = False,
+) -> None:
+    """Give a label another name."""
+    from sumfit.model.revisions import rename_label
+
+    done = _change(model, lambda before: rename_label(before, old, new.strip()))
+    _report(model, done, as_json, f"Renamed {old} to {new}")
+
+
+@labels.command("merge")
+def merge_labels(
+    model: options.ModelPath,
+    names: Labels,
+    into: Annotated[str, Option(metavar="LABEL", help="A new label, or one that exists.")],
+    as_json: options.Json = False,
+) -> None:
+    """Make several labels one."""
+    from sumfit.model import revisions
+
+    done = _change(model, lambda before: revisions.merge_labels(before, names, into.strip()))
+    _report(model, done, as_json, f"Merged {listed(names)} into {into}")
+
+
+@labels.command()
+def retire(model: options.ModelPath, names: Labels, as_json: options.Json = False) -> None:
+    """Stop predicting labels. Only compact memory also erases them."""
+    from sumfit.model.revisions import retire_labels
+
+    done = _change(model, lambda before: retire_labels(before, names))
+    sentence = "Erased {}" if done.facts["erased"] else "Retired {}, which is not erasure"
+    _report(model, done, as_json, sentence.format(listed(names)))
+
+
+@labels.command()
+def prior(
+    model: options.ModelPath,
+    choice: Annotated[list[str], Argument(metavar="balanced | observed | LABEL=WEIGHT...")],
+    as_json: options.Json = False,
+) -> None:
+    """Choose how likely each class is before the input is seen."""
+    from sumfit.model.calibration import set_prior
+
+    chosen = choice[0] if choice in (["balanced"], ["observed"]) else options.weights_in(choice)
+    _change(model, lambda before: set_prior(before, chosen))
+    result({"prior": chosen}, as_json, f"The prior is now {' '.join(choice)}.")
+
+
+def _change(
+    path: Path,
+    operation: "Callable[[Model], Outcome[Model]]",
+    device: str | None = None,
+    backbone: str | None = None,
+) -> "Outcome[Model]":
+    from sumfit.model.model import Model
+
+    return save_outcome(path, lambda: operation(open_model(Model, path, device, backbone)))
+
+
+def _report(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
+    from sumfit.core.budget import format_size
+
+    facts = outcome.facts | outcome.model.outline()
+    result(
+        facts,
+        as_json,
+        f"{done}. {path} now has {counted(facts['rows'], 'row')} in "
+        f"{counted(len(facts['classes']), 'class')}, at width {facts['width']:,}, "
+        f"in {format_size(facts['bytes'])}.",
+    )

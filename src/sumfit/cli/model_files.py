@@ -1,0 +1,68 @@
+"""How commands open and change model files, for classifiers and Pareto models alike."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sumfit.cli.screen import note
+from sumfit.errors import SumfitError
+
+if TYPE_CHECKING:
+    from sumfit.model.shell import M, Outcome
+
+
+def open_model(
+    kind: "type[M]", path: Path, device: str | None = None, backbone: str | None = None
+) -> "M":
+    from sumfit.storage.places import Files
+
+    data = Files().read(path)
+    if data is None:
+        raise SumfitError(f"There is no model {path}. Check the path, or make one with learn.")
+    return kind.from_bytes(data, str(path), device).with_backbone(backbone)
+
+
+def save_outcome(path: Path, work: "Callable[[], Outcome[M]]") -> "Outcome[M]":
+    """Do the work and save its model, with other writers kept out from start to end.
+
+    The outcome gains the fact ``bytes``, and its notes are printed.
+    """
+    from sumfit.storage.places import Files
+
+    outcomes = []
+
+    def change() -> bytes:
+        outcome = work()
+        data = outcome.model.to_bytes()
+        outcomes.append(replace(outcome, facts=outcome.facts | {"bytes": len(data)}))
+        return data
+
+    Files(lambda: note(f"Waiting for another process to finish with {path} ...")).edit(path, change)
+    for remark in outcomes[0].notes:
+        note(remark)
+    return outcomes[0]
+
+
+def merge_files(
+    kind: "type[M]", path: Path, shards: list[Path], merge: "Callable[[M, M], Outcome[M]]"
+) -> "Outcome[M]":
+    """Merge shards into the model at ``path``, which the first becomes if there is none."""
+    from sumfit.data.opening import check_distinct
+    from sumfit.model.shell import Outcome
+
+    def work() -> "Outcome[M]":
+        first, *others = [path, *shards] if path.exists() else shards
+        model = open_model(kind, first)
+        notes: list[Any] = []
+        for shard in others:
+            other = open_model(kind, shard)
+            try:
+                merged = merge(model, other)
+            except SumfitError as error:
+                raise SumfitError(f"{first} and {shard}: {error}") from None
+            model, notes = merged.model, [*notes, *(f"{shard}: {text}" for text in merged.notes)]
+        return Outcome(model, {"merged": len(shards)}, notes)
+
+    check_distinct([path, *shards])
+    return save_outcome(path, work)

@@ -1,0 +1,127 @@
+"""The commands that report on a classifier: what it has learned, and how well."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from sumfit.cli import options
+from sumfit.cli.model_files import open_model
+from sumfit.cli.options import DataFlags, with_flags
+from sumfit.cli.screen import say, table, tracked
+from sumfit.errors import SumfitError, listed
+from sumfit.plaintext import counted
+
+
+@with_flags
+def evaluate(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    per_class: Annotated[
+        bool, Option("--per-class", help="Show every class, not the worst.")
+    ] = False,
+    fail_under: Annotated[
+        float | None,
+        Option(metavar="SHARE", min=0, max=1, help="Fail below this accuracy (or micro-F1)."),
+    ] = None,
+    plot: options.Plot = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure accuracy on labelled rows."""
+    from sumfit.evaluation import report
+    from sumfit.model.model import Model
+
+    if plot:
+        from sumfit.evaluation.plots import check_plot_path, report_plot
+
+        check_plot_path(plot)
+    opened = open_model(Model, model, device, backbone)
+    rows = flags.dataset(data, opened, split="test")
+    found = report.evaluate(opened, tracked(rows, "Evaluating", rows.rows))
+    if plot:
+        report_plot(found, plot)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        _show(found, None if per_class else 5)
+    figure = "micro_f1" if opened.multilabel else "accuracy"
+    if fail_under is not None and found[figure] < fail_under:
+        raise SumfitError(f"The {figure}, {found[figure]:.4f}, is under {fail_under:g}.")
+
+
+def info(model: options.ModelPath, as_json: options.Json = False) -> None:
+    """Show what a model has learned, and how it was made."""
+    from sumfit.core.budget import format_size
+    from sumfit.model.model import Model
+
+    known: dict[str, Any] = open_model(Model, model).info() | {"bytes": model.stat().st_size}
+    if as_json:
+        print(json.dumps(known))
+        return
+    budget = f"of a {format_size(known['budget'])} budget" if known["budget"] else "(no budget)"
+    columns = [
+        f"{role} {listed(names if role == 'features' else [names], 6)}"
+        for role, names in known["columns"].items()
+    ]
+    lines = {
+        "rows": f"{known['rows']:,}",
+        "classes": f"{len(known['classes']):,}"
+        + (f"; retired, not erased: {listed(known['retired'])}" if known["retired"] else ""),
+        "size": f"{format_size(known['bytes'])} {budget}",
+        "method": f"{known['method']}, width {known['width']:,}, seed {known['seed']}",
+        "input": f"{known['input']}, {known['dim']:,} numbers a row",
+        "encoder": known["encoder"] or "none",
+        "columns": "; ".join(columns) or "none recorded",
+        "laws": "; ".join(known["laws"]),
+        "forget": known["forget"],
+        "answers": "; ".join(_answering(known)),
+        "digest": known["digest"],
+    }
+    table([], lines.items(), left=2)
+    say()
+    table(["label", "rows"], [(label, f"{rows:,}") for label, rows in known["classes"].items()])
+
+
+def _answering(known: dict[str, Any]) -> list[str]:
+    prior = known["prior"] if isinstance(known["prior"], str) else "given"
+    parts = ["several labels" if known["multilabel"] else f"one label, {prior} prior"]
+    if known["calibration_rows"]:
+        parts.append(f"calibrated on {counted(known['calibration_rows'], 'row')}")
+    if known["corrections"]:
+        parts.append(f"{counted(known['corrections'], 'correction')} to undo")
+    return parts
+
+
+def _show(found: dict[str, Any], most: int | None) -> None:
+    rows = counted(found["rows"], "row")
+    if found["calibration_error"] is None:
+        say(
+            f"Micro-F1 {found['micro_f1']:.3f} and macro-F1 {found['macro_f1']:.3f} on {rows}; "
+            f"{found['accuracy']:.1%} have every label right."
+        )
+    else:
+        say(
+            f"Accuracy {found['accuracy']:.2%}, macro-F1 {found['macro_f1']:.3f} and calibration "
+            f"error {found['calibration_error']:.1%} on {rows}."
+        )
+    if found["unknown_labels"]:
+        say(f"Counted as wrong, since the model lacks them: {listed(found['unknown_labels'])}.")
+    worst = sorted(found["classes"].items(), key=lambda item: item[1]["f1"])[:most]
+    say()
+    table(
+        ["weakest classes", "rows", "precision", "recall", "F1"],
+        [
+            [label, f["rows"], *(f"{f[n]:.3f}" for n in ("precision", "recall", "f1"))]
+            for label, f in worst
+        ],
+    )
+    if found["confused"]:
+        say()
+        table(
+            ["label", "taken for", "rows"],
+            [list(pair.values()) for pair in found["confused"][:most]],
+            left=2,
+        )

@@ -1,0 +1,165 @@
+"""The commands for experiments: embedding once, and comparing methods and budgets."""
+
+import json
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sumfit.cli import options
+from sumfit.cli.options import DataFlags, check_output, names_in, with_flags
+from sumfit.cli.screen import note, progress_bar, result, say, table, tracked
+from sumfit.errors import SumfitError
+from sumfit.plaintext import counted
+
+
+@with_flags
+def embed(
+    data: options.DataPaths,
+    flags: DataFlags,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
+    overwrite: options.Overwrite = False,
+    no_labels: Annotated[bool, Option("--no-labels", help="The inputs have no labels.")] = False,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write embeddings once, to use in place of the data."""
+    from sumfit.data.npz import write_npz
+    from sumfit.inputs.examples import Embedder
+
+    check_output(output, (".npz",), overwrite)
+    rows = flags.dataset(data, None, labelled=not no_labels)
+    write_npz(
+        output, map(Embedder(backbone, device), tracked(rows, "Embedding", rows.rows)), rows.rows
+    )
+    result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
+
+
+@with_flags
+def stream(
+    train: Annotated[Path, Argument(metavar="TRAIN", help="The rows to learn.")],
+    flags: DataFlags,
+    test: Annotated[
+        Path | None, Argument(metavar="TEST", help="The rows to test on, if not in TRAIN's .npz.")
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME,NAME",
+            help="Any method that learn takes, or the references sgd and joint, with any "
+            "options, as in ranpac:width=2000.  [default: exact,sgd,joint]",
+        ),
+    ] = None,
+    tasks: Annotated[int | None, Option(metavar="N", help="How many tasks.  [default: 10]")] = None,
+    base: Annotated[int | None, Option(metavar="N", help="Classes in the first task.")] = None,
+    increment: Annotated[
+        int | None, Option(metavar="N", help="Classes in each later task.")
+    ] = None,
+    task: Annotated[
+        str | None, Option("--task-column", metavar="COL", help="Take the tasks from a column.")
+    ] = None,
+    seeds: Annotated[int, Option(metavar="N", help="How many class orders and seeds.")] = 3,
+    matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
+    plot: options.Plot = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Learn task by task with several methods, and measure forgetting."""
+    from sumfit.evaluation import comparison
+    from sumfit.evaluation.plots import check_plot_path
+
+    names = names_in(",".join(method or []))
+    makers = comparison.makers_of(names or comparison.DEFAULT_METHODS)
+    if plot:
+        check_plot_path(plot)
+    columns = {"task": task} if task else {}
+    learning = flags.dataset([train], None, more_columns=columns)
+    if test is None and not learning.sources[0].has_test_rows:
+        raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
+    as_typed = replace(flags, labels_as_typed=True)
+    testing = as_typed.dataset([test or train], None, more_columns=columns, split="test")
+    splits = (tracked(rows, "Embedding", rows.rows) for rows in (learning, testing))
+    known, unseen = comparison.embed_splits(*splits, backbone=backbone, device=device)
+    orders = comparison.task_orders(known, unseen, seeds, tasks, base, increment)
+    count = len(orders[0].members)
+    with progress_bar(len(makers) * seeds * count, "Learning tasks") as advance:
+        found = comparison.compare(known, unseen, makers, orders, advance)
+    if plot:
+        found.plot(plot)
+    if as_json:
+        print(json.dumps(found.to_dict()))
+        return
+    say(f"{counted(count, 'task')}, mean ± deviation over {counted(seeds, 'seed')}")
+    print(found.table())
+    for title in makers if matrix else []:
+        say()
+        say(f"{title}: accuracy % on each task (columns) after each task (rows)")
+        cells = [[f"{100 * a:.1f}" if a == a else "" for a in row] for row in found.matrix(title)]
+        table(["", *map(str, range(1, count + 1))], [[n, *row] for n, row in enumerate(cells, 1)])
+
+
+@with_flags
+def plan(
+    data: options.DataPaths,
+    flags: DataFlags,
+    budget: Annotated[
+        list[str] | None,
+        Option(metavar="SIZE,SIZE", help="The budgets to try.  [default: 256KiB,1MiB,4MiB,16MiB]"),
+    ] = None,
+    plot: options.Plot = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Try each memory at each budget on your own data, and recommend one."""
+    from sumfit.core.budget import format_size, parse_size
+    from sumfit.core.forms import memories, methods
+    from sumfit.evaluation import planning
+    from sumfit.evaluation.comparison import embed_splits
+    from sumfit.evaluation.plots import check_plot_path, plan_plot
+
+    budgets = sorted(set(map(parse_size, names_in(",".join(budget or ["256KiB,1MiB,4MiB,16MiB"])))))
+    if plot:
+        check_plot_path(plot)
+    dataset = flags.dataset(data, None)
+    batches = tracked(dataset, "Embedding", dataset.rows)
+    (rows,) = embed_splits(batches, backbone=backbone, device=device)
+    held, trials = planning.held_out(rows.y), []
+    with progress_bar(len(memories()) * len(budgets), "Trying") as advance:
+        for memory, size in product(memories(), budgets):
+            found = planning.trial(rows, held, memory, size)
+            if isinstance(found, planning.Trial):
+                trials.append(found)
+            else:
+                note(f"{memory}: {found}")
+            advance(1)
+    if not trials:
+        raise SumfitError("No budget is large enough. Give a larger --budget.")
+    count = int(held.sum())
+    best = planning.recommended(trials, count)
+    tried = list(map(asdict, trials))
+    if plot:
+        plan_plot(tried, asdict(best), plot)
+    if as_json:
+        print(json.dumps({"held_out": count, "trials": tried, "recommended": asdict(best)}))
+        return
+    cells = [
+        [
+            t.memory,
+            format_size(t.budget),
+            f"{t.accuracy:.2%}",
+            *map(format_size, (t.file_bytes, t.peak_bytes)),
+        ]
+        for t in trials
+    ]
+    table(["memory", "budget", "accuracy", "file", "peak memory"], cells)
+    say()
+    size_text = format_size(best.budget).replace(" ", "").replace("bytes", "")
+    say(f"Recommended: --memory {best.memory} --budget {size_text}")
+    say(f"The smallest budget within a standard error of the best, on {count:,} held-out rows.")
+    if not methods()[best.memory].can_forget:
+        say("That memory cannot forget single rows. If you need to, take the default.")

@@ -1,0 +1,220 @@
+"""Learning on Dask: each worker sums its own rows, and only summaries travel."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sumfit.data.opening import Dataset, check_distinct, open_source
+from sumfit.data.source import ReadOptions, choose_columns
+from sumfit.errors import SumfitError, listed, quoted, require_extra
+from sumfit.inputs.examples import examples_of
+from sumfit.inputs.kinds import COLUMN_KINDS
+from sumfit.inputs.labels import is_several, labels_of, printed_list
+from sumfit.model import learning
+from sumfit.model.annex import Annex
+from sumfit.model.model import Model
+from sumfit.model.shell import Outcome
+
+if TYPE_CHECKING:
+    from sumfit.estimators.classifiers import IncrementalClassifier
+
+Estimator = TypeVar("Estimator", bound="IncrementalClassifier")
+
+FAN_IN = 4
+
+
+def learn_on_cluster(
+    estimator: Estimator,
+    data: Any,
+    cluster: Any = "local",
+    *,
+    text: str | None = None,
+    image: str | None = None,
+    features: Sequence[str] | None = None,
+    label: str | None = None,
+    force: bool = False,
+) -> Estimator:
+    """``partial_fit``, spread over a Dask cluster.
+
+    Args:
+        estimator: The classifier to add to.
+        data: A list of files, which every worker sees at the same paths and reads as the command
+            line does. Or a Dask data frame.
+        cluster: A Dask client, a scheduler's address, or ``"local"``. A local cluster's processes
+            import the calling script, so call this under ``if __name__ == "__main__":``.
+        text, image, features: The column or columns of the input. In a data frame, that is by
+            default all but the label.
+        label: The column of labels, which a data frame needs.
+        force: Learn a file even if the model already has all its rows.
+
+    Returns:
+        The estimator.
+    """
+
+    def operation(model: Model) -> Outcome[Model]:
+        columns = choose_columns(model.columns, label, text=text, image=image, features=features)
+        if hasattr(data, "to_delayed"):
+            return _learn_frame(model, data, columns, cluster)
+        paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
+        options = ReadOptions(columns, separator=model.columns.get("separator"))
+        return learn_files(model, paths, options, cluster, force=force)
+
+    estimator._change(operation, creates=True)
+    return estimator
+
+
+def learn_files(
+    model: Model,
+    paths: list[Path],
+    options: ReadOptions,
+    cluster: Any,
+    *,
+    as_typed: bool = False,
+    force: bool = False,
+    advance: Callable[[int], None] = lambda files: None,
+) -> Outcome[Model]:
+    """``learning.learn`` with each file on a worker. ``advance`` is called as each is done."""
+    if not paths or Path("-") in paths:
+        raise SumfitError("A cluster learns from files that its workers can open. Name some.")
+    check_distinct(paths)
+    with connected(cluster) as client:
+        roles, several = client.submit(_layout, paths[0].absolute(), options, pure=False).result()
+        blank = _blank_like(model, several if model.blank else model.multilabel)
+        how = blank, replace(options, columns={**options.columns, **roles}), model.labels, as_typed
+        shards = [client.submit(_file_shard, path.absolute(), *how, pure=False) for path in paths]
+        ledgers = client.map(attrgetter("ledger"), shards, pure=False)
+        root, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
+        for path in paths:
+            own = ledgers.pop(0).result()
+            notes += learning.check_not_learned(ledger, own, str(path), force)
+            ledger = ledger.plus(own).thinned(model.ledger_share, len(model.labels))
+            advance(1)
+        outcome = learning.learn_shard(model, root.result(), as_typed=as_typed)
+    return replace(outcome, notes=[*notes, *outcome.notes])
+
+
+@contextmanager
+def connected(cluster: Any) -> Iterator[Any]:
+    require_extra("cluster", "Learning on a cluster", "distributed")
+    from distributed import Client, LocalCluster
+
+    if isinstance(cluster, Client):
+        yield cluster
+    elif cluster == "local":
+        # Whoever reaches a scheduler can run code on it, and its web ports default to any address.
+        private: dict[str, Any] = {
+            "dashboard_address": "127.0.0.1:0",
+            "worker_dashboard_address": None,
+        }
+        options = {
+            "host": "127.0.0.1",
+            "scheduler_kwargs": {"dashboard": False},
+            "silence_logs": "CRITICAL",
+        }
+        with (
+            LocalCluster(threads_per_worker=1, **private | options) as local,
+            Client(local) as client,
+        ):
+            yield client
+    else:
+        try:
+            client = Client(cluster, timeout=15)
+        except (OSError, ValueError) as error:
+            raise SumfitError(
+                f"Cannot reach the scheduler {quoted(cluster)}: {error}. Check its address."
+            ) from None
+        with client:
+            yield client
+
+
+def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any) -> Outcome[Model]:
+    label, role = columns.get("label"), next((r for r in COLUMN_KINDS if r in columns), None)
+    inputs = [columns[role]] if role else columns.get("features")
+    inputs = inputs or [name for name in frame.columns if name != label]
+    if missing := [name for name in [*inputs, label] if name not in frame.columns]:
+        raise SumfitError(
+            f"The data frame has no column {listed(missing)}. Name its label and input among "
+            f"{listed(frame.columns)}."
+        )
+    with connected(cluster) as client:
+        parts = client.compute(frame[[*inputs, label]].to_delayed())
+        how = _blank_like(model, model.multilabel), role
+        shards = [client.submit(_frame_shard, p, n, *how, pure=False) for n, p in enumerate(parts)]
+        del parts  # so that each partition is freed once it is summed
+        total = _merge_in_tree(client, shards).result()
+    if total is None:
+        raise SumfitError("The data has no rows. Give some.")
+    return learning.learn_shard(model, total, as_typed=True)
+
+
+def _blank_like(model: Model, multilabel: bool) -> Model:
+    """What a worker needs of the model: its settings, encoder and columns, but not its sums."""
+    kept = {name: getattr(model, name) for name in ("settings", "encoder", "backbone", "device")}
+    return Model(**kept, multilabel=multilabel, annex=Annex(model.columns))
+
+
+def _layout(path: Path, options: ReadOptions) -> tuple[dict[str, Any], bool]:
+    """The first file settles the columns, and whether rows have several labels."""
+    source = open_source(path, options)
+    first = next(iter(source), None)
+    return dict(source.roles), first is not None and any(map(is_several, first.labels or []))
+
+
+def _file_shard(
+    path: Path, blank: Model, options: ReadOptions, known: tuple[Any, ...], as_typed: bool
+) -> Model:
+    rows = Dataset([path], options, known, as_typed)
+    return _without_code(learning.learn(blank, rows, as_typed=True, coming=rows.labels).model)
+
+
+def _frame_shard(frame: Any, number: int, blank: Model, role: str | None) -> Model | None:
+    if not len(frame):
+        return None
+    examples = examples_of(frame.iloc[:, :-1], blank.reads or COLUMN_KINDS.get(role or ""))
+    examples = replace(
+        examples,
+        labels=list(map(_original_label, labels_of(frame.iloc[:, -1]))),
+        columns={**examples.columns, "label": str(frame.columns[-1])},
+        source=f"partition {number} row",
+    )
+    return _without_code(learning.learn(blank, [examples], as_typed=True).model)
+
+
+def _original_label(label: Any) -> Any:
+    """Dask turns a column of lists into their printed text, unless it is told not to."""
+    if not isinstance(label, str):
+        return label
+    if label[:1] + label[-1:] in ("()", "{}") and printed_list(f"[{label[1:-1]}]") is not None:
+        raise SumfitError(
+            f"The label {quoted(label)} looks like a tuple or set that Dask has turned into text. "
+            "Give several labels as a list. If it is one label, rename it."
+        )
+    items = printed_list(label)
+    return label if items is None else items
+
+
+def _without_code(shard: Model) -> Model:
+    """A backbone that is a function need not travel back, nor be compared with its own copies."""
+    encoder = shard.encoder and replace(shard.encoder, function=None)
+    return replace(shard, encoder=encoder, backbone=None)
+
+
+def _merge_in_tree(client: Any, shards: list[Any]) -> Any:
+    """Merge on the workers, and empty the list so that each shard is freed once it is merged.
+
+    Dask recomputes whatever a dead worker held.
+    """
+    while len(shards) > 1:
+        groups = range(0, len(shards), FAN_IN)
+        shards[:] = [client.submit(_merge, *shards[n : n + FAN_IN], pure=False) for n in groups]
+    return shards.pop()
+
+
+def _merge(*shards: Model | None) -> Model | None:
+    present = [shard for shard in shards if shard]
+    return reduce(lambda a, b: learning.merge(a, b, force=True).model, present) if present else None

@@ -1,1 +1,0 @@
-"""Learning on a Dask cluster."""

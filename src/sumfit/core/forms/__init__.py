@@ -1,0 +1,106 @@
+"""The forms of memory, and the settings that choose among them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from sumfit.core.forms import acil, columns, compact, exact, ranpac
+from sumfit.core.summary import Option, Summary
+from sumfit.errors import SumfitError, listed, quoted, whole_number
+
+FORMS: list[type[Summary]] = [
+    exact.ExactSums,
+    compact.ClassFactors,
+    columns.ColumnSums,
+    acil.InverseGram,
+    ranpac.RidgeSums,
+    ranpac.LinearRidgeSums,
+    ranpac.ClassMeans,
+]
+
+SEED = Option(0, partial(whole_number, "seed", least=0, most=2**63 - 1))
+
+
+def methods() -> dict[str, type[Summary]]:
+    """The forms that users can choose, by name."""
+    return {form.method: form for form in FORMS if form.method}
+
+
+def memories() -> list[str]:
+    """The methods that fit a budget, which are those that ``Classifier`` offers."""
+    return [name for name, form in methods().items() if "budget" in form.options]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A method, and a value for each of its options. A fixed width leaves no budget."""
+
+    method: str
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, method: Any = "exact", **given: Any) -> Self:
+        """Check what a user gave. None stands for the default.
+
+        Options may also follow the method's name, as in ``"acil:width=2000:gamma=1"``, which is
+        how every front end reaches a form's own.
+        """
+        name, given = _parse(method, given)
+        if name not in methods():
+            raise SumfitError(
+                f"There is no method {quoted(name)}. Use one of {listed(methods())}, with any "
+                "options after colons, as in acil:width=2000:gamma=1."
+            )
+        known = {"seed": SEED, **methods()[name].options}
+        if unknown := given.keys() - known.keys():
+            raise SumfitError(
+                f"The method {name!r} has no {min(unknown)}. Its options are {listed(known)}."
+            )
+        options = {key: option.default for key, option in known.items()}
+        options |= {key: known[key].check(value) for key, value in given.items()}
+        if "budget" in options and options.get("width") is not None:
+            options["budget"] = None
+        return cls(name, options)
+
+    @property
+    def form(self) -> type[Summary]:
+        return methods()[self.method]
+
+    @property
+    def budget(self) -> int | None:
+        return self.options.get("budget")
+
+    def record(self) -> dict[str, Any]:
+        return {"method": self.method, **self.options}
+
+    def overridden(self, method: Any = None, **given: Any) -> Self:
+        """These settings with the ones that a user now names. A budget replaces a fixed width."""
+        name, given = _parse(method or self.method, given)
+        kept = dict(self.options) if name == self.method else {}
+        return self.of(name, **kept | ({"width": None} if "budget" in given else {}) | given)
+
+    def adjusted(self, asked: Self) -> Self:
+        """With what may change once there are rows, which is only a larger budget."""
+        if self.budget and asked.budget and asked.budget > self.budget:
+            return self.overridden(budget=asked.budget)
+        return self
+
+    def saved_form(self, name: str) -> type[Summary]:
+        """The form that a file with these settings calls by this name."""
+        shared = None if self.method in memories() else self.method
+        return {form.form: form for form in FORMS if form.method in (self.method, shared)}[name]
+
+
+def _parse(method: Any, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    name, *pairs = str(method).split(":")
+    written = {key: _number_or_text(text) for key, _, text in (p.partition("=") for p in pairs)}
+    return name, {key: value for key, value in given.items() if value is not None} | written
+
+
+def _number_or_text(text: str) -> Any:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return text

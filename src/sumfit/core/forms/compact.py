@@ -1,0 +1,256 @@
+"""Compact memory: each class's mean and leading directions of scatter, in a few bits each.
+
+No class's record depends on another's, so a class is erased by dropping its record.
+"""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import inf, sqrt
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy.linalg import eigh
+
+from sumfit.core.arrays import Array, Matrix, State, blocks, inner
+from sumfit.core.budget import packed_bytes, require_room
+from sumfit.core.expansion import Expansion
+from sumfit.core.forms.columns import ColumnSums
+from sumfit.core.forms.gaussians import Gaussians
+from sumfit.core.kernels import CPU, Kernel
+from sumfit.core.summary import BUDGET, Option, Readout, Summary, width_option
+from sumfit.core.tally import Label, Tally, Targets, check_counts, union
+from sumfit.errors import SumfitError, expect
+
+MOST_WIDTH = 2048
+MOST_RANK = 64
+ENOUGH_RANK = 20
+"""Past this many directions, more bits are worth more, since every update rounds again."""
+
+BITS = (8, 7, 6, 5, 4)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledRows:
+    """Rows as ``codes * steps``. Until they are rounded, the codes are the rows themselves."""
+
+    codes: Array
+    steps: Array
+
+    @classmethod
+    def of(cls, rows: Array) -> Self:
+        return cls(rows, np.ones(len(rows), np.float32))
+
+    def rows(self) -> Array:
+        return self.codes * self.steps[:, None].astype(np.float64)
+
+    def rounded(self, bits: int, rank: int) -> Self:
+        """The leading rows in this many bits. Rows that already fit are left as they are."""
+        kept = self if len(self.codes) <= rank else type(self)(self.codes[:rank], self.steps[:rank])
+        top = 2 ** (bits - 1) - 1
+        if kept.codes.dtype.kind == "i" and np.abs(kept.codes).max(initial=0) <= top:
+            return kept
+        rows = kept.rows()
+        steps = np.maximum(np.abs(rows).max(axis=1) / top, 1e-30).astype(np.float32)
+        return type(self)(np.rint(rows / steps[:, None]).astype(np.int16), steps)
+
+
+@dataclass(frozen=True, eq=False)
+class ClassStats:
+    """One class. Its scatter is about ``factor' factor``, and has exactly this trace."""
+
+    count: int
+    mean: ScaledRows
+    factor: ScaledRows
+    trace: float
+
+    @classmethod
+    def of(cls, rows: Array, weight: int) -> Self:
+        mean = rows.mean(axis=0, keepdims=True)
+        factor = (rows - mean) * sqrt(weight)
+        return cls(
+            len(rows) * weight,
+            ScaledRows.of(mean),
+            ScaledRows.of(factor),
+            float(np.square(factor).sum()),
+        )
+
+    @classmethod
+    def pooled(cls, classes: list[Self]) -> Self:
+        counts = np.array([stats.count for stats in classes])
+        means = np.vstack([stats.mean.rows() for stats in classes])
+        mean = np.average(means, axis=0, weights=counts)[None]
+        shifts = (means - mean) * np.sqrt(counts)[:, None]
+        factor = _leading(np.vstack([*(stats.factor.rows() for stats in classes), shifts]))
+        trace = sum(stats.trace for stats in classes) + float(np.square(shifts).sum())
+        return cls(int(counts.sum()), ScaledRows.of(mean), ScaledRows.of(factor), trace)
+
+
+def _leading(rows: Array) -> Array:
+    """The strongest directions of ``rows' rows``, each scaled by its root, strongest first."""
+    tall = len(rows) > rows.shape[1]
+    side = np.ascontiguousarray(rows.T) if tall else rows
+    energies, vectors = eigh(inner(side, side), driver="evd")
+    kept = np.flatnonzero(energies > 1e-9 * energies[-1] + 1e-14)[::-1][:MOST_RANK]
+    if tall:
+        return (vectors[:, kept] * np.sqrt(energies[kept])).T
+    return inner(vectors[:, kept].T, rows.T)
+
+
+def _planned_bytes(width: int, classes: int, directions: int, bits: int) -> int:
+    means = packed_bytes(classes * width, 4**bits - 1)
+    return (
+        means + packed_bytes(directions * width, 2**bits - 1) + 4 * directions + 20 * classes + 96
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class ClassFactors(Summary):
+    """Each class's statistics of unit rows, randomly rotated to even out columns for rounding."""
+
+    form = method = "compact"
+    options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
+    can_forget = False
+    laws = ("within budget", "merges, to rounding", "erases a label")
+
+    expansion: Expansion
+    classes: Mapping[Label, ClassStats]
+    tally: Tally
+
+    @classmethod
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
+        if ColumnSums.suits(dim):
+            return ColumnSums.empty(dim, options, room)
+        width = min(dim, options["width"] or MOST_WIDTH, MOST_WIDTH)
+        return cls.of(Expansion(dim, width, options["seed"]), {})
+
+    @classmethod
+    def of(cls, expansion: Expansion, classes: Mapping[Label, ClassStats]) -> Self:
+        labels = union(list(classes))
+        counts = np.array([classes[label].count for label in labels], np.int64)
+        tally = Tally(labels, counts, np.zeros((len(labels), 0)), int(counts.sum()), np.zeros(0))
+        return cls(expansion, {label: classes[label] for label in labels}, tally)
+
+    @property
+    def dim(self) -> int:
+        return self.expansion.dim
+
+    @property
+    def width(self) -> int:
+        return self.expansion.width
+
+    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
+        return self.expansion.prepare(x)
+
+    def update(self, rows: Matrix, targets: Targets, weight: int = 1, kernel: Kernel = CPU) -> Self:
+        z = np.vstack([self.expansion.project(rows[block]) for block in blocks(len(rows), 1024)])
+        z *= self.expansion.unit_scale
+        groups = targets.groups().items()
+        return self._pooled_with(
+            (k, ClassStats.of(z[own].astype(float), weight)) for k, own in groups
+        )
+
+    def add(self, other: Self, weight: int = 1) -> Self:
+        if other.width != self.width:
+            raise SumfitError(
+                f"Cannot merge compact models of widths {self.width} and {other.width}. "
+                "Learn every shard with the same settings."
+            )
+        both = self._pooled_with(pair for pair in other.classes.items() if pair[0] in self.classes)
+        return self.of(self.expansion, {**other.classes, **both.classes})
+
+    def narrow(self, room: int | None) -> Self:
+        """One rank for all classes, in the most bits that leave enough of it."""
+        self.reserve(self.tally.rows, self.tally.counts, room)
+        ranks = np.array([len(stats.factor.codes) for stats in self.classes.values()], int)
+
+        def rank_at(bits: int) -> int:
+            def size(rank: int) -> int:
+                directions = int(np.minimum(ranks, rank).sum())
+                return _planned_bytes(self.width, len(ranks), directions, bits)
+
+            return bisect_right(range(MOST_RANK + 1), inf if room is None else room, key=size) - 1
+
+        bits = next((bits for bits in BITS if rank_at(bits) >= ENOUGH_RANK), BITS[-1])
+        rank = rank_at(bits)
+        classes = {
+            label: replace(c, mean=c.mean.rounded(2 * bits, 1), factor=c.factor.rounded(bits, rank))
+            for label, c in self.classes.items()
+        }
+        return replace(self, classes=classes)
+
+    def reserve(self, rows: int, counts: Array, room: int | None) -> Self:
+        require_room(_planned_bytes(self.width, len(counts), 0, BITS[-1]), room)
+        return self
+
+    def relabel(self, names: Mapping[Label, Label]) -> Self:
+        renamed = self.without_classes(names)
+        for label in filter(names.__contains__, self.classes):
+            renamed = renamed.add(self.of(self.expansion, {names[label]: self.classes[label]}))
+        return renamed
+
+    def without_classes(self, labels: Collection[Label]) -> Self:
+        return self.of(self.expansion, {k: c for k, c in self.classes.items() if k not in labels})
+
+    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+        classes = self.classes.values()
+        means = np.vstack([stats.mean.rows() for stats in classes])
+        factors = [stats.factor.rows().astype(np.float32) for stats in classes]
+        return Gaussians.of(
+            self.expansion, self.tally.counts, means, factors, sum(c.trace for c in classes)
+        )
+
+    def state(self) -> State:
+        classes = self.classes.values()
+        arrays = {
+            "counts": self.tally.counts,
+            "ranks": np.array([len(stats.factor.codes) for stats in classes], np.int64),
+            "traces": np.array([stats.trace for stats in classes], np.float64),
+        }
+        for name in ("mean", "factor"):
+            parts = [getattr(stats, name) for stats in classes]
+            arrays[f"{name}s"] = np.vstack(
+                [np.zeros((0, self.width), np.int16), *(p.codes for p in parts)]
+            )
+            arrays[f"{name}_steps"] = np.hstack(
+                [np.zeros(0, np.float32), *(p.steps for p in parts)]
+            )
+        return State(dict(vars(self.expansion)), arrays)
+
+    @classmethod
+    def from_state(
+        cls, state: State, labels: tuple[Label, ...], options: Mapping[str, Any]
+    ) -> Self:
+        expansion = Expansion.from_fields(state.fields, options["seed"])
+        counts, ranks = (state.array(name, int, len(labels)) for name in ("counts", "ranks"))
+        traces = state.array("traces", np.float64, len(labels))
+        check_counts(counts, sum(counts.tolist()))
+        expect(expansion.width <= min(MOST_WIDTH, expansion.dim), "a width within the limit")
+        expect(((ranks >= 0) & (ranks <= MOST_RANK)).all(), "ranks within the limit")
+        # A row's squared length is about 1. In a few dimensions of many, it can reach this.
+        longest = 4.0 * expansion.linear
+        expect(((traces >= 0) & (traces <= longest * counts)).all(), "traces that rows could give")
+
+        def scaled_rows(name: str, sizes: Array, squares: Array) -> list[ScaledRows]:
+            codes = state.array(f"{name}s", int, sizes.sum(), expansion.width)
+            steps = state.array(f"{name}_steps", np.float32, len(codes))
+            peaks = np.abs(codes).max(axis=1)
+            within = (
+                (peaks < 2**15) & (steps > 0) & (steps * peaks <= np.repeat(squares**0.5, sizes))
+            )
+            expect(within.all(), f"{name}s that rows could give")
+            parts = (np.split(a, np.cumsum(sizes))[:-1] for a in (codes.astype(np.int16), steps))
+            return list(map(ScaledRows, *parts))
+
+        means = scaled_rows("mean", np.ones(len(labels), int), np.full(len(labels), longest))
+        factors = scaled_rows("factor", ranks, longest * counts)
+        classes = map(ClassStats, counts.tolist(), means, factors, traces.tolist())
+        return cls.of(expansion, dict(zip(labels, classes, strict=True)))
+
+    def _pooled_with(self, more: Iterable[tuple[Label, ClassStats]]) -> Self:
+        classes = dict(self.classes)
+        for label, stats in more:
+            classes[label] = ClassStats.pooled(
+                [classes[label], stats] if label in classes else [stats]
+            )
+        return self.of(self.expansion, classes)

@@ -1,0 +1,123 @@
+"""What all the estimators share: scikit-learn's conventions around an immutable model."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Generic, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from sumfit.core.arrays import Array
+from sumfit.errors import SumfitError
+from sumfit.estimators.methods import warn_of
+from sumfit.model.shell import M, Outcome
+from sumfit.storage.format import version_of
+from sumfit.storage.places import Files, PathLike
+
+
+class ModelEstimator(BaseEstimator, Generic[M]):
+    """Each method that changes it swaps in a new ``model_`` last, so a failure changes nothing."""
+
+    _model_type: ClassVar[Any]
+    backbone: Any
+    device: str | None
+    model_: M
+
+    _versions: Mapping[str, bytes] = {}
+    """By path, what each file held when this model was last loaded from it or saved to it."""
+
+    def save(self, path: PathLike, force: bool = False) -> Self:
+        """Write the model to a file, atomically. ``sumfit.load`` opens it.
+
+        Args:
+            path: The file to write or replace.
+            force: Replace it even if it has changed since this model was loaded from it or saved
+                to it. That loses the change: rows that were forgotten there come back.
+
+        Returns:
+            This estimator.
+        """
+        self._model()
+        files, data = Files(), self._model_to_change().to_bytes()
+        known = None if force else self._versions.get(os.path.realpath(path))
+
+        def unless_changed() -> bytes:
+            if known and files.version(path) not in (known, version_of(data), None):
+                raise SumfitError(
+                    f"{path} has changed since this model was loaded or saved, and saving would "
+                    "undo that change. Load it again and repeat your own, or pass force=True."
+                )
+            return data
+
+        files.edit(path, unless_changed)
+        return self._remember(path, data)
+
+    @property
+    def n_features_in_(self) -> int:
+        """How many numbers a row has, once it is embedded."""
+        return self._model().dim
+
+    @property
+    def feature_names_in_(self) -> Array:
+        """The names of the columns, if the model learned from a table that had them."""
+        if "features" not in self._model().columns:
+            raise AttributeError("The model learned rows without column names.")
+        return np.array(self.model_.columns["features"], object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _settings(self) -> Any:
+        """The estimator's present parameters, checked."""
+        raise NotImplementedError
+
+    def _model(self) -> M:
+        """The model, under those of the present parameters that may change after learning."""
+        if not hasattr(self, "model_"):
+            raise NotFittedError(
+                f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit."
+            )
+        self.model_ = self.model_.adjusted(self._settings(), self.device)
+        return self.model_
+
+    def _blank_model(self) -> M:
+        return self._model_type(
+            settings=self._settings(), backbone=self.backbone, device=self.device
+        )
+
+    def _model_to_change(self) -> M:
+        """The model or a blank one. Refuses parameters that no longer match what it learned."""
+        if not hasattr(self, "model_"):
+            return self._blank_model()
+        return self._model().with_settings(self._settings()).with_backbone(self.backbone)
+
+    def _change(
+        self, operation: Callable[[M], Outcome[M]], creates: bool = False
+    ) -> dict[str, Any]:
+        """Apply an operation, and return its facts. One that ``creates`` takes a blank model."""
+        if not creates:
+            self._model()
+        outcome = warn_of(operation(self._model_to_change()))
+        self.model_ = outcome.model
+        return outcome.facts
+
+    def _start_again(self, operation: Callable[[M], Outcome[M]]) -> Self:
+        self.model_ = warn_of(operation(self._blank_model())).model
+        self._versions = {}
+        return self
+
+    def _adopt(self, model: M) -> Self:
+        """Take on a loaded model, whose settings the parameters already are."""
+        self.backbone, self.device = model.encoder and model.encoder.spec, model.device
+        self.model_ = model.with_settings(self._settings())
+        return self
+
+    def _remember(self, path: PathLike, data: bytes) -> Self:
+        self._versions = {**self._versions, os.path.realpath(path): version_of(data)}
+        return self

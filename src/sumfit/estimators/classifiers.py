@@ -1,0 +1,195 @@
+"""The classifiers for growing sets of labels: sumfit's own, and the heads of two papers."""
+
+from typing import Any, Self, cast
+
+import numpy as np
+from sklearn.base import ClassifierMixin, TransformerMixin
+
+from sumfit.core.arrays import Array
+from sumfit.core.forms import Settings, memories
+from sumfit.core.linear import Linear
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.estimators.base import ModelEstimator
+from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn_of
+from sumfit.inputs.encoder import BackboneSpec
+from sumfit.inputs.examples import examples_of
+from sumfit.model import learning
+from sumfit.model.answers import PIECE_ROWS
+from sumfit.model.model import Model
+
+
+class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMethods):
+    """A classifier in memory."""
+
+    _model_type = Model
+    score = ClassifierMethods.score  # scikit-learn's own knows nothing of lists of labels
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Start again, and learn these rows.
+
+        Args:
+            X: Texts, images, or rows of numbers.
+            y: A label for each, or a list of labels for each.
+
+        Returns:
+            This estimator.
+        """
+        return self._start_again(lambda blank: learn_rows(blank, X, y))
+
+
+class Classifier(IncrementalClassifier):
+    """Learns classes as they come, from running sums, and keeps no example.
+
+    Args:
+        backbone: The encoder for texts or images: a model's name, a folder, or a function from a
+            list of inputs to rows of numbers. None picks the default for the input.
+        budget: The most that the saved file may take, in bytes or as text such as ``"1MiB"``.
+        width: Fixes the number of features. The budget then does not apply.
+        memory: ``"exact"`` merges and forgets to the byte. ``"compact"`` is more accurate in a
+            small budget and erases labels, but cannot forget rows.
+        seed: Picks the random features. Only models of one seed can be merged.
+        device: Where torch does its work, such as ``"cuda"``.
+
+    >>> clf = Classifier().fit([[0.1], [0.3], [5.0], [5.4]], ["low", "low", "mid", "mid"])
+    >>> clf.partial_fit([[9.8]], ["high"]).predict([[0.0], [9.0]]).tolist()
+    ['low', 'high']
+    >>> clf.forget([[9.8]], ["high"]).classes_.tolist()
+    ['low', 'mid']
+    """
+
+    def __init__(
+        self,
+        backbone: BackboneSpec | None = None,
+        budget: int | str = "16MiB",
+        width: int | None = None,
+        memory: str = "exact",
+        seed: int = 0,
+        device: str | None = None,
+    ) -> None:
+        self.backbone = backbone
+        self.budget = budget
+        self.width = width
+        self.memory = memory
+        self.seed = seed
+        self.device = device
+
+    def shrink(self, budget: int | str) -> Self:
+        """Become the model that had a smaller budget all along.
+
+        Args:
+            budget: The new budget, in bytes or as text such as ``"1MiB"``.
+        """
+        self.model_ = warn_of(learning.shrink(self._model(), budget)).model
+        self.budget, self.width = budget, None
+        return self
+
+    def _settings(self) -> Settings:
+        if str(self.memory).partition(":")[0] not in memories():
+            raise SumfitError(
+                f"There is no memory {quoted(self.memory)}. Use one of {listed(memories())}."
+            )
+        return Settings.of(self.memory, seed=self.seed, budget=self.budget, width=self.width)
+
+
+class _PaperHead(TransformerMixin, IncrementalClassifier):
+    def transform(self, X: Any) -> Array:
+        """The features ``H`` that the head is linear in, a row for each input of ``X``."""
+        model, features = self._model(), self._head().features
+        pieces = examples_of(X, model.reads).pieces(PIECE_ROWS)
+        parts = (features(model.embed(piece)) for piece in pieces)
+        return np.concatenate([np.zeros((0, self.width_)), *parts])
+
+    def decision_function(self, X: Any) -> Array:
+        """``transform(X) @ coef_.T``, until ``calibrate`` or a prior changes it.
+
+        With two classes, the second's score less the first's.
+        """
+        return super().decision_function(X) / self._head().sharpness
+
+    @property
+    def coef_(self) -> Array:
+        """The head's weights, a row for each of ``classes_``."""
+        return self._head().weights[self._model().live]
+
+    def _head(self) -> Linear:
+        return cast(Linear, self._model().readout())
+
+
+class ACIL(_PaperHead):
+    """Analytic class-incremental learning: ridge regression by recursion on the inverse Gram.
+
+    Args:
+        width: The number of random ReLU features. The file takes ``4 width^2`` bytes.
+        gamma: The ridge penalty.
+        backbone, seed, device: As in ``Classifier``.
+    """
+
+    def __init__(
+        self,
+        width: int = 8192,
+        gamma: float = 0.1,
+        backbone: BackboneSpec | None = None,
+        seed: int = 0,
+        device: str | None = None,
+    ) -> None:
+        self.width = width
+        self.gamma = gamma
+        self.backbone = backbone
+        self.seed = seed
+        self.device = device
+
+    def _settings(self) -> Settings:
+        return Settings.of("acil", seed=self.seed, width=self.width, gamma=self.gamma)
+
+
+ABLATIONS = {None: "ranpac", "linear": "ranpac-linear", "ncm": "ranpac-ncm"}
+
+
+class RanPAC(_PaperHead):
+    """Ridge regression on random ReLU features. Each call is a task, and chooses the penalty.
+
+    Args:
+        width: The number of random ReLU features. The file takes ``4 width^2`` bytes.
+        ablation: ``"linear"`` for ridge with no projection, or ``"ncm"`` for the nearest mean.
+        backbone, seed, device: As in ``Classifier``.
+    """
+
+    def __init__(
+        self,
+        width: int = 10_000,
+        ablation: str | None = None,
+        backbone: BackboneSpec | None = None,
+        seed: int = 0,
+        device: str | None = None,
+    ) -> None:
+        self.width = width
+        self.ablation = ablation
+        self.backbone = backbone
+        self.seed = seed
+        self.device = device
+
+    @property
+    def penalty_(self) -> float | None:
+        """The penalty that the latest task of five or more rows chose."""
+        return getattr(self._model().learned, "penalty", None)
+
+    def _settings(self) -> Settings:
+        if self.ablation not in ABLATIONS:
+            raise SumfitError(
+                f"There is no ablation {quoted(self.ablation)}. Use one of {listed(ABLATIONS)}."
+            )
+        width = None if self.ablation else self.width
+        return Settings.of(ABLATIONS[self.ablation], seed=self.seed, width=width)
+
+
+def classifier_for(settings: Settings) -> IncrementalClassifier:
+    """The estimator whose parameters are these settings, with nothing learned."""
+    given = {name: value for name, value in settings.options.items() if value is not None}
+    if settings.method in memories():
+        shared = {name: given.pop(name) for name in ("seed", "budget", "width") if name in given}
+        own = "".join(f":{name}={value}" for name, value in given.items())
+        return Classifier(memory=settings.method + own, **shared)
+    for ablation, method in ABLATIONS.items():
+        if method == settings.method:
+            return RanPAC(ablation=ablation, **given)
+    return ACIL(**given)

@@ -1,0 +1,49 @@
+"""Opening a saved model as the estimator that wrote it."""
+
+import errno
+import os
+from typing import Any
+
+from sumfit.core.pareto.bounds import Loss
+from sumfit.estimators.classifiers import classifier_for
+from sumfit.estimators.pareto_estimators import ParetoClassifier, ParetoRegressor
+from sumfit.inputs.encoder import BackboneSpec
+from sumfit.model.model import Model
+from sumfit.pareto.pareto_model import ParetoModel
+from sumfit.storage.format import decode
+from sumfit.storage.places import Files, PathLike
+
+
+def load(
+    path: PathLike,
+    backbone: BackboneSpec | None = None,
+    device: str | None = None,
+    basis: Any = None,
+    loss: Loss | None = None,
+) -> Any:
+    """Open a model file. It holds no code, so anything that was code must be passed again.
+
+    Args:
+        path: A file that ``save`` or a command wrote.
+        backbone: The model's encoder, if that is a function or a folder that has since moved.
+        device: Where torch does its work, such as ``"cuda"``.
+        basis: A Pareto model's transformer, if it is not of a kind that a file can hold.
+        loss: A Pareto model's own loss, if it is to learn more.
+
+    Returns:
+        An estimator of the class that saved it.
+    """
+    data = Files().read(path)
+    if data is None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+    state = decode(data, str(path))
+    model: Model | ParetoModel
+    if state.fields.get("learner") == ParetoModel.learner:
+        model = ParetoModel.from_state(state, str(path), device)
+        given: dict[str, Any] = model.settings.record() | ({"loss": loss} if loss else {})
+        given["basis"] = model.space.basis.with_transformer(basis) if given["basis"] else None
+        estimator: Any = (ParetoClassifier if given.pop("classifies") else ParetoRegressor)(**given)
+    else:
+        model = Model.from_state(state, str(path), device)
+        estimator = classifier_for(model.settings)
+    return estimator._adopt(model.with_backbone(backbone))._remember(path, data)

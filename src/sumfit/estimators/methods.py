@@ -1,0 +1,296 @@
+"""The methods of a classifier, whether it is in memory or in a store. Each calls one operation."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from sumfit.core.arrays import Array
+from sumfit.core.tally import Label
+from sumfit.errors import SumfitError, whole_number
+from sumfit.inputs.examples import Examples, examples_of
+from sumfit.inputs.labels import label_array, labelled, labels_of
+from sumfit.model import calibration, erasure, learning, revisions
+from sumfit.model.answers import Answers, Predictor
+from sumfit.model.model import Model
+from sumfit.model.shell import M, Outcome
+from sumfit.storage.places import PathLike
+
+
+def warn_of(outcome: Outcome[M]) -> Outcome[M]:
+    """Call it before the outcome takes effect, since warnings may be set to raise."""
+    for note in outcome.notes:
+        warnings.warn(note, stacklevel=4)
+    return outcome
+
+
+class ClassifierMethods:
+    """``X`` is always texts, images or rows of numbers, and ``y`` a label or a list for each.
+
+    A method that changes the model returns the classifier, unless it says otherwise. If it raises,
+    nothing has changed.
+    """
+
+    def _model(self) -> Model:
+        raise NotImplementedError
+
+    def _change(
+        self, operation: Callable[[Model], Outcome[Model]], creates: bool = False
+    ) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _predictor(self) -> Predictor:
+        return Predictor.of(self._model())
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Learn more rows, of old classes or new ones.
+
+        Args:
+            X: The inputs.
+            y: Their labels.
+            classes: Ignored, since new classes may come at any call.
+        """
+        self._change(lambda model: learn_rows(model, X, y), creates=True)
+        return self
+
+    def merge(self, other: "ClassifierMethods", force: bool = False) -> Self:
+        """Add all that another model has learned, as if this one had learned it too.
+
+        Args:
+            other: A model with the same settings and encoder. It is not changed.
+            force: Accept one whose rows this model already has, one that would narrow it, or one
+                whose labels differ from its own only in case or spacing.
+        """
+        theirs = _model_of(other)
+        self._change(lambda model: learning.merge(model, theirs, force=force), creates=True)
+        return self
+
+    def forget(self, X: Any, y: Any, force: bool = False) -> Self:
+        """Unlearn rows and their corrections, as if they had never been seen.
+
+        Rows that were not learned are refused. If other copies of an input remain, it warns.
+
+        Args:
+            X: The inputs, exactly as they were learned.
+            y: The labels that they were learned with, or corrected to.
+            force: Go on although the model has too many rows to check them all. A row that was
+                not learned with its label then corrupts the model.
+        """
+        self._change(lambda model: erasure.forget(model, _rows(model, X, y), force=force))
+        return self
+
+    def erase(self, X: Any) -> int:
+        """Remove every copy and correction of these inputs, under whatever label.
+
+        Args:
+            X: The inputs, exactly as they were learned. It warns of any that it does not find.
+
+        Returns:
+            How many copies and corrections there were.
+
+        >>> from sumfit import Classifier
+        >>> clf = Classifier().fit([[1.0], [1.0], [2.0], [9.0]], ["low", "high", "low", "high"])
+        >>> clf.erase([[1.0]]), clf.class_count_.tolist()
+        (2, [1, 1])
+        """
+        facts = self._change(lambda model: erasure.erase(model, [examples_of(X, model.reads)]))
+        return facts.get("erased", 0)
+
+    def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
+        """Unlearn all the rows of another model, which undoes ``merge``.
+
+        Args:
+            other: A model whose rows this one has learned.
+            force: As in ``forget``. Also accept a model that would narrow this one.
+        """
+        theirs = _model_of(other)
+        self._change(lambda model: erasure.subtract(model, theirs, force=force))
+        return self
+
+    def correct(self, X: Any, y: Any) -> Self:
+        """Make the model give these labels for these inputs, and lean to them for similar ones.
+
+        Args:
+            X: The inputs, which need not have been learned.
+            y: Their right labels, one each.
+        """
+        self._change(lambda model: revisions.correct(model, _rows(model, X, y), as_typed=True))
+        return self
+
+    def undo_correction(self, X: Any, y: Any) -> Self:
+        """Take corrections back. Learned copies of the inputs stay.
+
+        Args:
+            X: The inputs that were corrected.
+            y: The labels that they were corrected to.
+        """
+        self._change(lambda model: revisions.undo_correction(model, _rows(model, X, y)))
+        return self
+
+    def rename_label(self, old: Label, new: Label) -> Self:
+        """Give a class another name.
+
+        Args:
+            old: Its present label.
+            new: A label that the model does not have yet.
+        """
+        self._change(lambda model: revisions.rename_label(model, old, new, as_typed=True))
+        return self
+
+    def merge_labels(self, labels: Sequence[Label], into: Label) -> Self:
+        """Make several classes one, as if they had been learned so.
+
+        Args:
+            labels: The classes to join.
+            into: Their label from now on: a new one, or one that exists.
+        """
+        self._change(lambda model: revisions.merge_labels(model, labels, into, as_typed=True))
+        return self
+
+    def retire_label(self, label: Label) -> Self:
+        """Stop predicting a class. Compact memory also erases it, and other forms warn that not.
+
+        Args:
+            label: The class.
+        """
+        self._change(lambda model: revisions.retire_labels(model, [label]))
+        return self
+
+    def calibrate(self, X: Any, y: Any = None) -> Self:
+        """Prepare to abstain and, given labels, tune the probabilities and prepare sets.
+
+        Args:
+            X: At least 20 in-scope inputs that the model has not learned.
+            y: Their labels, if they are known.
+        """
+
+        def operation(model: Model) -> Outcome[Model]:
+            sample = [examples_of(X, model.reads)] if y is None else _rows(model, X, y)
+            return calibration.calibrate(model, sample)
+
+        self._change(operation)
+        return self
+
+    def set_prior(self, prior: str | Mapping[Label, float]) -> Self:
+        """Choose how likely each class is before the input is seen.
+
+        Args:
+            prior: ``"balanced"`` (the default), ``"observed"``, or positive weights by label.
+        """
+        self._change(lambda model: calibration.set_prior(model, prior))
+        return self
+
+    def predict(self, X: Any, abstain: float | None = None) -> Array:
+        """Label inputs.
+
+        Args:
+            X: The inputs.
+            abstain: Give None for inputs that seem out of scope, at the cost of this share of
+                those in scope. It needs ``calibrate``.
+
+        Returns:
+            Each input's likeliest label or, in a multi-label model, its list of labels.
+        """
+        answers = self._answers(X)
+        if abstain is None:
+            return answers.best()
+        return np.where(answers.abstains(abstain), np.array(None), answers.best())
+
+    def predict_proba(self, X: Any) -> Array:
+        """Probabilities, with a row for each input of ``X`` and a column for each class."""
+        return self._answers(X).probabilities()
+
+    def decision_function(self, X: Any) -> Array:
+        """Logits for the inputs ``X``. Two classes share one, as scikit-learn expects."""
+        answers = self._answers(X)
+        binary = len(answers.classes) == 2 and not answers.predictor.multilabel
+        return answers.logits[:, 1] - answers.logits[:, 0] if binary else answers.logits
+
+    def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
+        """For each input of ``X``, its ``k`` likeliest ``(label, probability)``, best first."""
+        return self._answers(X).top(k)
+
+    def predict_sets(self, X: Any, coverage: float = 0.95) -> list[list[Label]]:
+        """For each input, some labels that are likely to include the true one, best first.
+
+        Args:
+            X: The inputs.
+            coverage: How often a set should hold the true label. It needs ``calibrate``.
+        """
+        return self._answers(X).sets(coverage)
+
+    def out_of_scope(self, X: Any) -> Array:
+        """For each input of ``X``, a score that is higher the less it is like any class."""
+        return -self._answers(X).familiarity
+
+    def worth_labelling(self, X: Any, count: int = 10) -> Array:
+        """The positions in ``X`` of the ``count`` inputs whose answers are closest to changing."""
+        margins = self._answers(X).margins()
+        return np.argsort(margins, kind="stable")[: whole_number("count", count, 1, 2**62)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy or, in a multi-label model, micro-F1.
+
+        Args:
+            X: The inputs.
+            y: Their true labels.
+            sample_weight: How much each row counts.
+        """
+        predictor = self._predictor()
+        examples = replace(examples_of(X, predictor.reads), labels=labels_of(y))
+        truths = labelled(examples, predictor.classes.tolist(), predictor.multilabel).labels or []
+        pairs = zip(truths, predictor.answers(examples).best().tolist(), strict=True)
+        sets = [(set(a), set(b)) if predictor.multilabel else ({a}, {b}) for a, b in pairs]
+        shared, sizes = np.average(
+            [(len(a & b), len(a) + len(b)) for a, b in sets], 0, sample_weight
+        )
+        return float(2 * shared / sizes) if sizes else 1.0
+
+    def export(self, path: PathLike) -> Self:
+        """Write a predict-only graph from embeddings to probabilities to ``path``, an ``.onnx``."""
+        self._predictor().export(path)
+        return self
+
+    def digest(self) -> str:
+        """A hash of what was learned: sums, labels, features and encoder."""
+        return self._model().digest()
+
+    @property
+    def classes_(self) -> Array:
+        """The labels that may be predicted, sorted."""
+        return label_array(self._model().classes)
+
+    @property
+    def class_count_(self) -> Array:
+        """How many rows each of ``classes_`` has."""
+        model = self._model()
+        return model.learned.tally.counts[model.live]
+
+    @property
+    def width_(self) -> int:
+        """How many features the model sums."""
+        return self._model().learned.width
+
+    def _answers(self, X: Any) -> Answers:
+        predictor = self._predictor()
+        return predictor.answers(examples_of(X, predictor.reads))
+
+
+def learn_rows(model: Model, X: Any, y: Any) -> Outcome[Model]:
+    return learning.learn(model, _rows(model, X, y), as_typed=True)
+
+
+def _rows(model: Model, X: Any, y: Any) -> list[Examples]:
+    labels = labels_of(y)
+    return [replace(examples_of(X, model.reads), labels=labels)]
+
+
+def _model_of(other: Any) -> Model:
+    if not isinstance(other, ClassifierMethods):
+        raise SumfitError(
+            f"Expected another classifier, not a {type(other).__name__}. Open a file with "
+            "sumfit.load first."
+        )
+    return other._model()

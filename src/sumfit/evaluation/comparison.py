@@ -1,0 +1,238 @@
+"""Learning a sequence of tasks with several methods, and measuring what each forgets."""
+
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import clone
+
+from sumfit.core.arrays import Array, dense, random_words
+from sumfit.core.forms import Settings
+from sumfit.core.forms import methods as form_methods
+from sumfit.errors import SumfitError, listed, quoted, whole_number
+from sumfit.estimators.classifiers import IncrementalClassifier, classifier_for
+from sumfit.evaluation.references import JointLogistic, SequentialSGD
+from sumfit.evaluation.results import Run, StreamResult
+from sumfit.inputs.encoder import BackboneSpec
+from sumfit.inputs.examples import Embedder, Examples, examples_of
+from sumfit.inputs.kinds import ANY
+from sumfit.inputs.labels import label_array, labelled, labels_of
+
+REFERENCES = {"sgd": SequentialSGD, "joint": JointLogistic}
+DEFAULT_METHODS = ("exact", "sgd", "joint")
+
+Maker = Callable[[int], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Embedded and labelled rows, held in memory."""
+
+    x: Array
+    y: list[Any]
+    tasks: list[Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Tasks:
+    """What each task holds (classes, or one name), and each training and test row's task."""
+
+    members: list[list[Any]]
+    train: Array
+    test: Array
+
+    @classmethod
+    def by_class(
+        cls,
+        y_train: list[Any],
+        y_test: list[Any],
+        seed: int,
+        count: int | None,
+        base: int | None,
+        increment: int | None,
+    ) -> Self:
+        """Classes in a seeded random order: ``base`` first, and the rest in steps."""
+        classes = sorted(set(y_train))
+        order = [classes[at] for at in np.argsort(random_words(seed, "classes", len(classes)))]
+        if count is not None and increment is not None:
+            raise SumfitError("Give a number of tasks or an increment, not both.")
+        first = 0 if base is None else whole_number("base", base, 1, len(order) - 1)
+        members, rest = [order[:first]] if first else [], order[first:]
+        if increment is not None:
+            step = whole_number("increment", increment, 1, len(rest))
+            members += [rest[start : start + step] for start in range(0, len(rest), step)]
+        else:
+            most = len(members) + len(rest)
+            count = min(10, most) if count is None else count
+            steps = whole_number("number of tasks", count, len(members) + 1, most) - len(members)
+            members += [
+                rest[len(rest) * n // steps : len(rest) * (n + 1) // steps] for n in range(steps)
+            ]
+        return cls._of(members, y_train, y_test, "labels")
+
+    @classmethod
+    def by_name(cls, train: list[Any], test: list[Any]) -> Self:
+        """Tasks in the order in which they first appear."""
+        return cls._of([[name] for name in dict.fromkeys(train)], train, test, "tasks")
+
+    @classmethod
+    def _of(cls, members: list[list[Any]], train: list[Any], test: list[Any], noun: str) -> Self:
+        task = {key: number for number, keys in enumerate(members) for key in keys}
+        if unknown := sorted(set(test) - task.keys(), key=str):
+            raise SumfitError(
+                f"The test rows have the {noun} {listed(unknown)}, and the training rows do not. "
+                "Remove those rows, or add some to learn from."
+            )
+        if untested := [keys for keys in members if set(keys).isdisjoint(test)]:
+            raise SumfitError(
+                f"No test row has the {noun} {listed(untested[0])}, which make up a task. "
+                "Add test rows for them, or use fewer tasks."
+            )
+        return cls(members, *(np.array([task[key] for key in keys]) for keys in (train, test)))
+
+
+def stream(
+    X_train: Any,
+    y_train: Any,
+    X_test: Any,
+    y_test: Any,
+    methods: Sequence[str] | Mapping[str, Any] = DEFAULT_METHODS,
+    *,
+    tasks: int | None = None,
+    base: int | None = None,
+    increment: int | None = None,
+    task_train: Any = None,
+    task_test: Any = None,
+    seeds: int = 3,
+    backbone: BackboneSpec | None = None,
+    device: str | None = None,
+) -> StreamResult:
+    """Learn task by task with each method, testing on all tasks so far after each.
+
+    Args:
+        X_train, y_train, X_test, y_test: Labelled inputs of any kind. They are embedded once.
+        methods: Names such as ``"exact"``, ``"ranpac:width=2000"``, ``"sgd"`` and ``"joint"``. Or
+            titles mapped to such names, or to estimators whose ``partial_fit`` takes new classes.
+        tasks: Cut the classes into this many tasks, by default 10.
+        base: Put this many classes in the first task.
+        increment: In place of ``tasks``, put this many in each later one.
+        task_train, task_test: In place of those three, each row's task.
+        seeds: How many runs, each with its own class order and random features.
+        backbone, device: As in ``Classifier``.
+
+    Returns:
+        The figures of every run, with ``table()``, ``plot(path)`` and ``to_dict()``.
+    """
+    makers, reads = makers_of(methods), ANY if callable(backbone) else None
+    parts = [
+        [
+            replace(
+                examples_of(X, reads), labels=labels_of(y), tasks=t if t is None else labels_of(t)
+            )
+        ]
+        for X, y, t in [(X_train, y_train, task_train), (X_test, y_test, task_test)]
+    ]
+    train, test = embed_splits(*parts, backbone=backbone, device=device)
+    return compare(train, test, makers, task_orders(train, test, seeds, tasks, base, increment))
+
+
+def makers_of(methods: Sequence[str] | Mapping[str, Any]) -> dict[str, Maker]:
+    """For each title, a function from a seed to a new learner."""
+    if not isinstance(methods, Mapping):
+        methods = {name: name for name in ([methods] if isinstance(methods, str) else methods)}
+    if not methods or not all(isinstance(title, str) for title in methods):
+        raise SumfitError("Give the methods as a list of names, or a dict of titles to estimators.")
+    return {title: _maker(method) for title, method in methods.items()}
+
+
+def embed_splits(
+    *splits: Iterable[Examples], backbone: BackboneSpec | None, device: str | None
+) -> list[Rows]:
+    """Each split's rows, through one encoder and with one type of label."""
+    embed, embedded = Embedder(backbone, device), []
+    known: tuple[Any, ...] = ()
+    for parts in splits:
+        done = []
+        for part in filter(len, parts):
+            done.append(embed(labelled(part, known)))
+            known = known or tuple((done[-1].labels or [])[:1])
+        if not done:
+            raise SumfitError("The training or test data has no rows. Give some.")
+        xs = [dense(part.inputs, np.result_type(part.inputs.dtype, np.float32)) for part in done]
+        y = [label for part in done for label in part.labels or []]
+        named = [task for part in done for task in part.tasks or []]
+        embedded.append(Rows(np.concatenate(xs), y, named or None))
+    return embedded
+
+
+def task_orders(
+    train: Rows, test: Rows, seeds: int, count: int | None, base: int | None, increment: int | None
+) -> list[Tasks]:
+    """The sequence of tasks for each seed."""
+    seeds = whole_number("number of seeds", seeds, 1, 1000)
+    if train.tasks is None and test.tasks is None:
+        return [Tasks.by_class(train.y, test.y, n, count, base, increment) for n in range(seeds)]
+    if (count, base, increment) != (None, None, None):
+        raise SumfitError("The rows name their tasks, so leave out the count, base and increment.")
+    if any(len(rows.tasks or []) != len(rows.y) for rows in (train, test)):
+        raise SumfitError("Give a task for every training row and every test row.")
+    return [Tasks.by_name(train.tasks or [], test.tasks or [])] * seeds
+
+
+def compare(
+    train: Rows,
+    test: Rows,
+    makers: Mapping[str, Maker],
+    orders: Sequence[Tasks],
+    advance: Callable[[int], None] = lambda steps: None,
+) -> StreamResult:
+    runs = {
+        title: [_run(make(seed), train, test, tasks, advance) for seed, tasks in enumerate(orders)]
+        for title, make in makers.items()
+    }
+    return StreamResult(runs, [tasks.members for tasks in orders])
+
+
+def _run(
+    learner: Any, train: Rows, test: Rows, tasks: Tasks, advance: Callable[[int], None]
+) -> Run:
+    count, seconds = len(tasks.members), 0.0
+    y, truth = label_array(train.y), label_array(test.y)
+    right = np.full((count, count), np.nan)
+    for task in range(count):
+        rows, seen = tasks.train == task, tasks.test <= task
+        start = perf_counter()
+        learner.partial_fit(train.x[rows], y[rows])
+        learner.predict(test.x[:1])  # a lazy solve is part of learning
+        seconds += perf_counter() - start
+        right[task, : task + 1] = np.bincount(
+            tasks.test[seen], learner.predict(test.x[seen]) == truth[seen]
+        )
+        advance(1)
+    sizes = np.bincount(tasks.test)
+    return Run(right / sizes, sizes, _state_bytes(learner), seconds)
+
+
+def _state_bytes(learner: Any) -> int:
+    if isinstance(learner, IncrementalClassifier):
+        return len(learner.model_.to_bytes())
+    return getattr(learner, "nbytes", None) or len(pickle.dumps(learner))
+
+
+def _maker(method: Any) -> Maker:
+    if not isinstance(method, str):
+        names = {"seed", "random_state"} & method.get_params().keys()
+        return lambda seed: clone(method).set_params(**dict.fromkeys(names, seed))
+    if method in REFERENCES:
+        return REFERENCES[method]
+    if method.partition(":")[0] not in form_methods():
+        known = listed([*form_methods(), *REFERENCES])
+        raise SumfitError(
+            f"There is no method {quoted(method)}. Use one of {known}, with any options after "
+            "colons, as in exact:budget=1MiB or ranpac:width=2000."
+        )
+    settings = Settings.of(method)
+    return lambda seed: classifier_for(settings.overridden(seed=seed))

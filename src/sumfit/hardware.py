@@ -1,0 +1,49 @@
+"""The processors that work runs on: the CPU's cores, ONNX Runtime, and torch devices."""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sumfit.errors import SumfitError, quoted, require_extra
+
+# ONNX Runtime writes a device ID and queues an event as it is imported, which other libraries may
+# do before we need it. Its own switch, `disable_telemetry_events`, comes too late for that.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def cores() -> int:
+    """``OMP_NUM_THREADS``, which BLAS and torch obey too, or else the cores on offer."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def onnx_session(graph: Path | bytes, threads: int, arena: bool = True) -> Any:
+    """An ONNX Runtime session on the CPU. With ``arena``, it keeps its buffers between calls."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, arena
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+def uses_torch(device: str | None) -> bool:
+    """On the CPU, SciPy is the faster. ``"cpu:0"`` asks for torch there all the same."""
+    return device is not None and str(device) != "cpu"
+
+
+@cache
+def check_device(device: str) -> None:
+    require_extra("torch", f"The device {quoted(device)}", "torch")
+    import torch
+
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise SumfitError(
+            f"The device {quoted(device)} cannot be used: {reason}. Leave it out to use the CPU."
+        ) from None

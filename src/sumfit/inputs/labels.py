@@ -1,0 +1,219 @@
+"""What may be a label, and how labels from outside are matched to a model's own."""
+
+import re
+import unicodedata
+from ast import literal_eval
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from sumfit.core.arrays import Array
+from sumfit.core.tally import Label
+from sumfit.errors import SumfitError, expect, listed, quoted
+from sumfit.inputs.examples import Examples, as_rows
+from sumfit.inputs.kinds import Where, is_unicode
+from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
+
+_TYPE_NAMES = {str: "texts", int: "integers", bool: "Booleans"}
+_GIVE_LISTS = "Give each row a label, or a list of the labels that it has, such as ['a', 'c']."
+
+# One item of a list as Python, JSON or NumPy prints it. NumPy puts no commas between them.
+_ITEM = r"""(?:np\.\w+\()?+('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d++)?+|True|False)"""
+_ITEMS = rf"\s*+(?:{_ITEM}\)?+[,\s]*+)*+"
+
+
+def labels_of(y: Any) -> list[Any]:
+    """Whatever a Python caller passes as ``y``, as a list with an entry for each row."""
+    from sklearn.utils import column_or_1d  # slow to import, and no command needs it
+
+    if y is None:
+        raise SumfitError("This call requires y to be passed, but the target y is None.")
+    y = as_rows(y, "y")
+    shape = np.shape(y[:0] if isinstance(y, list | tuple) else y)
+    if len(shape) == 1 and any(map(is_several, y)):
+        # A list of labels has no repeats, so three or more of 0 and 1 are something else.
+        if all(is_several(row) and len(row) > 2 and all(v in (0, 1) for v in row) for row in y):
+            raise SumfitError(f"y looks like a matrix of 0 and 1. {_GIVE_LISTS}")
+        return list(y)
+    if shape[1:] not in [(), (1,)]:
+        raise SumfitError(f"y has the shape {np.shape(y)}. {_GIVE_LISTS}")
+    # As objects, since NumPy would turn a mix of texts, numbers and NaN into texts.
+    return column_or_1d(np.asarray(y, object), warn=True).tolist()
+
+
+def printed_list(text: str) -> list[Any] | None:
+    """The items of a text such as ``['a', 'b']``, or None if it is not a list."""
+    if text.startswith("[") and re.fullmatch(rf"\[{_ITEMS}\]", text):
+        with suppress(ValueError, SyntaxError):
+            return [literal_eval(item) for item in re.findall(_ITEM, text)]
+    return None
+
+
+def is_several(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | frozenset | np.ndarray)
+
+
+def as_label(value: Any, where: str) -> Label:
+    """A value as a Python string, integer or Boolean."""
+    if isinstance(value, str) and value.strip():
+        if len(value) <= MAX_LABEL_CHARS and is_unicode(value):
+            return str.__str__(value)  # not a subclass's own, such as an enum member's name
+        raise SumfitError(
+            f"The label at {where}, {quoted(value)}, is not valid Unicode of at most "
+            f"{MAX_LABEL_CHARS} characters. Check that these are the labels, and shorten it."
+        )
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, Integral) or (isinstance(value, Real) and float(value).is_integer()):
+        if abs(int(value)) < 2**63:  # type: ignore[call-overload]
+            return int(value)  # type: ignore[call-overload]
+        raise SumfitError(f"The label at {where} is past 64 bits. Give the labels as texts.")
+    if is_several(value):
+        raise SumfitError(
+            f"There is a list of labels at {where}, where one label is needed. Only a Classifier "
+            "whose first rows had lists takes several."
+        )
+    if str(value).strip() in {"", "None", "nan", "<NA>", "NaT"}:
+        raise SumfitError(
+            f"The label at {where} is missing (blank, None or NaN). Fill it in or remove the row."
+        )
+    raise SumfitError(
+        f"Unknown label type at {where}: {quoted(value)}. Labels are texts or integers, not "
+        "continuous values or other objects; convert them to texts."
+    )
+
+
+def as_labels(
+    values: Sequence[Any], known: Sequence[Label], typed: bool, where: Where
+) -> list[Label]:
+    """Each value as a label of the type of the ``known`` ones, or else of the first.
+
+    Unless the values are ``typed``, they are converted to that type where that loses nothing.
+    """
+    kind = type(known[0]) if known else None
+    seen: dict[tuple[type, Any], Label] = {}
+    labels = []
+    for row, value in enumerate(values):
+        key = (type(value), value if isinstance(value, str | int) else repr(value))
+        if key not in seen:
+            label = as_label(value, where(row))
+            kind = kind or type(label)
+            seen[key] = _in_type(label, kind, typed, where(row))
+        labels.append(seen[key])
+    return labels
+
+
+def labelled(examples: Examples, known: Sequence[Label], multilabel: bool = False) -> Examples:
+    """The examples with labels like the ``known`` ones: one a row, or a sorted tuple of them."""
+    values, typed = examples.labels or [], examples.typed
+    if not multilabel:
+        return replace(examples, labels=as_labels(values, known, typed, examples.where))
+    groups = [list(value) if is_several(value) else [value] for value in values]
+    owners = [row for row, group in enumerate(groups) for _ in group]
+    labels = iter(as_labels([*chain(*groups)], known, typed, lambda n: examples.where(owners[n])))
+    return replace(examples, labels=[tuple(sorted(set(islice(labels, len(g))))) for g in groups])
+
+
+@dataclass
+class LabelCounter:
+    """Checks batches of labelled rows as they come, and counts the rows of each label."""
+
+    counts: Counter[Label]
+    as_typed: bool
+    """Whether labels that differ only in case or spacing are accepted as different classes."""
+
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, examples: Examples, multilabel: bool) -> Examples:
+        """Returns the examples with their labels checked."""
+        examples = labelled(examples, list(islice(self.counts, 1)), multilabel)
+        examples.kind.check_learnable(examples.inputs, examples.where)
+        rows = examples.labels or []
+        own = Counter(chain(*rows) if multilabel else rows)
+        new = own.keys() - self.counts.keys()
+        check_class_count(len(self.counts) + len(new))
+
+        def where(label: Label) -> str:
+            holds = (label in labels if multilabel else label == labels for labels in rows)
+            return examples.where(list(holds).index(True))
+
+        if twins := lookalikes(self.counts.keys(), new):
+            latest = next(label for label in reversed(own) if label in new and label in twins)
+            self.notes += check_spelling(twins, self.as_typed, f", as at {where(latest)}")
+        self.counts.update(own)
+        return examples
+
+
+def check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise SumfitError(
+            f"That makes {count:,} classes, and the limit is {MAX_CLASSES:,}. Check that the "
+            "labels are classes, and not an ID or a measurement."
+        )
+
+
+def lookalikes(known: Collection[Label], new: Collection[Label]) -> list[Label]:
+    """Labels that look like one label typed two ways, at least one of them new."""
+    spellings: dict[str, list[Label]] = {}
+    for label in sorted({*known, *new}) if new else []:
+        spelling = re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label)))
+        spellings.setdefault(spelling.replace(" ", "").rstrip("."), []).append(label)
+    twins = (group for group in spellings.values() if len(group) > 1)
+    return next((group for group in twins if any(label in new for label in group)), [])
+
+
+def check_spelling(twins: list[Label], as_typed: bool, where: str = "") -> list[str]:
+    """Refuse any ``lookalikes``, or if they are accepted ``as_typed``, return a note on them."""
+    if not twins:
+        return []
+    found = f"The labels {listed(twins)} differ only in case, spacing or a dot{where}."
+    if as_typed:
+        return [f"{found} They are separate classes. If they are one, merge the labels."]
+    raise SumfitError(
+        f"{found} Spell them one way. If they are two classes, learn them with --labels-as-typed "
+        "(over HTTP, labels_as_typed)."
+    )
+
+
+def folded(name: str) -> str:
+    """What is left of a name when case, spacing and underscores do not count."""
+    visible = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
+    return re.sub(r"[\s_]+", " ", visible).strip().casefold()
+
+
+def label_array(labels: Sequence[Label]) -> Array:
+    """NumPy's own strings would drop a trailing NUL, so texts stay objects."""
+    return np.array(labels, object if labels and isinstance(labels[0], str) else None)
+
+
+def check_saved_labels(saved: Any) -> tuple[Label, ...]:
+    """Check a sorted list of distinct labels that a file holds."""
+    labels = as_labels(saved, (), True, str)
+    expect(type(saved) is list and list(map(type, labels)) == list(map(type, saved)), "labels")
+    expect(labels == sorted(set(labels)), "labels in order")
+    check_class_count(len(labels))
+    return tuple(labels)
+
+
+def _in_type(label: Label, kind: type, typed: bool, where: str) -> Label:
+    """A label in the type of a model's labels. Only one from a file may change its type."""
+    if type(label) is kind:
+        return label
+    if not typed:
+        text = str(label)
+        if kind is str:
+            return text
+        if kind is int and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
+            return int(text)
+        if kind is bool and text.lower() in {"true", "false"}:
+            return text.lower() == "true"
+    raise SumfitError(
+        f"The label at {where} is {quoted(label)}, but the other labels are {_TYPE_NAMES[kind]}. "
+        "Give all of a model's labels in one type."
+    )

@@ -1,0 +1,226 @@
+"""What a model says about inputs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from sumfit.core.arrays import Array, Matrix, softmax
+from sumfit.core.graph import Graph, Value
+from sumfit.core.summary import Readout
+from sumfit.core.tally import Label
+from sumfit.errors import SumfitError, fraction, require_extra, whole_number
+from sumfit.inputs.encoder import Encoder
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import VECTOR, Kind
+from sumfit.inputs.labels import label_array
+from sumfit.model.annex import Calibration
+from sumfit.model.model import Model
+from sumfit.storage.places import PathLike, replacing
+
+PIECE_ROWS = 1024
+
+CLEAR_LEAD = 6.0
+"""The lead in logits at which an answer counts as mostly clear, for calibration."""
+
+_CALIBRATE = "Give one to calibrate first, and again after the model has changed much."
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """All of a model that predicting needs, which leaves out the sums."""
+
+    readout: Readout
+    classes: Array
+    live: Array
+    log_prior: Array | float
+    multilabel: bool
+    calibration: Calibration | None
+    uncalibrated: tuple[int, ...]
+    encoder: Encoder | None
+    device: str | None
+    features: Sequence[str] | None
+    dim: int
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(
+            readout=model.readout(),
+            classes=label_array(model.classes),
+            live=model.live,
+            log_prior=_log_prior(model),
+            multilabel=model.multilabel,
+            calibration=model.annex.calibration,
+            uncalibrated=model.annex.uncalibrated,
+            encoder=model.encoder,
+            device=model.device,
+            features=model.columns.get("features"),
+            dim=model.dim,
+        )
+
+    @property
+    def reads(self) -> Kind | None:
+        return self.encoder.kind if self.encoder else None
+
+    @property
+    def sharpening(self) -> list[float] | None:
+        return self.calibration.sharpening if self.calibration else None
+
+    def without_cache(self) -> Self:
+        return replace(self, readout=self.readout.without_cache())
+
+    def answers(self, examples: Examples) -> "Answers":
+        how = self.encoder, self.device, self.features, self.dim
+        parts = [self.readout.read(p.embed(*how), self.live) for p in examples.pieces(PIECE_ROWS)]
+        evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
+        familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
+        if not np.isfinite(familiarity).all():
+            where = examples.where(int(np.isfinite(familiarity).argmin()))
+            raise SumfitError(f"The numbers at {where} are too large to score. Correct them.")
+        logits = sharpened(evidence, self.sharpening) if self.sharpening else evidence
+        return Answers(self, evidence, logits + self.log_prior, familiarity)
+
+    def answer_vectors(self, x: Matrix) -> "Answers":
+        return self.answers(Examples(VECTOR, x))
+
+    def export(self, path: PathLike) -> None:
+        """Write what ``answers`` does to embeddings as an ONNX graph."""
+        require_extra("export", "Exporting", "onnx")
+        if Path(path).suffix != ".onnx":  # which also keeps it from replacing a model
+            raise SumfitError(f"Cannot export to {path}. Name a file ending in .onnx.")
+        graph = Graph()
+        logits = self.readout.export(Value(graph, "embeddings", np.float32), self.live)
+        if (powers := self.sharpening) and len(self.live) > 1:
+            lead = logits.op("GatherElements", logits.best(2), axis=1) @ [[1], [-1]]
+            logits *= ((lead / CLEAR_LEAD).op("Tanh") * (powers[1] - powers[0]) + powers[0]).op(
+                "Exp"
+            )
+        chances = (logits + self.log_prior).op("Sigmoid" if self.multilabel else "Softmax")
+        about = {
+            "classes": json.dumps(self.classes.tolist()),
+            "encoder": json.dumps(self.encoder and self.encoder.name),
+            "features": json.dumps(self.features),
+        }
+        with replacing(path) as file:
+            file.write(graph.serialise(self.dim, chances, len(self.live), about))
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    predictor: Predictor
+    evidence: Array
+    """The readout's logits, before any calibration or prior."""
+
+    logits: Array
+    familiarity: Array
+    """Higher for inputs that are more like those learned."""
+
+    @property
+    def classes(self) -> Array:
+        return self.predictor.classes
+
+    def best(self) -> Array:
+        """Each input's label or, in a multi-label model, its list of labels."""
+        if not self.predictor.multilabel:
+            return self.classes[self.logits.argmax(axis=1)]
+        return np.fromiter(self._ranked(self.logits > 0), object, len(self.evidence))
+
+    def probabilities(self) -> Array:
+        if self.predictor.multilabel:
+            return np.exp(-np.logaddexp(0, -self.logits))
+        return softmax(self.logits)
+
+    def top(self, k: int) -> list[list[tuple[Label, float]]]:
+        """Each input's ``k`` likeliest labels with their probabilities, best first."""
+        k = whole_number("number of top labels", k, 1, 2**31)
+        order = np.argsort(-self.logits, axis=1, kind="stable")[:, :k]
+        chances = np.take_along_axis(self.probabilities(), order, axis=1)
+        rows = zip(self.classes[order].tolist(), chances.tolist(), strict=True)
+        return [list(zip(labels, row, strict=True)) for labels, row in rows]
+
+    def sets(self, coverage: float) -> list[list[Label]]:
+        """Split conformal prediction sets.
+
+        They always hold the likeliest label, and any class that came after the calibration: the
+        sample says nothing of how often such a class is missed.
+        """
+        if self.predictor.multilabel:
+            raise SumfitError("A multi-label model has no prediction sets. Use its probabilities.")
+        truths = self.predictor.calibration.truths if self.predictor.calibration else None
+        if truths is None:
+            raise SumfitError(f"Prediction sets need a labelled sample. {_CALIBRATE}")
+        chances = self.probabilities()
+        least = np.minimum(truths.below(1 - fraction("coverage", coverage)), chances.max(axis=1))
+        chosen = chances >= least[:, None]
+        chosen[:, list(self.predictor.uncalibrated)] = True
+        return self._ranked(chosen)
+
+    def abstains(self, lose: float) -> Array:
+        """Which inputs are less familiar than all but this share of in-scope input."""
+        if self.predictor.calibration is None:
+            raise SumfitError(
+                f"Abstaining needs a sample of in-scope inputs, labelled or not. {_CALIBRATE}"
+            )
+        known = self.predictor.calibration.familiarities
+        threshold = known.below(fraction("share to lose", lose))
+        if threshold == -np.inf:
+            raise SumfitError(
+                f"A calibration sample of {known.size:,} inputs cannot resolve {lose:g}."
+                f" Calibrate on {1 / lose:,.0f} or more, or accept a larger share."
+            )
+        return self.familiarity < threshold
+
+    def margins(self) -> Array:
+        """How far each answer is from changing. Labelling the smallest teaches the most."""
+        if self.predictor.multilabel:
+            return np.abs(2 * self.probabilities() - 1).min(axis=1)
+        chances = np.sort(np.pad(self.probabilities(), [(0, 0), (1, 0)]), axis=1)
+        return chances[:, -1] - chances[:, -2]
+
+    def records(
+        self, top: int, abstain: float | None, coverage: float | None
+    ) -> list[dict[str, Any]]:
+        """Plain values for JSON. An input that is abstained on has no label."""
+        skipped = np.zeros(len(self.evidence), bool) if abstain is None else self.abstains(abstain)
+        sets = None if coverage is None else self.sets(coverage)
+        records = []
+        for row, (best, ranked) in enumerate(zip(self.best().tolist(), self.top(top), strict=True)):
+            answer = None if skipped[row] else best
+            record = (
+                {"labels": answer}
+                if self.predictor.multilabel
+                else {"label": answer, "confidence": ranked[0][1]}
+            )
+            record["top"] = [{"label": label, "confidence": chance} for label, chance in ranked]
+            record["out_of_scope"] = -float(self.familiarity[row])
+            records.append(record if sets is None else record | {"set": sets[row]})
+        return records
+
+    def _ranked(self, chosen: Array) -> list[list[Label]]:
+        classes, orders = self.classes, np.argsort(-self.logits, axis=1, kind="stable")
+        return [
+            classes[order[own[order]]].tolist() for order, own in zip(orders, chosen, strict=True)
+        ]
+
+
+def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
+    """Rescale each row, by ``exp`` of a power between that for a tie and that for a wide lead."""
+    ranked = np.sort(logits, axis=1)[:, -2:]
+    clear = np.tanh((ranked[:, -1] - ranked[:, 0]) / CLEAR_LEAD)
+    return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
+
+
+def _log_prior(model: Model) -> Array | float:
+    """A class that a given prior does not list gets its mean weight."""
+    prior = model.annex.prior
+    if prior is None:
+        return 0.0
+    if isinstance(prior, str):
+        weights = model.learned.tally.counts[model.live].astype(float)
+    else:
+        usual = sum(prior.values()) / len(prior)
+        weights = np.array([prior.get(label, usual) for label in model.classes])
+    return np.log(weights / weights.mean())

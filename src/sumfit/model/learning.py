@@ -1,0 +1,227 @@
+"""Operations that add to a model: learning rows and merging shards. Also lowering its budget."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from sumfit.core.arrays import Matrix, stack_rows
+from sumfit.core.budget import format_size, parse_size
+from sumfit.core.forms import methods
+from sumfit.core.ledger import Ledger
+from sumfit.core.summary import Summary
+from sumfit.core.tally import Label, Targets
+from sumfit.errors import SumfitError, listed
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.labels import LabelCounter, as_labels, check_spelling, is_several, lookalikes
+from sumfit.model.model import Model
+from sumfit.model.shell import Outcome
+
+PIECE_ROWS = 8192
+"""How many rows are embedded at a time."""
+
+
+def learn(
+    model: Model,
+    batches: Iterable[Examples],
+    *,
+    as_typed: bool = False,
+    force: bool = False,
+    coming: Counter[Label] | None = None,
+) -> Outcome[Model]:
+    """Learn labelled rows. A blank model takes its encoder and columns from the first.
+
+    Args:
+        as_typed: Accept labels that differ only in case or spacing.
+        force: Learn a file even if the model already has all its rows.
+        coming: The rows of each label in all the batches, if that is known, so that a budget too
+            small for them is refused at the start.
+    """
+    before, summary, ledger, notes = model, model.summary, model.ledger, []
+    labels = LabelCounter(Counter(model.counts), as_typed)
+    expected = labels.counts + coming if coming else labels.counts
+    waiting_rows: list[Matrix] = []
+    waiting_labels: list[Label] = []
+    for file, group in groupby(filter(len, batches), lambda batch: batch.file):
+        own = Ledger()
+        for batch in group:
+            model = _adopt_layout(model, batch, summary)
+            batch = labels.add(batch, model.multilabel)
+            for piece in batch.pieces(PIECE_ROWS):
+                dim = summary.dim if summary else None
+                x = piece.embed(model.encoder, model.device, model.columns.get("features"), dim)
+                summary = _reserve(model, summary, x.shape[1], expected)
+                if len(waiting_labels) >= summary.batch_rows:
+                    summary = _add_rows(model, summary, waiting_rows, waiting_labels)
+                    summary = model.fit_to_budget(summary)
+                rows, fingerprints = summary.prepare(x)
+                waiting_rows.append(rows)
+                waiting_labels += piece.labels or []
+                own = own.plus(Ledger.of(fingerprints, Targets.of(piece.labels or [])))
+                own = own.thinned(model.ledger_share, len(labels.counts))
+        notes += check_not_learned(ledger, own, file, force) if file else []
+        ledger = ledger.plus(own).thinned(model.ledger_share, len(labels.counts))
+    if summary is None:
+        raise SumfitError("X has no rows. Give at least one labelled row.")
+    if waiting_labels:
+        summary = _add_rows(model, summary, waiting_rows, waiting_labels)
+    counts = before.counts
+    return before.commit(
+        _learned_facts(before, summary),
+        labels.notes + notes,
+        summary=summary,
+        ledger=ledger,
+        retired=frozenset(k for k in before.retired if labels.counts[k] == counts[k]),
+        encoder=model.encoder,
+        multilabel=model.multilabel,
+        annex=model.annex,
+    )
+
+
+def learn_shard(model: Model, shard: Model, *, as_typed: bool = False) -> Outcome[Model]:
+    """Finish a ``learn`` whose rows were summed elsewhere, with this model's settings."""
+    merged = merge(model, shard, force=True)
+    facts = _learned_facts(model, merged.model.learned)
+    notes = check_spelling(lookalikes(model.labels, facts["new_classes"]), as_typed)
+    return Outcome(merged.model, facts, [*notes, *merged.notes])
+
+
+def check_not_learned(ledger: Ledger, own: Ledger, file: str, force: bool) -> list[str]:
+    """Refuse a file whose rows, ``own``, are all in the ledger. If most are, return a note."""
+    share = 0.0 if force else ledger.repeated_share(own)
+    if share == 1:
+        raise SumfitError(
+            f"The model has already learned every row of {file}, so they would count twice. Leave "
+            "the file out, or if that is meant, pass --force (in Python, force=True)."
+        )
+    if share > 0.5:  # a file that has grown since it was learned, most likely
+        return [f"{share:.0%} of the rows of {file} were already learned, and now count again."]
+    return []
+
+
+def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
+    """Add all the rows of another model. The result has the narrower of their widths.
+
+    A blank model also takes the other's encoder, prior and calibration.
+
+    Args:
+        force: Accept a shard that repeats the model's rows, that would narrow it, or whose labels
+            differ from its own only in case or spacing.
+    """
+    if model.blank:
+        model = _start_like(model, other)
+    other = comparable(model, other, "merge")
+    if model.labels and not force:
+        if model.ledger.repeated_share(other.ledger) == 1:
+            raise SumfitError(
+                "The model already has every row of this shard, so they would count twice. "
+                "If that is meant, merge with force."
+            )
+        if twins := lookalikes(model.labels, set(other.labels) - set(model.labels)):
+            raise SumfitError(
+                f"The labels {listed(twins)} differ only in case or spacing. Rename one, or merge "
+                "with force if they are two classes."
+            )
+        check_not_narrowed(model, other, "merge")
+    columns = {**other.columns, **model.columns}
+    corrections = model.annex.corrections + other.annex.corrections
+    return model.commit(
+        summary=model.learned.add(other.learned),
+        ledger=model.ledger.plus(other.ledger),
+        retired=(model.retired | other.retired).difference(model.classes, other.classes),
+        annex=replace(model.annex, columns=columns, corrections=corrections),
+    )
+
+
+def shrink(model: Model, budget: object) -> Outcome[Model]:
+    size, present = parse_size(budget), model.settings.budget
+    if "budget" not in model.settings.options:
+        raise SumfitError(f"The method {model.settings.method} has no budget, so it cannot shrink.")
+    if present is not None and size > present:
+        raise SumfitError(
+            f"Cannot shrink from {format_size(present)} to {format_size(size)}: features that were "
+            "never summed cannot be added. Give a smaller budget, or learn the rows again."
+        )
+    facts = {"former_width": model.learned.width}
+    return model.commit(facts, settings=model.settings.overridden(budget=size))
+
+
+def comparable(model: Model, other: Model, action: str) -> Model:
+    """The other model with labels of this one's type. Refuses one whose sums cannot be added."""
+    model.check_addable(other, action)
+    labels = as_labels(other.labels, model.labels, False, "the other model's class {}".format)
+    names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
+    return other.relabel(names) if names else other
+
+
+def check_not_narrowed(model: Model, other: Model, action: str) -> None:
+    """Refuse a shard that is narrower because it was made with other settings."""
+    if other.learned.width < model.learned.width and other.settings != model.settings:
+        raise SumfitError(
+            f"That would narrow the model for good, from width {model.learned.width:,} to "
+            f"{other.learned.width:,}. Learn the shard with the same budget, or {action} with "
+            "force."
+        )
+
+
+def _adopt_layout(model: Model, batch: Examples, summary: Summary | None) -> Model:
+    """With the batch's column names and, if it is the first, its encoder and form of labels."""
+    encoder, multilabel, annex = model.encoder, model.multilabel, model.annex
+    if summary is None:
+        encoder = encoder or batch.new_encoder(model.backbone, model.device)
+        multilabel = multilabel or any(map(is_several, batch.labels or []))
+    # Embeddings from another encoder of the same size would corrupt the sums unnoticed.
+    if encoder and batch.file and batch.kind is VECTOR and not (batch.encoder or model.backbone):
+        raise SumfitError(
+            f"{batch.file} does not say which encoder made it, and the model's is {encoder.name}. "
+            "If that is the one, say so with --backbone."
+        )
+    if not batch.columns.keys() <= annex.columns.keys():
+        annex = replace(annex, columns={**batch.columns, **annex.columns})
+    if (encoder, multilabel) == (model.encoder, model.multilabel) and annex is model.annex:
+        return model
+    return replace(model, encoder=encoder, multilabel=multilabel, annex=annex)
+
+
+def _reserve(model: Model, summary: Summary | None, dim: int, counts: Counter[Label]) -> Summary:
+    """The summary, or a new one, ready to grow to these counts within the budget."""
+    sizes = np.array(list(counts.values()))
+    least_rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()
+    with model.room(list(counts)) as room:
+        summary = summary or model.settings.form.empty(dim, model.settings.options, room)
+        if model.multilabel and not summary.can_multilabel:
+            able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
+            raise SumfitError(f"Only {able} memory takes several labels to a row. Use it instead.")
+        return summary.reserve(least_rows, sizes, room)
+
+
+def _add_rows(model: Model, summary: Summary, rows: list[Matrix], labels: list[Label]) -> Summary:
+    """Add the rows that are waiting, and empty the lists."""
+    stacked, targets = stack_rows(rows), Targets.of(labels)
+    rows.clear()
+    labels.clear()
+    return summary.update(stacked, targets, 1, model.kernel)
+
+
+def _learned_facts(before: Model, summary: Summary) -> dict[str, Any]:
+    new = sorted(set(summary.tally.labels) - set(before.labels))
+    return {"learned": summary.tally.rows - before.rows, "new_classes": new}
+
+
+def _start_like(blank: Model, like: Model) -> Model:
+    """A model with its own settings and no rows, ready to have ``like`` merged into it."""
+    with blank.room(like.labels) as room:
+        summary = blank.settings.form.empty(like.dim, blank.settings.options, room)
+    started = replace(
+        blank,
+        summary=summary,
+        encoder=like.encoder,
+        backbone=None,
+        multilabel=like.multilabel,
+        annex=replace(like.annex, corrections=(), keys=blank.annex.keys),
+    )
+    return started.with_backbone(blank.backbone)

@@ -1,0 +1,297 @@
+"""A classifier as an immutable value: a summary, and all that goes with it into a file."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from sumfit.core import budget as budgets
+from sumfit.core.arrays import Array, State
+from sumfit.core.forms import Settings
+from sumfit.core.kernels import Kernel, kernel_for
+from sumfit.core.ledger import ALL, Ledger
+from sumfit.core.summary import Readout, Summary
+from sumfit.core.tally import Label, never_learned
+from sumfit.errors import BudgetError, SumfitError, expect, listed, whole_number
+from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.labels import check_class_count, check_saved_labels
+from sumfit.limits import MAX_ROWS
+from sumfit.model.annex import Annex
+from sumfit.model.shell import BaseModel, Outcome
+from sumfit.storage.format import digest, from_json, to_json
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Model(BaseModel):
+    learner = "classifier"
+    wrong_learner = "is a Pareto model. Use the `sumfit pareto` commands."
+
+    settings: Settings
+    summary: Summary | None = None
+    """None until the first rows show how many columns there are."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    multilabel: bool = False
+    retired: frozenset[Label] = frozenset()
+    """Labels that are still in the sums, but are never predicted."""
+
+    annex: Annex = field(default_factory=Annex)
+    solved: tuple[Summary | None, Readout] | None = None
+    """The latest readout, and its summary if that is this model's."""
+
+    def __post_init__(self) -> None:
+        if self.solved and self.solved[0] is not self.summary:
+            object.__setattr__(self, "solved", (None, self.solved[1]))  # let the old sums go
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"solved": None}
+
+    @property
+    def blank(self) -> bool:
+        return self.summary is None
+
+    @property
+    def learned(self) -> Summary:
+        if self.summary is None:
+            raise SumfitError("This model has learned nothing yet. Give it labelled rows first.")
+        return self.summary
+
+    @property
+    def dim(self) -> int:
+        return self.learned.dim
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self.annex.columns
+
+    @property
+    def rows(self) -> int:
+        return self.summary.tally.rows if self.summary else 0
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self.summary.tally.labels if self.summary else ()
+
+    @property
+    def classes(self) -> tuple[Label, ...]:
+        """The labels that may be predicted."""
+        return tuple(label for label in self.labels if label not in self.retired)
+
+    @property
+    def live(self) -> Array:
+        """The positions of the classes among the labels."""
+        return np.flatnonzero([label not in self.retired for label in self.labels])
+
+    @property
+    def counts(self) -> dict[Label, int]:
+        sizes = self.summary.tally.counts.tolist() if self.summary else []
+        return dict(zip(self.labels, sizes, strict=True))
+
+    @property
+    def kernel(self) -> Kernel:
+        return kernel_for(self.device)
+
+    @property
+    def ledger_share(self) -> int:
+        return budgets.ledger_share(self.settings.budget or budgets.DEFAULT_BUDGET)
+
+    def readout(self) -> Readout:
+        """Solved on first use."""
+        if not self.classes:
+            raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
+        if self.solved and self.solved[0] is self.summary:
+            return self.solved[1]
+        try:
+            if self.multilabel:
+                readout = self.learned.solve_multilabel(self.kernel)
+            else:
+                readout = self.learned.solve(self.kernel, self.solved[1] if self.solved else None)
+        except np.linalg.LinAlgError:
+            raise SumfitError(
+                "The model's sums cannot be solved, as happens when rows that were never learned "
+                "are forgotten by force. Learn those rows back, or restore the model."
+            ) from None
+        object.__setattr__(self, "solved", (self.summary, readout))
+        return readout
+
+    @contextmanager
+    def room(self, labels: Sequence[Label]) -> Iterator[int | None]:
+        """The bytes left for the summary. If they prove too few, name the budget that would do."""
+        budget, label_bytes = self.settings.budget, to_json([*labels, *self.retired]).nbytes + 2
+        try:
+            yield None if budget is None else budgets.summary_room(budget, label_bytes)
+        except BudgetError as error:
+            least = budgets.least_budget(error.least, label_bytes)
+            raise BudgetError(
+                f"A budget of {budgets.format_size(budget or 0)} is too small for {len(labels):,} "
+                f"classes of these rows. The least that would do is {least // 1024}KiB "
+                f"({least} bytes).",
+                least,
+            ) from None
+
+    def fit_to_budget(self, summary: Summary, undoable: bool = False) -> Summary:
+        """Narrow a summary for this model's budget, and check it against the limits.
+
+        Narrowing goes by the most that the counts could need, so that order cannot matter. For a
+        change that should be ``undoable`` to the same digest, it waits until the sums do not fit.
+        """
+        if summary.tally.rows > MAX_ROWS:
+            raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
+        check_class_count(len(summary.tally.labels))
+        with self.room(summary.tally.labels) as room:
+            narrowed = summary.narrow(room)
+        if undoable and room and narrowed.width < summary.width:
+            return summary if budgets.stored_bytes(summary.state().arrays) <= room else narrowed
+        return narrowed
+
+    def commit(
+        self,
+        facts: dict[str, Any] | None = None,
+        notes: Sequence[str] = (),
+        *,
+        undoable: bool = False,
+        **changes: Any,
+    ) -> Outcome[Self]:
+        """The last step of every operation: apply the changes, and keep what must always hold.
+
+        That is the budget and the limits, no trace of a class that has gone, and no calibration
+        that the model has outgrown. Whatever the user loses by it is added to the notes.
+        """
+        draft = replace(self, **changes)
+        summary = draft.fit_to_budget(draft.learned, undoable)
+        tally, budget = summary.tally, draft.settings.budget or budgets.DEFAULT_BUDGET
+        annex = draft.annex.after_change(draft.classes, tally.rows)
+        annex = annex.within(budgets.annex_share(budget))
+        # A correction that is no longer on record stays erasable, as copies of an ordinary row.
+        dropped = draft.annex.corrections[: len(draft.annex.corrections) - len(annex.corrections)]
+        if not draft.ledger.fits(tally, draft.annex.corrections):
+            raise never_learned("these rows")
+        ledger = draft.ledger if tally.rows else Ledger()
+        ledger = ledger.with_corrections(dropped, draft.ledger_share)
+        ledger = ledger.thinned(draft.ledger_share, len(tally.labels))
+        retired = draft.retired.intersection(tally.labels)
+        model = replace(draft, summary=summary, ledger=ledger, annex=annex, retired=retired)
+        return Outcome(model, facts or {}, [*notes, *model._side_effects(self)])
+
+    def relabel(self, names: Mapping[Label, Label]) -> Self:
+        """With labels renamed wherever they occur. Those given one name become one."""
+        return replace(
+            self,
+            summary=self.learned.relabel(names),
+            ledger=self.ledger.relabel(names),
+            retired=frozenset(names.get(label, label) for label in self.retired),
+            annex=self.annex.relabel(names, self.classes),
+            solved=None,
+        )
+
+    def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
+        mine, theirs = self.settings.record(), other.settings.record()
+        # Where there is a budget, the wider of the two is narrowed to the other.
+        free = ("budget", "width") if "budget" in mine else ()
+        features = [model.columns.get("features") for model in (self, other)]
+        return {
+            **{f"{name}s": (mine[name], theirs.get(name)) for name in mine if name not in free},
+            "forms": (self.learned.form, other.learned.form),
+            "numbers of labels to a row": [
+                "several" if m.multilabel else "one" for m in (self, other)
+            ],
+            "columns": features if all(features) else (None, None),
+        }
+
+    def digest(self) -> str:
+        """A hash of what was learned: sums, labels, features and encoder."""
+        fields, arrays = self._learned_state()
+        encoder = self.encoder and [self.encoder.kind.name, self.encoder.fingerprint]
+        return digest(State(fields | {"encoder": encoder}, arrays))
+
+    def outline(self) -> dict[str, Any]:
+        """The facts that are cheap to tell, ready for JSON."""
+        return {
+            "rows": self.rows,
+            "classes": {k: count for k, count in self.counts.items() if k not in self.retired},
+            "retired": sorted(self.retired),
+            "width": self.learned.width,
+        }
+
+    def info(self) -> dict[str, Any]:
+        prior, calibration = self.annex.prior, self.annex.calibration
+        checks = "checked" if self.ledger.complete else "needs force"
+        return self.outline() | {
+            "method": self.settings.method,
+            "budget": self.settings.budget,
+            "seed": self.settings.options["seed"],
+            "dim": self.dim,
+            "encoder": self.encoder and self.encoder.name,
+            "input": (self.reads or VECTOR).name,
+            "columns": self.columns,
+            "forget": checks if self.learned.can_forget else "refused",
+            "multilabel": self.multilabel,
+            "prior": prior or "balanced",
+            "calibration_rows": calibration.familiarities.size if calibration else 0,
+            "corrections": len({(c.label, c.fingerprint) for c in self.annex.corrections}),
+            "laws": list(self.learned.laws),
+            "digest": self.digest(),
+        }
+
+    def own_state(self) -> State:
+        fields, arrays = self._learned_state()
+        fields["settings"], arrays["annex"] = self.settings.record(), self.annex.array
+        if self.ledger.bound:
+            fields["ledger_bound"], arrays["ledger"] = (
+                self.ledger.bound,
+                self.ledger.array(self.labels),
+            )
+        return State(fields, arrays)
+
+    @classmethod
+    def from_own_state(cls, state: State, **runtime: Any) -> Self:
+        fields, arrays = state
+        settings, multilabel = Settings.of(**fields["settings"]), fields["multilabel"]
+        labels, retired = (check_saved_labels(from_json(arrays[n])) for n in ("labels", "retired"))
+        form = settings.saved_form(fields["form"])
+        summary = form.from_state(State(fields["summary"], arrays), labels, settings.options)
+        tally, ledger = summary.tally, Ledger(bound=0)
+        if "ledger" in arrays:
+            bound = whole_number("bound", fields.get("ledger_bound", ALL), 1, ALL)
+            ledger = Ledger.from_array(state.array("ledger", np.uint32, None), bound, labels)
+        classes = [label for label in labels if label not in retired]
+        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, classes)
+        expect(len(classes) + len(retired) == len(labels), "retired labels among the others")
+        expect(ledger.fits(tally, annex.corrections), "no more rows on record than in the sums")
+        if multilabel is True:
+            expect(
+                form.can_multilabel and not (annex.prior or annex.corrections), "one label a row"
+            )
+        else:
+            expect(multilabel is False and None not in ledger.prints, "one label a row")
+            expect(sum(tally.counts.tolist()) == tally.rows, "as many rows as the classes have")
+            expect(form.can_forget or not annex.corrections, "no corrections to undo")
+        runtime |= {"summary": summary, "ledger": ledger, "annex": annex}
+        return cls(settings=settings, multilabel=multilabel, retired=frozenset(retired), **runtime)
+
+    def _learned_state(self) -> State:
+        fields, arrays = self.learned.state()
+        return State(
+            {"form": self.learned.form, "summary": fields, "multilabel": self.multilabel},
+            arrays | {"labels": to_json(self.labels), "retired": to_json(sorted(self.retired))},
+        )
+
+    def _side_effects(self, before: Self) -> Iterator[str]:
+        if back := before.retired.intersection(self.classes):
+            yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
+        if before.ledger.complete and not self.ledger.complete and self.learned.can_forget:
+            yield (
+                "The model now has more rows than its budget keeps fingerprints for. From here on, "
+                "forget needs force, and erase is refused."
+            )
+        if before.annex.calibration and not self.annex.calibration:
+            yield (
+                "The model has changed too much for its calibration, which is dropped. Calibrate "
+                "again before asking for prediction sets or abstention."
+            )
+        elif len(self.annex.uncalibrated) > len(before.annex.uncalibrated):
+            calibration = self.annex.calibration
+            if calibration and calibration.truths:
+                yield "Every prediction set will hold the new classes until you calibrate again."

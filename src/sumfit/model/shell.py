@@ -1,0 +1,162 @@
+"""What every kind of model has and does the same way: settings, encoder, saving and loading."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from sumfit.core.arrays import Matrix, State
+from sumfit.core.budget import format_size
+from sumfit.errors import ModelFileError, SumfitError, expect, quoted
+from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, describe
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import ANY, Kind
+from sumfit.storage.format import decode, encode, reporting_damage
+
+M = TypeVar("M", bound="BaseModel")
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome(Generic[M]):
+    """What an operation returns. Each front end shows the facts and notes in its own way."""
+
+    model: M
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What was done, ready for JSON."""
+
+    notes: Sequence[str] = ()
+    """What the user must be told: a warning in Python, a remark on the command line."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BaseModel(ABC):
+    """Operations return a new model, so one that raises has changed nothing."""
+
+    learner: ClassVar[str]
+    """Its name in a model file."""
+
+    wrong_learner: ClassVar[str]
+    """The end of the message for a file that holds the other kind of model."""
+
+    settings: Any
+    """With ``record()``, their values by name, and ``adjusted(asked)``, with what may change."""
+
+    encoder: Encoder | None = None
+    backbone: BackboneSpec | None = None
+    """The encoder that the user named, if any. Like the device, it is not saved."""
+
+    device: str | None = None
+
+    @property
+    @abstractmethod
+    def blank(self) -> bool:
+        """Whether it has yet to see the rows that settle its encoder and columns."""
+
+    @property
+    @abstractmethod
+    def dim(self) -> int:
+        """How many numbers an embedded row has."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> Mapping[str, Any]:
+        """The names of the columns that it learned from, by role."""
+
+    @abstractmethod
+    def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
+        """Pairs, by their plural name, that must be equal for the two models to be added."""
+
+    @abstractmethod
+    def own_state(self) -> State:
+        """All that a file holds besides the learner's name and the encoder."""
+
+    @classmethod
+    @abstractmethod
+    def from_own_state(cls, state: State, **runtime: Any) -> Self:
+        """The inverse of ``own_state``, with every value checked, and these further fields."""
+
+    @property
+    def reads(self) -> Kind | None:
+        """The kind of input that the encoder takes, if there is one."""
+        if self.encoder:
+            return self.encoder.kind
+        return ANY if callable(self.backbone) else None
+
+    def embed(self, examples: Examples) -> Matrix:
+        dim = None if self.blank else self.dim
+        return examples.embed(self.encoder, self.device, self.columns.get("features"), dim)
+
+    def adjusted(self, asked: Any, device: str | None) -> Self:
+        """With those of the asked settings that may change. The others are ignored."""
+        settings = self.settings.adjusted(asked)
+        if settings is self.settings and device == self.device:
+            return self
+        return replace(self, settings=settings, device=device)
+
+    def with_settings(self, asked: Any) -> Self:
+        """Like ``adjusted``, but refuses settings that differ and cannot change."""
+        model, wanted = self.adjusted(asked, self.device), asked.record()
+        for name, own in model.settings.record().items():
+            if own == wanted.get(name):
+                continue
+            if name == "budget":
+                raise SumfitError(
+                    f"The model's budget is {format_size(own)}, not {format_size(wanted[name])}. "
+                    "Leave the budget out, or lower it with shrink."
+                )
+            raise SumfitError(
+                f"The model's {name} is {own}, not {wanted.get(name)}, and cannot change. Leave "
+                "it as it is, or start a new model."
+            )
+        return model
+
+    def with_backbone(self, backbone: BackboneSpec | None) -> Self:
+        """Refuses a backbone that is not the model's own encoder."""
+        if backbone is self.backbone:
+            return self
+        if self.blank:
+            return replace(self, backbone=backbone)
+        encoder = check_backbone(self.encoder, backbone, self.device)
+        return replace(self, encoder=encoder, backbone=backbone)
+
+    def check_addable(self, other: Self, action: str) -> None:
+        """Refuse two models whose sums do not mean the same."""
+        traits = {
+            "encoders": (self.encoder, other.encoder),
+            "numbers of columns": (self.dim, other.dim),
+            **self.merge_traits(other),
+        }
+        for trait, (mine, theirs) in traits.items():
+            if mine != theirs:
+                shown = quoted(mine), quoted(theirs)
+                if trait == "encoders":
+                    shown = describe(mine), describe(theirs, mine)
+                raise SumfitError(
+                    f"Cannot {action} models with different {trait}: {' and '.join(shown)}. "
+                    "Learn every shard with the same settings."
+                )
+
+    def state(self) -> State:
+        fields, arrays = self.own_state()
+        shared = {"learner": self.learner, "encoder": self.encoder and self.encoder.record()}
+        return State(fields | shared, arrays)
+
+    def to_bytes(self) -> bytes:
+        return encode(self.state())
+
+    @classmethod
+    def from_state(cls, state: State, name: str, device: str | None = None) -> Self:
+        """``name`` is what to call the file if it has to be refused."""
+        with reporting_damage(name):
+            if state.fields["learner"] != cls.learner:
+                expect(state.fields["learner"] in ("classifier", "pareto"), "a kind of model")
+                raise ModelFileError(f"{name} {cls.wrong_learner}")
+            encoder = Encoder.from_record(state.fields["encoder"])
+            model = cls.from_own_state(state, encoder=encoder, device=device)
+            names = model.columns.get("features")
+            expect(not names or len(names) == model.dim, "a name for each column")
+            return model
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str, device: str | None = None) -> Self:
+        return cls.from_state(decode(data, name), name, device)

@@ -1,1 +1,0 @@
-"""Many streams on one backbone: the store and the HTTP server."""

@@ -1,0 +1,224 @@
+"""Where models' bytes live, and replacing them atomically, durably and one writer at a time."""
+
+import os
+import re
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import BinaryIO, Protocol, TypeAlias, TypeVar
+from unicodedata import normalize
+from urllib.parse import unquote
+
+from filelock import FileLock, Timeout
+
+from sumfit.errors import SumfitError, quoted
+from sumfit.storage.format import VERSION_BYTES, is_model
+
+T = TypeVar("T")
+PathLike: TypeAlias = str | os.PathLike[str]
+
+SUFFIX = ".sumfit"
+MOST_NAME_BYTES = 200
+SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
+"""Windows refuses to replace a file that is being read, and the reverse. This long is waited."""
+
+_WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
+
+
+class Place(Protocol):
+    """Named models, shared by any number of threads and processes. Readers never wait."""
+
+    def read(self, name: str) -> bytes | None:
+        """A model's bytes, or None if there is no such model."""
+
+    def version(self, name: str) -> bytes | None:
+        """``version_of(read(name))``, but cheaply."""
+
+    def edit(self, name: str, change: Callable[[], bytes | None]) -> None:
+        """Call ``change`` with other writers kept out, and keep the bytes that it returns, if any.
+
+        It reads what it needs of the old model itself. If it raises, nothing has changed.
+        """
+
+    def delete(self, name: str) -> bool:
+        """Remove a model, leaving no copy. False if there was none."""
+
+    def names(self) -> list[str]:
+        """All the models, sorted."""
+
+
+class Files:
+    """Models named by their paths. ``waiting`` is called if a lock takes over a second."""
+
+    def __init__(self, waiting: Callable[[], None] = lambda: None) -> None:
+        self._waiting = waiting
+
+    def path(self, name: PathLike) -> Path:
+        return Path(name)
+
+    def read(self, name: PathLike) -> bytes | None:
+        """Of a file that is no model, only as much as it takes to tell."""
+
+        def whole(file: BinaryIO) -> bytes:
+            opening = file.read(VERSION_BYTES)
+            file.seek(0)
+            return file.read() if is_model(opening) else opening
+
+        return self._with_file(name, whole)
+
+    def version(self, name: PathLike) -> bytes | None:
+        return self._with_file(name, lambda file: file.read(VERSION_BYTES))
+
+    def edit(self, name: PathLike, change: Callable[[], bytes | None]) -> None:
+        with self._locked(name) as draft:
+            data = change()
+            if data is not None:
+                with replacing(self.path(name), draft) as file:
+                    file.write(data)
+
+    def delete(self, name: PathLike) -> bool:
+        path = self.path(name)
+        with self._locked(name) as draft:
+            target, existed = path.resolve(), path.exists()
+            draft.unlink(missing_ok=True)
+            _when_not_in_use(lambda: target.unlink(missing_ok=True))
+            path.unlink(missing_ok=True)  # if it was a link to the model
+            _sync_folder(target.parent)
+        return existed
+
+    def _with_file(self, name: PathLike, use: Callable[[BinaryIO], bytes]) -> bytes | None:
+        try:
+            with _when_not_in_use(lambda: self.path(name).open("rb", buffering=0)) as file:
+                return use(file)
+        except FileNotFoundError:
+            return None
+
+    @contextmanager
+    def _locked(self, name: PathLike) -> Iterator[Path]:
+        """Gives the path for the model's draft. What a crash leaves there, the next writer removes.
+
+        Lock files stay, since removing one can let two writers in. So they are named by a short
+        hash: a folder has at most 4,096, and none gives away the name of a deleted model.
+        """
+        target = _writable(self.path(name))
+        code = sha256(os.fsencode(normalize("NFC", target.name).casefold())).hexdigest()[:3]
+        lock = FileLock(target.with_name(f".sumfit-{code}.lock"), mode=0o666)
+        try:
+            lock.acquire(timeout=1, poll_interval=0.005)
+        except Timeout:
+            self._waiting()
+            lock.acquire(poll_interval=0.02)
+        try:
+            yield target.with_name(f".{target.name}.tmp")
+        finally:
+            with suppress(OSError):  # the model may have changed by now
+                lock.release()
+
+
+class Folder(Files):
+    """Models by name, under file names that are safe on any file system and cannot collide."""
+
+    def __init__(self, root: PathLike) -> None:
+        super().__init__()
+        self.root = Path(root).resolve()
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    def path(self, name: PathLike) -> Path:
+        return self.root / file_name(name)
+
+    def names(self) -> list[str]:
+        found = (stream_name(path.name) for path in self.root.glob(f"*{SUFFIX}"))
+        return sorted(name for name in found if name is not None)
+
+
+def file_name(name: object) -> str:
+    """Everything but lower-case letters, digits, ``-`` and ``_`` is written as ``%XX``."""
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or "/" in name:
+        raise SumfitError(
+            f"A stream cannot be named {quoted(name)}. Give printable text with no /."
+        )
+    unsafe = rb"^." if _WINDOWS_DEVICES.fullmatch(name) else rb"[^a-z0-9_-]"
+    stem = re.sub(unsafe, lambda found: b"%%%02X" % found[0][0], name.encode()).decode()
+    if len(stem) > MOST_NAME_BYTES:
+        raise SumfitError(f"The stream name {quoted(name)} is too long. Shorten it.")
+    return stem + SUFFIX
+
+
+def stream_name(file: str) -> str | None:
+    """The stream that a file holds, or None if no stream would be stored under that name."""
+    name = unquote(file.removesuffix(SUFFIX))
+    try:
+        return name if file_name(name) == file else None
+    except SumfitError:
+        return None
+
+
+@contextmanager
+def replacing(path: PathLike, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """A file to write to. After a crash at any point, the path holds the old or the new, whole.
+
+    Nothing raises once the path has changed, so an error always means that the old is there.
+    """
+    target = _writable(Path(path))
+    draft = draft or target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        draft.unlink(missing_ok=True)
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            _sync(file.fileno())
+        _when_not_in_use(lambda: draft.replace(target))
+    except BaseException as error:
+        with suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError):
+            error.filename = error.filename or str(path)
+        raise
+    _sync_folder(target.parent)
+
+
+def _writable(path: Path) -> Path:
+    """The path with links followed, so that a link keeps pointing at the file."""
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise SumfitError(f"The folder of {path} does not exist. Create it, or name another path.")
+    if target.is_dir():
+        raise SumfitError(f"{path} is a folder. Name a file, such as {path / 'model.sumfit'}.")
+    return target
+
+
+def _when_not_in_use(action: Callable[[], T]) -> T:
+    deadline = time.monotonic() + SHARING_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return action()
+        except PermissionError:
+            time.sleep(0.01)
+    return action()
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # which some file systems cannot flush
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename durable, where the system allows it. Windows and some file systems do not."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
