@@ -93,6 +93,7 @@ def test_memory_does_not_grow_with_the_file(cli):
         (["learn", "m", "e.npz"], "does not say which encoder"),
         (["learn", "new", "rows.csv", "--budget", "1KiB"], "least that would do"),
         (["learn", "new", "rows.csv", "--budget", "big"], "not a size"),
+        (["learn", "new", "rows.csv", "--method", "exact:seed=1", "--seed", "2"], "given twice"),
         (["learn", "new", "pickled.npz"], "pickled objects"),
         (["learn", "new", "cut.npz"], "cut.npz is not a readable .npz"),
         (["learn", "absent/m", "rows.csv"], "folder of absent/m does not exist"),

@@ -272,16 +272,28 @@ def test_without_fingerprints_a_row_and_its_correction_go_together_or_not_at_all
     assert 0 < refused < 12  # a row in the sample of fingerprints needs no guess
 
 
-def test_corrections_too_old_to_undo_can_still_be_erased():
+def test_erase_finds_every_correction_or_is_refused():
     model = Classifier(budget=BUDGET).fit(X[:100], Y[:100])
     before = saved(model)
-    for row in range(100, 170):
-        model.correct(X[[row]], [Y[row]])
-    with pytest.raises(SumfitError, match="no record"):
-        model.undo_correction(X[[100]], [Y[100]])
-    model = reloaded(model)
-    assert model.erase(X[100:170]) == 70
-    assert saved(model) == before
+    for row in range(100, 190):  # more than the annex's own share holds
+        model.correct(X[[row]], ["c1" if row % 10 == 0 else Y[row]])
+    emptied = reloaded(model)
+    assert emptied.erase(X[100:190]) == 90
+    assert saved(emptied) == before
+    with pytest.warns(UserWarning, match="erase is refused"):
+        for row in range(190, 230):
+            model.correct(X[[row]], [Y[row]])
+    assert len(saved(model)) <= 64 * 1024
+    with pytest.raises(SumfitError, match="Cannot find these inputs"):
+        model.erase(X[100:190])
+
+
+def test_subtract_says_when_copies_remain():
+    shard = Classifier(width=99).fit(X[:10], Y[:10])
+    model = Classifier(width=99).fit(X[:100], Y[:100]).merge(shard, force=True)
+    with pytest.warns(UserWarning, match="still in the model") as caught:
+        model.subtract(shard)
+    assert caught[0].filename == __file__
 
 
 def test_a_shard_cannot_be_subtracted_from_under_a_correction():
@@ -318,5 +330,6 @@ def test_erasing_texts_on_the_command_line(cli, tickets):
     cli("learn", "m", tickets / "february.csv")
     cli("correct", "m", "Where is my invoice?", "delivery")
     assert "Erased 0 rows and 1 correction" in cli("erase", "m", "Where is my invoice?")
+    assert "febuary.csv does not exist" in cli.refusal("erase", "m", "febuary.csv")
     assert cli.json("erase", "m", "--input", tickets / "february.csv")["copies"] == 16
     assert Path("m").read_bytes() == before

@@ -39,6 +39,7 @@ MAKERS = {
 INPUTS = {
     "texts": ["aa", "zz"],
     "arrays": np.array([[1.0, 1], [27, 9]]),
+    "lists": [[1.0, 1], [27, 9]],
     "others": [{"id": 1}, {"id": 27}],
 }
 
@@ -66,7 +67,7 @@ def test_functions_of_one_name_merge_only_if_they_are_one_encoder(learner, maker
     assert len(deepcopy(mine).merge(twin).predict(X)) == 2
 
 
-@pytest.mark.parametrize("inputs", ["texts", "arrays"])
+@pytest.mark.parametrize("inputs", ["texts", "arrays", "lists"])
 def test_a_file_tells_its_function_from_another_of_the_same_name(tmp_path, inputs):
     X = INPUTS[inputs]
     mine = Classifier(Mixer(0).encode, width=99).fit(X, [0, 1]).save(tmp_path / "m")

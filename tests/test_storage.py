@@ -115,7 +115,7 @@ def test_the_lock_admits_one_writer_and_its_file_is_never_replaced(tmp_path):
         time.sleep(0)
         most.append(len(inside))
         locks.update((path.name, path.stat().st_ino) for path in tmp_path.iterdir())
-        inside.pop()
+        return None, inside.pop()
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: places.Files().edit(tmp_path / "m", change), range(500)))
@@ -137,6 +137,11 @@ def test_saving_does_not_undo_a_change_made_since_loading(tmp_path, start):
     assert path.read_bytes() == saved(fresh)
     stale.save(tmp_path / "other").save(path, force=True)
     assert path.read_bytes() == saved(stale)
+    loaded = sumfit.load(path)
+    path.unlink()
+    with pytest.raises(SumfitError, match="has changed since"):
+        loaded.save(path)
+    first.save(path)  # as a checkpoint does, once the last has been moved away
     fresh.fit(X[:50], y[:50]).save(path)  # a new model replaces a file, as it always does
 
 

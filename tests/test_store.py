@@ -100,7 +100,7 @@ def test_a_retry_is_known_however_its_arguments_are_given(store):
     stream.set_prior(prior={"c1": 2, "c0": 1}, idempotency_key="c")
     assert stream.digest() == Classifier(budget="128KiB").fit(X, Y).digest()
     assert store["copy"].merge(other=stream).digest() == stream.digest()
-    assert [stream.erase(X[:3], idempotency_key="d") for _ in range(2)] == [3, 0]
+    assert [stream.erase(X[:3], idempotency_key="d") for _ in range(2)] == [3, None]
 
 
 def test_a_retry_is_known_by_its_images_pixels(tmp_path):

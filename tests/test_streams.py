@@ -6,7 +6,7 @@ from helpers import blobs
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.evaluation.results import Run
+from sumfit.evaluation.comparison import Run
 
 TRAIN, TEST = blobs(600, classes=7, noise=2), blobs(150, classes=7, seed=1, noise=2)
 

@@ -177,12 +177,13 @@ def test_calibration_is_dropped_once_it_no_longer_holds(memory):
         lambda model, X, y: model.partial_fit(X[200:], y[200:]),
         lambda model, X, y: model.merge_labels(["c0", "c1", "c2"], "c0"),
         lambda model, X, y: [model.partial_fit(X[[n]], [f"new{n}"]) for n in range(2)],
+        lambda model, X, y: model.shrink("16KiB"),
     ],
-    ids=["half the rows go", "many rows come", "classes merge", "classes come one at a time"],
+    ids=["half the rows go", "many rows come", "classes merge", "classes come singly", "shrink"],
 )
 def test_any_large_change_drops_the_calibration(change):
     X, y = blobs(600)
-    model = Classifier(width=100).fit(X[:100], y[:100]).calibrate(X[100:200], y[100:200])
+    model = Classifier(width=200).fit(X[:100], y[:100]).calibrate(X[100:200], y[100:200])
     with pytest.warns(UserWarning, match="changed too much"):
         change(model, X, y)
     assert model.model_.info()["calibration_rows"] == 0

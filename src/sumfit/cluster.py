@@ -37,6 +37,7 @@ def learn_on_cluster(
     image: str | None = None,
     features: Sequence[str] | None = None,
     label: str | None = None,
+    labels_as_typed: bool = False,
     force: bool = False,
 ) -> Estimator:
     """``partial_fit``, spread over a Dask cluster.
@@ -50,6 +51,7 @@ def learn_on_cluster(
         text, image, features: The column or columns of the input. In a data frame, that is by
             default all but the label.
         label: The column of labels, which a data frame needs.
+        labels_as_typed: In files, accept labels that look like IDs or differ only in case.
         force: Learn a file even if the model already has all its rows.
 
     Returns:
@@ -62,7 +64,7 @@ def learn_on_cluster(
             return _learn_frame(model, data, columns, cluster)
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         options = ReadOptions(columns, separator=model.columns.get("separator"))
-        return learn_files(model, paths, options, cluster, force=force)
+        return learn_files(model, paths, options, cluster, as_typed=labels_as_typed, force=force)
 
     estimator._change(operation, creates=True)
     return estimator
@@ -143,7 +145,7 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
         )
     with connected(cluster) as client:
         parts = client.compute(frame[[*inputs, label]].to_delayed())
-        how = _blank_like(model, model.multilabel), role
+        how = _blank_like(model, model.multilabel), role, model.blank or model.multilabel
         shards = [client.submit(_frame_shard, p, n, *how, pure=False) for n, p in enumerate(parts)]
         del parts  # so that each partition is freed once it is summed
         total = _merge_in_tree(client, shards).result()
@@ -172,13 +174,16 @@ def _file_shard(
     return _without_code(learning.learn(blank, rows, as_typed=True, coming=rows.labels).model)
 
 
-def _frame_shard(frame: Any, number: int, blank: Model, role: str | None) -> Model | None:
+def _frame_shard(
+    frame: Any, number: int, blank: Model, role: str | None, lists: bool
+) -> Model | None:
     if not len(frame):
         return None
     examples = examples_of(frame.iloc[:, :-1], blank.reads or COLUMN_KINDS.get(role or ""))
+    labels = labels_of(frame.iloc[:, -1])
     examples = replace(
         examples,
-        labels=list(map(_original_label, labels_of(frame.iloc[:, -1]))),
+        labels=list(map(_original_label, labels)) if lists else labels,
         columns={**examples.columns, "label": str(frame.columns[-1])},
         source=f"partition {number} row",
     )

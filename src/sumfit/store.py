@@ -20,6 +20,7 @@ from sumfit.core.forms import Settings
 from sumfit.errors import KeyReusedError, NoStreamError, SumfitError, quoted
 from sumfit.estimators.methods import ClassifierMethods, warn_of
 from sumfit.inputs.encoder import BackboneSpec
+from sumfit.inputs.examples import column_names
 from sumfit.inputs.kinds import IMAGE
 from sumfit.model import learning
 from sumfit.model.answers import Predictor
@@ -37,20 +38,20 @@ class KeyedRequest(NamedTuple):
     key: str
     content: bytes
 
-    def mark(self) -> str:
+    def digest(self) -> str:
         """64 bits of the key, and 32 that tell a retry from another request under the same key."""
         salt = self.key.encode(errors="surrogatepass")
         return sha256(salt).hexdigest()[:16] + sha256(salt + self.content).hexdigest()[:8]
 
     def is_retry(self, model: Model) -> bool:
         """Refuses a key that the model has seen with another request."""
-        mark = self.mark()
-        if mark not in model.annex.keys and any(mark[:16] == k[:16] for k in model.annex.keys):
+        digest = self.digest()
+        if digest not in model.annex.keys and any(digest[:16] == k[:16] for k in model.annex.keys):
             raise KeyReusedError(
                 f"The idempotency key {quoted(self.key)} was used for another request. "
                 "Retry with the same request, and give each new write a new key."
             )
-        return mark in model.annex.keys
+        return digest in model.annex.keys
 
 
 class Store:
@@ -154,26 +155,22 @@ class Store:
         Returns:
             The outcome, with the fact ``replayed``. That is a retry's only fact.
         """
-        outcomes = []
 
-        def change() -> bytes | None:
+        def change() -> tuple[bytes | None, Outcome[Model]]:
             if create and name not in self:
                 model = Model(settings=create, backbone=self.backbone, device=self.device)
             else:
                 model = self.model(name)
             if request and request.is_retry(model):
-                outcomes.append(Outcome(model, {"replayed": True}))
-                return None
+                return None, Outcome(model, {"replayed": True})
             if request:
-                keys = (*model.annex.keys, request.mark())
+                keys = (*model.annex.keys, request.digest())
                 model = replace(model, annex=replace(model.annex, keys=keys))
             done = operation(model)
-            outcomes.append(replace(done, facts=done.facts | {"replayed": False}))
             self.cache.drop(name)
-            return done.model.to_bytes()
+            return done.model.to_bytes(), replace(done, facts=done.facts | {"replayed": False})
 
-        self._place.edit(name, change)
-        return outcomes[0]
+        return self._place.edit(name, change)
 
 
 def _keyed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -240,11 +237,11 @@ class Stream(ClassifierMethods):
 
         data = self.store.read(self.name)
         model = self.store.model(self.name, data)
-        return classifier_for(model.settings)._adopt(model)._remember(self.path, data)
+        return classifier_for(model.settings)._adopt(model, self.path, data)
 
-    def save(self, path: PathLike) -> Self:
-        """Write a copy of the stream to the file at ``path``."""
-        self.load().save(path)
+    def save(self, path: PathLike, force: bool = False) -> Self:
+        """Write a copy of the stream to a file, as ``Classifier.save`` does."""
+        self.load().save(path, force)
         return self
 
     def _model(self) -> Model:
@@ -320,8 +317,9 @@ def _content(value: Any) -> bytes:
     elif isinstance(value, Mapping | Set):
         value = sorted(value.items() if isinstance(value, Mapping) else value, key=str)
     elif hasattr(value, "__array__"):
-        array = np.asarray(value)
+        array, names = np.asarray(value), column_names(value)
         value = list(array) if array.ndim > 2 else array.tolist()
+        value = [names, value] if names else value
     if isinstance(value, list | tuple):
         if all(isinstance(item, int | float | np.number) for item in value):
             return sha256(np.array(value, float).data).digest()

@@ -56,8 +56,6 @@ def learn(
         Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
     ] = None,
     force: options.Again = False,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Learn labelled rows, creating the model if it is new."""
@@ -73,11 +71,11 @@ def learn(
 
     def work() -> "Outcome[Model]":
         if model.exists():
-            before = open_model(Model, model, device, backbone)
+            before = open_model(Model, model, flags)
             before = before.with_settings(before.settings.overridden(method, **asked))
         else:
             settings = Settings.of().overridden(method, **asked)
-            before = Model(settings=settings, backbone=backbone, device=device)
+            before = Model(settings=settings, backbone=flags.backbone, device=flags.device)
         if cluster:
             with progress_bar(len(data), "Learning files") as advance:
                 reading = flags.read_options(before.columns)
@@ -102,8 +100,6 @@ def forget(
     force: Annotated[
         bool, Option("--force", help="Go on although the model has too many rows to check them.")
     ] = False,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Unlearn labelled rows, as if they had never been seen."""
@@ -113,7 +109,7 @@ def forget(
         rows = replace(flags, labels_as_typed=True).dataset(data, before)
         return erasure.forget(before, tracked(rows, "Forgetting", rows.rows), force=force)
 
-    done = _change(model, operation, device, backbone)
+    done = _change(model, operation, flags)
     _report(model, done, as_json, f"Forgot {counted(done.facts['forgotten'], 'row')}")
 
 
@@ -121,17 +117,17 @@ def forget(
 def erase(
     model: options.ModelPath,
     flags: InputFlags,
-    inputs: options.Inputs = None,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="[INPUT]...", help="Texts, paths of images, or data files."),
+    ] = None,
     file: options.InputFile = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Remove every copy and correction of some inputs, under whatever label."""
     from sumfit.model import erasure
 
     source = options.input_file(inputs, file)
-    # Files may also follow the model, as they do for learn and forget.
     paths = [source] if source else options.data_paths(inputs or [])
 
     def operation(before: "Model") -> "Outcome[Model]":
@@ -140,7 +136,7 @@ def erase(
         rows = flags.dataset(paths, before, labelled=False)
         return erasure.erase(before, tracked(rows, "Erasing", rows.rows))
 
-    done = _change(model, operation, device, backbone)
+    done = _change(model, operation, flags)
     rows, corrections = done.facts["copies"], done.facts["corrections"]
     _report(
         model,
@@ -154,7 +150,8 @@ def merge(
     model: options.MergeTarget,
     shards: options.Shards,
     force: Annotated[
-        bool, Option("--force", help="Accept a shard that narrows the model, or repeats its rows.")
+        bool,
+        Option("--force", help="Accept repeated rows, a narrower shard, or look-alike labels."),
     ] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -200,8 +197,6 @@ def correct(
     ] = None,
     undo: Annotated[bool, Option("--undo", help="Take these corrections back.")] = False,
     new_label: Annotated[bool, Option("--new-label", help="Allow a label that is new.")] = False,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Make the model give the right label for an input, and for inputs like it."""
@@ -220,7 +215,7 @@ def correct(
             return revisions.undo_correction(before, rows)
         return revisions.correct(before, rows, new_labels=new_label, as_typed=flags.labels_as_typed)
 
-    done = _change(model, operation, device, backbone)
+    done = _change(model, operation, flags)
     if undo:
         _report(model, done, as_json, f"Undid {counted(done.facts['undone'], 'correction')}")
     else:
@@ -235,8 +230,6 @@ def calibrate(
     no_labels: Annotated[
         bool, Option("--no-labels", help="The inputs have no labels: only prepare to abstain.")
     ] = False,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Tune confidence, prediction sets and abstention on in-scope rows that were not learned."""
@@ -246,7 +239,7 @@ def calibrate(
         rows = flags.dataset(data, before, split="test", labelled=not no_labels)
         return calibration.calibrate(before, tracked(rows, "Calibrating", rows.rows))
 
-    done = _change(model, operation, device, backbone)
+    done = _change(model, operation, flags)
     rows, kept = done.facts["calibrated"], done.model.annex.calibration
     offered = "--abstain and --coverage" if kept and kept.truths else "--abstain"
     result(
@@ -322,14 +315,11 @@ def prior(
 
 
 def _change(
-    path: Path,
-    operation: "Callable[[Model], Outcome[Model]]",
-    device: str | None = None,
-    backbone: str | None = None,
+    path: Path, operation: "Callable[[Model], Outcome[Model]]", flags: InputFlags | None = None
 ) -> "Outcome[Model]":
     from sumfit.model.model import Model
 
-    return save_outcome(path, lambda: operation(open_model(Model, path, device, backbone)))
+    return save_outcome(path, lambda: operation(open_model(Model, path, flags)))
 
 
 def _report(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:

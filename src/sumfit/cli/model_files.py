@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sumfit.cli.options import InputFlags
 from sumfit.cli.screen import note
 from sumfit.errors import SumfitError
 
@@ -12,15 +13,14 @@ if TYPE_CHECKING:
     from sumfit.model.shell import M, Outcome
 
 
-def open_model(
-    kind: "type[M]", path: Path, device: str | None = None, backbone: str | None = None
-) -> "M":
+def open_model(kind: "type[M]", path: Path, flags: InputFlags | None = None) -> "M":
     from sumfit.storage.places import Files
 
     data = Files().read(path)
     if data is None:
         raise SumfitError(f"There is no model {path}. Check the path, or make one with learn.")
-    return kind.from_bytes(data, str(path), device).with_backbone(backbone)
+    flags = flags or InputFlags()
+    return kind.from_bytes(data, str(path), flags.device).with_backbone(flags.backbone)
 
 
 def save_outcome(path: Path, work: "Callable[[], Outcome[M]]") -> "Outcome[M]":
@@ -30,18 +30,16 @@ def save_outcome(path: Path, work: "Callable[[], Outcome[M]]") -> "Outcome[M]":
     """
     from sumfit.storage.places import Files
 
-    outcomes = []
-
-    def change() -> bytes:
+    def change() -> "tuple[bytes, Outcome[M]]":
         outcome = work()
         data = outcome.model.to_bytes()
-        outcomes.append(replace(outcome, facts=outcome.facts | {"bytes": len(data)}))
-        return data
+        return data, replace(outcome, facts=outcome.facts | {"bytes": len(data)})
 
-    Files(lambda: note(f"Waiting for another process to finish with {path} ...")).edit(path, change)
-    for remark in outcomes[0].notes:
+    files = Files(lambda: note(f"Waiting for another process to finish with {path} ..."))
+    outcome = files.edit(path, change)
+    for remark in outcome.notes:
         note(remark)
-    return outcomes[0]
+    return outcome
 
 
 def merge_files(

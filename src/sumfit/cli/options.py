@@ -1,7 +1,6 @@
 """The arguments and options that several commands share, and reading the data that they name."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -20,6 +19,9 @@ if TYPE_CHECKING:
     from sumfit.inputs.examples import Examples
     from sumfit.model.model import Model
 
+DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
+DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
+
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The model file.")]
 MergeTarget = Annotated[Path, Argument(metavar="MODEL", help="The model to add to, or to create.")]
 Shards = Annotated[list[Path], Argument(metavar="SHARD...", help="The models to add.")]
@@ -35,7 +37,6 @@ InputFile = Annotated[
     Option("--input", "-i", metavar="FILE", help="Or a file's rows, or a folder's images."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Backbone = Annotated[str | None, Option(metavar="NAME", help="The encoder's name or folder.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw a plot to a .png, .svg or .pdf.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
@@ -61,8 +62,12 @@ class FileFlags:
 
 @dataclass(frozen=True)
 class InputFlags(FileFlags):
-    """For commands that read inputs."""
+    """For commands that read and embed inputs."""
 
+    backbone: Annotated[
+        str | None, Option(metavar="NAME", help="The encoder's name or folder.")
+    ] = None
+    device: Device = None
     text: Annotated[str | None, Option(metavar="COL", help="The column of texts.")] = None
     image: Annotated[str | None, Option(metavar="COL", help="The column of image paths.")] = None
     features: Annotated[str | None, Option(metavar="COL,COL", help="The columns of numbers.")] = (
@@ -157,11 +162,9 @@ def input_file(inputs: list[str] | None, file: Path | None) -> Path | None:
 
 
 def data_paths(arguments: list[str]) -> list[Path]:
-    """The arguments as paths, if they all name data files or folders and so are not inputs."""
-    from sumfit.inputs.kinds import IMAGE
-
-    named = (os.path.exists(text) and not IMAGE.is_file_name(text) for text in arguments)  # noqa: PTH110
-    return list(map(Path, arguments)) if arguments == ["-"] or all(named) else []
+    """The arguments as paths if any is named like a data file, and otherwise none."""
+    named = (text == "-" or text.lower().endswith(DATA_SUFFIXES) for text in arguments)
+    return list(map(Path, arguments)) if any(named) else []
 
 
 def names_in(given: str | None) -> list[str]:

@@ -66,8 +66,6 @@ def learn(
         Path | None, Option(metavar="MODEL", help="Start a shard to be merged into this model.")
     ] = None,
     force: options.Again = False,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Learn tasks, creating the model if it is new."""
@@ -81,12 +79,14 @@ def learn(
     def work() -> "Outcome[ParetoModel]":
         if like and model.exists():
             raise SumfitError(f"{model} exists, and --like starts a new model. Leave it out.")
-        before = _open(like or model, device, backbone) if like or model.exists() else None
+        before = _open(like or model, flags) if like or model.exists() else None
         recorded = before.columns if before else {}
         columns = names_in(target), label, at_least, weight_column, task_column
         reader = TaskReader.of(recorded, *columns, named=bool(task or unnamed))
         before = before or ParetoModel(
-            settings=ParetoSettings.of(reader.classifies), backbone=backbone, device=device
+            settings=ParetoSettings.of(reader.classifies),
+            backbone=flags.backbone,
+            device=flags.device,
         )
         settings = before.settings.overridden(classifies=reader.classifies, **asked)
         before = (
@@ -113,13 +113,12 @@ def predict(
     model: options.ModelPath,
     data: options.DataPaths,
     flags: InputFlags,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Print a prediction for each row."""
     from sumfit.core.arrays import softmax
 
-    opened = _open(model, device)
+    opened = _open(model, flags)
     reading = flags.read_options(opened.columns, labelled=False, split="test", numeric=True)
     answers: list[Any] = []
     for batch in open_dataset(data, reading):
@@ -249,10 +248,10 @@ def merge(
     _show(merge_files(ParetoModel, model, shards, with_notes).model, as_json)
 
 
-def _open(path: Path, device: str | None = None, backbone: str | None = None) -> "ParetoModel":
+def _open(path: Path, flags: InputFlags | None = None) -> "ParetoModel":
     from sumfit.pareto.pareto_model import ParetoModel
 
-    return open_model(ParetoModel, path, device, backbone)
+    return open_model(ParetoModel, path, flags)
 
 
 def _choose(path: Path, apply: bool, as_json: bool, choice: Callable[["ParetoModel"], Any]) -> None:

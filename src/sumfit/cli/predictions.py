@@ -58,8 +58,6 @@ def predict(
     worth_labelling: Annotated[
         int | None, Option(metavar="N", min=1, help="Give only the N least certain inputs.")
     ] = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Label inputs."""
@@ -70,7 +68,7 @@ def predict(
         options.check_output(output, (".csv", ".tsv"), overwrite)
     if output and as_json:
         raise SumfitError("Give --output for CSV or --json, not both.")
-    opened = open_model(Model, model, device, backbone)
+    opened = open_model(Model, model, flags)
     parts: Iterable[Examples]
     header = ["input"]
     if file:

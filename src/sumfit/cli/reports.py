@@ -26,8 +26,6 @@ def evaluate(
         Option(metavar="SHARE", min=0, max=1, help="Fail below this accuracy (or micro-F1)."),
     ] = None,
     plot: options.Plot = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy on labelled rows."""
@@ -38,7 +36,7 @@ def evaluate(
         from sumfit.evaluation.plots import check_plot_path, report_plot
 
         check_plot_path(plot)
-    opened = open_model(Model, model, device, backbone)
+    opened = open_model(Model, model, flags)
     rows = flags.dataset(data, opened, split="test")
     found = report.evaluate(opened, tracked(rows, "Evaluating", rows.rows))
     if plot:

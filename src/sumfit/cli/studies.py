@@ -22,8 +22,6 @@ def embed(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
     overwrite: options.Overwrite = False,
     no_labels: Annotated[bool, Option("--no-labels", help="The inputs have no labels.")] = False,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Write embeddings once, to use in place of the data."""
@@ -33,7 +31,9 @@ def embed(
     check_output(output, (".npz",), overwrite)
     rows = flags.dataset(data, None, labelled=not no_labels)
     write_npz(
-        output, map(Embedder(backbone, device), tracked(rows, "Embedding", rows.rows)), rows.rows
+        output,
+        map(Embedder(flags.backbone, flags.device), tracked(rows, "Embedding", rows.rows)),
+        rows.rows,
     )
     result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
 
@@ -64,8 +64,6 @@ def stream(
     seeds: Annotated[int, Option(metavar="N", help="How many class orders and seeds.")] = 3,
     matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
     plot: options.Plot = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Learn task by task with several methods, and measure forgetting."""
@@ -83,7 +81,7 @@ def stream(
     as_typed = replace(flags, labels_as_typed=True)
     testing = as_typed.dataset([test or train], None, more_columns=columns, split="test")
     splits = (tracked(rows, "Embedding", rows.rows) for rows in (learning, testing))
-    known, unseen = comparison.embed_splits(*splits, backbone=backbone, device=device)
+    known, unseen = comparison.embed_splits(*splits, backbone=flags.backbone, device=flags.device)
     orders = comparison.task_orders(known, unseen, seeds, tasks, base, increment)
     count = len(orders[0].members)
     with progress_bar(len(makers) * seeds * count, "Learning tasks") as advance:
@@ -111,8 +109,6 @@ def plan(
         Option(metavar="SIZE,SIZE", help="The budgets to try.  [default: 256KiB,1MiB,4MiB,16MiB]"),
     ] = None,
     plot: options.Plot = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Try each memory at each budget on your own data, and recommend one."""
@@ -127,7 +123,7 @@ def plan(
         check_plot_path(plot)
     dataset = flags.dataset(data, None)
     batches = tracked(dataset, "Embedding", dataset.rows)
-    (rows,) = embed_splits(batches, backbone=backbone, device=device)
+    (rows,) = embed_splits(batches, backbone=flags.backbone, device=flags.device)
     held, trials = planning.held_out(rows.y), []
     with progress_bar(len(memories()) * len(budgets), "Trying") as advance:
         for memory, size in product(memories(), budgets):

@@ -70,21 +70,17 @@ class Ledger:
         kept = {label: own for label, own in prints.items() if len(own)}
         return type(self)(kept)._below(min(self.bound, other.bound))
 
-    def with_corrections(self, corrections: Sequence[Correction], share: int) -> Self:
-        """Record corrections as ordinary rows, each as many times as its weight."""
-        ledger = self
-        while 4 * sum(c.weight for c in corrections if c.fingerprint < ledger.bound) > share:
-            ledger = ledger._below(ledger.bound // 2)
-        for label, fingerprint, weight in corrections:
-            if fingerprint < ledger.bound:
-                ledger = ledger.plus(type(self)({label: np.full(weight, fingerprint, np.uint32)}))
-        return ledger
+    def saved_bytes(self, classes: int) -> int:
+        return 4 * (self.size + classes + 1) if self.bound else 0
+
+    def halved(self) -> Self:
+        return self._below(self.bound // 2)
 
     def thinned(self, share: int, classes: int) -> Self:
         """The largest sample that takes at most ``share`` bytes in a file."""
         ledger = self
-        while ledger.bound and 4 * (ledger.size + classes + 1) > share:
-            ledger = ledger._below(ledger.bound // 2)
+        while ledger.saved_bytes(classes) > max(share, 0):
+            ledger = ledger.halved()
         return ledger
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
@@ -115,6 +111,13 @@ class Ledger:
         found, checked = self.overlap(other)
         enough = 1 if self.complete and other.complete else ENOUGH_SAMPLED
         return found / checked if checked >= enough else 0.0
+
+    def shared_inputs(self, other: Self) -> float:
+        """The share of the other's checkable inputs that are here, under whatever label."""
+        bound = min(self.bound, other.bound)
+        mine, theirs = (np.concatenate([_NONE, *own.prints.values()]) for own in (self, other))
+        theirs = theirs[theirs < bound]
+        return float(np.isin(theirs, mine).mean()) if len(theirs) else 0.0
 
     def copies(self, fingerprints: Array, multilabel: bool) -> list[tuple[int, Label]]:
         """Each copy of these distinct rows: its position among them, and its label or labels."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self
 
 import numpy as np
@@ -27,6 +28,9 @@ class ModelEstimator(BaseEstimator, Generic[M]):
     _versions: Mapping[str, bytes] = {}
     """By path, what each file held when this model was last loaded from it or saved to it."""
 
+    _origin: str | None = None
+    """The path that it was loaded from."""
+
     def save(self, path: PathLike, force: bool = False) -> Self:
         """Write the model to a file, atomically. ``sumfit.load`` opens it.
 
@@ -39,19 +43,22 @@ class ModelEstimator(BaseEstimator, Generic[M]):
             This estimator.
         """
         self._model()
-        files, data = Files(), self._model_to_change().to_bytes()
-        known = None if force else self._versions.get(os.path.realpath(path))
+        files, data, real = Files(), self._model_to_change().to_bytes(), os.path.realpath(path)
 
-        def unless_changed() -> bytes:
-            if known and files.version(path) not in (known, version_of(data), None):
+        def unless_changed() -> tuple[bytes, None]:
+            found = files.version(path)
+            # A file that this model only wrote may have been moved away, as checkpoints are.
+            unchanged = found in (self._versions.get(real, found), version_of(data))
+            if not (force or unchanged or (found is None and real != self._origin)):
                 raise SumfitError(
                     f"{path} has changed since this model was loaded or saved, and saving would "
                     "undo that change. Load it again and repeat your own, or pass force=True."
                 )
-            return data
+            return data, None
 
         files.edit(path, unless_changed)
-        return self._remember(path, data)
+        self._versions = {**self._versions, real: version_of(data)}
+        return self
 
     @property
     def n_features_in_(self) -> int:
@@ -78,12 +85,12 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         raise NotImplementedError
 
     def _model(self) -> M:
-        """The model, under those of the present parameters that may change after learning."""
         if not hasattr(self, "model_"):
             raise NotFittedError(
                 f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit."
             )
-        self.model_ = self.model_.adjusted(self._settings(), self.device)
+        if self.model_.device != self.device:
+            self.model_ = replace(self.model_, device=self.device)
         return self.model_
 
     def _blank_model(self) -> M:
@@ -112,12 +119,9 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         self._versions = {}
         return self
 
-    def _adopt(self, model: M) -> Self:
-        """Take on a loaded model, whose settings the parameters already are."""
+    def _adopt(self, model: M, path: PathLike, data: bytes) -> Self:
+        """Take on the model that was loaded from a file, whose settings the parameters are."""
         self.backbone, self.device = model.encoder and model.encoder.spec, model.device
-        self.model_ = model.with_settings(self._settings())
-        return self
-
-    def _remember(self, path: PathLike, data: bytes) -> Self:
-        self._versions = {**self._versions, os.path.realpath(path): version_of(data)}
+        self.model_, self._origin = model.with_settings(self._settings()), os.path.realpath(path)
+        self._versions = {self._origin: version_of(data)}
         return self

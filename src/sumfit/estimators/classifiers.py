@@ -14,7 +14,7 @@ from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn_of
 from sumfit.inputs.encoder import BackboneSpec
 from sumfit.inputs.examples import examples_of
 from sumfit.model import learning
-from sumfit.model.answers import PIECE_ROWS
+from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model
 
 
@@ -88,6 +88,8 @@ class Classifier(IncrementalClassifier):
             raise SumfitError(
                 f"There is no memory {quoted(self.memory)}. Use one of {listed(memories())}."
             )
+        if ":width" in self.memory:  # which shrink could not then take back
+            raise SumfitError(f"Give the width as width=, and not in {quoted(self.memory)}.")
         return Settings.of(self.memory, seed=self.seed, budget=self.budget, width=self.width)
 
 
@@ -95,7 +97,7 @@ class _PaperHead(TransformerMixin, IncrementalClassifier):
     def transform(self, X: Any) -> Array:
         """The features ``H`` that the head is linear in, a row for each input of ``X``."""
         model, features = self._model(), self._head().features
-        pieces = examples_of(X, model.reads).pieces(PIECE_ROWS)
+        pieces = examples_of(X, model.reads).pieces(PREDICT_ROWS)
         parts = (features(model.embed(piece)) for piece in pieces)
         return np.concatenate([np.zeros((0, self.width_)), *parts])
 

@@ -46,4 +46,4 @@ def load(
     else:
         model = Model.from_state(state, str(path), device)
         estimator = classifier_for(model.settings)
-    return estimator._adopt(model.with_backbone(backbone))._remember(path, data)
+    return estimator._adopt(model.with_backbone(backbone), path, data)

@@ -1,8 +1,11 @@
 """The methods of a classifier, whether it is in memory or in a store. Each calls one operation."""
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +25,9 @@ from sumfit.storage.places import PathLike
 def warn_of(outcome: Outcome[M]) -> Outcome[M]:
     """Call it before the outcome takes effect, since warnings may be set to raise."""
     for note in outcome.notes:
-        warnings.warn(note, stacklevel=4)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+        ours = takewhile(lambda module: module.startswith("sumfit."), modules)
+        warnings.warn(note, stacklevel=1 + len(list(ours)))  # so that it names the user's line
     return outcome
 
 
@@ -74,21 +79,21 @@ class ClassifierMethods:
 
         Args:
             X: The inputs, exactly as they were learned.
-            y: The labels that they were learned with, or corrected to.
+            y: The labels that they were learned with.
             force: Go on although the model has too many rows to check them all. A row that was
-                not learned with its label then corrupts the model.
+                not learned with its label, but only corrected to it or not at all, corrupts it.
         """
         self._change(lambda model: erasure.forget(model, _rows(model, X, y), force=force))
         return self
 
-    def erase(self, X: Any) -> int:
+    def erase(self, X: Any) -> int | None:
         """Remove every copy and correction of these inputs, under whatever label.
 
         Args:
             X: The inputs, exactly as they were learned. It warns of any that it does not find.
 
         Returns:
-            How many copies and corrections there were.
+            How many copies and corrections there were. None for a retry in a store.
 
         >>> from sumfit import Classifier
         >>> clf = Classifier().fit([[1.0], [1.0], [2.0], [9.0]], ["low", "high", "low", "high"])
@@ -96,7 +101,7 @@ class ClassifierMethods:
         (2, [1, 1])
         """
         facts = self._change(lambda model: erasure.erase(model, [examples_of(X, model.reads)]))
-        return facts.get("erased", 0)
+        return facts.get("erased")
 
     def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
         """Unlearn all the rows of another model, which undoes ``merge``.
@@ -150,7 +155,7 @@ class ClassifierMethods:
         return self
 
     def retire_label(self, label: Label) -> Self:
-        """Stop predicting a class. Compact memory also erases it, and other forms warn that not.
+        """Stop predicting a class. Only compact memory also erases it. Other forms warn.
 
         Args:
             label: The class.

@@ -206,6 +206,11 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         intercept = self._model().fit.intercept
         return float(intercept[0]) if self.model_.space.flat else intercept
 
+    def _model(self) -> ParetoModel:
+        """Under the present ridge, which shapes the fit and not what was learned."""
+        self.model_ = super()._model().adjusted(self._settings())
+        return self.model_
+
     def _settings(self) -> ParetoSettings:
         numbers = self.ridge, self.decay, self.anchor
         return ParetoSettings.of(is_classifier(self), self.loss, self.basis, *numbers)

@@ -148,8 +148,10 @@ class Encoder:
         name, probe = str(getattr(function, "__name__", type(function).__name__))[:60], None
         if isinstance(sample, str):
             probe = Probe.of(function, [])
-        elif isinstance(sample, np.ndarray) and sample.dtype.kind in "fiu" and sample.ndim:
-            probe = Probe.of(function, list(sample.shape))
+        elif isinstance(sample, np.ndarray | list | tuple):
+            with suppress(ValueError):  # a ragged list has no shape
+                array = np.asarray(sample)
+                probe = Probe.of(function, list(array.shape)) if array.dtype.kind in "fiu" else None
         return cls(name, ANY, name, function, probe)
 
     @property
@@ -217,7 +219,7 @@ def check_backbone(
         named = Encoder.of_function(backbone, np.zeros(own.probe.shape) if own.probe.shape else "")
     else:
         named = Encoder.of_function(backbone, None)
-    if own is None or named != own or bool(named.probe) != bool(own.probe):
+    if own is None or named != own or (own.probe and not named.probe):
         raise SumfitError(
             f"The model's encoder is {describe(own)}, not {describe(named, own)}, and cannot "
             "change. Leave the backbone out, or start a new model."

@@ -177,7 +177,7 @@ def check_spelling(twins: list[Label], as_typed: bool, where: str = "") -> list[
         return [f"{found} They are separate classes. If they are one, merge the labels."]
     raise SumfitError(
         f"{found} Spell them one way. If they are two classes, learn them with --labels-as-typed "
-        "(over HTTP, labels_as_typed)."
+        "(labels_as_typed)."
     )
 
 

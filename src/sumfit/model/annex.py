@@ -20,13 +20,18 @@ from sumfit.inputs.labels import check_saved_labels
 from sumfit.limits import MAX_CLASSES, MAX_ROWS
 from sumfit.storage.format import canonical, parse_json
 
+# How far a model may move from the one that was calibrated. `benchmarks/trust.py` measures these.
 MOST_CLASS_CHANGE = 0.2
+"""The share of its classes that may come or go."""
+
 ROW_RANGE = (0.75, 4.0)
-"""How far a model may move from the one that was calibrated: the share of classes that came or
-went, and the rows as a multiple of those it had. `benchmarks/trust.py` measures these edges."""
+"""Its rows, as a multiple of those that it had."""
+
+LEAST_WIDTH_KEPT = 0.9
+"""The share of its features that one change must leave it."""
 
 CORRECTION_BYTES, KEY_BYTES = 32, 40
-"""The annex keeps one of each for this many bytes of its share."""
+"""The room that is allowed for each correction, and for each idempotency key."""
 
 _MOST_TEXT = 2**25
 
@@ -66,8 +71,11 @@ class Calibration:
 
     rows: int
     class_count: int
-    classes: frozenset[Label]
-    """The classes of that time that are still there."""
+    classes: tuple[Label, ...]
+    """The model's classes now."""
+
+    newer: frozenset[Label]
+    """Those of them that came after the calibration."""
 
     familiarities: Quantiles
     sharpening: list[float] | None = None
@@ -78,12 +86,18 @@ class Calibration:
 
     def after_change(self, classes: Sequence[Label], rows: int) -> Self | None:
         """For a model that now has these classes and rows. None if it no longer holds there."""
-        kept = self.classes.intersection(classes)
-        changed = (len(classes) - len(kept)) + (self.class_count - len(kept))
-        if changed > MOST_CLASS_CHANGE * max(len(classes), self.class_count):
+        newer = frozenset(classes) - (set(self.classes) - self.newer)
+        gone = self.class_count - (len(classes) - len(newer))
+        if len(newer) + gone > MOST_CLASS_CHANGE * max(len(classes), self.class_count):
             return None
         fewest, most = (share * self.rows for share in ROW_RANGE)
-        return replace(self, classes=kept) if fewest <= rows <= most else None
+        return (
+            replace(self, classes=tuple(classes), newer=newer) if fewest <= rows <= most else None
+        )
+
+    @property
+    def newer_positions(self) -> list[int]:
+        return [n for n, label in enumerate(self.classes) if label in self.newer]
 
 
 @dataclass(frozen=True)
@@ -101,19 +115,13 @@ class Annex:
     keys: tuple[str, ...] = ()
     """Hashes of the latest writes' idempotency keys, and of their requests."""
 
-    uncalibrated: tuple[int, ...] = ()
-    """The positions among the model's classes of those that came after the calibration."""
-
     def after_change(self, classes: Sequence[Label], rows: int) -> Self:
         """With nothing left of classes that have gone, nor a calibration that no longer holds."""
         prior = self.prior
         if isinstance(prior, Mapping):
             prior = {label: prior[label] for label in classes if label in prior} or None
         calibration = self.calibration and self.calibration.after_change(classes, rows)
-        new = tuple(
-            n for n, c in enumerate(classes) if calibration and c not in calibration.classes
-        )
-        return replace(self, prior=prior, calibration=calibration, uncalibrated=new)
+        return replace(self, prior=prior, calibration=calibration)
 
     def relabel(self, names: Mapping[Label, Label], classes: Sequence[Label]) -> Self:
         """Rename some of ``classes``. Those given one name become one."""
@@ -124,17 +132,20 @@ class Annex:
                 weights[names.get(label, label)] += prior[label]
             prior = dict(weights)
         if calibration:
-            new = {names.get(c, c) for c in classes if c not in calibration.classes}
-            calibrated = frozenset(names.get(c, c) for c in calibration.classes) - new
-            calibration = replace(calibration, classes=calibrated)
+            now = tuple(sorted({names.get(label, label) for label in classes}))
+            newer = frozenset(names.get(label, label) for label in calibration.newer)
+            calibration = replace(calibration, classes=now, newer=newer)
         corrections = tuple(c._replace(label=names.get(c.label, c.label)) for c in self.corrections)
         return replace(self, prior=prior, calibration=calibration, corrections=corrections)
 
-    def within(self, share: int) -> Self:
-        """Fit a share of the budget, by dropping the oldest keys and corrections."""
-        corrections = self.corrections[-(share // CORRECTION_BYTES) :]
+    def within(self, share: int, spare: int) -> Self:
+        """Fit a share of the budget, by dropping the oldest keys and corrections.
+
+        Corrections may also use the ``spare`` bytes that the fingerprints leave of their share.
+        """
+        corrections = self.corrections[-((share + spare) // CORRECTION_BYTES) :]
         annex = replace(self, corrections=corrections, keys=self.keys[-(share // KEY_BYTES) :])
-        while annex.array.nbytes > share:
+        while annex.array.nbytes > share + (spare if annex.corrections else 0):
             if not annex.corrections:
                 raise SumfitError(
                     f"The column names and prior take {format_size(annex.array.nbytes)}, and this "
@@ -153,7 +164,7 @@ class Annex:
             saved |= {
                 name: getattr(own, name) for name in ("familiarities", "sharpening", "truths")
             }
-            saved["calibrated"] = [own.rows, own.class_count, self.uncalibrated]
+            saved["calibrated"] = [own.rows, own.class_count, own.newer_positions]
         text = canonical({name: value for name, value in saved.items() if value})
         return np.frombuffer(bz2.compress(text.encode(), 1), np.uint8)
 
@@ -163,24 +174,23 @@ class Annex:
         keys = tuple(saved.get("keys", ()))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in keys), "idempotency keys")
         calibration = None
-        new: tuple[int, ...] = ()
         if "familiarities" in saved:
             # Format 1 does not say what the model was like, so it is taken to be unchanged.
             rows, count, new = saved.get("calibrated", [tally.rows, len(classes), ()])
-            new = tuple(whole_number("class", n, 0, len(classes) - 1) for n in new)
             powers, truths = saved.get("sharpening"), saved.get("truths")
             expect(powers is None or [abs(p) < 50 for p in powers] == [True] * 2, "two powers")
             calibration = Calibration(
                 whole_number("number of rows", rows, 0, MAX_ROWS),
                 whole_number("number of classes", count, 0, MAX_CLASSES),
-                frozenset(classes) - {classes[n] for n in new},
+                tuple(classes),
+                frozenset(classes[whole_number("class", n, 0, MAX_CLASSES)] for n in new),
                 Quantiles.from_saved(saved["familiarities"]),
                 powers,
                 None if truths is None else Quantiles.from_saved(truths),
             )
         columns, prior = check_saved_columns(saved.get("columns", {})), _prior(saved.get("prior"))
         corrections = _corrections(saved.get("corrections", ()), tally)
-        return cls(columns, prior, calibration, corrections, keys, new)
+        return cls(columns, prior, calibration, corrections, keys)
 
 
 def _prior(saved: Any) -> str | dict[Label, float] | None:

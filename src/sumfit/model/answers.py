@@ -21,7 +21,8 @@ from sumfit.model.annex import Calibration
 from sumfit.model.model import Model
 from sumfit.storage.places import PathLike, replacing
 
-PIECE_ROWS = 1024
+PREDICT_ROWS = 1024
+"""How many rows are embedded and scored at a time."""
 
 CLEAR_LEAD = 6.0
 """The lead in logits at which an answer counts as mostly clear, for calibration."""
@@ -39,7 +40,6 @@ class Predictor:
     log_prior: Array | float
     multilabel: bool
     calibration: Calibration | None
-    uncalibrated: tuple[int, ...]
     encoder: Encoder | None
     device: str | None
     features: Sequence[str] | None
@@ -54,7 +54,6 @@ class Predictor:
             log_prior=_log_prior(model),
             multilabel=model.multilabel,
             calibration=model.annex.calibration,
-            uncalibrated=model.annex.uncalibrated,
             encoder=model.encoder,
             device=model.device,
             features=model.columns.get("features"),
@@ -74,7 +73,7 @@ class Predictor:
 
     def answers(self, examples: Examples) -> "Answers":
         how = self.encoder, self.device, self.features, self.dim
-        parts = [self.readout.read(p.embed(*how), self.live) for p in examples.pieces(PIECE_ROWS)]
+        parts = [self.readout.read(p.embed(*how), self.live) for p in examples.pieces(PREDICT_ROWS)]
         evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
         familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
         if not np.isfinite(familiarity).all():
@@ -149,13 +148,15 @@ class Answers:
         """
         if self.predictor.multilabel:
             raise SumfitError("A multi-label model has no prediction sets. Use its probabilities.")
-        truths = self.predictor.calibration.truths if self.predictor.calibration else None
-        if truths is None:
+        known = self.predictor.calibration
+        if known is None or known.truths is None:
             raise SumfitError(f"Prediction sets need a labelled sample. {_CALIBRATE}")
         chances = self.probabilities()
-        least = np.minimum(truths.below(1 - fraction("coverage", coverage)), chances.max(axis=1))
+        least = np.minimum(
+            known.truths.below(1 - fraction("coverage", coverage)), chances.max(axis=1)
+        )
         chosen = chances >= least[:, None]
-        chosen[:, list(self.predictor.uncalibrated)] = True
+        chosen[:, known.newer_positions] = True
         return self._ranked(chosen)
 
     def abstains(self, lose: float) -> Array:

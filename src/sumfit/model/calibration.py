@@ -14,7 +14,7 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import as_labels, labelled
 from sumfit.model.annex import Calibration, Quantiles
-from sumfit.model.answers import PIECE_ROWS, Predictor, sharpened
+from sumfit.model.answers import PREDICT_ROWS, Predictor, sharpened
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 
@@ -24,7 +24,7 @@ LEAST_ROWS = 20
 def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     """Record how familiar in-scope inputs are and, if they have labels, how often answers hold."""
     predictor, answers, prints, truth = Predictor.of(model), [], [], []
-    for piece in pieces_of(batches, PIECE_ROWS):
+    for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
         answers.append(predictor.answer_vectors(x))
         prints.append(model.learned.prepare(x)[1])
@@ -35,7 +35,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
         raise SumfitError(f"The sample has {len(familiarity)} rows. Give at least {LEAST_ROWS}.")
     notes = _check_not_learned(model, np.concatenate(prints))
     quantiles, earlier = Quantiles.of(familiarity), model.annex.calibration
-    calibration = Calibration(model.rows, len(model.classes), frozenset(model.classes), quantiles)
+    calibration = Calibration(model.rows, len(model.classes), model.classes, frozenset(), quantiles)
     if truth:
         evidence, own = np.concatenate([part.evidence for part in answers]), np.array(truth)
         sharpening = _sharpening(evidence, predictor.log_prior, own)

@@ -18,14 +18,9 @@ from sumfit.core.tally import Label, Targets
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
-from sumfit.model.learning import PIECE_ROWS, check_not_narrowed, comparable
+from sumfit.model.learning import EMBED_ROWS, check_not_narrowed, comparable
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
-from sumfit.plaintext import counted
-
-_UNCHECKED = (
-    "Without all its fingerprints, the model cannot tell whether other copies of these rows remain."
-)
 
 
 class Removal:
@@ -61,7 +56,7 @@ class Removal:
         self, rows: Matrix, prints: Array, entries: Sequence[tuple[int, Label]]
     ) -> None:
         """Take out one learned copy for each entry: a position among the rows, and its label."""
-        for block in blocks(len(entries), PIECE_ROWS):
+        for block in blocks(len(entries), EMBED_ROWS):
             chosen = [row for row, _ in entries[block]]
             targets = Targets.of([label for _, label in entries[block]])
             self._subtract(rows[chosen], targets, 1)
@@ -94,11 +89,11 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
             the label given.
     """
     _require_fingerprints(force, model)
-    removal, count = Removal(model), 0
+    removal, count, notes = Removal(model), 0, []
     corrected = {correction[:2] for correction in model.annex.corrections}
     seen: set[int] = set()
     overridden: list[tuple[Matrix, Array]] = []
-    for piece in pieces_of(batches, PIECE_ROWS):
+    for piece in pieces_of(batches, EMBED_ROWS):
         labels = labelled(piece, model.labels, model.multilabel).labels or []
         x = model.embed(piece)
         rows, prints = model.learned.prepare(x)
@@ -111,7 +106,9 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
                 corrected.remove(entry)
                 overridden.append((rows[[row]], prints[[row]]))
             elif entry in corrected and entry[1] >= removal.ledger.bound:
-                _check_label_is_as_learned(removal, x[[row]], labels[row], piece.where(row))
+                notes += _check_label_is_as_learned(
+                    removal, x[[row]], labels[row], piece.where(row)
+                )
         removal.remove_rows(
             rows, prints, [(r, labels[r]) for r in range(len(piece)) if not missing[r]]
         )
@@ -121,7 +118,10 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
         removal.remove_all_copies(rows, prints)
     copies = removal.ledger.copies(np.array(list(seen), np.uint32), model.multilabel)
     left = len(copies) if removal.ledger.complete else None
-    return removal.commit({"forgotten": count, "copies_left": left}, [*_what_remains(model, left)])
+    return removal.commit(
+        {"forgotten": count, "copies_left": left},
+        [*notes, *_what_remains(model, removal.ledger, bool(copies))],
+    )
 
 
 def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
@@ -131,22 +131,22 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
         raise SumfitError(
             "Cannot find these inputs: there have been more rows than the budget keeps "
             "fingerprints for. Give each copy, with the label that it was learned with, to forget "
-            "with force=True (--force), which removes its corrections too."
+            "with force=True (--force)."
         )
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
     found: set[int] = set()
-    for piece in pieces_of(batches, PIECE_ROWS):
+    for piece in pieces_of(batches, EMBED_ROWS):
         rows, prints = model.learned.prepare(model.embed(piece))
         undone = [fingerprint for _, fingerprint in removal.remove_corrections(rows, prints)]
         removed = removal.remove_all_copies(rows, prints)
         found.update(undone, removed)
         copies, corrections = copies + len(removed), corrections + len(undone)
         absent += sum(fingerprint not in found for fingerprint in prints.tolist())
-    notes = [*_what_remains(model, 0)]
+    notes = [*_what_remains(model, removal.ledger, False)]
     if absent:
         notes.append(
-            f"The model has no trace of {absent:,} of the inputs. One is recognised only if it is "
-            "exactly as it was learned."
+            f"The model has no trace of {absent:,} of the inputs. Check that they are given "
+            "as they were learned."
         )
     facts = {"copies": copies, "corrections": corrections, "not_found": absent}
     return removal.commit({"erased": copies + corrections, **facts}, notes)
@@ -161,26 +161,24 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
     other = comparable(model, other, "subtract")
     _require_fingerprints(force, model, other)
     mine, theirs = Counter(model.annex.corrections), Counter(other.annex.corrections)
-    # A correction that this model no longer has on record is among its rows, if it is anywhere.
-    leaving = other.ledger.with_corrections([*(theirs - mine).elements()], model.ledger_share)
-    found, checked = model.ledger.overlap(leaving)
-    if found < checked or leaving.bound < other.ledger.bound:
+    found, checked = model.ledger.overlap(other.ledger)
+    if found < checked or theirs - mine:
         raise SumfitError(
             "Cannot subtract: the other model has rows or corrections that this one never learned, "
             "or has already forgotten. Subtract only a shard that was merged, and only once."
         )
     kept: tuple[Correction, ...] = tuple((mine - theirs).elements())
-    if leaving.copies(np.unique([c.fingerprint for c in kept]).astype(np.uint32), False):
+    if other.ledger.copies(np.unique([c.fingerprint for c in kept]).astype(np.uint32), False):
         raise SumfitError(
             "Cannot subtract: some of the other model's rows have been corrected in this one, and "
             "a correction cannot be removed without its input. Undo those corrections first, or "
             "give the rows themselves to forget."
         )
     if not force:
-        check_not_narrowed(model, other, "subtract")
-    ledger = model.ledger.minus(leaving)
+        check_not_narrowed(model, other)
+    ledger = model.ledger.minus(other.ledger)
     return model.commit(
-        notes=[*_what_remains(model, 0 if ledger.complete else None)],
+        notes=[*_what_remains(model, ledger, ledger.shared_inputs(other.ledger) > 0)],
         summary=model.learned.add(other.learned, -1),
         ledger=ledger,
         annex=replace(model.annex, corrections=kept),
@@ -191,7 +189,8 @@ def require_forgetting(model: Model, action: str) -> None:
     if not model.learned.can_forget:
         raise SumfitError(
             f"A {model.settings.method} model cannot {action}: it keeps too little of each row to "
-            "take it out. Erase the label by retiring it, and learn its other rows again."
+            "take it out. To be rid of a row, retire its label, which erases the class, and learn "
+            "the other rows again."
         )
 
 
@@ -205,7 +204,7 @@ def _require_fingerprints(force: bool, *models: Model) -> None:
         )
 
 
-def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where: str) -> None:
+def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where: str) -> list[str]:
     """For a row that has no fingerprint, and is given under the label that it was corrected to.
 
     If the correction changed the answer, the row was likely learned with another label or not at
@@ -215,7 +214,11 @@ def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where:
     if label in plain.labels:
         best = plain.readout().read(x, plain.live).logits.argmax()
         if plain.labels[best] == label:
-            return
+            return [
+                f"The input at {where} was corrected to {quoted(label)}, and is taken to have been "
+                "learned with that label too. If it was not, learn it now with that label, which "
+                "puts back what was wrongly subtracted."
+            ]
     raise SumfitError(
         f"Cannot forget {where}: it was corrected to {quoted(label)}, and without its fingerprint "
         "the model cannot tell whether it was also learned, or with which label. Undo the "
@@ -223,21 +226,21 @@ def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where:
     )
 
 
-def _what_remains(model: Model, copies: int | None) -> Iterator[str]:
-    if copies is None:
-        yield _UNCHECKED
-        return
+def _what_remains(model: Model, ledger: Ledger, copies: bool) -> Iterator[str]:
+    """Notes on a removal from ``model`` that leaves this ledger, and perhaps other ``copies``."""
     if copies:
         yield (
-            f"These inputs are still in the model {counted(copies, 'more time')}, as copies or "
-            "under other labels. To remove every one, use erase."
+            "Some of these inputs are still in the model, as further copies or under other "
+            "labels. To remove every one, use erase."
         )
-    listed_rows = model.ledger.size + sum(c.weight for c in model.annex.corrections)
-    if not model.multilabel and listed_rows < model.rows:
+    on_record = model.ledger.size + sum(c.weight for c in model.annex.corrections)
+    if not ledger.complete:
         yield (
-            "The model has corrections from format 1 that are no longer on record. If any was of "
-            "these inputs, it remains."
+            "Without all its fingerprints, the model cannot tell whether other copies of these "
+            "rows remain, or corrections of them that are too old to undo."
         )
+    elif not model.multilabel and on_record < model.rows:  # only in a file of format 1
+        yield "Corrections that are too old to undo remain, and any of these inputs may be one."
 
 
 def _not_learned(removal: Removal, where: str, label: Label, fingerprint: Array) -> SumfitError:

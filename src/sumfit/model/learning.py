@@ -21,7 +21,7 @@ from sumfit.inputs.labels import LabelCounter, as_labels, check_spelling, is_sev
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 
-PIECE_ROWS = 8192
+EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
 
 
@@ -51,7 +51,7 @@ def learn(
         for batch in group:
             model = _adopt_layout(model, batch, summary)
             batch = labels.add(batch, model.multilabel)
-            for piece in batch.pieces(PIECE_ROWS):
+            for piece in batch.pieces(EMBED_ROWS):
                 dim = summary.dim if summary else None
                 x = piece.embed(model.encoder, model.device, model.columns.get("features"), dim)
                 summary = _reserve(model, summary, x.shape[1], expected)
@@ -92,14 +92,16 @@ def learn_shard(model: Model, shard: Model, *, as_typed: bool = False) -> Outcom
 
 def check_not_learned(ledger: Ledger, own: Ledger, file: str, force: bool) -> list[str]:
     """Refuse a file whose rows, ``own``, are all in the ledger. If most are, return a note."""
-    share = 0.0 if force else ledger.repeated_share(own)
-    if share == 1:
+    if force:
+        return []
+    if ledger.repeated_share(own) == 1:
         raise SumfitError(
             f"The model has already learned every row of {file}, so they would count twice. Leave "
-            "the file out, or if that is meant, pass --force (in Python, force=True)."
+            "the file out, or if that is meant, pass force=True (--force)."
         )
-    if share > 0.5:  # a file that has grown since it was learned, most likely
-        return [f"{share:.0%} of the rows of {file} were already learned, and now count again."]
+    share = ledger.shared_inputs(own)
+    if share > 0.5:  # most likely a file that has grown, or whose labels have changed
+        return [f"{share:.0%} of the inputs of {file} were already learned, and now count again."]
     return []
 
 
@@ -119,14 +121,14 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
         if model.ledger.repeated_share(other.ledger) == 1:
             raise SumfitError(
                 "The model already has every row of this shard, so they would count twice. "
-                "If that is meant, merge with force."
+                "If that is meant, pass force=True (--force)."
             )
         if twins := lookalikes(model.labels, set(other.labels) - set(model.labels)):
             raise SumfitError(
-                f"The labels {listed(twins)} differ only in case or spacing. Rename one, or merge "
-                "with force if they are two classes."
+                f"The labels {listed(twins)} differ only in case or spacing. Rename one, or if "
+                "they are two classes, pass force=True (--force)."
             )
-        check_not_narrowed(model, other, "merge")
+        check_not_narrowed(model, other)
     columns = {**other.columns, **model.columns}
     corrections = model.annex.corrections + other.annex.corrections
     return model.commit(
@@ -158,13 +160,13 @@ def comparable(model: Model, other: Model, action: str) -> Model:
     return other.relabel(names) if names else other
 
 
-def check_not_narrowed(model: Model, other: Model, action: str) -> None:
+def check_not_narrowed(model: Model, other: Model) -> None:
     """Refuse a shard that is narrower because it was made with other settings."""
     if other.learned.width < model.learned.width and other.settings != model.settings:
         raise SumfitError(
             f"That would narrow the model for good, from width {model.learned.width:,} to "
-            f"{other.learned.width:,}. Learn the shard with the same budget, or {action} with "
-            "force."
+            f"{other.learned.width:,}. Learn the shard with the same budget, or pass "
+            "force=True (--force)."
         )
 
 

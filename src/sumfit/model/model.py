@@ -18,7 +18,7 @@ from sumfit.errors import BudgetError, SumfitError, expect, listed, whole_number
 from sumfit.inputs.kinds import VECTOR
 from sumfit.inputs.labels import check_class_count, check_saved_labels
 from sumfit.limits import MAX_ROWS
-from sumfit.model.annex import Annex
+from sumfit.model.annex import LEAST_WIDTH_KEPT, Annex
 from sumfit.model.shell import BaseModel, Outcome
 from sumfit.storage.format import digest, from_json, to_json
 
@@ -162,15 +162,19 @@ class Model(BaseModel):
         draft = replace(self, **changes)
         summary = draft.fit_to_budget(draft.learned, undoable)
         tally, budget = summary.tally, draft.settings.budget or budgets.DEFAULT_BUDGET
-        annex = draft.annex.after_change(draft.classes, tally.rows)
-        annex = annex.within(budgets.annex_share(budget))
-        # A correction that is no longer on record stays erasable, as copies of an ordinary row.
-        dropped = draft.annex.corrections[: len(draft.annex.corrections) - len(annex.corrections)]
         if not draft.ledger.fits(tally, draft.annex.corrections):
             raise never_learned("these rows")
-        ledger = draft.ledger if tally.rows else Ledger()
-        ledger = ledger.with_corrections(dropped, draft.ledger_share)
-        ledger = ledger.thinned(draft.ledger_share, len(tally.labels))
+        annex = draft.annex.after_change(draft.classes, tally.rows)
+        if self.summary and (
+            budget < (self.settings.budget or budget)
+            or summary.width < self.summary.width * LEAST_WIDTH_KEPT
+        ):
+            annex = replace(annex, calibration=None)
+        share, classes = draft.ledger_share, len(tally.labels)
+        ledger = (draft.ledger if tally.rows else Ledger()).thinned(share, classes)
+        annex = annex.within(budgets.annex_share(budget), share - ledger.saved_bytes(classes))
+        if ledger.complete and len(annex.corrections) < len(draft.annex.corrections):
+            ledger = ledger.halved()  # the model can no longer account for every row
         retired = draft.retired.intersection(tally.labels)
         model = replace(draft, summary=summary, ledger=ledger, annex=annex, retired=retired)
         return Outcome(model, facts or {}, [*notes, *model._side_effects(self)])
@@ -283,15 +287,14 @@ class Model(BaseModel):
             yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
         if before.ledger.complete and not self.ledger.complete and self.learned.can_forget:
             yield (
-                "The model now has more rows than its budget keeps fingerprints for. From here on, "
-                "forget needs force, and erase is refused."
+                "The model now has more rows and corrections than its budget keeps fingerprints "
+                "for. From here on, forget needs force, and erase is refused."
             )
         if before.annex.calibration and not self.annex.calibration:
             yield (
                 "The model has changed too much for its calibration, which is dropped. Calibrate "
                 "again before asking for prediction sets or abstention."
             )
-        elif len(self.annex.uncalibrated) > len(before.annex.uncalibrated):
-            calibration = self.annex.calibration
-            if calibration and calibration.truths:
-                yield "Every prediction set will hold the new classes until you calibrate again."
+        now, earlier = self.annex.calibration, before.annex.calibration
+        if now and earlier and now.truths and len(now.newer) > len(earlier.newer):
+            yield "Every prediction set will hold the new classes until you calibrate again."

@@ -1,4 +1,4 @@
-"""Operations that change a model's mind: correcting answers, and editing its labels."""
+"""Operations that correct a model's answers, and that rename, merge and retire its labels."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -22,6 +22,7 @@ MARGIN = 0.5
 
 
 WEIGHTS = sorted({round(1.5**power) for power in range(48)})
+"""The weights to try for a correction, in order. Each is half as much again as the last."""
 
 
 PASSES = 2

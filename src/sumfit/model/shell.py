@@ -39,7 +39,8 @@ class BaseModel(ABC):
     """The end of the message for a file that holds the other kind of model."""
 
     settings: Any
-    """With ``record()``, their values by name, and ``adjusted(asked)``, with what may change."""
+    """Its ``record()`` gives the values by name. Its ``adjusted(asked)`` takes over those of other
+    settings that may change after learning."""
 
     encoder: Encoder | None = None
     backbone: BackboneSpec | None = None
@@ -86,16 +87,14 @@ class BaseModel(ABC):
         dim = None if self.blank else self.dim
         return examples.embed(self.encoder, self.device, self.columns.get("features"), dim)
 
-    def adjusted(self, asked: Any, device: str | None) -> Self:
+    def adjusted(self, asked: Any) -> Self:
         """With those of the asked settings that may change. The others are ignored."""
         settings = self.settings.adjusted(asked)
-        if settings is self.settings and device == self.device:
-            return self
-        return replace(self, settings=settings, device=device)
+        return self if settings is self.settings else replace(self, settings=settings)
 
     def with_settings(self, asked: Any) -> Self:
         """Like ``adjusted``, but refuses settings that differ and cannot change."""
-        model, wanted = self.adjusted(asked, self.device), asked.record()
+        model, wanted = self.adjusted(asked), asked.record()
         for name, own in model.settings.record().items():
             if own == wanted.get(name):
                 continue

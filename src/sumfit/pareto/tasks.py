@@ -92,7 +92,7 @@ def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Out
     if not force and _has_already(model, tasks):
         raise SumfitError(
             "The model already has every task of this shard, with the same rows, so they would "
-            "count twice. If that is meant, merge with force."
+            "count twice. If that is meant, pass force=True (--force)."
         )
     pooled = [name for name in tasks if model.own_name(name) in model.tasks]
     for name, task in tasks.items():

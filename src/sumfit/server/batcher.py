@@ -11,7 +11,7 @@ from sumfit.core.arrays import Array
 from sumfit.inputs.encoder import Encoder, network
 from sumfit.inputs.examples import Examples
 
-PIECE_ROWS = 64
+QUEUED_ROWS = 64
 BATCH_TOKENS = 512
 CALL_TOKENS = 20
 """What one more call to the network costs, measured in tokens."""
@@ -44,7 +44,7 @@ class Batcher:
         A long request goes a piece at a time, so that short ones pass between.
         """
         loop, vectors = asyncio.get_running_loop(), []
-        for piece in examples.pieces(PIECE_ROWS):
+        for piece in examples.pieces(QUEUED_ROWS):
             jobs = [
                 _Job(
                     item, piece.where(row), self._network.length(item), exact, loop.create_future()

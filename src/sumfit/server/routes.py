@@ -112,31 +112,25 @@ def _add_writes(app: FastAPI, service: Service) -> None:
     @app.post("/streams/{name}/forget")
     async def forget(write: Writing, body: messages.Forget) -> Json:
         """Unlearn inputs, as if they had never been seen."""
-        examples = await service.embedded(body)
-        return await service.change(
-            write, lambda m: erasure.forget(m, [examples], force=body.force)
-        )
+        return await service.change_rows(write, body, erasure.forget, force=body.force)
 
     @app.post("/streams/{name}/erase")
     async def erase(write: Writing, body: messages.Inputs) -> Json:
         """Remove every copy and correction of these inputs. `erased` says how many there were."""
-        examples = await service.embedded(body)
-        return await service.change(write, lambda m: erasure.erase(m, [examples]))
+        return await service.change_rows(write, body, erasure.erase)
 
     @app.post("/streams/{name}/correct")
     async def correct(write: Writing, body: messages.Correct) -> Json:
         """Make the stream give these labels for these inputs, or undo that."""
         if len(body.inputs) > MAX_REQUEST_CORRECTIONS:
             raise SumfitError(f"Send at most {MAX_REQUEST_CORRECTIONS} corrections at a time.")
-        examples = await service.embedded(body)
         act = revisions.undo_correction if body.undo else revisions.correct
-        return await service.change(write, lambda m: act(m, [examples]))
+        return await service.change_rows(write, body, act)
 
     @app.post("/streams/{name}/calibrate")
     async def calibrate(write: Writing, body: messages.Calibrate) -> Json:
         """Tune confidence, sets and abstention on in-scope inputs that were not learned."""
-        examples = await service.embedded(body)
-        return await service.change(write, lambda m: calibration.calibrate(m, [examples]))
+        return await service.change_rows(write, body, calibration.calibrate)
 
     @app.post("/streams/{name}/labels/rename")
     async def rename_label(write: Writing, body: messages.Rename) -> Json:
@@ -154,7 +148,8 @@ def _add_writes(app: FastAPI, service: Service) -> None:
     async def retire_labels(write: Writing, body: messages.Retire) -> Json:
         """Stop predicting labels. `erased` says whether their rows are gone too."""
         done = await service.change(write, lambda m: revisions.retire_labels(m, body.labels))
-        return {"erased": not done["retired"]} | done  # a replay has no facts of its own
+        kept = set(map(str, [*done["classes"], *done["retired"]]))  # a replay has no facts
+        return {"erased": kept.isdisjoint(map(str, body.labels))} | done
 
     @app.post("/streams/{name}/labels/prior")
     async def set_prior(write: Writing, body: messages.Prior) -> Json:

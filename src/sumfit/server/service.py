@@ -154,6 +154,13 @@ class Service:
         )
         return outcome.model.outline() | outcome.facts | {"notes": list(outcome.notes)}
 
+    async def change_rows(
+        self, write: Write, body: Inputs, operation: Callable[..., Outcome[Model]], **options: Any
+    ) -> dict[str, Any]:
+        """Embed a request's inputs, outside the stream's lock, and give them to an operation."""
+        examples = await self.embedded(body)
+        return await self.change(write, lambda model: operation(model, [examples], **options))
+
     async def learn(self, write: Write, body: Learn) -> dict[str, Any]:
         budget = self.budget if body.budget is None else body.budget
         create = self._check_cap(self.store.settings.overridden(body.memory, budget=budget))
@@ -171,9 +178,10 @@ class Service:
         def operation(model: Model) -> Outcome[Model]:
             merged = learning.merge(model, other, force=force)
             # Only a solve shows whether sums are sound, and bad ones must not replace a good model.
-            with reporting_damage("The upload"):
-                probe = Predictor.of(merged.model).answer_vectors(np.ones((1, other.dim)))
-                json.dumps(probe.records(1, None, None), allow_nan=False)
+            if merged.model.classes:
+                with reporting_damage("The upload"):
+                    probe = Predictor.of(merged.model).answer_vectors(np.ones((1, other.dim)))
+                    json.dumps(probe.records(1, None, None), allow_nan=False)
             return merged
 
         return await self.change(write, operation, other.settings)

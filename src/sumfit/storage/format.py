@@ -22,7 +22,7 @@ VERSION_BYTES = 128
 """A file's first bytes hold its checksum, so they differ whenever its content does."""
 
 _BLOCK = 2**16  # values packed at a time, to stay in the cache
-_MARK = b'{"__metadata__":{"sumfit":'
+_MAGIC = b'{"__metadata__":{"sumfit":'
 
 
 def canonical(value: Any) -> str:
@@ -84,12 +84,12 @@ def version_of(data: bytes) -> bytes:
 
 
 def is_model(opening: bytes) -> bool:
-    return opening[8 : 8 + len(_MARK)] == _MARK
+    return opening[8 : 8 + len(_MAGIC)] == _MAGIC
 
 
 def _check_opening(opening: bytes, name: str) -> None:
     if not is_model(opening):
-        if len(opening) < 8 + len(_MARK) and _MARK.startswith(opening[8:]):
+        if len(opening) < 8 + len(_MAGIC) and _MAGIC.startswith(opening[8:]):
             raise _damaged(name, "it is empty or truncated")
         raise ModelFileError(
             f"{name} is not a sumfit model. Name a file that sumfit saved; in a command, the "

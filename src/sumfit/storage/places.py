@@ -39,10 +39,11 @@ class Place(Protocol):
     def version(self, name: str) -> bytes | None:
         """``version_of(read(name))``, but cheaply."""
 
-    def edit(self, name: str, change: Callable[[], bytes | None]) -> None:
-        """Call ``change`` with other writers kept out, and keep the bytes that it returns, if any.
+    def edit(self, name: str, change: Callable[[], tuple[bytes | None, T]]) -> T:
+        """Call ``change`` with other writers kept out, and return its result.
 
-        It reads what it needs of the old model itself. If it raises, nothing has changed.
+        It reads what it needs of the old model itself, and returns the new bytes, if any, and that
+        result. If it raises, nothing has changed.
         """
 
     def delete(self, name: str) -> bool:
@@ -74,12 +75,13 @@ class Files:
     def version(self, name: PathLike) -> bytes | None:
         return self._with_file(name, lambda file: file.read(VERSION_BYTES))
 
-    def edit(self, name: PathLike, change: Callable[[], bytes | None]) -> None:
+    def edit(self, name: PathLike, change: Callable[[], tuple[bytes | None, T]]) -> T:
         with self._locked(name) as draft:
-            data = change()
+            data, result = change()
             if data is not None:
                 with replacing(self.path(name), draft) as file:
                     file.write(data)
+        return result
 
     def delete(self, name: PathLike) -> bool:
         path = self.path(name)

@@ -89,14 +89,18 @@ class Settings:
 
     def saved_form(self, name: str) -> type[Summary]:
         """The form that a file with these settings calls by this name."""
-        shared = None if self.method in memories() else self.method
-        return {form.form: form for form in FORMS if form.method in (self.method, shared)}[name]
+        # A form with no method of its own is one that the memories hand some inputs to.
+        own = (self.method, None) if self.method in memories() else (self.method,)
+        return {form.form: form for form in FORMS if form.method in own}[name]
 
 
 def _parse(method: Any, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     name, *pairs = str(method).split(":")
     written = {key: _number_or_text(text) for key, _, text in (p.partition("=") for p in pairs)}
-    return name, {key: value for key, value in given.items() if value is not None} | written
+    given = {key: value for key, value in given.items() if value is not None}
+    if twice := given.keys() & written.keys():
+        raise SumfitError(f"The {min(twice)} is given twice. Take it out of {quoted(method)}.")
+    return name, given | written
 
 
 def _number_or_text(text: str) -> Any:
