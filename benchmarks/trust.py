@@ -1,6 +1,7 @@
 """Calibration, out-of-scope detection, corrections and multi-label learning, at the defaults."""
 
 import json
+import warnings
 
 import numpy as np
 from common import DATA, SETS, Split, header, load, row
@@ -108,6 +109,7 @@ def multilabel() -> float:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Every prediction set")
     header("%, exact / compact", *SETS)
     found = [[calibration(data, memory) for memory in MEMORIES] for data in map(load, SETS)]
     for figure in found[0][0]:
