@@ -1,28 +1,42 @@
-"""Accuracy by budget, recall of 5-example classes, and accuracy on raw tables."""
+"""Accuracy and confidence at the defaults, beside what a user might do instead."""
 
 import argparse
+import warnings
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from common import SETS, Split, batches, header, load, row, with_rare_classes
+from common import (
+    SETS,
+    TEXT_SETS,
+    Split,
+    batches,
+    calibration_error,
+    header,
+    load,
+    row,
+    with_rare_classes,
+)
 from sklearn import datasets
 from sklearn.base import clone
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 import sumfit
-from sumfit import Classifier
+from sumfit import ACIL, Classifier, RanPAC
+from sumfit.core.arrays import unit_rows
 
-SEEDS = range(3)
+FORMS = [("exact", "16MiB"), ("exact", "1MiB"), ("compact", "1MiB"), ("wide", "16MiB")]
 
 
-def fitted(split: Split, memory: str, budget: str, seed: int, arrival: str = "whole") -> Classifier:
+def fitted(model: Any, split: Split, arrival: str = "whole") -> Any:
     """Classes whole in 10 tasks, 100 mixed batches with a save and load after each, or 8 shards."""
-    model = Classifier(budget=budget, memory=memory, seed=seed)
     with TemporaryDirectory() as folder:
-        for rows in batches(split.y, arrival, seed):
+        for rows in filter(len, batches(split.y, arrival)):
             if arrival == "shards":
                 model.merge(clone(model).fit(split.X[rows], split.y[rows]))
             else:
@@ -33,38 +47,126 @@ def fitted(split: Split, memory: str, budget: str, seed: int, arrival: str = "wh
     return model
 
 
-def accuracy(split: Split, *how: Any) -> float:
-    return 100 * fitted(split, *how).score(split.X_test, split.y_test)
+def accuracy(model: Any, split: Split) -> float:
+    return 100 * float(np.mean(model.predict(split.X_test) == split.y_test))
 
 
-def rare_recall(split: Split, memory: str, budget: str, seed: int) -> float:
-    split, rare = with_rare_classes(split, seed)
-    rows = np.isin(split.y_test, rare)
-    return 100 * fitted(split, memory, budget, seed).score(split.X_test[rows], split.y_test[rows])
+def nearest_mean(split: Split) -> float:
+    classes, x = np.unique(split.y), unit_rows(split.X)
+    means = unit_rows(np.array([x[split.y == label].mean(axis=0) for label in classes]))
+    return 100 * float(np.mean(classes[(split.X_test @ means.T).argmax(axis=1)] == split.y_test))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--validation", action="store_true", help="leave the test rows alone")
-    splits = [load(name, parser.parse_args().validation) for name in SETS]
-    header("%, mean of 3 seeds", *SETS)
-    for title, measure in [("accuracy", accuracy), ("recall of 5-example classes", rare_recall)]:
-        for form in [("exact", "1MiB"), ("exact", "16MiB"), ("compact", "1MiB")]:
-            means = [np.mean([measure(s, *form, seed) for seed in SEEDS]) for s in splits]
-            row(f"{title}: {' '.join(form)}", *(f"{mean:.2f}" for mean in means))
+def logistic(split: Split) -> float:
+    """On unit rows. The penalty is chosen on a held-out fifth of the distinct training rows."""
+    x, x_test = (unit_rows(part).astype(np.float32) for part in (split.X, split.X_test))
+    held = np.random.default_rng(0).permutation(len(x))[np.unique(x @ x[0], return_inverse=True)[1]]
+    held, model = held % 5 == 0, LogisticRegression(warm_start=True, tol=3e-4)
+    scores = {
+        c: model.set_params(C=c).fit(x[~held], split.y[~held]).score(x[held], split.y[held])
+        for c in (1, 10, 100)
+    }
+    best = LogisticRegression(C=max(scores, key=scores.__getitem__), max_iter=300)
+    return 100 * best.fit(x, split.y).score(x_test, split.y_test)
+
+
+def forms(validation: bool) -> None:
+    header("%", *map(" ".join, FORMS), "calibration error", "estimate")
+    for name in [*SETS, *TEXT_SETS]:
+        split = load(name, validation)
+        models = [Classifier(memory=memory, budget=budget) for memory, budget in FORMS]
+        right = [m.fit(split.X, split.y).predict(split.X_test) == split.y_test for m in models]
+        errors = (
+            f"{calibration_error(model.predict_proba(split.X_test), own):.1f}"
+            for model, own in zip(models, right, strict=True)
+        )
+        estimate = models[0].estimate()["accuracy"]
+        scores = (100 * own.mean() for own in right)
+        row(name, *scores, " / ".join(errors), estimate and 100 * estimate)
+
+
+def rivals(validation: bool) -> None:
+    header("accuracy %", "logistic regression", "nearest mean", "ACIL", "RanPAC")
+    for name in [*SETS, *TEXT_SETS]:
+        split = load(name, validation)
+        heads = (accuracy(fitted(head(width=2000), split), split) for head in (ACIL, RanPAC))
+        row(name, logistic(split), nearest_mean(split), *heads)
+
+
+def rare(validation: bool) -> None:
+    splits = [load(name, validation) for name in SETS]
+    header("%", *SETS)
+    for memory, budget in FORMS:
+        recalls = []
+        for split, classes in map(partial(with_rare_classes, seed=0), splits):
+            rows = np.isin(split.y_test, classes)
+            model = Classifier(memory=memory, budget=budget).fit(split.X, split.y)
+            recalls.append(100 * model.score(split.X_test[rows], split.y_test[rows]))
+        row(f"recall of 5-example classes: {memory} {budget}", *recalls)
     for arrival in ["mixed", "shards"]:
-        found = [accuracy(split, "compact", "1MiB", 0, arrival) for split in splits]
-        row(f"accuracy: compact 1MiB, {arrival}, one seed", *(f"{value:.2f}" for value in found))
+        compact = partial(Classifier, memory="compact", budget="1MiB")
+        found = [accuracy(fitted(compact(), split, arrival), split) for split in splits]
+        row(f"accuracy: compact 1MiB, {arrival}", *found)
 
+
+def awkward_sets(validation: bool) -> Iterator[tuple[str, Split]]:
+    rng = np.random.default_rng(0)
+    for name, few in [("Banking77", 10), ("TREC", 100)]:
+        split = load(name, validation)
+        classes, own = np.unique(split.y, return_inverse=True)
+        rank = np.zeros(len(own), int)
+        for place in range(len(classes)):
+            rank[own == place] = rng.permutation((own == place).sum())
+        noisy = np.where(rng.random(len(own)) < 0.3, rng.choice(classes, len(own)), split.y)
+        yield f"{name}, 30% of labels random", Split(split.X, noisy, split.X_test, split.y_test)
+        rows = np.flatnonzero(rank < few)
+        copies = np.repeat(rows, rng.integers(1, 20, len(rows)))
+        yield f"{name}, {few} rows a class, copied 1 to 19 times", split.only(copies)
+        shares = 0.02 ** (np.arange(len(classes)) / (len(classes) - 1))
+        skewed = split.only(rank < np.maximum(3, np.bincount(own) * shares)[own])
+        tested = rng.random(len(split.y_test)) < shares[np.searchsorted(classes, split.y_test)]
+        yield (
+            f"{name}, classes thinned up to 50 times",
+            Split(skewed.X, skewed.y, split.X_test[tested], split.y_test[tested]),
+        )
+
+
+def awkward(validation: bool) -> None:
+    header("accuracy %", "sumfit", "logistic regression", "nearest mean")
+    for title, split in awkward_sets(validation):
+        ours = accuracy(Classifier().fit(split.X, split.y), split)
+        row(title, ours, logistic(split), nearest_mean(split))
+    rng = np.random.default_rng(0)
+    for classes, dim, noise in [(10_000, 384, 1.5), (5000, 4096, 2), (10, 4096, 8)]:
+        centres = rng.standard_normal((classes, dim), np.float32)
+        y, y_test = np.arange(max(3 * classes, 300)) % classes, rng.integers(classes, size=1000)
+        x, x_test = (
+            centres[own] + noise * rng.standard_normal((len(own), dim), np.float32)
+            for own in (y, y_test)
+        )
+        split = Split(x, y, x_test, y_test)
+        ours = accuracy(Classifier().fit(x, y), split)
+        row(f"{classes:,} Gaussian classes of {dim:,} numbers", ours, "", nearest_mean(split))
+    split = load("SST-2", validation)
+    coin = Classifier().fit(split.X, rng.integers(2, size=len(split.y)))
+    print(f"\nMean confidence on coin flips: {coin.predict_proba(split.X_test).max(1).mean():.1%}")
+
+
+def tables(validation: bool) -> None:
     names = ["iris", "wine", "breast_cancer", "digits"]
-    tables = [getattr(datasets, f"load_{name}")(return_X_y=True) for name in names]
+    loaded = [getattr(datasets, f"load_{name}")(return_X_y=True) for name in names]
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    print()
     header("accuracy %, 5 folds", *names)
     for model in [Classifier(), LinearDiscriminantAnalysis()]:
-        scores = [100 * cross_val_score(model, X, y, cv=folds).mean() for X, y in tables]
+        scores = [100 * cross_val_score(model, X, y, cv=folds).mean() for X, y in loaded]
         row(type(model).__name__, *scores)
 
 
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    parts = {part.__name__: part for part in (forms, rivals, rare, awkward, tables)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--validation", action="store_true", help="leave the test rows alone")
+    given = parser.parse_args()
+    parts[given.part](given.validation)

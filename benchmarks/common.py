@@ -1,5 +1,6 @@
 """The public data that the benchmarks share, and how they print."""
 
+import csv
 import os
 import timeit
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from sumfit.core.arrays import Array
+from sumfit.inputs.encoder import network
+from sumfit.inputs.kinds import TEXT
 
 DATA = Path(os.environ.get("SUMFIT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 SETS = {
@@ -17,6 +20,15 @@ SETS = {
     "DBpedia70": "dbpedia70-minilm",
     "CIFAR-100": "cifar100-dinov2s",
 }
+TEXT_SETS = {
+    **{
+        name: (f"texts/{folder}/train.csv", f"texts/{folder}/test.csv")
+        for name, folder in [("TREC", "trec"), ("SST-2", "sst2"), ("issues",) * 2, ("jobs",) * 2]
+    },
+    "Banking77 5-shot": ("banking77/train-5shot.csv", "banking77/test.csv"),
+    "Banking77 10-shot": ("banking77/train-10shot.csv", "banking77/test.csv"),
+}
+EMBEDDED = Path(__file__).parents[1] / "build" / "embedded"
 
 
 @dataclass(frozen=True)
@@ -32,12 +44,35 @@ class Split:
 
 def load(name: str, validation: bool = False) -> Split:
     """With ``validation``, a fifth of the training rows stands in for the test rows."""
-    with np.load(DATA / "features" / f"{SETS[name]}.npz") as arrays:
-        X, y = arrays["X_train"].astype(np.float32), arrays["y_train"]
-        if not validation:
-            return Split(X, y, arrays["X_test"].astype(np.float32), arrays["y_test"])
+    if name in SETS:
+        with np.load(DATA / "features" / f"{SETS[name]}.npz") as arrays:
+            X, X_test = (arrays[key].astype(np.float32) for key in ("X_train", "X_test"))
+            y, y_test = arrays["y_train"], arrays["y_test"]
+    else:
+        (X, y), (X_test, y_test) = map(embedded, TEXT_SETS[name])
+    if not validation:
+        return Split(X, y, X_test, y_test)
     held = np.random.default_rng(0).permutation(len(y)) < len(y) // 5
     return Split(X[~held], y[~held], X[held], y[held])
+
+
+def embedded(file: str) -> tuple[Array, Array]:
+    """A table's texts, embedded once by the default encoder, and its last column as the labels."""
+    with (DATA / file).open(newline="", encoding="utf-8") as lines:
+        rows = list(csv.DictReader(lines))
+    cache = EMBEDDED / f"{file.replace('/', '-')}.npy"
+    if not cache.exists():
+        texts = [r["text"] if "text" in r else f"{r['title']}\n{r['body']}" for r in rows]
+        EMBEDDED.mkdir(parents=True, exist_ok=True)
+        np.save(cache, network(TEXT.default_encoder, None).embed(TEXT, texts, str))
+    return np.load(cache), np.array([[*row.values()][-1] for row in rows])
+
+
+def calibration_error(chances: Array, right: Array) -> float:
+    """In points, over 15 bins of the best label's probability."""
+    confidence = chances.max(axis=1)
+    gaps = np.bincount(np.minimum(confidence * 15, 14).astype(int), confidence - right)
+    return 100 * np.abs(gaps).sum() / len(right)
 
 
 def with_rare_classes(split: Split, seed: int) -> tuple[Split, Array]:

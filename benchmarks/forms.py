@@ -1,7 +1,7 @@
 """The forms of memory that lost the study in ``frontier.py``, and its two references.
 
 Each learns batches, keeps between them only what it would save, and is charged its saved bytes.
-Those on the exact form's features share its readout, so only the summary differs.
+Those on wide memory's features share its readout, so only the summary differs.
 """
 
 from bisect import bisect_right
@@ -216,12 +216,10 @@ class QuantisedCholesky(Expanded):
 
 
 class FactorsAndGram:
-    """Half the budget each to compact and exact memory, with their logits averaged."""
+    """Half the budget each to compact and wide memory, with their logits averaged."""
 
     def __init__(self, budget: int, dim: int, rows: int, classes: int) -> None:
-        self.halves = [
-            sumfit.Classifier(budget=budget // 2, memory=m) for m in ("compact", "exact")
-        ]
+        self.halves = [sumfit.Classifier(budget=budget // 2, memory=m) for m in ("compact", "wide")]
 
     def partial_fit(self, x: Array, y: Array) -> Self:
         for half in self.halves:

@@ -32,7 +32,8 @@ FORMS = {
     "per-class factors (compact)": Form(
         lambda b, *_: sumfit.Classifier(budget=b, memory="compact"), True, 2**22
     ),
-    "dense Gram (exact)": Form(lambda budget, *_: sumfit.Classifier(budget=budget), False),
+    "per-class sums (exact)": Form(lambda budget, *_: sumfit.Classifier(budget=budget), False),
+    "dense Gram (wide)": Form(lambda b, *_: sumfit.Classifier(budget=b, memory="wide"), False),
     "factors and a narrow Gram": Form(forms.FactorsAndGram, True, 2**24),
     "quantised Cholesky": Form(forms.QuantisedCholesky, True, 2**22),
     "low rank plus diagonal": Form(forms.Sketch, True, 2**22),
@@ -76,7 +77,7 @@ def plot(found: dict[str, Any], path: Path) -> None:
                 points = np.array(
                     [p for b in BUDGETS if (p := found.get(f"{title}/{name}/{b}/{arrival}"))]
                 )
-                style = {"linewidth": 2.8 if number < 2 else 1.1, "zorder": 9 - min(number, 2)}
+                style = {"linewidth": 2.8 if number < 3 else 1.1, "zorder": 9 - min(number, 3)}
                 axes.plot(*points.T, ".--" if "keeps data" in title else ".-", label=title, **style)
                 best = max(best, points[:, 1].max())
             axes.set(title=f"{name}: {ARRIVALS[arrival]}", ylim=(best - 11, best + 0.8))

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -41,7 +42,7 @@ def task() -> tuple[Array, Array]:
 
 
 def learn_and_solve(x: Array, y: Array) -> None:
-    sumfit.Classifier(width=WIDTH).fit(x, y).predict(x[:1])
+    sumfit.Classifier(memory="wide", width=WIDTH).fit(x, y).predict(x[:1])
 
 
 def texts_of(path: Path) -> tuple[list[str], list[str]]:
@@ -70,7 +71,7 @@ def arithmetic(folder: Path) -> None:
     )
 
     data = load("Banking77")
-    model = sumfit.Classifier().fit(data.X, data.y)
+    model = sumfit.Classifier(memory="wide").fit(data.X, data.y)
     model.predict(x[:1])
     rows = np.random.default_rng(0).permutation(len(data.y_test))[:400, None]
     took = seconds(
@@ -86,6 +87,37 @@ def arithmetic(folder: Path) -> None:
         f"{1e3 * factorising:.1f} ms",
         f"{took / factorising:.2f}",
     )
+
+
+def memories(folder: Path) -> None:
+    """Exact memory against wide memory, at the default budget."""
+    data, images = load("Banking77"), load("CIFAR-100")
+    few, rng = np.isin(data.y, np.unique(data.y)[:20]), np.random.default_rng(0)
+    many = np.tile(rng.permutation(len(images.y)), 20)
+    million = images.X.astype(np.float16)[many], images.y[many]
+
+    def times(memory: str) -> dict[str, float]:
+        new = partial(sumfit.Classifier, memory=memory)
+        new().fit(data.X[few], data.y[few]).save(folder / memory)
+        cold, model = [sumfit.load(folder / memory) for _ in range(5)], new().fit(data.X, data.y)
+        model.predict(data.X[:1])
+        rows = iter(np.arange(0, len(data.y_test), 30)[:, None])
+
+        def learn_one() -> None:
+            for own in islice(rows, 50):
+                model.partial_fit(data.X_test[own], data.y_test[own]).predict(data.X[:1])
+
+        return {
+            "a cold solve of 20 classes": seconds(lambda: cold.pop().predict(data.X[:1]), 5),
+            "one more row and a prediction, 77 classes": seconds(learn_one, 2) / 50,
+            "predicting 3,080 rows": seconds(lambda: model.predict(data.X_test), 2),
+            "learning a million rows of 100 classes": seconds(lambda: new().fit(*million)),
+        }
+
+    exact, wide = times("exact"), times("wide")
+    header("Job", "exact", "wide", "Ratio")
+    for job, took in exact.items():
+        row(job, f"{took:.3g} s", f"{wide[job]:.3g} s", f"{took / wide[job]:.2f}")
 
 
 def text(folder: Path) -> None:
@@ -120,7 +152,8 @@ def scale(folder: Path) -> None:
     header("Rows", "Memory", "Budget", "Seconds", "Peak memory above the imports", "In budgets")
     runs = [
         ("exact", "16MiB", 20),
-        *(("exact", b, 2) for b in ("16MiB", "1MiB", "4MiB", "64MiB")),
+        *(("exact", budget, 2) for budget in ("16MiB", "1MiB", "64MiB")),
+        ("wide", "16MiB", 2),
         ("compact", "1MiB", 2),
     ]
     for number, (memory, budget, copies) in enumerate(runs):
@@ -149,7 +182,9 @@ def rivals(folder: Path) -> None:
     from sklearnex.linear_model import IncrementalRidge
 
     x, y = task()
-    expand = sumfit.Classifier(width=WIDTH).fit(x[:1], y[:1]).model_.learned.expansion
+    expand = (
+        sumfit.Classifier(memory="wide", width=WIDTH).fit(x[:1], y[:1]).model_.learned.expansion
+    )
     onehot, probe = (y[:, None] == np.unique(y)).astype(np.float32), expand(x[:1])
     jobs = {
         "sumfit": lambda: learn_and_solve(x, y),
@@ -184,7 +219,7 @@ def rivals(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (arithmetic, text, scale, rivals)}
+    parts = {part.__name__: part for part in (arithmetic, memories, text, scale, rivals)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:

@@ -4,22 +4,19 @@ import json
 import warnings
 
 import numpy as np
-from common import DATA, SETS, Split, header, load, row
+from common import DATA, SETS, Split, calibration_error, header, load, row
 from sklearn.metrics import roc_auc_score
 
 from sumfit import Classifier
 from sumfit.core.arrays import Array
+from sumfit.inputs.encoder import network
+from sumfit.inputs.kinds import TEXT
 
 MEMORIES = ("exact", "compact")
 
 
-def calibration_error(model: Classifier, X: Array, y: Array) -> float:
-    chances = model.predict_proba(X)
-    confidence = chances.max(axis=1)
-    gaps = confidence - (model.classes_[chances.argmax(axis=1)] == y)
-    return (
-        100 * np.abs(np.bincount(np.minimum(confidence * 15, 14).astype(int), gaps)).sum() / len(y)
-    )
+def miscalibration(model: Classifier, X: Array, y: Array) -> float:
+    return calibration_error(model.predict_proba(X), model.predict(X) == y)
 
 
 def calibration(data: Split, memory: str) -> dict[str, float]:
@@ -30,14 +27,13 @@ def calibration(data: Split, memory: str) -> dict[str, float]:
     few = Classifier(memory=memory).fit(data.X[five], data.y[five])
     model = Classifier(memory=memory).fit(data.X, data.y)
     found = {
-        "calibration error": calibration_error(model, data.X_test, data.y_test),
-        "with 5 rows a class": calibration_error(few, data.X_test, data.y_test),
+        "with 5 rows a class": miscalibration(few, data.X_test, data.y_test),
     }
     sample, rest = np.array_split(rng.permutation(len(data.y_test)), 2)
     X, y = data.X_test[rest], data.y_test[rest]
     sets = model.calibrate(data.X_test[sample], data.y_test[sample]).predict_sets(X, 0.97)
     return found | {
-        "after calibrate": calibration_error(model, X, y),
+        "after calibrate": miscalibration(model, X, y),
         "coverage of 97% sets": 100 * np.mean([t in s for t, s in zip(y, sets, strict=True)]),
         "lost at abstain=0.05": 100 * np.mean([a is None for a in model.predict(X, abstain=0.05)]),
     }
@@ -96,16 +92,31 @@ def corrections(memory: str, seed: int) -> tuple[int, float]:
     )
 
 
-def multilabel() -> float:
+def multilabel() -> None:
+    """A third of the labels at a time come late: they are left off the first 80% of the rows."""
     train, test = (
         [json.loads(line) for line in (DATA / f"nlupp/{name}.jsonl").open()]
         for name in ("train", "test")
     )
-    model = Classifier()
-    for start in range(0, len(train), 200):
-        batch = train[start : start + 200]
-        model.partial_fit([r["text"] for r in batch], [r["intents"] for r in batch])
-    return model.score([r["text"] for r in test], [r["intents"] for r in test])
+    train = [train[n] for n in np.random.default_rng(0).permutation(len(train))]
+    encoder = network(TEXT.default_encoder, None)
+    X, X_test = (encoder.embed(TEXT, [r["text"] for r in rows], str) for rows in (train, test))
+    y, y_test = ([set(r["intents"]) for r in rows] for rows in (train, test))
+    names, cut = sorted(set().union(*y)), len(y) * 4 // 5
+    whole = Classifier().fit(X, list(map(list, y)))
+    row("micro-F1 on NLU++", f"{whole.score(X_test, list(map(list, y_test))):.3f}")
+    counts = np.zeros((2, 3))
+    for late in (set(names[n::3]) for n in range(3)):
+        model = Classifier().fit(
+            X, [list(own - late if n < cut else own) for n, own in enumerate(y)]
+        )
+        for tally, answers in zip(
+            counts, (whole.predict(X_test), model.predict(X_test)), strict=True
+        ):
+            for given, true in zip(answers, y_test, strict=True):
+                tally += len(late & true & set(given)), len(late & true), len(late & set(given))
+    for title, (found, true, given) in zip(("from the start", "late"), counts, strict=True):
+        row(f"recall, precision of labels used {title}", f"{found / true:.2f}, {found / given:.2f}")
 
 
 def main() -> None:
@@ -128,7 +139,9 @@ def main() -> None:
         *(", ".join(str(held) for held, _ in own) for own in runs),
     )
     row("change on other rows, points", *(", ".join(f"{c:+.2f}" for _, c in own) for own in runs))
-    row("micro-F1 on NLU++, in 10 batches", f"{multilabel():.3f}", "")
+    print()
+    header("", "wide")
+    multilabel()
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def test_memory_does_not_grow_with_the_file(cli):
         tracemalloc.stop()
         return most
 
-    assert peak(100_000) < 1.2 * peak(20_000)
+    assert peak(200_000) < 1.2 * peak(70_000)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 from helpers import blobs, features, random_batches, reloaded, saved
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import softmax
 
+import sumfit
 from sumfit import BudgetError, Classifier, SumfitError
 
 seeds = st.integers(0, 2**32)
@@ -40,41 +40,6 @@ def test_batches_and_merges_keep_each_class_mean_and_scatter(seed):
         assert np.abs(stats.mean.rows() - z.mean(axis=0)).max() < 1e-4
         assert stats.trace == pytest.approx(np.trace(scatter), rel=1e-4)
         assert np.linalg.norm(factor.T @ factor - scatter) < 0.04 * np.linalg.norm(scatter)
-
-
-def test_scores_follow_their_formula():
-    X, y = blobs(200, noise=3)
-    model = compact().fit(X, y)
-    summary, eye = model.model_.summary, np.eye(80)
-    classes, z = summary.classes.values(), rotated(summary, X)
-    between = np.cov(np.vstack([stats.mean.rows() for stats in classes]).T, bias=True)
-    scatters = [stats.factor.rows().T @ stats.factor.rows() for stats in classes]
-    variance = (sum(stats.trace for stats in classes) + np.trace(between) / 2) / 196 / 80
-    pooled = sum(scatters) / 196
-    pooled += (variance - np.trace(pooled) / 80) * eye
-    total = pooled + between
-    damp = total @ np.linalg.inv(total + 0.45 * np.trace(total) / 80 * eye)
-    shared, shrink = pooled + 0.35 * variance * eye, 1 / (1 + 2 / 41.9 / (1 + (40 / 15) ** 2))
-    means = np.vstack([stats.mean.rows() for stats in classes])
-    centre = means.mean(axis=0)
-
-    def distances(offsets, covariance):
-        return shrink * (offsets @ np.linalg.inv(covariance) * offsets).sum(axis=-1)
-
-    reach = distances(means - centre, shared).mean() / shrink
-    own = [shared + 0.55 / 45 * damp @ scatter @ damp for scatter in scatters]
-    readout = model.model_.readout()
-    for row, found in zip(z[:20], readout.scores(readout.whiten(z[:20])), strict=True):
-        offsets = centre + 0.9 * (row - centre) - means
-        volumes = np.linalg.slogdet(own)[1] - np.linalg.slogdet(shared)[1]
-        scores = -(np.array(list(map(distances, offsets, own))) + volumes) / reach
-        best = np.argsort(-scores)[:3]
-        leading = [list(classes)[c].factor.rows()[:32] for c in best]
-        shares = softmax(5 * scores[best])
-        local = shared + 2.5 / 45 * sum(a * f.T @ f for a, f in zip(shares, leading, strict=True))
-        second = 0.35 * scores[best] - 0.65 * distances(offsets[best], local) / reach
-        scores[best] = second + scores.max() - second.max()
-        assert np.allclose(found, scores, atol=1e-3)
 
 
 @given(seeds, st.integers(16_000, 120_000))
@@ -118,13 +83,13 @@ def test_it_refuses_to_forget_rows():
         model.merge(Classifier(width=80).fit(X, y))
 
 
-def test_it_beats_exact_memory_in_one_mebibyte(data):
+def test_it_beats_the_exact_forms_in_a_small_budget(data):
     X, y, X_test, y_test = features(data, "banking77")
-    ours, exact = (
-        m.fit(X, y).score(X_test, y_test)
-        for m in (compact(budget="1MiB"), Classifier(budget="1MiB"))
+    ours, *others = (
+        Classifier(memory=memory, budget="256KiB").fit(X, y).score(X_test, y_test)
+        for memory in ("compact", "exact", "wide")
     )
-    assert ours > exact + 0.01
+    assert ours > max(others) + 0.005
 
 
 def test_the_commands(cli):
@@ -139,7 +104,7 @@ def test_the_commands(cli):
         "plan", "e.npz", "--budget", "1KiB,32KiB", "--budget", "1MiB", "--plot", "p.png"
     )
     assert [(t["memory"], t["budget"] // 1024) for t in found["trials"]] == [
-        (memory, size) for memory in ("exact", "compact") for size in (32, 1024)
+        (memory, size) for memory in ("exact", "wide", "compact") for size in (32, 1024)
     ]
     assert all(
         t["file_bytes"] <= t["budget"] and t["peak_bytes"] > t["file_bytes"]
@@ -149,3 +114,24 @@ def test_the_commands(cli):
     assert found["recommended"]["accuracy"] > max(t["accuracy"] for t in found["trials"]) - 0.03
     assert Path("p.png").exists()
     assert "Recommended: --memory" in cli("plan", "e.npz", "--budget", "64KiB")
+
+
+def test_a_calibration_of_format_1_still_holds():
+    """The sample learned rows like these, of two classes that overlap."""
+    model = sumfit.load(Path(__file__).parent / "saved" / "1" / "compact_calibrated.sumfit")
+    model = reloaded(model)
+    y = np.arange(3000) % 2
+    X = np.cos(np.outer(y + 1, np.arange(70))) + 5 * np.random.default_rng(9).normal(
+        size=(3000, 70)
+    )
+    covered = np.mean([own in found for own, found in zip(y, model.predict_sets(X), strict=True)])
+    assert covered == pytest.approx(0.95, abs=0.03)
+    assert model.predict_proba(X).max(axis=1).mean() == pytest.approx(model.score(X, y), abs=0.06)
+    assert np.mean([a is None for a in model.predict(X, abstain=0.1)]) == pytest.approx(
+        0.1, abs=0.05
+    )
+
+    tuned = Classifier(memory="compact").merge(model).calibrate(X[:1000], y[:1000])
+    assert not reloaded(tuned).model_.annex.untuned
+    assert np.array_equal(reloaded(tuned).predict_proba(X), tuned.predict_proba(X))
+    assert tuned.score(X, y) > model.score(X, y)

@@ -12,7 +12,7 @@ from sumfit.core.arrays import inner
 from sumfit.core.budget import parse_size
 from sumfit.core.expansion import FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
 from sumfit.core.forms.discriminant import penalty_for
-from sumfit.core.forms.exact import FLOAT32_ROWS, ExactSums
+from sumfit.core.forms.wide import FLOAT32_ROWS, WideSums
 from sumfit.core.gram import Gram
 from sumfit.core.kernels import CpuKernel
 from sumfit.core.tally import Targets
@@ -48,7 +48,7 @@ def test_inner_is_a_matrix_product_for_any_layout(shape, first, second, step):
 def test_sums_stay_exact_past_what_a_float32_holds():
     X, _ = blobs(3, 70)
     copies = 3 * FLOAT32_ROWS + 1
-    empty = ExactSums.empty(70, {"seed": 0, "width": 80}, None)
+    empty = WideSums.empty(70, {"seed": 0, "width": 80}, None)
     rows = empty.prepare(X)[0]
     summary = empty.update(np.tile(rows[:1], (copies, 1)), Targets.of([0] * copies))
     summary = summary.update(rows[1:], Targets.of([0, 1]))
@@ -78,7 +78,7 @@ def test_no_weight_is_near_a_rounding_tie():
 def test_scores_follow_their_formula():
     X, y = blobs(303, noise=3)
     y[:3] = ["one", "two", "two"]
-    model = Classifier(width=200).fit(X, y)
+    model = Classifier(memory="wide", width=200).fit(X, y)
     summary = model.model_.summary
     h = summary.expansion(X).astype(np.float64)
     own = np.searchsorted(model.classes_, y)
@@ -96,14 +96,14 @@ def test_scores_follow_their_formula():
 def test_predicting_between_single_rows_agrees_with_a_fresh_solve():
     X, y = blobs(500, noise=3)
     y[310:313] = "c9"
-    model = Classifier(width=300).fit(X[:300], y[:300])
+    model = Classifier(memory="wide", width=300).fit(X[:300], y[:300])
     model.predict(X[:1])
     reused = 0
     for row in range(300, 500):
         warm = model.partial_fit(X[row : row + 1], y[row : row + 1]).decision_function(X[:20])
         reused += bool(model.model_.readout().whitening.terms)
         if row % 10 == 1:
-            fresh = Classifier(width=300).fit(X[: row + 1], y[: row + 1])
+            fresh = Classifier(memory="wide", width=300).fit(X[: row + 1], y[: row + 1])
             assert np.allclose(warm, fresh.decision_function(X[:20]), atol=1e-3)
     assert reused > 190
 
@@ -120,11 +120,11 @@ def test_sizes(size, expected):
 @pytest.mark.parametrize("weight", [1, 3])
 def test_the_cpus_8_bit_products_give_the_sums_that_blas_does(width, rows, weight):
     X, y = blobs(rows, 70)
-    empty = ExactSums.empty(70, {"seed": 0, "width": width}, None)
+    empty = WideSums.empty(70, {"seed": 0, "width": width}, None)
     prepared, labels = empty.prepare(X)[0], y.tolist()
     start = empty.update(prepared[:5], Targets.of(labels[:5]))
     found, expected = (
         start.update(prepared, Targets.of(labels), weight, kernel).state().arrays
-        for kernel in (CpuKernel(int8_width=0), CpuKernel())
+        for kernel in (CpuKernel(int8_work=0), CpuKernel(int8_work=2**62))
     )
     assert all(np.array_equal(found[name], expected[name]) for name in expected)

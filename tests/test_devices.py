@@ -1,6 +1,7 @@
 """The accelerator's code, on torch's CPU device and on CUDA where there is one."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,16 +16,20 @@ devices = pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_
 
 @devices
 @pytest.mark.parametrize("dim", [70, 500])
-def test_a_device_gives_the_same_file_and_answers(device, dim, tmp_path):
+@pytest.mark.parametrize("memory", ["exact", "wide"])
+def test_a_device_gives_the_same_file_and_answers(device, dim, memory, tmp_path):
+    make = partial(Classifier, budget="64KiB", memory=memory)
     X, y = blobs(1500, dim, noise=3)
     X[0] = 1e3 * (np.arange(dim) == 3)  # the largest entry that a row can have
-    host, there = (Classifier(budget="64KiB", device=d) for d in (None, device))
+    host, there = (make(device=d) for d in (None, device))
     for model in (host, there):
         model.partial_fit(X[:300], y[:300]).partial_fit(X[300:301], y[300:301]).predict(X[:1])
-        model.forget(X[100:250], y[100:250]).merge(Classifier(budget="64KiB").fit(X[301:], y[301:]))
-    assert there.model_.readout().whitening.cholesky.factor.device.type == torch.device(device).type
+        model.forget(X[100:250], y[100:250]).merge(make().fit(X[301:], y[301:]))
+    if memory == "wide":
+        factor = there.model_.readout().whitening.cholesky.factor
+        assert factor.device.type == torch.device(device).type
     assert saved(there) == saved(host) == saved(pickle.loads(pickle.dumps(there)))
-    assert saved(Classifier(budget="64KiB").merge(there)) == saved(host)
+    assert saved(make().merge(there)) == saved(host)
     host.save(tmp_path / "m")
     assert np.allclose(
         sumfit.load(tmp_path / "m", device=device).predict_proba(X),

@@ -1,7 +1,9 @@
-"""The laws of exact memory. The oracle is one model that learned the rows in one call."""
+"""The laws of exact and wide memory. The oracle is one model that learned the rows in one call."""
 
 import copy
 import pickle
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,11 +19,18 @@ seeds = st.integers(0, 2**32)
 dims = st.sampled_from([7, 65, 100, 400])
 
 
+@pytest.fixture(params=["exact", "wide"])
+def make(request):
+    return partial(Classifier, memory=request.param)
+
+
 @given(seeds, dims, st.sampled_from([40, 400, 3000]), st.sampled_from([1, 2]))
-def test_any_order_batching_sharding_and_reloading_gives_the_same_file(seed, dim, rows, threads):
+def test_any_order_batching_sharding_and_reloading_gives_the_same_file(
+    make, seed, dim, rows, threads
+):
     rng = np.random.default_rng(seed)
     X, y = blobs(rows, dim, classes=12, seed=seed)
-    shards = [Classifier(budget="80KiB") for _ in range(3)]
+    shards = [make(budget="80KiB") for _ in range(3)]
     used = set()
     with threadpool_limits(threads):
         for batch in random_batches(rows, rng, most=12):
@@ -31,72 +40,74 @@ def test_any_order_batching_sharding_and_reloading_gives_the_same_file(seed, dim
             shards[shard].partial_fit(layout(X[batch]), y[batch])
             if rng.random() < 0.3:
                 shards[shard] = reloaded(shards[shard])
-        merged = Classifier(budget="80KiB")
+        merged = make(budget="80KiB")
         for shard in rng.permutation(list(used)):
             merged.merge(shards[shard])
-    assert saved(merged) == saved(Classifier(budget="80KiB").fit(X, y))
+    assert saved(merged) == saved(make(budget="80KiB").fit(X, y))
 
 
 @pytest.mark.parametrize("dim", [7, 80])
-def test_one_row_or_one_class_at_a_time_gives_the_same_file(dim):
+def test_one_row_or_one_class_at_a_time_gives_the_same_file(make, dim):
     X, y = blobs(300, dim)
-    by_row, by_class = Classifier(budget="64KiB"), Classifier(budget="64KiB")
+    by_row, by_class = make(budget="64KiB"), make(budget="64KiB")
     for row in range(len(y)):
         by_row.partial_fit(X[row : row + 1], y[row : row + 1])
     for label in np.unique(y)[::-1]:
         by_class.partial_fit(X[y == label], y[y == label])
-    assert saved(by_row) == saved(by_class) == saved(Classifier(budget="64KiB").fit(X, y))
+    assert saved(by_row) == saved(by_class) == saved(make(budget="64KiB").fit(X, y))
 
 
 @given(seeds, dims, st.sampled_from([3, 300]), st.booleans())
-def test_unlearning_leaves_the_file_of_a_model_that_never_saw_the_rows(seed, dim, rows, by_model):
+def test_unlearning_leaves_the_file_of_a_model_that_never_saw_the_rows(
+    make, seed, dim, rows, by_model
+):
     X, y = blobs(200, dim, seed=seed)
     gone, labels = blobs(rows, dim, seed=seed + 1)
     labels = np.where(np.arange(rows) % 3, labels, "secret")
-    model = Classifier(width=150).fit(gone, labels).partial_fit(X, y)
+    model = make(width=150).fit(gone, labels).partial_fit(X, y)
     if by_model:
-        model.subtract(Classifier(width=150).fit(gone, labels))
+        model.subtract(make(width=150).fit(gone, labels))
     else:
         model.forget(gone[::-1], labels[::-1])
-    assert saved(model) == saved(Classifier(width=150).fit(X, y))
+    assert saved(model) == saved(make(width=150).fit(X, y))
 
 
-def test_width_does_not_return_after_forget():
-    X, y = blobs(5000)
-    model = Classifier(budget="1MiB").fit(X, y)
+def test_width_does_not_return_after_forget(make):
+    X, y = blobs(5000, 100)
+    model = make(budget="32KiB").fit(X, y)
     width = model.width_
-    model.forget(X[100:], y[100:])
-    assert model.width_ == width < Classifier(budget="1MiB").fit(X[:100], y[:100]).width_
-    assert model.digest() == Classifier(width=width).fit(X[:100], y[:100]).digest()
+    model.forget(X[100:], y[100:], force=True)
+    assert model.width_ == width < make(budget="32KiB").fit(X[:100], y[:100]).width_
+    assert model.digest() == make(width=width).fit(X[:100], y[:100]).digest()
 
 
-def test_a_huge_value_that_is_forgotten_leaves_its_column_intact():
+def test_a_huge_value_that_is_forgotten_leaves_its_column_intact(make):
     X, y = blobs(100, 5)
     typo = X[:1] * [1, 1e30, 1, 1, 1]
-    assert saved(Classifier().fit(typo, ["c0"]).partial_fit(X, y).forget(typo, ["c0"])) == saved(
-        Classifier().fit(X, y)
+    assert saved(make().fit(typo, ["c0"]).partial_fit(X, y).forget(typo, ["c0"])) == saved(
+        make().fit(X, y)
     )
 
 
-def test_a_model_can_forget_everything_and_go_on():
+def test_a_model_can_forget_everything_and_go_on(make):
     X, y = blobs()
-    model = reloaded(Classifier(width=100).fit(X, y).forget(X, y))
+    model = reloaded(make(width=100).fit(X, y).forget(X, y))
     with pytest.raises(SumfitError, match="no classes"):
         model.predict(X)
-    assert saved(model.partial_fit(X[:9], y[:9])) == saved(Classifier(width=100).fit(X[:9], y[:9]))
+    assert saved(model.partial_fit(X[:9], y[:9])) == saved(make(width=100).fit(X[:9], y[:9]))
 
 
 @given(seeds, st.integers(20_000, 300_000), st.sampled_from([50, 2000]))
-def test_shrink_gives_the_file_of_a_model_that_always_had_that_budget(seed, budget, rows):
+def test_shrink_gives_the_file_of_a_model_that_always_had_that_budget(make, seed, budget, rows):
     X, y = blobs(rows, 300, seed=seed)
-    shrunk = Classifier(budget="400KiB").fit(X[20:], y[20:]).shrink(budget)
-    assert saved(shrunk.partial_fit(X[:20], y[:20])) == saved(Classifier(budget=budget).fit(X, y))
+    shrunk = make(budget="400KiB").fit(X[20:], y[20:]).shrink(budget)
+    assert saved(shrunk.partial_fit(X[:20], y[:20])) == saved(make(budget=budget).fit(X, y))
 
 
 @given(seeds, st.integers(40_000, 200_000))
-def test_the_file_stays_within_budget_as_classes_arrive(seed, budget):
+def test_the_file_stays_within_budget_as_classes_arrive(make, seed, budget):
     rng = np.random.default_rng(seed)
-    model = Classifier(budget=budget)
+    model = make(budget=budget)
     for step in range(6):
         labels = [f"{step}-{n}-" + '"é\\' * rng.integers(10) for n in range(10)]
         model.partial_fit(rng.normal(size=(300, 70)), labels * 30)
@@ -104,38 +115,36 @@ def test_the_file_stays_within_budget_as_classes_arrive(seed, budget):
 
 
 @pytest.mark.parametrize("dim", [7, 70])
-def test_a_billion_rows_neither_overflow_nor_outgrow_the_budget(dim):
+def test_a_billion_rows_neither_overflow_nor_outgrow_the_budget(make, dim):
     X, y = blobs(4, dim, classes=2)  # few rows, repeated, push every sum towards its bound
-    model = Classifier(budget="100KiB").fit(X, y)
+    model = make(budget="100KiB").fit(X, y)
     for _ in range(28):
         model.merge(copy.deepcopy(model), force=True)
         assert len(saved(model)) <= 100 * 1024
     model = reloaded(model)
     assert model.class_count_.sum() == 2**30
     assert model.score(X, y) == 1
-    once = Classifier(width=model.width_).fit(X, y).model_.summary
-    assert np.array_equal(model.model_.summary.tally.sums, once.tally.sums * 2**28)
-    if dim > 64:
-        grams = [summary.state().arrays["gram"] for summary in (model.model_.summary, once)]
-        assert np.array_equal(grams[0], grams[1].astype(np.int64) * 2**28)
+    once = make(width=model.width_).fit(X, y).model_.summary
+    left = replace(model.model_, summary=model.model_.summary.add(once, 1 - 2**28))
+    assert left.digest() == make(width=model.width_).fit(X, y).digest()
 
 
 @pytest.mark.parametrize(("dim", "classes"), [(80, 3), (80, 200), (30, 20)])
-def test_a_budget_too_small_is_refused_with_the_least_that_would_do(dim, classes):
+def test_a_budget_too_small_is_refused_with_the_least_that_would_do(make, dim, classes):
     X, y = blobs(20_000, dim, classes)
     X, y = X[np.argsort(y)], np.sort(y)
     with pytest.raises(BudgetError, match="least that would do") as refusal:
-        Classifier(budget=1000).fit(X, y)
+        make(budget=1000).fit(X, y)
     least = refusal.value.least
-    assert len(saved(Classifier(budget=least).fit(X, y))) <= least
+    assert len(saved(make(budget=least).fit(X, y))) <= least
     with pytest.raises(BudgetError):
-        Classifier(budget=least - 1024).fit(X, y)
+        make(budget=least - 1024).fit(X, y)
 
 
 @given(seeds, dims)
-def test_forgetting_what_was_not_learned_is_refused(seed, dim):
+def test_forgetting_what_was_not_learned_is_refused(make, seed, dim):
     X, y = blobs(100, dim, seed=seed)
-    model = Classifier(width=80).fit(X[1:], y[1:]).forget(X[1:2], y[1:2])
+    model = make(width=80).fit(X[1:], y[1:]).forget(X[1:2], y[1:2])
     before = saved(model)
     other = "c0" if y[2] != "c0" else "c1"
     for rows, labels, why in [
@@ -148,28 +157,28 @@ def test_forgetting_what_was_not_learned_is_refused(seed, dim):
         with pytest.raises(SumfitError, match=why):
             model.forget(X[rows], labels, force=True)
         with pytest.raises(SumfitError, match="never learned"):
-            model.subtract(Classifier(width=80).fit(X[rows], labels))
+            model.subtract(make(width=80).fit(X[rows], labels))
     assert saved(model) == before
 
 
-def test_forget_is_still_checked_after_100_000_rows_at_the_default_budget():
-    X, y = blobs(1001, 70)
-    shard = Classifier().fit(X[1:], y[1:])
-    model = Classifier()
-    for copies in [1, 2, 4, 8, 16, 32, 64]:
-        if copies in (8, 32, 64):
-            model.merge(shard, force=True)
-        shard.merge(shard, force=True)
+def test_fingerprints_last_to_a_million_rows_at_the_default_budget(make):
+    X, y = blobs(978, 70)
+    model = make().fit(X[1:], y[1:])
+    for _ in range(10):
+        model.merge(model, force=True)
     model = reloaded(model)
-    assert model.class_count_.sum() == 104_000
+    assert model.class_count_.sum() > 1_000_000
+    assert len(saved(model)) <= 16 * 2**20
     with pytest.raises(SumfitError, match="never learned"):
         model.forget(X[:1], y[:1])
-    assert model.forget(X[1:2], y[1:2]).class_count_.sum() == 103_999
+    assert model.erase(X[1:2]) == 1024
+    with pytest.warns(UserWarning, match="more rows and corrections than its budget"):
+        model.merge(model, force=True)
 
 
-def test_past_its_fingerprints_a_model_forgets_only_by_force():
+def test_past_its_fingerprints_a_model_forgets_only_by_force(make):
     X, y = blobs(1000)
-    model = Classifier(budget="64KiB").fit(X, y)
+    model = make(budget="64KiB").fit(X, y)
     with pytest.raises(SumfitError, match="force"):
         model.forget(X[:10], y[:10])
     for row in range(10):  # some have a fingerprint in the sample that is left, and some none
@@ -179,7 +188,11 @@ def test_past_its_fingerprints_a_model_forgets_only_by_force():
         model.erase(X[:10])
     with pytest.warns(UserWarning, match="cannot tell whether other copies"):
         model.forget(X[:10], y[:10], force=True)
-    assert model.digest() == Classifier(width=model.width_).fit(X[10:], y[10:]).digest()
+    assert model.digest() == make(width=model.width_).fit(X[10:], y[10:]).digest()
+
+
+def alike(model, *given, **named):
+    return Classifier(*given, memory=model.memory, **named)
 
 
 X, Y = blobs(60)
@@ -200,13 +213,13 @@ LATE_NAN = np.vstack([np.tile(X, (150, 1)), np.full((1, 80), np.nan)])
         (lambda m: m.partial_fit(X[:2], "ab"), "Pass a list"),
         (lambda m: m.partial_fit(X[:, 1:], Y), "79 features"),
         (lambda m: m.partial_fit(["some text"], ["a"]), "reads rows of numbers"),
-        (lambda m: m.merge(Classifier(width=90, seed=1).fit(X, Y)), "seeds: 0 and 1"),
-        (lambda m: m.merge(Classifier(np.asarray, width=90).fit(X, Y)), "encoders"),
-        (lambda m: m.merge(Classifier(width=90).fit(X[:, 1:], Y)), "numbers of columns"),
-        (lambda m: m.merge(Classifier(budget="64KiB").fit(X[:9], Y[:9])), "count twice"),
-        (lambda m: m.merge(Classifier(budget="24KiB").fit(X + 1, Y)), "narrow the model"),
-        (lambda m: m.merge(Classifier(budget="64KiB").fit(X[:1], ["C0"])), "only in case"),
-        (lambda m: m.subtract(Classifier(budget="24KiB").fit(X, Y)), "narrow the model"),
+        (lambda m: m.merge(alike(m, width=90, seed=1).fit(X, Y)), "seeds: 0 and 1"),
+        (lambda m: m.merge(alike(m, np.asarray, width=90).fit(X, Y)), "encoders"),
+        (lambda m: m.merge(alike(m, width=90).fit(X[:, 1:], Y)), "numbers of columns"),
+        (lambda m: m.merge(alike(m, budget="64KiB").fit(X[:9], Y[:9])), "count twice"),
+        (lambda m: m.merge(alike(m, budget="24KiB").fit(X + 1, Y)), "narrow the model"),
+        (lambda m: m.merge(alike(m, budget="64KiB").fit(X[:1], ["C0"])), "only in case"),
+        (lambda m: m.subtract(alike(m, budget="24KiB").fit(X, Y)), "narrow the model"),
         (lambda m: m.merge("shard.sumfit"), "sumfit.load"),
         (lambda m: m.shrink("1KiB"), "too small"),
         (lambda m: m.shrink("1GiB"), "Cannot shrink"),
@@ -215,16 +228,16 @@ LATE_NAN = np.vstack([np.tile(X, (150, 1)), np.full((1, 80), np.nan)])
         (lambda m: m.fit(X[:2, :5] * 1e60, Y[:2]), "limit"),
     ],
 )
-def test_a_call_that_fails_changes_nothing(call, why):
-    model = Classifier(budget="64KiB").fit(X, Y)
+def test_a_call_that_fails_changes_nothing(make, call, why):
+    model = make(budget="64KiB").fit(X, Y)
     before = saved(model), model.get_params()
     with pytest.raises(SumfitError, match=why):
         call(model)
     assert (saved(model), model.get_params()) == before
 
 
-def test_settings_cannot_drift_from_the_sums_but_the_budget_may_rise():
-    model = Classifier(budget="64KiB").fit(X, Y)
+def test_settings_cannot_drift_from_the_sums_but_the_budget_may_rise(make):
+    model = make(budget="64KiB").fit(X, Y)
     with pytest.raises(SumfitError, match="seed is 0, not 1"):
         copy.copy(model).set_params(seed=1).partial_fit(X, Y)
     with pytest.raises(SumfitError, match="shrink"):
@@ -235,7 +248,7 @@ def test_settings_cannot_drift_from_the_sums_but_the_budget_may_rise():
 
 
 def test_a_pickle_holds_sums_and_no_recent_row():
-    model = Classifier(width=100).fit(X[:5], Y[:5])
+    model = Classifier(memory="wide", width=100).fit(X[:5], Y[:5])
     model.predict(X)
     assert model.model_.summary.recent
     twin = pickle.loads(pickle.dumps(model))
@@ -244,14 +257,14 @@ def test_a_pickle_holds_sums_and_no_recent_row():
     assert saved(twin) == saved(model)
 
 
-def test_the_laws_hold_for_raw_text(tickets):
+def test_the_laws_hold_for_raw_text(make, tickets):
     texts, labels = texts_and_labels(tickets / "january.csv", tickets / "february.csv")
     texts[3] *= 200  # past the encoder's last token
     texts, labels = np.array(texts), np.array(labels)
-    joint, model = Classifier(width=500).fit(texts, labels), Classifier(width=500)
+    joint, model = make(width=500).fit(texts, labels), make(width=500)
     for batch in random_batches(len(texts), np.random.default_rng(1), most=20):
         model.partial_fit(texts[batch], labels[batch])
     assert saved(model) == saved(joint)
     for row in range(8):
         model.forget([texts[row]], [labels[row]])
-    assert saved(model) == saved(Classifier(width=500).fit(texts[8:], labels[8:]))
+    assert saved(model) == saved(make(width=500).fit(texts[8:], labels[8:]))

@@ -67,15 +67,15 @@ def test_compact_memory_merges_and_erases_labels():
     }
 
 
-def test_a_retired_label_is_hidden_until_it_is_forgotten_or_learned_again():
+def test_in_wide_memory_a_retired_label_is_hidden_until_it_is_forgotten_or_learned_again():
     X, y = blobs()
     own = y == "c0"
     with pytest.warns(UserWarning, match="not erasure"):
-        model = reloaded(Classifier(width=99).fit(X, y).retire_label("c0"))
+        model = reloaded(Classifier(memory="wide", width=99).fit(X, y).retire_label("c0"))
     assert "c0" not in {*model.classes_, *model.partial_fit(X[~own], y[~own]).predict(X)}
     assert "c0" in reloaded(model).partial_fit(X[own], y[own]).classes_
     model.forget(X, y)
-    assert saved(model) == saved(Classifier(width=99).fit(X[~own], y[~own]))
+    assert saved(model) == saved(Classifier(memory="wide", width=99).fit(X[~own], y[~own]))
 
 
 def test_labels_that_differ_only_in_case_are_pointed_out():
@@ -99,11 +99,11 @@ def test_correcting_and_relabelling_on_the_command_line(cli, model):
     assert "differ only" in cli.refusal("labels", "rename", model, "login", "Refund")
     cli("labels", "rename", model, "login", "account")
     cli("labels", model, "merge", "refund", "billing", "--into", "money")
-    assert "not erasure" in cli("labels", "retire", model, "app_bug")
+    assert "Erased" in cli("labels", "retire", model, "app_bug")
     cli("labels", "prior", model, "money=3", "account=1")
     assert cli.json("labels", model) == {
         "classes": {"account": 8, "cancel_plan": 8, "delivery": 8, "money": 16},
-        "retired": ["app_bug"],
+        "retired": [],
     }
     assert "given prior" in cli("info", model)
 

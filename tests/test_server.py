@@ -68,7 +68,7 @@ def test_the_life_of_a_stream(http, tickets, folder, server):
     )
     post(http, "Acme Ltd/labels/rename", old="login", new="account")
     post(http, "Acme Ltd/labels/merge", labels=["refund", "billing"], into="money")
-    assert not post(http, "Acme Ltd/labels/retire", labels=["delivery"])["erased"]
+    assert post(http, "Acme Ltd/labels/retire", labels=["delivery"])["erased"]
     assert http.get("/streams/Acme Ltd/labels").json()["classes"] == {"account": 8, "money": 16}
     assert not any(b"parcel" in path.read_bytes() for path in [server.log, *folder.iterdir()])
     assert "Acme Ltd" in http.get("/streams").json()["streams"]

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 import sumfit
 from sumfit import Classifier, ModelFileError, ParetoRegressor, SumfitError
 from sumfit.core.budget import stored_bytes
+from sumfit.core.packing import pack, unpack
 from sumfit.storage import places
-from sumfit.storage.format import pack, unpack
 
 X, Y = blobs()
 
@@ -73,7 +73,7 @@ def test_a_save_that_fails_midway_leaves_the_old_model(tmp_path):
     path = tmp_path / "m"
     old = Classifier(width=80).fit(X, Y).save(path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    new = Classifier(width=2000).fit(X, Y)
+    new = Classifier(memory="wide", width=2000).fit(X, Y)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
     try:
         with pytest.raises(OSError, match=str(path)):

@@ -63,10 +63,10 @@ def test_deleting_leaves_nothing(store):
 
 
 def test_the_cache_is_bounded_and_holds_no_sums(tmp_path):
-    store = Store(tmp_path, budget="1MiB", cache="200KiB")
+    store = Store(tmp_path, budget="1MiB", cache="600KiB")
     for name in "abcdefgh":
         store[name].partial_fit(X, Y).predict(X[:1])
-        assert 0 < store.cache.nbytes <= 200 * 1024
+        assert 0 < store.cache.nbytes <= 600 * 1024
     assert store.cached("g") and store.cached("h") and not store.cached("a")
 
 
@@ -119,7 +119,7 @@ def test_a_retry_is_known_by_its_images_pixels(tmp_path):
 
 
 def test_a_stream_has_every_method_of_a_classifier(store):
-    inherited = {*dir(BaseEstimator), "fit", "feature_names_in_", "n_features_in_"}
+    inherited = {*dir(BaseEstimator), "fit", "like", "feature_names_in_", "n_features_in_"}
     own = {name for name in dir(Classifier) if name[0] != "_" and "_request" not in name}
     assert own - inherited <= set(dir(store["s"]))
 

@@ -82,14 +82,17 @@ def test_a_prior_multiplies_the_probabilities(memory):
     X, y = blobs(300, classes=3, noise=5)
     y[:100] = "c0"
     model = Classifier(width=100, memory=memory).fit(X, y)
-    plain = model.predict_proba(X)
+    default = model.predict_proba(X)
+    plain, counts = model.set_prior("balanced").predict_proba(X), model.class_count_
     for prior, weights in [
         ("observed", model.class_count_),
         ({"c0": 1, "c2": 5}, [1, 3, 5]),
         ("balanced", 1),
+        ("tempered", np.maximum(counts, np.median(counts)) ** 0.7),
     ]:
         expected = plain * weights / (plain * weights).sum(axis=1, keepdims=True)
         assert np.allclose(reloaded(model.set_prior(prior)).predict_proba(X), expected)
+    assert np.array_equal(model.predict_proba(X), default)
 
 
 def test_the_inputs_worth_labelling_lie_between_classes():
@@ -127,12 +130,34 @@ def test_several_labels_are_ridge_with_earlier_rows_as_negatives():
     h = model.model_.summary.expansion(X).astype(float)
     ridge = Ridge(penalty_for((h**2).sum(), model.model_.summary.tally)).fit(h, present)
     assert np.allclose(model.decision_function(X) / 14 + 0.39, ridge.predict(h), atol=1e-4)
-    with pytest.raises(SumfitError, match="Only exact memory"):
+    with pytest.raises(SumfitError, match="Only wide memory"):
         Classifier(memory="compact").fit(X, y)
     with pytest.raises(SumfitError, match="matrix of 0 and 1"):
         Classifier().fit(X, present.astype(int).tolist())
     with pytest.raises(SumfitError, match="one label is needed"):
         Classifier(width=80).fit(*blobs()).partial_fit(X, y)
+
+
+@pytest.mark.parametrize("dim", [20, 80])
+def test_a_label_that_comes_late_is_found_and_a_random_one_is_not(dim):
+    X, y, present = tagged(3000, dim)
+    random = np.random.default_rng(1).random(len(y)) < 0.1
+    y = [
+        [k for k in own if k != "t3" or n >= 1600] + ["t4"] * int(random[n])
+        for n, own in enumerate(y)
+    ]
+    given = Classifier(width=150).fit(X[:2000], y[:2000]).predict_proba(X[2000:]) > 0.5
+    assert given[present[2000:, 3], 3].mean() > 0.6
+    assert given[~present[2000:, 3], 3].mean() < 0.02
+    assert not given[:, 4].any()
+
+
+def test_several_labels_choose_wide_memory():
+    X, y, _ = tagged(200, 80)
+    model = Classifier(budget="64KiB").fit(X[:50], y[:50]).partial_fit(X[50:100], y[50:100])
+    model.merge(Classifier(budget="64KiB", memory="wide").fit(X[100:], y[100:]))
+    assert reloaded(model).memory == "wide"
+    assert saved(Classifier(budget="64KiB").merge(model)) == saved(model)
 
 
 def test_several_labels_on_real_queries(cli, data):

@@ -94,7 +94,7 @@ def learn_files(
         for path in paths:
             own = ledgers.pop(0).result()
             notes += learning.check_not_learned(ledger, own, str(path), force)
-            ledger = ledger.plus(own).thinned(model.ledger_share, len(model.labels))
+            ledger = ledger.plus(own).thinned(model.ledger_share(), len(model.labels))
             advance(1)
         outcome = learning.learn_shard(model, root.result(), as_typed=as_typed)
     return replace(outcome, notes=[*notes, *outcome.notes])
@@ -171,7 +171,9 @@ def _file_shard(
     path: Path, blank: Model, options: ReadOptions, known: tuple[Any, ...], as_typed: bool
 ) -> Model:
     rows = Dataset([path], options, known, as_typed)
-    return _without_code(learning.learn(blank, rows, as_typed=True, coming=rows.labels).model)
+    return _without_code(
+        learning.learn(blank, rows, as_typed=True, coming=rows.labels, is_shard=True).model
+    )
 
 
 def _frame_shard(
@@ -187,7 +189,7 @@ def _frame_shard(
         columns={**examples.columns, "label": str(frame.columns[-1])},
         source=f"partition {number} row",
     )
-    return _without_code(learning.learn(blank, [examples], as_typed=True).model)
+    return _without_code(learning.learn(blank, [examples], as_typed=True, is_shard=True).model)
 
 
 def _original_label(label: Any) -> Any:

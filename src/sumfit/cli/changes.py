@@ -33,7 +33,7 @@ def learn(
         str | None, Option(metavar="SIZE", help="The most the file may take.  [default: 16MiB]")
     ] = None,
     width: Annotated[
-        int | None, Option(metavar="N", help="Fix the number of features, in place of a budget.")
+        int | None, Option(metavar="N", help="Fix how much is kept, in place of a budget.")
     ] = None,
     method: Annotated[
         str | None,
@@ -41,8 +41,8 @@ def learn(
             "--method",
             "--memory",
             metavar="NAME",
-            help="The form of memory, such as compact, acil or ranpac, with any options after "
-            "colons, as in acil:gamma=1.  [default: exact]",
+            help="The form of memory, such as compact, wide, acil or ranpac, with any options "
+            "after colons, as in acil:gamma=1.  [default: exact]",
         ),
     ] = None,
     gamma: Annotated[
@@ -50,6 +50,10 @@ def learn(
     ] = None,
     seed: Annotated[
         int | None, Option(metavar="N", help="Picks the random features.  [default: 0]")
+    ] = None,
+    like: Annotated[
+        Path | None,
+        Option(metavar="OTHER", help="Take this model's settings, encoder and columns, to merge."),
     ] = None,
     cluster: Annotated[
         str | None,
@@ -70,8 +74,8 @@ def learn(
     guards = {"as_typed": flags.labels_as_typed, "force": force}
 
     def work() -> "Outcome[Model]":
-        if model.exists():
-            before = open_model(Model, model, flags)
+        if model.exists() or like:
+            before = _starting_point(model, like, flags)
             before = before.with_settings(before.settings.overridden(method, **asked))
         else:
             settings = Settings.of().overridden(method, **asked)
@@ -303,15 +307,30 @@ def retire(model: options.ModelPath, names: Labels, as_json: options.Json = Fals
 @labels.command()
 def prior(
     model: options.ModelPath,
-    choice: Annotated[list[str], Argument(metavar="balanced | observed | LABEL=WEIGHT...")],
+    choice: Annotated[
+        list[str], Argument(metavar="tempered | balanced | observed | LABEL=WEIGHT...")
+    ],
     as_json: options.Json = False,
 ) -> None:
     """Choose how likely each class is before the input is seen."""
+    from sumfit.core.priors import PRIORS
     from sumfit.model.calibration import set_prior
 
-    chosen = choice[0] if choice in (["balanced"], ["observed"]) else options.weights_in(choice)
+    chosen = choice[0] if len(choice) == 1 and choice[0] in PRIORS else options.weights_in(choice)
     _change(model, lambda before: set_prior(before, chosen))
     result({"prior": chosen}, as_json, f"The prior is now {' '.join(choice)}.")
+
+
+def _starting_point(path: Path, like: Path | None, flags: InputFlags) -> "Model":
+    """The model at ``path``, which must suit ``like``, or else one like it with no rows."""
+    from sumfit.model.model import Model
+
+    if like and not path.exists():
+        return open_model(Model, like, flags).emptied()
+    model = open_model(Model, path, flags)
+    if like:
+        model.check_addable(open_model(Model, like), "use --like for")
+    return model
 
 
 def _change(

@@ -76,11 +76,18 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "laws": "; ".join(known["laws"]),
         "forget": known["forget"],
         "answers": "; ".join(_answering(known)),
+        "estimate": _estimate(**known["estimate"]),
         "digest": known["digest"],
     }
     table([], lines.items(), left=2)
     say()
     table(["label", "rows"], [(label, f"{rows:,}") for label, rows in known["classes"].items()])
+
+
+def _estimate(accuracy: float | None, why_not: str | None, like_chance: bool) -> str:
+    if accuracy is None:
+        return f"none, since {why_not}"
+    return f"about {accuracy:.0%} of new rows right" + (", no better than chance" * like_chance)
 
 
 def _answering(known: dict[str, Any]) -> list[str]:

@@ -36,9 +36,14 @@ def format_size(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
-def ledger_share(budget: int) -> int:
-    """Bytes set aside for the fingerprints of learned rows."""
-    return budget // 32
+def ledger_share(budget: int, fingerprints: float) -> int:
+    """Bytes set aside for the fingerprints of learned rows: 1/32, and more as they need it.
+
+    From the default budget up it stops at a quarter. A smaller budget needs its bytes for
+    accuracy, so it gives up less, in proportion.
+    """
+    most = budget * min(budget, DEFAULT_BUDGET) // (4 * DEFAULT_BUDGET)
+    return max(budget // 32, int(min(4 * fingerprints, most)))
 
 
 def annex_share(budget: int) -> int:
@@ -46,15 +51,17 @@ def annex_share(budget: int) -> int:
     return max(2048, budget // 64)
 
 
-def summary_room(budget: int, label_bytes: int) -> int:
+def summary_room(budget: int, label_bytes: int, fingerprints: int = 0) -> int:
     """Bytes left for the summary's arrays."""
-    return budget - HEADER_BYTES - label_bytes - ledger_share(budget) - annex_share(budget)
+    shares = ledger_share(budget, fingerprints) + annex_share(budget)
+    return budget - HEADER_BYTES - label_bytes - shares
 
 
-def least_budget(room: int, label_bytes: int) -> int:
+def least_budget(room: int, label_bytes: int, fingerprints: int) -> int:
     """The fewest whole KiB, in bytes, that leave this much room."""
-    kib = bisect_right(range(2**32), room - 1, key=lambda k: summary_room(k * 1024, label_bytes))
-    return kib * 1024
+    return 1024 * bisect_right(
+        range(2**32), room - 1, key=lambda kib: summary_room(kib * 1024, label_bytes, fingerprints)
+    )
 
 
 def packed_bytes(count: int, span: int) -> int:

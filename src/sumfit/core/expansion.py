@@ -21,6 +21,9 @@ from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 PEAK = 15
 """No feature is larger than this in magnitude."""
 
+FLOAT32_ROWS = 2**24 // PEAK**2
+"""Up to this many rows, every sum of products is an integer that a float32 holds exactly."""
+
 FOLDED_COLUMNS = 4096
 MANTISSA_BITS = 20  # 4,096 squares of 20-bit integers add up exactly in a float64
 ROW_DEVIATION = 32

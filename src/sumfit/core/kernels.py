@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.linalg import LinAlgError
 
-from sumfit.core.arrays import Array, blocks, dense
+from sumfit.core.arrays import Array, blocks, dense, inner
 from sumfit.core.expansion import PEAK, Expansion
 from sumfit.core.gram import Gram
 from sumfit.core.tally import Targets
@@ -38,6 +38,10 @@ class Kernel(ABC):
         The caller sees to it that the Gram's float type holds the result exactly.
         """
 
+    def products(self, left: Array, right: Array) -> Array:
+        """``left' right``, for features of few enough rows that a float32 holds it exactly."""
+        return inner(left.T, right.T)
+
     def factorise(self, gram: Gram, penalty: float, dtype: DTypeLike, less: Array) -> Solver:
         """Factorise ``gram - less' less + penalty I``, in at least the precision of ``dtype``."""
         return gram.cholesky(penalty, dtype, less)
@@ -47,8 +51,8 @@ class Kernel(ABC):
 class CpuKernel(Kernel):
     """BLAS in float32, or the CPU's 8-bit dot products, which only ONNX Runtime reaches."""
 
-    int8_width: int = 4096
-    """Below this width, the time saved is small beside ONNX Runtime's buffers, about 50 MiB."""
+    int8_work: int = 2048**2 * 4096
+    """For fewer rows times squared width, 8-bit products save nothing, and cost about 50 MiB."""
 
     def accumulate(self, gram: Gram, expansion: Expansion, rows: Array, targets: Targets) -> Array:
         sums = np.zeros((len(targets.labels) + 1, gram.order), np.int64)
@@ -58,7 +62,7 @@ class CpuKernel(Kernel):
             np.add(sums, targets.sums(features, block).astype(np.int64), out=sums)
             return features
 
-        if gram.order < self.int8_width:
+        if len(rows) * gram.order**2 < self.int8_work:
             for block in blocks(len(rows), BLOCK_ROWS):
                 gram.accumulate(features_of(block))
             return sums
@@ -96,6 +100,14 @@ class TorchKernel(Kernel):
             gram.order, triangle.astype(gram.entries.dtype)
         ).entries
         return sums.cpu().numpy()
+
+    def products(self, left: Array, right: Array) -> Array:
+        import torch
+
+        if not left.size:
+            return super().products(left, right)
+        both = (torch.tensor(m.T.astype(np.int8), device=self.device) for m in (left, right))
+        return _torch_inner(*both).cpu().numpy()
 
     def factorise(self, gram: Gram, penalty: float, dtype: DTypeLike, less: Array) -> Solver:
         import torch

@@ -10,21 +10,12 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform, unit_rows
 from sumfit.core.graph import Value
 from sumfit.core.summary import Readout, Scores
-from sumfit.core.tally import Tally
 from sumfit.errors import SumfitError, whole_number
 from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 
 MOST_WEIGHTS = 2**28
 RIDGE_SHARPNESS = 12.0
 """Turns least-squares estimates of one-hot labels into rough logits."""
-
-LABEL_THRESHOLD = 0.39
-"""Ridge shrinks its estimates, so a label is likelier than not somewhat below one half."""
-
-LABEL_SHARPNESS = 14.0
-"""Turns those estimates into logits."""
-
-LOG_SHARPNESS_RANGE = (0.5, 4.0)
 
 
 class FeatureMap(Protocol):
@@ -53,16 +44,6 @@ class Linear(Readout):
         bias = np.broadcast_to(self.bias, len(self.weights))
         scores = self.features.export(x).cast(np.float64) @ self.weights[live].T + bias[live]
         return (scores * self.sharpness).cast(np.float32)
-
-
-def multilabel_ridge(features: FeatureMap, mean: Array, solved: Array, tally: Tally) -> Linear:
-    """A ridge regression for each label.
-
-    ``solved`` is the penalised total scatter's inverse applied to the class means less ``mean``.
-    """
-    weights = solved * tally.counts[:, None]
-    bias = tally.counts / tally.rows - weights @ mean - LABEL_THRESHOLD
-    return Linear(features, weights, np.asarray(bias), LABEL_SHARPNESS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +114,8 @@ class Sharpness:
     """Logits are scores times ``exp(base[best] + top_slope top + cosine_slope cosine)``.
 
     ``best`` is the winning class, ``top`` its score, and ``cosine`` that of the row to its mean.
-    The readouts' coefficients minimise the log loss on held-out training rows of four data sets,
-    cut to many counts of classes and rows.
+    Fixed coefficients minimise the log loss on held-out training rows of four data sets, cut to
+    many counts of classes and rows. A readout that tunes itself needs only one base.
     """
 
     base: Array
@@ -143,15 +124,18 @@ class Sharpness:
     unit_means: Array
     """The direction of each class's mean."""
 
+    bounds: tuple[float, float] = (0.5, 4.0)
+    """Of the exponent."""
+
     def logits(self, scores: Array, rows: Array, live: Array) -> tuple[Array, Array]:
         """The logits, and each row's cosine. ``rows`` are in the space of ``unit_means``."""
         best = live[scores.argmax(axis=1)]
         cosines = (unit_rows(rows) * self.unit_means[best]).sum(axis=1)
         power = self.base[best] + self.top_slope * scores.max(axis=1) + self.cosine_slope * cosines
-        return scores * np.exp(np.clip(power, *LOG_SHARPNESS_RANGE))[:, None], cosines
+        return scores * np.exp(np.clip(power, *self.bounds))[:, None], cosines
 
     def export(self, scores: Value, rows: Value, live: Array) -> Value:
         best = scores.best(1)
         cosines = (rows.unit_rows() * best.reshape(-1).pick(self.unit_means[live])).sum()
         power = best.pick(self.base[live]) + scores.max() * self.top_slope
-        return scores * (power + cosines * self.cosine_slope).clip(*LOG_SHARPNESS_RANGE).op("Exp")
+        return scores * (power + cosines * self.cosine_slope).clip(*self.bounds).op("Exp")

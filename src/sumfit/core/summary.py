@@ -38,6 +38,15 @@ class Scores(NamedTuple):
     """For each row, higher the more it is like the rows of some class."""
 
 
+class Estimate(NamedTuple):
+    """The accuracy to expect on new rows like those learned, or else why that cannot be told."""
+
+    accuracy: float | None
+    why_not: str | None = None
+    like_chance: bool = False
+    """Whether the inputs seem to say nothing of the labels."""
+
+
 class Readout(ABC):
     """A solved summary. ``live`` is always the positions of the labels that may be predicted."""
 
@@ -49,8 +58,12 @@ class Readout(ABC):
     def export(self, x: Value, live: Array) -> Value:
         """The logits that ``read`` gives, as nodes of an ONNX graph."""
 
+    def estimate(self, log_prior: Array) -> Estimate:
+        """Only for a form that ``tests_itself``."""
+        raise NotImplementedError
+
     def without_cache(self) -> Self:
-        """Drop what was kept to speed up the next solve, keeping only what prediction uses."""
+        """Keep only what prediction uses, and nothing for the next solve or an estimate."""
         return self
 
 
@@ -78,6 +91,12 @@ class Summary(ABC):
 
     can_multilabel: ClassVar[bool] = False
     """Whether it has ``solve_multilabel``."""
+
+    tests_itself: ClassVar[bool] = False
+    """Whether its readout has an ``estimate``."""
+
+    multilabel_method: ClassVar[str | None] = None
+    """The method that takes its place for rows with several labels, if one does."""
 
     batch_rows: ClassVar[int] = 8192
     """How many rows to gather before each ``update``."""
@@ -108,7 +127,16 @@ class Summary(ABC):
     @property
     @abstractmethod
     def width(self) -> int:
-        """The number of features."""
+        """The size that the option ``width`` would fix."""
+
+    @property
+    def detail(self) -> int:
+        """A number that falls whenever the summary is narrowed."""
+        return self.width
+
+    def is_much_narrower(self, earlier: Self) -> bool:
+        """Whether it has lost enough since an earlier state to spoil a calibration of that."""
+        return self.width < 0.9 * earlier.width
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
         """Embeddings as ``update`` takes them, and a 32-bit fingerprint of each.
@@ -148,6 +176,10 @@ class Summary(ABC):
     @abstractmethod
     def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
         """The readout. One solved from an ``earlier`` state of this summary may save work."""
+
+    def solve_untuned(self) -> Readout:
+        """The readout as format 1 had it, for a form of that time which now ``tests_itself``."""
+        return self.solve()
 
     def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
         """The readout for rows with several labels: a logit for each label's presence."""

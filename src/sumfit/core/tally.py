@@ -96,6 +96,12 @@ class Tally:
         """From the result of ``targets.sums``."""
         return cls(targets.labels, targets.counts, sums[:-1], targets.rows, sums[-1])
 
+    @classmethod
+    def of_counts(cls, counts: Mapping[Label, int]) -> Self:
+        """With no sums, for forms that keep their own. The labels must be sorted."""
+        sizes = np.array(list(counts.values()), np.int64)
+        return cls(tuple(counts), sizes, np.zeros((len(sizes), 0)), int(sizes.sum()), np.zeros(0))
+
     def plus(self, other: Self, weight: int = 1) -> Self:
         """Add ``weight`` copies of another tally. A class left with no rows disappears."""
         labels = union(self.labels, other.labels)

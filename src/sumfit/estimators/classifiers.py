@@ -1,5 +1,6 @@
 """The classifiers for growing sets of labels: sumfit's own, and the heads of two papers."""
 
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from sumfit.inputs.examples import examples_of
 from sumfit.model import learning
 from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model
+from sumfit.storage.places import PathLike
 
 
 class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMethods):
@@ -36,6 +38,23 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         """
         return self._start_again(lambda blank: learn_rows(blank, X, y))
 
+    @staticmethod
+    def like(model: "ClassifierMethods | PathLike") -> "IncrementalClassifier":
+        """A classifier with no rows, to learn a shard that can be merged with another model.
+
+        Args:
+            model: A classifier, a stream or a model file. Its settings, encoder and columns are
+                taken over.
+        """
+        if isinstance(model, ClassifierMethods):
+            empty = model._model().emptied()
+        else:
+            empty = Model.from_bytes(Path(model).read_bytes(), str(model)).emptied()
+        shard = classifier_for(empty.settings)
+        shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
+        shard.model_ = empty
+        return shard
+
 
 class Classifier(IncrementalClassifier):
     """Learns classes as they come, from running sums, and keeps no example.
@@ -44,9 +63,10 @@ class Classifier(IncrementalClassifier):
         backbone: The encoder for texts or images: a model's name, a folder, or a function from a
             list of inputs to rows of numbers. None picks the default for the input.
         budget: The most that the saved file may take, in bytes or as text such as ``"1MiB"``.
-        width: Fixes the number of features. The budget then does not apply.
-        memory: ``"exact"`` merges and forgets to the byte. ``"compact"`` is more accurate in a
-            small budget and erases labels, but cannot forget rows.
+        width: Fixes how much is kept of the rows. The budget then does not apply.
+        memory: ``"exact"`` merges and forgets to the byte. So does ``"wide"``, which takes over for
+            rows with several labels. ``"compact"`` is more accurate in a small budget, but cannot
+            forget rows.
         seed: Picks the random features. Only models of one seed can be merged.
         device: Where torch does its work, such as ``"cuda"``.
 

@@ -155,7 +155,7 @@ class ClassifierMethods:
         return self
 
     def retire_label(self, label: Label) -> Self:
-        """Stop predicting a class. Only compact memory also erases it. Other forms warn.
+        """Stop predicting a class. Exact and compact memory also erase it. Others warn.
 
         Args:
             label: The class.
@@ -182,7 +182,8 @@ class ClassifierMethods:
         """Choose how likely each class is before the input is seen.
 
         Args:
-            prior: ``"balanced"`` (the default), ``"observed"``, or positive weights by label.
+            prior: ``"tempered"`` (the default), ``"balanced"``, ``"observed"``, or positive weights
+                by label.
         """
         self._change(lambda model: calibration.set_prior(model, prior))
         return self
@@ -253,6 +254,15 @@ class ClassifierMethods:
         )
         return float(2 * shared / sizes) if sizes else 1.0
 
+    def estimate(self) -> dict[str, Any]:
+        """The accuracy to expect on new rows like those learned, from the sums alone.
+
+        Returns:
+            ``accuracy``, or None and ``why_not``; and ``like_chance``, which is true if the inputs
+            seem to say nothing of the labels.
+        """
+        return self._model().estimate()._asdict()
+
     def export(self, path: PathLike) -> Self:
         """Write a predict-only graph from embeddings to probabilities to ``path``, an ``.onnx``."""
         self._predictor().export(path)
@@ -275,7 +285,7 @@ class ClassifierMethods:
 
     @property
     def width_(self) -> int:
-        """How many features the model sums."""
+        """The ``width`` that the budget has left the model."""
         return self._model().learned.width
 
     def _answers(self, X: Any) -> Answers:

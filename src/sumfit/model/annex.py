@@ -13,6 +13,8 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
 from sumfit.core.ledger import ALL, Correction
+from sumfit.core.priors import PRIORS
+from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Tally
 from sumfit.errors import SumfitError, expect, whole_number
 from sumfit.inputs.examples import check_saved_columns
@@ -26,9 +28,6 @@ MOST_CLASS_CHANGE = 0.2
 
 ROW_RANGE = (0.75, 4.0)
 """Its rows, as a multiple of those that it had."""
-
-LEAST_WIDTH_KEPT = 0.9
-"""The share of its features that one change must leave it."""
 
 CORRECTION_BYTES, KEY_BYTES = 32, 40
 """The room that is allowed for each correction, and for each idempotency key."""
@@ -84,6 +83,9 @@ class Calibration:
     truths: Quantiles | None = None
     """Of the probability given to the true label."""
 
+    untuned: bool = False
+    """It was made in format 1, and holds only for the readout of that time, which it keeps on."""
+
     def after_change(self, classes: Sequence[Label], rows: int) -> Self | None:
         """For a model that now has these classes and rows. None if it no longer holds there."""
         newer = frozenset(classes) - (set(self.classes) - self.newer)
@@ -106,7 +108,7 @@ class Annex:
     """Column names by role, as in ``Examples``."""
 
     prior: str | Mapping[Label, float] | None = None
-    """None for equal classes, ``"observed"``, or weights by label."""
+    """A name in ``PRIORS``, or weights by label. None stands for the model's default."""
 
     calibration: Calibration | None = None
     corrections: tuple[Correction, ...] = ()
@@ -114,6 +116,10 @@ class Annex:
 
     keys: tuple[str, ...] = ()
     """Hashes of the latest writes' idempotency keys, and of their requests."""
+
+    @property
+    def untuned(self) -> bool:
+        return bool(self.calibration and self.calibration.untuned)
 
     def after_change(self, classes: Sequence[Label], rows: int) -> Self:
         """With nothing left of classes that have gone, nor a calibration that no longer holds."""
@@ -158,18 +164,20 @@ class Annex:
     @cached_property
     def array(self) -> Array:
         prior = sorted(self.prior.items()) if isinstance(self.prior, Mapping) else self.prior
-        saved: dict[str, Any] = {"columns": self.columns, "prior": prior}
+        saved: dict[str, Any] = {"columns": self.columns, "prior": prior or "default"}
         saved |= {"corrections": self.corrections, "keys": self.keys}
         if own := self.calibration:
             saved |= {
-                name: getattr(own, name) for name in ("familiarities", "sharpening", "truths")
+                name: getattr(own, name)
+                for name in ("familiarities", "sharpening", "truths", "untuned")
             }
             saved["calibrated"] = [own.rows, own.class_count, own.newer_positions]
         text = canonical({name: value for name, value in saved.items() if value})
         return np.frombuffer(bz2.compress(text.encode(), 1), np.uint8)
 
     @classmethod
-    def from_array(cls, array: Array, tally: Tally, classes: Sequence[Label]) -> Self:
+    def from_array(cls, array: Array, summary: Summary, classes: Sequence[Label]) -> Self:
+        tally = summary.tally
         saved = parse_json(bz2.BZ2Decompressor().decompress(array.tobytes(), _MOST_TEXT))
         keys = tuple(saved.get("keys", ()))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in keys), "idempotency keys")
@@ -187,15 +195,18 @@ class Annex:
                 Quantiles.from_saved(saved["familiarities"]),
                 powers,
                 None if truths is None else Quantiles.from_saved(truths),
+                summary.tests_itself and ("untuned" in saved or "calibrated" not in saved),
             )
-        columns, prior = check_saved_columns(saved.get("columns", {})), _prior(saved.get("prior"))
+        columns = check_saved_columns(saved.get("columns", {}))
+        prior = _prior(saved.get("prior", "balanced"))  # which format 1 leaves unsaid
         corrections = _corrections(saved.get("corrections", ()), tally)
         return cls(columns, prior, calibration, corrections, keys)
 
 
 def _prior(saved: Any) -> str | dict[Label, float] | None:
-    if saved is None or saved == "observed":
-        return saved
+    if isinstance(saved, str):
+        expect(saved in (*PRIORS, "default"), "a prior")
+        return None if saved == "default" else saved
     check_saved_labels([label for label, _ in saved])
     expect(saved and all(type(w) is float and 1e-101 < w < 1e110 for _, w in saved), "a prior")
     return dict(saved)

@@ -37,7 +37,7 @@ class Predictor:
     readout: Readout
     classes: Array
     live: Array
-    log_prior: Array | float
+    log_prior: Array
     multilabel: bool
     calibration: Calibration | None
     encoder: Encoder | None
@@ -51,7 +51,7 @@ class Predictor:
             readout=model.readout(),
             classes=label_array(model.classes),
             live=model.live,
-            log_prior=_log_prior(model),
+            log_prior=model.log_prior,
             multilabel=model.multilabel,
             calibration=model.annex.calibration,
             encoder=model.encoder,
@@ -212,16 +212,3 @@ def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
     ranked = np.sort(logits, axis=1)[:, -2:]
     clear = np.tanh((ranked[:, -1] - ranked[:, 0]) / CLEAR_LEAD)
     return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
-
-
-def _log_prior(model: Model) -> Array | float:
-    """A class that a given prior does not list gets its mean weight."""
-    prior = model.annex.prior
-    if prior is None:
-        return 0.0
-    if isinstance(prior, str):
-        weights = model.learned.tally.counts[model.live].astype(float)
-    else:
-        usual = sum(prior.values()) / len(prior)
-        weights = np.array([prior.get(label, usual) for label in model.classes])
-    return np.log(weights / weights.mean())

@@ -9,6 +9,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.ledger import ENOUGH_SAMPLED
+from sumfit.core.priors import PRIORS
 from sumfit.core.tally import positions
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
@@ -23,6 +24,7 @@ LEAST_ROWS = 20
 
 def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     """Record how familiar in-scope inputs are and, if they have labels, how often answers hold."""
+    model = model.tuned()
     predictor, answers, prints, truth = Predictor.of(model), [], [], []
     for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
@@ -49,7 +51,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
 
 
 def set_prior(model: Model, prior: Any) -> Outcome[Model]:
-    """``"balanced"``, ``"observed"``, or weights by label."""
+    """A name in ``PRIORS``, or weights by label."""
     prior = dict(prior.items()) if hasattr(prior, "items") else prior
     chosen: Any = None
     if isinstance(prior, Mapping) and prior:
@@ -63,20 +65,24 @@ def set_prior(model: Model, prior: Any) -> Outcome[Model]:
                 "A prior's weights must be positive and finite. To rule out a class, retire it."
             )
         chosen = dict(zip(labels, map(float, prior.values()), strict=True))
-    elif isinstance(prior, str) and prior in ("balanced", "observed"):
-        chosen = None if prior == "balanced" else prior
+    elif isinstance(prior, str) and prior in PRIORS:
+        chosen = prior
     else:
         raise SumfitError(
-            f"The prior is {quoted(prior)}. Give balanced, observed, or weights by label."
+            f"The prior is {quoted(prior)}. Give {', '.join(PRIORS)}, or weights by label."
         )
-    if chosen and model.multilabel:
+    if chosen != "balanced" and model.multilabel:
         raise SumfitError("A multi-label model has no prior. Threshold its probabilities instead.")
     calibration, notes = model.annex.calibration, []
-    if calibration and calibration.truths and chosen != model.annex.prior:
+    if calibration and calibration.truths and chosen != model.prior:
         calibration = replace(calibration, truths=None)
         notes = ["Prediction sets depend on the prior, so calibrate again before using them."]
-    annex = replace(model.annex, prior=chosen, calibration=calibration)
-    return model.commit({"prior": chosen or "balanced"}, notes, undoable=True, annex=annex)
+    annex = replace(
+        model.annex,
+        prior=None if chosen == model.default_prior else chosen,
+        calibration=calibration,
+    )
+    return model.commit({"prior": chosen}, notes, undoable=True, annex=annex)
 
 
 def _check_not_learned(model: Model, prints: Array) -> list[str]:
@@ -110,7 +116,7 @@ def _class_positions(model: Model, examples: Examples) -> list[int]:
     return positions(labels, model.classes).tolist()
 
 
-def _sharpening(evidence: Array, prior: Array | float, own: Array) -> list[float]:
+def _sharpening(evidence: Array, prior: Array, own: Array) -> list[float]:
     """The powers under which confidence best predicts being right, by log loss.
 
     They are held near zero, so that a small or easy sample cannot send them off.

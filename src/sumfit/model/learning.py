@@ -24,6 +24,9 @@ from sumfit.model.shell import Outcome
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
 
+LEAST_JUDGED = 128
+"""With fewer rows, even good labels can look like chance."""
+
 
 def learn(
     model: Model,
@@ -32,6 +35,7 @@ def learn(
     as_typed: bool = False,
     force: bool = False,
     coming: Counter[Label] | None = None,
+    is_shard: bool = False,
 ) -> Outcome[Model]:
     """Learn labelled rows. A blank model takes its encoder and columns from the first.
 
@@ -40,6 +44,7 @@ def learn(
         force: Learn a file even if the model already has all its rows.
         coming: The rows of each label in all the batches, if that is known, so that a budget too
             small for them is refused at the start.
+        is_shard: Whether ``learn_shard`` will finish the work, and judge the labels.
     """
     before, summary, ledger, notes = model, model.summary, model.ledger, []
     labels = LabelCounter(Counter(model.counts), as_typed)
@@ -62,24 +67,26 @@ def learn(
                 waiting_rows.append(rows)
                 waiting_labels += piece.labels or []
                 own = own.plus(Ledger.of(fingerprints, Targets.of(piece.labels or [])))
-                own = own.thinned(model.ledger_share, len(labels.counts))
+                own = own.thinned(model.ledger_share(), len(labels.counts))
         notes += check_not_learned(ledger, own, file, force) if file else []
-        ledger = ledger.plus(own).thinned(model.ledger_share, len(labels.counts))
+        ledger = ledger.plus(own).thinned(model.ledger_share(), len(labels.counts))
     if summary is None:
         raise SumfitError("X has no rows. Give at least one labelled row.")
     if waiting_labels:
         summary = _add_rows(model, summary, waiting_rows, waiting_labels)
     counts = before.counts
-    return before.commit(
+    outcome = before.commit(
         _learned_facts(before, summary),
         labels.notes + notes,
         summary=summary,
         ledger=ledger,
         retired=frozenset(k for k in before.retired if labels.counts[k] == counts[k]),
+        settings=model.settings,
         encoder=model.encoder,
         multilabel=model.multilabel,
         annex=model.annex,
     )
+    return outcome if is_shard else _tested(before, outcome)
 
 
 def learn_shard(model: Model, shard: Model, *, as_typed: bool = False) -> Outcome[Model]:
@@ -87,7 +94,21 @@ def learn_shard(model: Model, shard: Model, *, as_typed: bool = False) -> Outcom
     merged = merge(model, shard, force=True)
     facts = _learned_facts(model, merged.model.learned)
     notes = check_spelling(lookalikes(model.labels, facts["new_classes"]), as_typed)
-    return Outcome(merged.model, facts, [*notes, *merged.notes])
+    return _tested(model, Outcome(merged.model, facts, [*notes, *merged.notes]))
+
+
+def _tested(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
+    """Say if the labels look random. That takes a solve, so only when the rows have doubled."""
+    rows = outcome.model.rows
+    if rows < LEAST_JUDGED or rows.bit_length() == before.rows.bit_length():
+        return outcome
+    if not outcome.model.estimate().like_chance:
+        return outcome
+    note = (
+        "The labels look no better than chance: the inputs seem to say nothing of them. Check that "
+        "these are the right columns, and that each label is in the row of its input."
+    )
+    return replace(outcome, notes=[*outcome.notes, note])
 
 
 def check_not_learned(ledger: Ledger, own: Ledger, file: str, force: bool) -> list[str]:
@@ -162,7 +183,7 @@ def comparable(model: Model, other: Model, action: str) -> Model:
 
 def check_not_narrowed(model: Model, other: Model) -> None:
     """Refuse a shard that is narrower because it was made with other settings."""
-    if other.learned.width < model.learned.width and other.settings != model.settings:
+    if other.learned.detail < model.learned.detail and other.settings != model.settings:
         raise SumfitError(
             f"That would narrow the model for good, from width {model.learned.width:,} to "
             f"{other.learned.width:,}. Learn the shard with the same budget, or pass "
@@ -176,6 +197,8 @@ def _adopt_layout(model: Model, batch: Examples, summary: Summary | None) -> Mod
     if summary is None:
         encoder = encoder or batch.new_encoder(model.backbone, model.device)
         multilabel = multilabel or any(map(is_several, batch.labels or []))
+        if multilabel:
+            model = replace(model, settings=model.settings.for_several_labels())
     # Embeddings from another encoder of the same size would corrupt the sums unnoticed.
     if encoder and batch.file and batch.kind is VECTOR and not (batch.encoder or model.backbone):
         raise SumfitError(
@@ -193,7 +216,7 @@ def _reserve(model: Model, summary: Summary | None, dim: int, counts: Counter[La
     """The summary, or a new one, ready to grow to these counts within the budget."""
     sizes = np.array(list(counts.values()))
     least_rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()
-    with model.room(list(counts)) as room:
+    with model.room(list(counts), sizes, least_rows) as room:
         summary = summary or model.settings.form.empty(dim, model.settings.options, room)
         if model.multilabel and not summary.can_multilabel:
             able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
@@ -216,7 +239,9 @@ def _learned_facts(before: Model, summary: Summary) -> dict[str, Any]:
 
 def _start_like(blank: Model, like: Model) -> Model:
     """A model with its own settings and no rows, ready to have ``like`` merged into it."""
-    with blank.room(like.labels) as room:
+    if like.multilabel:
+        blank = replace(blank, settings=blank.settings.for_several_labels())
+    with blank.room(like.labels, like.learned.tally.counts, like.rows) as room:
         summary = blank.settings.form.empty(like.dim, blank.settings.options, room)
     started = replace(
         blank,

@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any, Self
 
 import numpy as np
 
 from sumfit.core import budget as budgets
 from sumfit.core.arrays import Array, State
-from sumfit.core.forms import Settings
+from sumfit.core.forms import Settings, memories
 from sumfit.core.kernels import Kernel, kernel_for
 from sumfit.core.ledger import ALL, Ledger
-from sumfit.core.summary import Readout, Summary
+from sumfit.core.priors import log_prior
+from sumfit.core.summary import Estimate, Readout, Summary
 from sumfit.core.tally import Label, never_learned
 from sumfit.errors import BudgetError, SumfitError, expect, listed, whole_number
 from sumfit.inputs.kinds import VECTOR
 from sumfit.inputs.labels import check_class_count, check_saved_labels
 from sumfit.limits import MAX_ROWS
-from sumfit.model.annex import LEAST_WIDTH_KEPT, Annex
+from sumfit.model.annex import Annex
 from sumfit.model.shell import BaseModel, Outcome
 from sumfit.storage.format import digest, from_json, to_json
 
@@ -27,6 +29,7 @@ from sumfit.storage.format import digest, from_json, to_json
 class Model(BaseModel):
     learner = "classifier"
     wrong_learner = "is a Pareto model. Use the `sumfit pareto` commands."
+    like_hint = ", as Classifier.like(model) and --like MODEL do"
 
     settings: Settings
     summary: Summary | None = None
@@ -93,9 +96,58 @@ class Model(BaseModel):
     def kernel(self) -> Kernel:
         return kernel_for(self.device)
 
+    def ledger_share(self, fingerprints: float = inf) -> int:
+        """The bytes that this many fingerprints may take."""
+        budget = self.settings.budget or budgets.DEFAULT_BUDGET
+        return budgets.ledger_share(budget, fingerprints if self._lists_rows else 0)
+
     @property
-    def ledger_share(self) -> int:
-        return budgets.ledger_share(self.settings.budget or budgets.DEFAULT_BUDGET)
+    def _lists_rows(self) -> bool:
+        """Whether more than a sample of the fingerprints is of any use."""
+        return self.settings.form.can_forget and self.ledger.bound > 0
+
+    def _most_fingerprints(self, counts: Array, rows: int) -> int:
+        """In a multi-label model a row has one for each label, or one if it has none."""
+        entries = rows + (int(counts.sum()) if self.multilabel else 0) + len(counts) + 1
+        return entries if self._lists_rows else 0
+
+    @property
+    def default_prior(self) -> str:
+        """The papers' heads weigh classes as their papers do, and several labels do not compete."""
+        tempered = self.settings.method in memories() and not self.multilabel
+        return "tempered" if tempered else "balanced"
+
+    @property
+    def prior(self) -> str | Mapping[Label, float]:
+        return self.annex.prior or self.default_prior
+
+    @property
+    def log_prior(self) -> Array:
+        return log_prior(self.prior, self.classes, self.learned.tally.counts[self.live])
+
+    def tuned(self) -> Self:
+        """Without any calibration that keeps the readout from tuning itself."""
+        if not self.annex.untuned:
+            return self
+        return replace(self, annex=replace(self.annex, calibration=None), solved=None)
+
+    def estimate(self) -> Estimate:
+        if not self.classes:
+            return Estimate(None, "it has no classes")
+        if not self.learned.tests_itself:
+            return Estimate(None, "only exact and compact memory of embeddings test themselves")
+        return self.tuned().readout().estimate(self.log_prior)
+
+    def with_settings(self, asked: Settings) -> Self:
+        return super().with_settings(asked.for_several_labels() if self.multilabel else asked)
+
+    def emptied(self) -> Self:
+        """A model with no rows, and all that a shard must share with this one to be merged."""
+        with self.room((), np.zeros(0), 0) as room:
+            summary = self.settings.form.empty(self.dim, self.settings.options, room)
+        shared = ("settings", "encoder", "backbone", "device", "multilabel")
+        kept = {name: getattr(self, name) for name in shared}
+        return type(self)(**kept, summary=summary, annex=Annex(self.columns))
 
     def readout(self) -> Readout:
         """Solved on first use."""
@@ -106,6 +158,8 @@ class Model(BaseModel):
         try:
             if self.multilabel:
                 readout = self.learned.solve_multilabel(self.kernel)
+            elif self.annex.untuned:
+                readout = self.learned.solve_untuned()
             else:
                 readout = self.learned.solve(self.kernel, self.solved[1] if self.solved else None)
         except np.linalg.LinAlgError:
@@ -117,13 +171,14 @@ class Model(BaseModel):
         return readout
 
     @contextmanager
-    def room(self, labels: Sequence[Label]) -> Iterator[int | None]:
+    def room(self, labels: Sequence[Label], counts: Array, rows: int) -> Iterator[int | None]:
         """The bytes left for the summary. If they prove too few, name the budget that would do."""
         budget, label_bytes = self.settings.budget, to_json([*labels, *self.retired]).nbytes + 2
+        others = label_bytes, self._most_fingerprints(counts, rows)
         try:
-            yield None if budget is None else budgets.summary_room(budget, label_bytes)
+            yield None if budget is None else budgets.summary_room(budget, *others)
         except BudgetError as error:
-            least = budgets.least_budget(error.least, label_bytes)
+            least = budgets.least_budget(error.least, *others)
             raise BudgetError(
                 f"A budget of {budgets.format_size(budget or 0)} is too small for {len(labels):,} "
                 f"classes of these rows. The least that would do is {least // 1024}KiB "
@@ -140,9 +195,9 @@ class Model(BaseModel):
         if summary.tally.rows > MAX_ROWS:
             raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
         check_class_count(len(summary.tally.labels))
-        with self.room(summary.tally.labels) as room:
+        with self.room(summary.tally.labels, summary.tally.counts, summary.tally.rows) as room:
             narrowed = summary.narrow(room)
-        if undoable and room and narrowed.width < summary.width:
+        if undoable and room and narrowed.detail < summary.detail:
             return summary if budgets.stored_bytes(summary.state().arrays) <= room else narrowed
         return narrowed
 
@@ -166,15 +221,17 @@ class Model(BaseModel):
             raise never_learned("these rows")
         annex = draft.annex.after_change(draft.classes, tally.rows)
         if self.summary and (
-            budget < (self.settings.budget or budget)
-            or summary.width < self.summary.width * LEAST_WIDTH_KEPT
+            budget < (self.settings.budget or budget) or summary.is_much_narrower(self.summary)
         ):
             annex = replace(annex, calibration=None)
-        share, classes = draft.ledger_share, len(tally.labels)
+        share = draft.ledger_share(draft._most_fingerprints(tally.counts, tally.rows))
+        classes = len(tally.labels)
         ledger = (draft.ledger if tally.rows else Ledger()).thinned(share, classes)
         annex = annex.within(budgets.annex_share(budget), share - ledger.saved_bytes(classes))
         if ledger.complete and len(annex.corrections) < len(draft.annex.corrections):
             ledger = ledger.halved()  # the model can no longer account for every row
+        if not annex.calibration:
+            draft = draft.tuned()
         retired = draft.retired.intersection(tally.labels)
         model = replace(draft, summary=summary, ledger=ledger, annex=annex, retired=retired)
         return Outcome(model, facts or {}, [*notes, *model._side_effects(self)])
@@ -220,7 +277,7 @@ class Model(BaseModel):
         }
 
     def info(self) -> dict[str, Any]:
-        prior, calibration = self.annex.prior, self.annex.calibration
+        calibration, estimate = self.annex.calibration, self.estimate()
         checks = "checked" if self.ledger.complete else "needs force"
         return self.outline() | {
             "method": self.settings.method,
@@ -232,7 +289,8 @@ class Model(BaseModel):
             "columns": self.columns,
             "forget": checks if self.learned.can_forget else "refused",
             "multilabel": self.multilabel,
-            "prior": prior or "balanced",
+            "prior": self.prior,
+            "estimate": estimate._asdict(),
             "calibration_rows": calibration.familiarities.size if calibration else 0,
             "corrections": len({(c.label, c.fingerprint) for c in self.annex.corrections}),
             "laws": list(self.learned.laws),
@@ -261,12 +319,14 @@ class Model(BaseModel):
             bound = whole_number("bound", fields.get("ledger_bound", ALL), 1, ALL)
             ledger = Ledger.from_array(state.array("ledger", np.uint32, None), bound, labels)
         classes = [label for label in labels if label not in retired]
-        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, classes)
+        annex = Annex.from_array(state.array("annex", np.uint8, None), summary, classes)
         expect(len(classes) + len(retired) == len(labels), "retired labels among the others")
         expect(ledger.fits(tally, annex.corrections), "no more rows on record than in the sums")
+        expect(summary.without_classes(retired).tally.labels == labels, "no erased label hidden")
         if multilabel is True:
             expect(
-                form.can_multilabel and not (annex.prior or annex.corrections), "one label a row"
+                form.can_multilabel and annex.prior in (None, "balanced") and not annex.corrections,
+                "one label a row",
             )
         else:
             expect(multilabel is False and None not in ledger.prints, "one label a row")

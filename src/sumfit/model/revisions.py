@@ -128,6 +128,7 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
     gone = set(_existing_labels(model, labels))
     summary = model.learned.without_classes(gone)
     hidden = gone.intersection(summary.tally.labels)
+    corrections = tuple(c for c in model.annex.corrections if c.label not in gone - hidden)
     note = (
         f"Retiring {listed(sorted(hidden))} is not erasure: the rows stay in the sums until they "
         "are given to forget or erase."
@@ -138,6 +139,7 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
         undoable=True,
         summary=summary,
         ledger=model.ledger.without_classes(gone - hidden),
+        annex=replace(model.annex, corrections=corrections),
         retired=model.retired | hidden,
     )
 

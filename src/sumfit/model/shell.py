@@ -38,6 +38,9 @@ class BaseModel(ABC):
     wrong_learner: ClassVar[str]
     """The end of the message for a file that holds the other kind of model."""
 
+    like_hint: ClassVar[str] = ""
+    """How users start a shard that can be merged, to end a message with."""
+
     settings: Any
     """Its ``record()`` gives the values by name. Its ``adjusted(asked)`` takes over those of other
     settings that may change after learning."""
@@ -132,7 +135,7 @@ class BaseModel(ABC):
                     shown = describe(mine), describe(theirs, mine)
                 raise SumfitError(
                     f"Cannot {action} models with different {trait}: {' and '.join(shown)}. "
-                    "Learn every shard with the same settings."
+                    f"Learn every shard with the same settings{self.like_hint}."
                 )
 
     def state(self) -> State:

@@ -86,7 +86,7 @@ class MergeLabels(Retire):
 
 
 class Prior(Message):
-    prior: Literal["balanced", "observed"] | dict[str, float]
+    prior: Literal["tempered", "balanced", "observed"] | dict[str, float]
 
 
 class Choice(BaseModel):

@@ -4,8 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import inf, isfinite, prod
-from typing import Any, NamedTuple
+from math import inf, isfinite
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -13,15 +13,15 @@ from safetensors import SafetensorError
 
 from sumfit.core.arrays import Array, State, blocks
 from sumfit.core.budget import is_packed
+from sumfit.core.packing import Packing, pack, unpack
 from sumfit.errors import ModelFileError, expect
 
 FORMAT = 2
-"""The format version that is written. Every earlier one is read as it is."""
+"""The format version that is written. Every earlier one is read too."""
 
 VERSION_BYTES = 128
 """A file's first bytes hold its checksum, so they differ whenever its content does."""
 
-_BLOCK = 2**16  # values packed at a time, to stay in the cache
 _MAGIC = b'{"__metadata__":{"sumfit":'
 
 
@@ -121,9 +121,17 @@ def decode(data: bytes, name: str, most_values: float = inf) -> State:
             raise ModelFileError(f"{name} unpacks to more than the budget allows. Shrink it.")
         expect(type(header["fields"]) is dict and header["version"] >= 1, "a header")
         return State(
-            header["fields"],
+            _from_format_1(header["fields"]) if header["version"] == 1 else header["fields"],
             tensors | {key: unpack(Packing(*how), tensors[key]) for key, how in packed.items()},
         )
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 calls wide memory "exact"."""
+    settings = fields["settings"]
+    if settings.get("method") == "exact" and (fields["form"] == "exact" or fields["multilabel"]):
+        return fields | {"settings": settings | {"method": "wide"}}
+    return fields
 
 
 @contextmanager
@@ -139,60 +147,3 @@ def reporting_damage(name: str) -> Iterator[None]:
 
 def _damaged(name: str, how: str) -> ModelFileError:
     return ModelFileError(f"{name} is damaged: {how}. Copy it again, or restore it from a backup.")
-
-
-class Packing(NamedTuple):
-    """How integers are stored in the fewest bits that hold their range.
-
-    Values less ``least`` are padded to a multiple of eight: first one plane for each whole byte,
-    then one for each remaining bit, least significant first.
-    """
-
-    shape: tuple[int, ...]
-    least: int
-    bits: int
-
-
-def pack(values: Array) -> tuple[Packing, Array]:
-    flat = values.ravel()
-    least = int(flat.min())
-    packing = Packing(values.shape, least, max(1, (int(flat.max()) - least).bit_length()))
-    data = np.zeros(packing.bits * -(-flat.size // 8), np.uint8)
-    byte_planes, bit_planes = _planes(data, packing.bits)
-    for start in range(0, flat.size, _BLOCK):
-        block = (flat[start : start + _BLOCK].astype(np.int64) - least).astype("<u8")
-        digits = block.view(np.uint8).reshape(-1, 8)
-        for place, plane in enumerate(byte_planes):
-            plane[start : start + len(block)] = digits[:, place]
-        top = digits[:, min(len(byte_planes), 7)].copy()
-        for place, plane in enumerate(bit_planes):
-            packed = np.packbits(top & (1 << place), bitorder="little")
-            plane[start // 8 : start // 8 + len(packed)] = packed
-    return packing, data
-
-
-def unpack(packing: Packing, data: Array) -> Array:
-    count = prod(packing.shape)
-    expect(1 <= packing.bits <= 62 and abs(packing.least) < 2**62, "integers that fit 64 bits")
-    expect(data.dtype == np.uint8 and data.shape == (packing.bits * -(-count // 8),), "all values")
-    small = abs(packing.least) + 2**packing.bits < 2**31
-    values = np.zeros(-(-count // 8) * 8, "<i4" if small else "<i8")
-    byte_planes, bit_planes = _planes(data, packing.bits)
-    for start in range(0, count, _BLOCK):
-        block = values[start : start + _BLOCK]
-        digits = block.view(np.uint8).reshape(len(block), -1)
-        for place, plane in enumerate(byte_planes):
-            digits[:, place] = plane[start : start + _BLOCK]
-        top = np.zeros(len(block), np.uint8)
-        for place, plane in enumerate(bit_planes):
-            bits = np.unpackbits(plane[start // 8 : (start + _BLOCK) // 8], bitorder="little")
-            top |= bits * np.uint8(1 << place)
-        digits[:, len(byte_planes)] = top
-        block += packing.least
-    return values[:count].reshape(packing.shape)
-
-
-def _planes(data: Array, bits: int) -> tuple[Array, Array]:
-    octets = len(data) // bits
-    whole = bits // 8 * 8 * octets
-    return data[:whole].reshape(bits // 8, 8 * octets), data[whole:].reshape(bits % 8, octets)

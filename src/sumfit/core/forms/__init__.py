@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from sumfit.core.forms import acil, columns, compact, exact, ranpac
+from sumfit.core.forms import acil, columns, compact, exact, ranpac, wide
 from sumfit.core.summary import Option, Summary
 from sumfit.errors import SumfitError, listed, quoted, whole_number
 
 FORMS: list[type[Summary]] = [
-    exact.ExactSums,
+    exact.ClassSums,
+    wide.WideSums,
     compact.ClassFactors,
     columns.ColumnSums,
     acil.InverseGram,
@@ -86,6 +87,11 @@ class Settings:
         if self.budget and asked.budget and asked.budget > self.budget:
             return self.overridden(budget=asked.budget)
         return self
+
+    def for_several_labels(self) -> Self:
+        """Those that a model takes once its first rows prove to have lists of labels."""
+        method = self.form.multilabel_method
+        return self.of(method, **self.options) if method else self
 
     def saved_form(self, name: str) -> type[Summary]:
         """The form that a file with these settings calls by this name."""

@@ -17,9 +17,10 @@ from scipy.linalg import cholesky, solve, solve_triangular
 
 from sumfit.core.arrays import Array, Matrix, State, blocks, dense
 from sumfit.core.budget import require_room
+from sumfit.core.forms.multilabel import multilabel_readout
 from sumfit.core.gram import triangle_size
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.linear import Affine, Linear, multilabel_ridge
+from sumfit.core.linear import Affine, Linear
 from sumfit.core.summary import EXACT_LAWS, Readout, Summary
 from sumfit.core.tally import Label, Tally, Targets, never_learned
 from sumfit.errors import SumfitError, expect, whole_number
@@ -109,11 +110,14 @@ class ColumnSums(Summary):
     def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
         origin, means, scatter = self.moments()
         scale = np.sqrt(np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0))
-        penalty = 1 / self.tally.rows + 1e-9
-        penalised = scatter / np.outer(scale, scale) + penalty * np.eye(self.dim)
-        solved = solve(penalised, (means / scale).T, assume_a="pos").T
-        return multilabel_ridge(
-            Affine(origin, np.diag(1 / scale)), np.zeros(self.dim), solved, self.tally
+
+        def solved(rows: Array, penalty: float) -> Array:
+            penalised = scatter / np.outer(scale, scale) + penalty * np.eye(self.dim)
+            return solve(penalised, rows.T, assume_a="pos").T
+
+        features, penalty = Affine(origin, np.diag(1 / scale)), 1 / self.tally.rows + 1e-9
+        return multilabel_readout(
+            features, np.zeros(self.dim), means / scale, self.tally, solved, penalty
         )
 
     def state(self) -> State:

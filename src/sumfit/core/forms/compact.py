@@ -17,6 +17,8 @@ from sumfit.core.budget import packed_bytes, require_room
 from sumfit.core.expansion import Expansion
 from sumfit.core.forms.columns import ColumnSums
 from sumfit.core.forms.gaussians import Gaussians
+from sumfit.core.forms.scatter import Scatter
+from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import BUDGET, Option, Readout, Summary, width_option
 from sumfit.core.tally import Label, Tally, Targets, check_counts, union
@@ -85,6 +87,23 @@ class ClassStats:
         trace = sum(stats.trace for stats in classes) + float(np.square(shifts).sum())
         return cls(int(counts.sum()), ScaledRows.of(mean), ScaledRows.of(factor), trace)
 
+    def scatter(self) -> Scatter:
+        factor = self.factor.rows().astype(np.float32)
+        return Scatter.of(self.count, self.mean.rows()[0], factor, factor, self.trace)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """The features of compact memory: the projections themselves, with no rounding."""
+
+    expansion: Expansion
+
+    def __call__(self, x: Matrix) -> Array:
+        return self.expansion.project(self.expansion.quantise(x)) * self.expansion.unit_scale
+
+    def export(self, x: Value) -> Value:
+        return self.expansion.export_projections(x) * self.expansion.unit_scale
+
 
 def _leading(rows: Array) -> Array:
     """The strongest directions of ``rows' rows``, each scaled by its root, strongest first."""
@@ -111,6 +130,7 @@ class ClassFactors(Summary):
     form = method = "compact"
     options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
     can_forget = False
+    tests_itself = True
     laws = ("within budget", "merges, to rounding", "erases a label")
 
     expansion: Expansion
@@ -126,10 +146,8 @@ class ClassFactors(Summary):
 
     @classmethod
     def of(cls, expansion: Expansion, classes: Mapping[Label, ClassStats]) -> Self:
-        labels = union(list(classes))
-        counts = np.array([classes[label].count for label in labels], np.int64)
-        tally = Tally(labels, counts, np.zeros((len(labels), 0)), int(counts.sum()), np.zeros(0))
-        return cls(expansion, {label: classes[label] for label in labels}, tally)
+        ordered = {label: classes[label] for label in union(list(classes))}
+        return cls(expansion, ordered, Tally.of_counts({k: c.count for k, c in ordered.items()}))
 
     @property
     def dim(self) -> int:
@@ -193,12 +211,12 @@ class ClassFactors(Summary):
         return self.of(self.expansion, {k: c for k, c in self.classes.items() if k not in labels})
 
     def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
-        classes = self.classes.values()
-        means = np.vstack([stats.mean.rows() for stats in classes])
-        factors = [stats.factor.rows().astype(np.float32) for stats in classes]
-        return Gaussians.of(
-            self.expansion, self.tally.counts, means, factors, sum(c.trace for c in classes)
-        )
+        classes = [stats.scatter() for stats in self.classes.values()]
+        return Gaussians.of(Rotation(self.expansion), classes, lacks_only_weak=True)
+
+    def solve_untuned(self) -> Readout:
+        classes = [stats.scatter() for stats in self.classes.values()]
+        return Gaussians.untuned(Rotation(self.expansion), classes)
 
     def state(self) -> State:
         classes = self.classes.values()

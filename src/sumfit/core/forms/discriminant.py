@@ -1,4 +1,4 @@
-"""The exact form's readout: a blend of a whitened cosine and linear discriminant analysis."""
+"""The readout of wide memory: a blend of a whitened cosine and linear discriminant analysis."""
 
 from dataclasses import dataclass, replace
 from math import log2

@@ -1,82 +1,155 @@
-"""Exact memory: integer sums of integer features, the same in any order and on any machine."""
+"""Exact memory: for each class, integer sums of its rows' linear features and of their products.
+
+The sums are the same in any order and on any machine. No class's record depends on another's, so a
+class is erased by dropping its record.
+"""
 
 from bisect import bisect_right
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.linalg import lapack, solve_triangular
 
 from sumfit.core.arrays import Array, Matrix, State, blocks
 from sumfit.core.budget import packed_bytes, require_room
-from sumfit.core.expansion import PEAK, Expansion
+from sumfit.core.expansion import FLOAT32_ROWS, PEAK, Expansion
 from sumfit.core.forms.columns import ColumnSums
-from sumfit.core.forms.discriminant import (
-    Discriminant,
-    RecentRow,
-    Whitening,
-    factorise,
-    penalty_for,
-)
-from sumfit.core.gram import Gram, triangle_size
+from sumfit.core.forms.gaussians import Gaussians
+from sumfit.core.forms.scatter import LEADING, Scatter, leading_directions
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.linear import multilabel_ridge
-from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout, Summary, width_option
-from sumfit.core.tally import Label, Tally, Targets, never_learned
-from sumfit.errors import expect
+from sumfit.core.packing import Packing, pack, unpack
+from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout, Summary
+from sumfit.core.tally import Label, Tally, Targets, check_counts, never_learned, union
+from sumfit.errors import expect, quoted, whole_number
 from sumfit.limits import MAX_WIDTH
 
-MIN_WIDTH = 64
-FLOAT32_ROWS = 2**24 // PEAK**2
-"""Up to this many rows, every sum of products is an integer that a float32 holds exactly."""
-
-RECENT_ROWS = 128
-YOUNG_ROWS = 1024
-"""Space is planned for at least this many rows, which keeps a young model's width steady."""
+LEAST_FEATURES = 64
+RECORD_BYTES = 32
+"""The most that a class's count, sum of squares and two packings take."""
 
 
 @dataclass(frozen=True, eq=False)
-class ExactSums(Summary):
-    """The Gram matrix of the features, and each class's sum of them.
+class ClassRecord:
+    """The sums of one class, whose rows' features are ``H``."""
 
-    A few ``recent`` rows wait outside ``settled`` so that learning one row does not cost a pass
-    over the Gram. They are already in the tally, and are added to the Gram before it is saved.
-    """
+    linear: int
+    """How many linear features a row has, before any are dropped."""
 
-    form = method = "exact"
-    options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
-    laws = EXACT_LAWS
-    can_multilabel = True
+    count: int
+    squares: int
+    """The sum of ``H``'s squares over all of those."""
+
+    sums: Array
+    products: Array
+    """The first ``width`` rows of ``H'H``, each from its diagonal entry on, end to end."""
+
+    @classmethod
+    def of(cls, h: Array, features: int, width: int, kernel: Kernel) -> Self:
+        kept = h[:, :features]
+        products = kernel.products(kept[:, :width], kept)[_upper(width, features)]
+        squares = int(np.einsum("ij,ij->i", h, h).sum(dtype=np.float64))
+        sums = kept.sum(axis=0).astype(np.int64)
+        return cls(h.shape[1], len(h), squares, sums, products.astype(_integers_for(len(h))))
+
+    def plus(self, other: Self, weight: int) -> Self:
+        dtype = _integers_for(self.count + abs(weight) * other.count)
+        products = np.multiply(other.products, weight, dtype=dtype)
+        products += self.products
+        count, squares = self.count + weight * other.count, self.squares + weight * other.squares
+        return type(self)(self.linear, count, squares, self.sums + weight * other.sums, products)
+
+    def leading(self, features: int, width: int) -> Self:
+        """Features are dropped only at width 0, so the products that stay are a prefix."""
+        products = self.products[: _product_count(width, features)].copy()
+        return replace(self, sums=self.sums[:features], products=products)
+
+    def is_possible(self) -> bool:
+        """Whether some rows could have given these sums, as far as cheap bounds can tell."""
+        starts = _product_count(np.arange(len(self.sums)), len(self.sums))
+        diagonal = self.products[starts[starts < len(self.products)]].astype(np.float64)
+        least = np.square(self.sums, dtype=np.float64) / max(self.count, 1) * (1 - 1e-9)
+        most = PEAK**2 * self.count
+        return bool(
+            -most <= int(self.products.min(initial=0))
+            and int(self.products.max(initial=0)) <= most
+            and least.max() <= most
+            and (least[: len(diagonal)] <= diagonal).all()
+            and diagonal.sum() * (1 - 1e-9) + least[len(diagonal) :].sum() <= self.squares
+            and self.squares <= most * self.linear
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out what is cached."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def packed(self) -> list[tuple[Packing, Array]]:
+        return [pack(self.sums), pack(self.products)]
+
+    @cached_property
+    def scatter(self) -> Scatter:
+        mean, factor = (self.sums / self.count).astype(np.float32), self._factor()
+        centre = float(np.square(self.sums, dtype=np.float64).sum()) / self.count
+        trace = max(self.squares * len(mean) / self.linear - centre, 0)
+        return Scatter.of(self.count, mean, factor, leading_directions(factor), trace)
+
+    def _factor(self) -> Array:
+        """The Nystrom factor ``F`` of the centred products.
+
+        ``F'F`` is the class's scatter once the width reaches its rank, and lies below it before.
+        """
+        features = len(self.sums)
+        width = int((_product_count(np.arange(features), features) < len(self.products)).sum())
+        rows = np.zeros((width, features))
+        rows[_upper(width, features)] = self.products
+        rows[:, :width] += np.triu(rows[:, :width], 1).T
+        rows -= np.outer(self.sums[:width] / self.count, self.sums)
+        rounding = 1e-9 * PEAK**2 * self.count
+        if rows.diagonal().max(initial=0) <= rounding:
+            return np.zeros((0, features), np.float32)
+        root, pivots, rank, _ = lapack.dpstrf(rows[:, :width], rounding, lower=True)
+        factor = solve_triangular(root[:rank, :rank], rows[pivots[:rank] - 1], lower=True)
+        return np.ascontiguousarray(factor, np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class ClassSums(Summary):
+    """A smaller budget lowers ``products_width``, and at 0 drops features too."""
+
+    form = "classes"
+    method = "exact"
+    options: ClassVar[Mapping[str, Option]] = {
+        "width": Option(None, partial(whole_number, "width", least=0, most=MAX_WIDTH)),
+        "budget": BUDGET,
+    }
+    laws = (*EXACT_LAWS, "erases a label")
+    multilabel_method = "wide"
+    tests_itself = True
+    batch_rows = 32768
 
     expansion: Expansion
+    """The linear features that are kept."""
+
+    products_width: int
+    classes: Mapping[Label, ClassRecord]
     tally: Tally
-    settled: Gram
-    recent: tuple[RecentRow, ...] = ()
 
     @classmethod
     def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
         if ColumnSums.suits(dim):
             return ColumnSums.empty(dim, options, room)
-        width = options["width"] or _planned_width(0, np.zeros(0), room or 0, MAX_WIDTH)
-        expansion = Expansion(dim, width, options["seed"])
-        return cls(expansion, Tally.empty(width, np.int64), Gram.zeros(width, np.float32))
+        linear = Expansion(dim, 0, options["seed"]).linear
+        width = linear if options["width"] is None else min(options["width"], linear)
+        return cls.of(Expansion(dim, linear, options["seed"]), width, {})
 
     @classmethod
-    def from_state(
-        cls, state: State, labels: tuple[Label, ...], options: Mapping[str, Any]
-    ) -> Self:
-        expansion = Expansion.from_fields(state.fields, options["seed"])
-        tally = Tally.from_state(state, labels, expansion.width, np.int64)
-        triangle = state.array("gram", int, triangle_size(expansion.width))
-        most = PEAK**2 * max(tally.rows, YOUNG_ROWS)
-        expect(-most <= triangle.min() and triangle.max() <= most, "sums that its rows could give")
-        gram = Gram.from_triangle(expansion.width, triangle.astype(gram_dtype(tally.rows)))
-        return cls(expansion, tally, gram)._check_consistent()
-
-    def state(self) -> State:
-        integers = np.int32 if 2 * PEAK**2 * self.tally.rows < 2**31 else np.int64
-        triangle = self.gram().triangle().astype(integers)
-        return State(dict(vars(self.expansion)), {"gram": triangle, **self.tally.arrays()})
+    def of(cls, expansion: Expansion, width: int, classes: Mapping[Label, ClassRecord]) -> Self:
+        ordered = {label: classes[label] for label in union(list(classes))}
+        tally = Tally.of_counts({label: record.count for label, record in ordered.items()})
+        return cls(expansion, width, ordered, tally)
 
     @property
     def dim(self) -> int:
@@ -84,134 +157,138 @@ class ExactSums(Summary):
 
     @property
     def width(self) -> int:
-        return self.expansion.width
+        return self.products_width
 
-    def gram(self) -> Gram:
-        """The Gram of every row, the recent ones included."""
-        gram = self.settled
-        dtype = gram_dtype(self.tally.rows + sum(abs(row.weight) for row in self.recent))
-        for weight in {row.weight for row in self.recent}:
-            rows = np.array([row.features for row in self.recent if row.weight == weight])
-            gram = gram.plus(Gram.of(self.width, [rows], np.float32), weight, dtype)
-        return gram
+    @property
+    def detail(self) -> int:
+        return self.expansion.width + self.width
+
+    def is_much_narrower(self, earlier: Self) -> bool:
+        """The first rows of the products hold most of a class's scatter."""
+        fewer_features = self.expansion.width < 0.9 * earlier.expansion.width
+        return fewer_features or self.width < min(earlier.width / 2, LEADING)
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
         return self.expansion.prepare(x)
 
     def update(self, rows: Matrix, targets: Targets, weight: int = 1, kernel: Kernel = CPU) -> Self:
-        if len(self.recent) + targets.rows <= RECENT_ROWS:
-            features = self.expansion.expand(rows)
-            sums = targets.sums(features).astype(np.int64)
-            gram, recent = self.settled, self.recent + RecentRow.each(features, targets, weight)
-        else:
-            (gram, sums), recent = self._accumulate(rows, targets, weight, kernel), ()
-        tally = self.tally.plus(Tally.of(targets, sums), weight)
-        updated = type(self)(self.expansion, tally, gram, recent)
-        return updated._check_consistent() if weight < 0 else updated
+        whole = replace(self.expansion, width=self.expansion.linear)
+        h = np.empty(rows.shape, np.int8)
+        for block in blocks(len(rows), 1024):
+            h[block] = whole.expand(rows[block])
+        shape = self.expansion.width, self.width
+        records = (
+            (label, ClassRecord.of(h[own[block]].astype(np.float32), *shape, kernel))
+            for label, own in targets.groups().items()
+            for block in blocks(len(own), min(FLOAT32_ROWS, 2**22 // whole.width))
+        )
+        return self._with(records, weight)
 
     def add(self, other: Self, weight: int = 1) -> Self:
-        width = min(self.width, other.width)
-        mine, theirs = self._leading(width), other._leading(width)
-        dtype = gram_dtype(self.tally.rows + abs(weight) * other.tally.rows)
-        tally = mine.tally.plus(theirs.tally, weight)
-        total = type(self)(mine.expansion, tally, mine.gram().plus(theirs.gram(), weight, dtype))
-        return total._check_consistent() if weight < 0 else total
+        detail = min(self.detail, other.detail)
+        return self._leading(detail)._with(other._leading(detail).classes.items(), weight)
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
-        return type(self)(self.expansion, self.tally.relabel(names), self.gram())
+        renamed = ((names[k], record) for k, record in self.classes.items() if k in names)
+        return self.without_classes(names)._with(renamed, 1)
+
+    def without_classes(self, labels: Collection[Label]) -> Self:
+        kept = {k: record for k, record in self.classes.items() if k not in labels}
+        return self.of(self.expansion, self.width, kept)
 
     def reserve(self, rows: int, counts: Array, room: int | None) -> Self:
-        """Narrowing ahead of the rows gives the same sums, for less work and memory."""
+        """Plans for the most bits that each class's count could need, so order cannot matter."""
+        sum_bits, product_bits = (
+            int(np.frexp(2.0 * peak * counts)[1].sum()) for peak in (PEAK, PEAK**2)
+        )
+
+        def planned(detail: int) -> int:
+            features, width = self._shape(detail)
+            products = product_bits * packed_bytes(_product_count(width, features), 1)
+            return (
+                sum_bits * packed_bytes(features, 1) + products + RECORD_BYTES * (len(counts) + 7)
+            )
+
         if room is None:
             return self
-        require_room(_planned_bytes(min(MIN_WIDTH, self.width), rows, counts), room)
-        return self._leading(_planned_width(rows, counts, room, self.width))
+        require_room(planned(min(LEAST_FEATURES, self.detail)), room)
+        return self._leading(bisect_right(range(1, self.detail + 1), room, key=planned))
 
     def narrow(self, room: int | None) -> Self:
         return self.reserve(self.tally.rows, self.tally.counts, room)
 
     def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
-        trace, whitening = self._diagonal().sum(), None
-        parts = self.tally, trace, self.settled, self.recent
-        if isinstance(earlier, Discriminant) and earlier.whitening:
-            whitening = earlier.whitening.with_recent_rows(*parts)
-        return Discriminant.of(
-            self.expansion, whitening or Whitening.of(self.gram(), *parts, kernel)
-        )
+        classes = [record.scatter for record in self.classes.values()]
+        return Gaussians.of(self.expansion, classes, lacks_only_weak=False)
 
-    def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
-        tally, trace = self.tally, self._diagonal().sum()
-        mean, penalty = tally.total / tally.rows, penalty_for(trace, tally)
-        factor = factorise(self.gram(), mean[None] * tally.rows**0.5, penalty, trace, kernel)
-        solved = factor.solve(tally.sums / tally.counts[:, None] - mean)
-        return multilabel_ridge(self.expansion, mean, solved, tally)
+    def state(self) -> State:
+        parts = [part for record in self.classes.values() for part in record.packed]
+        arrays = {
+            "counts": self.tally.counts,
+            "squares": np.array([record.squares for record in self.classes.values()], np.uint64),
+            "leasts": np.array([packing.least for packing, _ in parts], np.int64),
+            "bits": np.array([packing.bits for packing, _ in parts], np.uint8),
+            "records": np.concatenate([np.zeros(0, np.uint8), *(data for _, data in parts)]),
+        }
+        return State(vars(self.expansion) | {"products": self.width}, arrays)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds sums, and no recent row."""
-        return vars(self) | {"settled": self.gram(), "recent": ()}
+    @classmethod
+    def from_state(
+        cls, state: State, labels: tuple[Label, ...], options: Mapping[str, Any]
+    ) -> Self:
+        expansion = Expansion.from_fields(state.fields, options["seed"])
+        features, linear = expansion.width, expansion.linear
+        width = whole_number("width", state.fields["products"], 0, linear)
+        expect(features == linear or (features < linear and not width), "linear features")
+        counts = state.array("counts", int, len(labels))
+        check_counts(counts, sum(counts.tolist()))
+        squares = state.array("squares", np.uint64, len(labels))
+        leasts = state.array("leasts", int, 2 * len(labels)).tolist()
+        bits = state.array("bits", np.uint8, 2 * len(labels)).tolist()
+        shapes = [(features,), (_product_count(width, features),)] * len(labels)
+        packings = list(map(Packing, shapes, leasts, bits))
+        ends = np.cumsum([0, *(packing.nbytes for packing in packings)])
+        data = state.array("records", np.uint8, ends[-1])
+        parts = (unpack(how, data[ends[n] : ends[n + 1]]) for n, how in enumerate(packings))
+        classes = {}
+        for label, count, square in zip(labels, counts.tolist(), squares.tolist(), strict=True):
+            record = ClassRecord(linear, count, square, next(parts).astype(np.int64), next(parts))
+            expect(record.is_possible(), "sums that its rows could give")
+            classes[label] = replace(record, products=record.products.astype(_integers_for(count)))
+        return cls.of(expansion, width, classes)
 
-    def _accumulate(
-        self, rows: Array, targets: Targets, weight: int, kernel: Kernel
-    ) -> tuple[Gram, Array]:
-        """The Gram with a batch added, and the batch's own sums."""
-        gram, dtype = self.gram(), gram_dtype(self.tally.rows + abs(weight) * targets.rows)
-        if weight == 1 and dtype is np.float32:
-            gram = gram.copy(dtype)
-            return gram, kernel.accumulate(gram, self.expansion, rows, targets)
-        sums = np.zeros((len(targets.labels) + 1, self.width), np.int64)
-        for span in blocks(targets.rows, FLOAT32_ROWS):
-            part = Gram.zeros(self.width, np.float32)
-            own = Targets(targets.labels, targets.member[span])
-            sums += kernel.accumulate(part, self.expansion, rows[span], own)
-            gram = gram.plus(part, weight, dtype)
-        return gram, sums
+    def _with(self, records: Iterable[tuple[Label, ClassRecord]], weight: int) -> Self:
+        """With each record counted ``weight`` more times. A class with no rows left disappears."""
+        classes, features = dict(self.classes), self.expansion.width
+        products = np.zeros(_product_count(self.width, features), np.int16)
+        nothing = ClassRecord(self.expansion.linear, 0, 0, np.zeros(features, np.int64), products)
+        for label, record in records:
+            classes[label] = classes.get(label, nothing).plus(record, weight)
+            if weight < 0 and not classes[label].is_possible():
+                raise never_learned(f"the rows labelled {quoted(label)}")
+        return self.of(self.expansion, self.width, {k: c for k, c in classes.items() if c.count})
 
-    def _leading(self, width: int) -> Self:
-        """The leading block of a Gram is the Gram of a narrower expansion: nothing is rounded."""
-        if width == self.width:
+    def _shape(self, detail: int) -> tuple[int, int]:
+        """The features and the width that make up this much detail."""
+        return min(detail, self.expansion.linear), max(detail - self.expansion.linear, 0)
+
+    def _leading(self, detail: int) -> Self:
+        if detail == self.detail:
             return self
-        expansion = replace(self.expansion, width=width)
-        return type(self)(expansion, self.tally.leading(width), self.gram().leading(width))
-
-    def _diagonal(self) -> Array:
-        return self.settled.diagonal() + sum(
-            row.weight * np.square(row.features, dtype=np.float64) for row in self.recent
-        )
-
-    def _check_consistent(self) -> Self:
-        """Refuse sums that no rows could have given, as far as cheap bounds can tell."""
-        diagonal, tally = self._diagonal(), self.tally
-        squares = np.square(tally.sums, dtype=np.float64) / tally.counts[:, None]
-        if (
-            (diagonal > PEAK**2 * tally.rows).any()
-            or (squares.max(axis=0, initial=0) > diagonal * (1 + 1e-9)).any()
-            or (np.abs(tally.sums) > PEAK * tally.counts[:, None]).any()
-            or (np.abs(tally.total) > PEAK * tally.rows).any()
-        ):
-            raise never_learned("these rows")
-        return self
+        features, width = self._shape(detail)
+        classes = {k: record.leading(features, width) for k, record in self.classes.items()}
+        return self.of(replace(self.expansion, width=features), width, classes)
 
 
-def gram_dtype(rows: int) -> type:
-    """The float type that holds the Gram of this many rows exactly."""
-    return np.float32 if rows <= FLOAT32_ROWS else np.float64
+def _product_count(width: Any, features: int) -> Any:
+    return width * features - width * (width - 1) // 2
 
 
-def _planned_bytes(width: int, rows: int, counts: Array) -> int:
-    """The most that a summary's arrays can take, whatever the rows' values.
-
-    It never falls as rows or classes arrive, so the width that it leaves does not depend on
-    their order.
-    """
-    rows, largest = max(rows, YOUNG_ROWS), max(2 * int(counts.max(initial=0)), YOUNG_ROWS)
-    return (
-        packed_bytes(triangle_size(width), 2 * PEAK**2 * rows)
-        + packed_bytes(len(counts) * width, 2 * PEAK * largest)
-        + packed_bytes(width, 2 * PEAK * rows)
-        + packed_bytes(len(counts) + 1, rows)
-    )
+@lru_cache(maxsize=2)
+def _upper(width: int, features: int) -> Array:
+    return np.arange(width)[:, None] <= np.arange(features)
 
 
-def _planned_width(rows: int, counts: Array, room: int, most: int) -> int:
-    fitting = bisect_right(range(1, most + 1), room, key=lambda m: _planned_bytes(m, rows, counts))
-    return max(fitting, min(MIN_WIDTH, most))
+def _integers_for(rows: int) -> np.dtype[Any]:
+    """The smallest type that holds this many rows' products."""
+    return np.min_scalar_type(-(PEAK**2) * max(rows, 1))

@@ -1,19 +1,21 @@
-"""The compact form's readout: a Gaussian for each class, then a run-off among the likeliest."""
+"""The readout of exact and compact memory: a Gaussian for each class, then a run-off."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import exp, log
 from typing import Self
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve, cholesky, solve_triangular
+from scipy.linalg import blas, lapack
 
-from sumfit.core.arrays import Array, Matrix, blocks, inner, softmax, unit_rows
-from sumfit.core.expansion import Expansion
+from sumfit.core.arrays import Array, Matrix, blocks, inner, softmax
+from sumfit.core.forms.scatter import LEADING, Pooled, Scatter, shrinks
+from sumfit.core.forms.trial import TOO_FEW_ROWS, Trial, Tuning
 from sumfit.core.graph import Value
-from sumfit.core.linear import Sharpness
-from sumfit.core.summary import Readout, Scores
+from sumfit.core.linear import FeatureMap, Sharpness
+from sumfit.core.summary import Estimate, Readout, Scores
 
-# All chosen on held-out training rows of four data sets.
-RIDGE = 0.35
+# The shape of the readout, chosen like `_boost` on held-out training rows of eight data sets.
 OWN_SHARE = 0.55
 DAMPING = 0.45
 PRIOR_ROWS = 5
@@ -32,147 +34,221 @@ GRADIENT_STEPS = 40
 
 @dataclass(frozen=True, eq=False)
 class Gaussians(Readout):
-    """All in coordinates whitened by ``P``, the covariance pooled from the factors, with a ridge.
+    """All in coordinates whitened by the pooled covariance, with the ridge that its trial chose.
 
-    First, class c has the covariance ``I + 0.55 G'G``, where ``G`` is its factor per row, damped
-    in the directions where all rows together vary little: there it is mostly noise. Its score is
-    ``-(distance^2 shrink + log det)``, and the shrink allows for noise in a small class's mean.
+    First, class c has the covariance ``I + 0.55 s G'G``. ``G`` is its leading directions per row,
+    damped where all rows together vary little: there they are mostly noise. ``s`` is
+    ``(1 - 3 / classes)^3``, since among few classes a class's own scatter only hurts. Its score is
+    ``-(distance^2 shrink + log det)``.
 
     Then the three best are scored again under one covariance, ``I`` plus their own scatters. That
     is linear discriminant analysis among just those classes, so it weighs the directions that
     tell them apart. Scores are in units of ``reach``, the means' mean squared length.
     """
 
-    expansion: Expansion
+    features: FeatureMap
     origin: Array
     whitener: Array
+    lengths: tuple[Array, float]
+    """A row's squared length weighs the squares of its whitened and of its plain features so."""
+
     means: Array
+    starts: Array
+    """Class c's rows of the next three arrays run from ``starts[c]`` to ``starts[c + 1]``."""
+
     axes: Array
-    """Classes by rank by width. A squared distance is the whitened one less its part on these."""
+    """A squared distance is the whitened one less its part on these."""
 
     means_on_axes: Array
     factors: Array
+    """They end in a row of zeros, which fills in for the directions that a rival lacks."""
+
     shrinks: Array
     volumes: Array
     reach: float
     sharpness: Sharpness
+    trial: Trial | None
 
     @classmethod
-    def of(
-        cls, expansion: Expansion, counts: Array, means: Array, factors: list[Array], trace: float
-    ) -> Self:
-        width, origin = expansion.width, means.mean(axis=0)
-        unit_means, means, eye = unit_rows(means), means - origin, np.eye(width)
-        between = inner(means.T, means.T) / len(means)
-        # One more row's worth of scatter, guessed from the means, serves classes of one row.
-        freedom = counts.sum() - len(counts) + 1
-        variance = max((trace + np.trace(between) / 2) / freedom, 1e-6) / width
-        stacked = np.vstack(factors)
-        pooled = inner(stacked.T, stacked.T).astype(np.float64) / freedom
-        pooled += max(variance - np.trace(pooled) / width, 0) * eye
-        root = cholesky(pooled + RIDGE * variance * eye, lower=True)
-        whitener = solve_triangular(root, eye, lower=True)
-        total = pooled + between
-        floor = DAMPING * np.trace(total) / width
-        damped = inner(whitener, cho_solve(cho_factor(total + floor * eye), total))
-        means = inner(means, whitener)
+    def of(cls, features: FeatureMap, classes: Sequence[Scatter], lacks_only_weak: bool) -> Self:
+        pooled, share = Pooled.of(classes, lacks_only_weak), max(1 - RIVALS / len(classes), 0) ** 3
+        ranks = [len(own.leading) for own in classes]
+        own_scatter = share * float(np.average(ranks, weights=pooled.distinct)) / LEADING
+        ridge, factor, trial = Tuning.of(pooled, classes, own_scatter)
+        power = log(pooled.reach(ridge) * factor * _boost(pooled, own_scatter))
+        sharpness = Sharpness(
+            np.full(len(classes), power), 0, 0, _directions(classes), (power,) * 2
+        )
+        return cls._solved(features, classes, pooled, share, ridge, sharpness, trial)
 
-        ranks = np.array([len(factor) for factor in factors])
-        stacked /= np.sqrt(np.repeat(counts + PRIOR_ROWS, ranks))[:, None]
-        present = np.arange(max(ranks.max(), 1)) < ranks[:, None]
-        plain, axes = np.zeros((2, *present.shape, width), np.float32)
-        plain[present] = inner(stacked, whitener.astype(np.float32))
-        axes[present] = inner(stacked, (damped * OWN_SHARE**0.5).astype(np.float32))
-        volumes = np.zeros(len(counts))
-        for c, own in enumerate(axes):  # Woodbury
-            root = cholesky(np.eye(len(own)) + inner(own, own), lower=True)
-            axes[c] = solve_triangular(root, own, lower=True)
-            volumes[c] = 2 * np.log(root.diagonal()).sum()
-        base = 3.26 + 1.33 * np.mean(1 / counts) - 1.98 / counts**0.5
-        means = means.astype(np.float32)
+    @classmethod
+    def untuned(cls, features: FeatureMap, classes: Sequence[Scatter]) -> Self:
+        """With the fixed ridge and sharpness that a calibration in format 1 was made for."""
+        pooled = Pooled.of(classes, lacks_only_weak=True)
+        base = 3.26 + 1.33 * np.mean(1 / pooled.counts) - 1.98 / pooled.counts**0.5
+        sharpness = Sharpness(base, 0.27, 0, _directions(classes))
+        return cls._solved(features, classes, pooled, 1, 0.35, sharpness, None)
+
+    @classmethod
+    def _solved(
+        cls,
+        features: FeatureMap,
+        classes: Sequence[Scatter],
+        pooled: Pooled,
+        share: float,
+        ridge: float,
+        sharpness: Sharpness,
+        trial: Trial | None,
+    ) -> Self:
+        own = [c.leading[: LEADING if share else 0] for c in classes]
+        ranks = np.array([len(directions) for directions in own])
+        along, across = pooled.precisions(ridge)
+        whitener, means = pooled.axes * np.sqrt(along)[:, None], pooled.means * np.sqrt(along)
+        starts = np.cumsum([0, *ranks])
+        factors = inner(np.vstack([*own, np.zeros((1, len(pooled.origin)), np.float32)]), whitener)
+        factors[:-1] *= np.repeat(np.sqrt(share / (pooled.distinct + PRIOR_ROWS)), ranks)[:, None]
+
+        total = pooled.variances + np.square(pooled.means).mean(axis=0)
+        typical = (total.sum() + pooled.rest * (len(pooled.origin) - len(total))) / len(
+            pooled.origin
+        )
+        damping = total / (total + DAMPING * typical) * OWN_SHARE**0.5
+        axes = factors[:-1] * damping.astype(np.float32)
+        means_on_axes, volumes = np.zeros(len(axes), np.float32), np.zeros(len(classes))
+        for c in np.flatnonzero(ranks):
+            rows = slice(starts[c], starts[c + 1])
+            axes[rows], volumes[c] = _woodbury(axes[rows], axes[rows])
+            means_on_axes[rows] = np.einsum("rw,w->r", axes[rows], means[c])
         return cls(
-            expansion,
-            origin=origin.astype(np.float32),
-            whitener=(PULL * whitener).astype(np.float32),
+            features,
+            origin=pooled.origin,
+            whitener=PULL * whitener,
+            lengths=(1 - across / along.astype(float), PULL**2 * across),
             means=means,
-            axes=axes.copy(),
-            means_on_axes=np.einsum("crw,cw->cr", axes, means),
-            factors=plain[:, :RIVAL_RANK].copy(),
-            shrinks=1 / (1 + 2 / (counts + 1.9) / (1 + (counts / 15) ** 2)),
+            starts=starts,
+            axes=axes,
+            means_on_axes=means_on_axes,
+            factors=factors,
+            shrinks=shrinks(pooled.distinct),
             volumes=volumes,
-            reach=max(float(np.square(means).sum(axis=1).mean()), 1e-9),
-            sharpness=Sharpness(base, 0.27, 0, unit_means.astype(np.float32)),
+            reach=pooled.reach(ridge),
+            sharpness=sharpness,
+            trial=trial,
         )
 
-    def whiten(self, rotated: Array) -> Array:
-        """In float64, as are the products that follow. In float32, BLAS would round a row
-        differently from batch to batch, and its probabilities would depend on its neighbours.
-        """
-        return inner(rotated.astype(np.float64) - self.origin, self.whitener)
+    def estimate(self, log_prior: Array) -> Estimate:
+        return self.trial.estimate(log_prior) if self.trial else Estimate(None, TOO_FEW_ROWS)
 
-    def scores(self, z: Array) -> Array:
-        scores = self.likelihoods(z)
-        for rows in blocks(len(z), 64):
-            self._run_off(z[rows].astype(np.float32), scores[rows])
-        return scores
+    def without_cache(self) -> Self:
+        return replace(self, trial=None)
 
     def read(self, x: Matrix, live: Array) -> Scores:
-        """A row is familiar if it points at its class, and that explains much of its length."""
-        rotated = self.expansion.project(self.expansion.quantise(x)) * self.expansion.unit_scale
-        z = self.whiten(rotated)
-        scores = self.scores(z)[:, live]
-        logits, cosines = self.sharpness.logits(scores, rotated, live)
-        explained = 1 + scores.max(axis=1) * self.reach / (np.square(z).sum(axis=1) + 1)
-        return Scores(logits, explained + cosines)
+        """A row is familiar if it points at its class, and that explains much of its length.
 
-    def likelihoods(self, z: Array) -> Array:
-        distances = np.square(z).sum(axis=1)[:, None] - 2 * inner(z, self.means)
-        distances += np.square(self.means).sum(axis=1)
-        for block in blocks(len(self.means), 8):
-            axes = self.axes[block]
-            along = inner(z, axes.reshape(-1, z.shape[1])).reshape(len(z), *axes.shape[:2])
-            along -= self.means_on_axes[block]
-            distances[:, block] -= np.einsum("ncr,ncr->nc", along, along)
+        Products are in float64. In float32, BLAS would round a row differently from batch to
+        batch, and its probabilities would depend on its neighbours.
+        """
+        h = self.features(x)
+        centred = h.astype(np.float64) - self.origin
+        z = inner(centred, self.whitener)
+        length = (z * z * self.lengths[0]).sum(axis=1)
+        length += np.square(centred).sum(axis=1) * self.lengths[1]
+        scores = self._likelihoods(z, length)
+        if len(self.axes):
+            self._run_off(z, length, scores)
+        logits, cosines = self.sharpness.logits(scores[:, live], h, live)
+        return Scores(logits, 1 + scores[:, live].max(axis=1) * self.reach / (length + 1) + cosines)
+
+    def _likelihoods(self, z: Array, length: Array) -> Array:
+        distances = length[:, None] - 2 * inner(z, self.means) + np.square(self.means).sum(axis=1)
+        ranked = np.flatnonzero(np.diff(self.starts))
+        for block in blocks(len(ranked), 16):
+            starts = self.starts[ranked[block]]
+            rows = slice(starts[0], self.starts[ranked[block][-1] + 1])
+            along = inner(z, self.axes[rows]) - self.means_on_axes[rows]
+            distances[:, ranked[block]] -= np.add.reduceat(along**2, starts - starts[0], axis=1)
         return -(distances * self.shrinks + self.volumes) / self.reach
 
-    def _run_off(self, z: Array, scores: Array) -> None:
+    def _places(self, classes: Array, most: int) -> Array:
+        """Where these classes' first directions are, or else the row of zeros."""
+        ranks = np.diff(self.starts)
+        steps = np.arange(min(most, ranks.max()))
+        present = steps < ranks[classes, None]
+        return np.where(present, self.starts[classes, None] + steps, self.starts[-1])
+
+    def _run_off(self, z: Array, length: Array, scores: Array) -> None:
         """Rescore each row's best classes in place. The row's top score stays what it was."""
-        rivals = np.argsort(-scores, axis=1, kind="stable")[:, :RIVALS]
+        count = min(RIVALS, len(self.means))
+        rivals = np.argpartition(scores, -count, axis=1)[:, -count:]
         first = np.take_along_axis(scores, rivals, axis=1)
-        weights = np.sqrt(RIVAL_SCATTER * softmax(RIVAL_SHARPNESS * first)).astype(np.float32)
-        shared = (self.factors[rivals] * weights[:, :, None, None]).reshape(len(z), -1, z.shape[1])
-        offsets = z[:, None] - self.means[rivals]
-        along = shared @ offsets.mT
-        woodbury = shared @ shared.mT + np.eye(shared.shape[1], dtype=np.float32)
-        distances = np.square(offsets).sum(axis=2)
-        distances -= (along * np.linalg.solve(woodbury, along)).sum(axis=1)
+        weights = np.sqrt(RIVAL_SCATTER * softmax(RIVAL_SHARPNESS * first))
+        places, distances = self._places(rivals, RIVAL_RANK), np.zeros(rivals.shape)
+        for row, own in enumerate(weights.astype(np.float32)):  # NumPy's stacks would use its BLAS
+            shared = (self.factors[places[row]] * own[:, None, None]).reshape(-1, z.shape[1])
+            offsets = z[row] - self.means[rivals[row]]
+            along = _woodbury(shared, blas.sgemm(1, shared.T, offsets.T, trans_a=True))[0]
+            distances[row] = np.square(offsets).sum(axis=1) - np.square(along).sum(axis=0)
+        distances += (length - np.square(z).sum(axis=1))[:, None]
         scaled = distances * self.shrinks[rivals] / self.reach
         second = (1 - RUN_OFF_SHARE) * first - RUN_OFF_SHARE * scaled
-        second += first[:, :1] - second.max(axis=1, keepdims=True)
+        second += first.max(axis=1, keepdims=True) - second.max(axis=1, keepdims=True)
         np.put_along_axis(scores, rivals, second, axis=1)
 
     def export(self, x: Value, live: Array) -> Value:
-        classes, rank, width = self.axes.shape
-        rotated = self.expansion.export_projections(x) * self.expansion.unit_scale
-        z = (rotated - self.origin) @ self.whitener.T
-        along = (z @ self.axes.reshape(-1, width).T).reshape(0, classes, rank) - self.means_on_axes
-        distances = (z * z).sum() - z @ (2 * self.means.T) + np.square(self.means).sum(axis=1)
-        distances -= (along * along).sum(keep=False)
+        h = self.features.export(x)
+        centred = h - self.origin
+        z = centred @ self.whitener.T
+        length = (z * z * self.lengths[0]).sum() + (centred * centred).sum() * self.lengths[1]
+        distances = length - z @ (2 * self.means.T) + np.square(self.means).sum(axis=1)
+        if len(self.axes):
+            along = z @ np.pad(self.axes, [(0, 1), (0, 0)]).T - np.append(self.means_on_axes, 0)
+            places = x.graph.constant(self._places(np.arange(len(self.means)), LEADING), np.int64)
+            distances -= (along * along).op("Gather", places, axis=1).sum(keep=False)
         scores = (distances * self.shrinks + self.volumes) / -self.reach
+        if len(self.axes):
+            scores = self._export_run_off(z, length, scores)
+        return self.sharpness.export(scores.op("Gather", x.integers(*live), axis=1), h, live)
 
-        count = min(RIVALS, classes)
-        rivals = scores.best(count)
+    def _export_run_off(self, z: Value, length: Value, scores: Value) -> Value:
+        count = min(RIVALS, len(self.means))
+        rivals, width = scores.best(count), len(self.whitener)
         first = scores.op("GatherElements", rivals, axis=1)
         weights = ((first * RIVAL_SHARPNESS).op("Softmax") * RIVAL_SCATTER).op("Sqrt")
-        shared = (rivals.pick(self.factors) * weights.reshape(0, count, 1, 1)).reshape(0, -1, width)
+        places = z.graph.constant(self._places(np.arange(len(self.means)), RIVAL_RANK), np.int64)
+        shared = places.op("Gather", rivals).pick(self.factors) * weights.reshape(0, count, 1, 1)
+        shared, offsets = (
+            shared.reshape(0, -1, width),
+            z.reshape(0, 1, width) - rivals.pick(self.means),
+        )
         across = shared.op("Transpose", perm=[0, 2, 1])
-        offsets = z.reshape(0, 1, width) - rivals.pick(self.means)
-        distances = (offsets * offsets).sum(keep=False)
+        distances = (offsets * offsets).sum(keep=False) + (length - (z * z).sum())
         distances -= _inverse_form(shared @ across, offsets @ across)
         scaled = distances * rivals.pick(self.shrinks) / self.reach
         second = first * (1 - RUN_OFF_SHARE) - scaled * RUN_OFF_SHARE
-        scores = scores.op("ScatterElements", rivals, second + (first.max() - second.max()), axis=1)
-        return self.sharpness.export(scores.op("Gather", x.integers(*live), axis=1), rotated, live)
+        return scores.op("ScatterElements", rivals, second + (first.max() - second.max()), axis=1)
+
+
+def _directions(classes: Sequence[Scatter]) -> Array:
+    return np.array([own.direction for own in classes])
+
+
+def _woodbury(factor: Array, columns: Array) -> tuple[Array, float]:
+    """``inverse(L) columns`` and the log determinant of ``L L' = I + factor factor'``."""
+    gram = blas.ssyrk(1, factor.T, 1, np.eye(len(factor), dtype=np.float32), trans=True)
+    root = lapack.spotrf(gram)[0]
+    return blas.strsm(1, root, columns.T, side=True).T, 2 * np.log(root.diagonal()).sum()
+
+
+def _boost(pooled: Pooled, own_scatter: float) -> float:
+    """From the sharpness that suits the trial to that which suits real rows.
+
+    Own scatters widen the lead of the right class. Rows of very small classes did worse in the
+    trial than they will, since each left its class a row short. Stand-ins are easier than real rows
+    where strong directions are missing.
+    """
+    small = float(np.average(1 / pooled.distinct, weights=pooled.distinct).clip(0, 0.5))
+    unseen = 0 if pooled.lacks_only_weak else pooled.missing
+    return exp(-0.17 + 0.44 * own_scatter + 2 * small**2 - 0.5 * unseen)
 
 
 def _inverse_form(matrix: Value, rows: Value) -> Value:

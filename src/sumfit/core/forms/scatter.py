@@ -1,0 +1,155 @@
+"""What the readout is told of each class, and the covariance that all the classes share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy.linalg import eigh, qr
+
+from sumfit.core.arrays import Array, call_blas, inner, unit_rows
+
+LEADING = 64
+"""How many of a class's own directions the readout weighs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """A class's scatter is at least ``factor' factor``, and has this trace."""
+
+    count: int
+    distinct: int
+    """How many of its rows differ, as far as the factor shows. The scatter is of this many."""
+
+    mean: Array
+    factor: Array
+    leading: Array
+    """The factor's strongest directions, each scaled by its root, strongest first."""
+
+    trace: float
+    missing: float
+    """The part of the trace that the factor lacks."""
+
+    @classmethod
+    def of(cls, count: int, mean: Array, factor: Array, leading: Array, trace: float) -> Self:
+        """Copies of a row are no further evidence, and a whole scatter's rank gives them away."""
+        missing = max(trace - float(np.einsum("ij,ij->i", factor, factor).sum(dtype=float)), 0)
+        if missing > 1e-4 * trace or len(factor) >= min(count - 1, len(mean)):
+            return cls(count, count, mean, factor, leading, trace, missing)
+        share = (len(factor) + 1) / count
+        factor, leading = factor * share**0.5, leading * share**0.5
+        return cls(count, len(factor) + 1, mean, factor, leading, trace * share, 0)
+
+    @cached_property
+    def direction(self) -> Array:
+        return unit_rows(self.mean[None])[0].astype(np.float32)
+
+
+def leading_directions(factor: Array) -> Array:
+    """For a factor whose first rows are strong. A long one takes a step of subspace iteration."""
+    if len(factor) < 2:
+        return factor
+    if len(factor) > LEADING + 16:
+        gram = inner(factor, factor)
+        span = qr(inner(gram, inner(gram[: LEADING + 16], gram)), mode="economic")[0]
+        factor = inner(span.T, factor.T)
+    vectors = eigh(inner(factor, factor), driver="evd")[1][:, ::-1][:, :LEADING]
+    return inner(vectors.T, factor.T)
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """The shared covariance: these ``variances`` along the ``axes``, and ``rest`` along any other.
+
+    The axes span the means and the factors and no more, so a small model is solved quickly however
+    many features it has. What the factors lack is spread evenly over all directions.
+    """
+
+    origin: Array
+    axes: Array
+    variances: Array
+    rest: float
+    average: float
+    """The mean variance over all directions, which is the unit of the ridge."""
+
+    means: Array
+    """Measured from the origin, along the axes."""
+
+    counts: Array
+    distinct: Array
+    freedom: int
+    missing: float
+    """The share of the scatter that the factors lack."""
+
+    lacks_only_weak: bool
+    """Whether that is each class's weakest directions, and not any that chance left out."""
+
+    @classmethod
+    def of(cls, classes: Sequence[Scatter], lacks_only_weak: bool) -> Self:
+        means = np.array([own.mean for own in classes], np.float32)
+        origin, scale = means.mean(axis=0, dtype=float), float(np.square(means[0]).sum()) or 1.0
+        means -= origin
+        distinct, width = np.array([own.distinct for own in classes]), len(origin)
+        trace, freedom = sum(own.trace for own in classes), int(distinct.sum()) - len(classes) + 1
+        # One more row's worth of scatter, guessed from the means, serves classes of one row.
+        guess = float(np.einsum("ij,ij->i", means, means).mean()) / 2
+        average = max((trace + guess) / freedom, 1e-6 * scale) / width
+        rows, span = np.vstack([own.factor for own in classes]), None
+        if len(rows) + len(means) < width:
+            span = qr(np.vstack([rows, means]).T, mode="economic")[0]
+            rows = inner(rows, span.T)
+        covariance = np.zeros((rows.shape[1],) * 2, np.float32)
+        size, count = len(covariance), len(rows)
+        call_blas(
+            "syrk",
+            np.float32,
+            b"U",
+            b"N",
+            size,
+            count,
+            1 / freedom,
+            rows,
+            size,
+            0.0,
+            covariance,
+            size,
+        )
+        variances, vectors = eigh(covariance, driver="evd", overwrite_a=True)
+        axes = np.ascontiguousarray(vectors.T if span is None else inner(vectors.T, span))
+        variances = variances.clip(0).astype(float)
+        rest = max(average - variances.sum() / width, 0)
+        return cls(
+            origin=origin,
+            axes=axes,
+            variances=variances + rest,
+            rest=rest,
+            average=average,
+            means=inner(means, axes),
+            counts=np.array([own.count for own in classes]),
+            distinct=distinct,
+            freedom=freedom,
+            missing=sum(own.missing for own in classes) / (average * width * freedom),
+            lacks_only_weak=lacks_only_weak,
+        )
+
+    @property
+    def repeated(self) -> float:
+        """The share of the rows that are copies."""
+        return float(1 - self.distinct.sum() / self.counts.sum())
+
+    def reach(self, ridge: float) -> float:
+        """The means' mean squared length, once they are whitened with this ridge."""
+        total = np.einsum("ij,ij,j->", self.means, self.means, self.precisions(ridge)[0])
+        return max(float(total) / len(self.means), 1e-9)
+
+    def precisions(self, ridge: float) -> tuple[Array, float]:
+        """One over the variance with a ridge: along each axis, and along any other direction."""
+        added = ridge * self.average
+        across = 0 if len(self.axes) == len(self.origin) else 1 / (self.rest + added)
+        return (1 / (self.variances + added)).astype(np.float32), float(across)
+
+
+def shrinks(rows: Array) -> Array:
+    """Noise in a small class's mean lengthens every distance to it. These factors undo that."""
+    return (1 / (1 + 2 / (rows + 1.9) / (1 + (rows / 15) ** 2))).astype(np.float32)

@@ -1,0 +1,26 @@
+"""How likely each class is before the input is seen."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from sumfit.core.arrays import Array
+from sumfit.core.tally import Label
+
+PRIORS: dict[str, Callable[[Array], Array]] = {
+    # Large classes gain by their size, and no class is starved for being new or small.
+    "tempered": lambda counts: np.maximum(counts, np.median(counts)) ** 0.7,
+    "balanced": lambda counts: np.ones(len(counts)),
+    "observed": lambda counts: counts,
+}
+"""By name, the classes' weights as a function of their rows."""
+
+
+def log_prior(prior: str | Mapping[Label, float], classes: Sequence[Label], counts: Array) -> Array:
+    """A class that given weights do not list gets their mean."""
+    if isinstance(prior, str):
+        weights = PRIORS[prior](counts)
+    else:
+        usual = sum(prior.values()) / len(prior)
+        weights = np.array([prior.get(label, usual) for label in classes])
+    return np.log(weights / weights.mean())
