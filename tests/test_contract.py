@@ -155,7 +155,7 @@ def test_a_correction_holds(new, rows):
 def test_it_takes_several_labels_or_refuses_to(form, new, rows):
     X, y = rows
     lists = [[label, "all"] for label in y]
-    if form.can_multilabel:
+    if form.can_multilabel or form.multilabel_method:
         assert reloaded(new().fit(X, lists)).score(X, lists) > 0.9
     else:
         with pytest.raises(SumfitError, match="several labels"):

@@ -55,9 +55,9 @@ def test_a_small_model_has_a_small_file():
 def test_format_1_opens_as_wide_memory_and_merges_with_a_shard_like_it(name):
     model = sumfit.load(FORMAT_1 / f"{name}.sumfit")
     X = np.random.default_rng(0).normal(size=(9, model.n_features_in_))
-    y = [[0, 1]] * 9 if name == "multilabel" else [0] * 9
+    y = [0] * 9
     assert (model.memory, model.model_.prior) == ("wide", "balanced")
-    before, shard = model.digest(), Classifier.like(FORMAT_1 / f"{name}.sumfit").partial_fit(X, y)
+    before, shard = model.digest(), Classifier.like(FORMAT_1 / f"{name}.sumfit").fit(X, y)
     learned = sumfit.load(FORMAT_1 / f"{name}.sumfit").partial_fit(X, y)
     assert model.merge(shard).digest() == learned.digest()
     assert reloaded(model).model_.prior == "balanced"

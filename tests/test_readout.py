@@ -114,6 +114,17 @@ def test_the_ridge_suits_the_data(fall):
     assert Classifier().fit(X[:400], y[:400]).score(X[400:], y[400:]) > rival - 0.02
 
 
+def test_a_rare_class_costs_little_accuracy_and_does_not_hide_random_labels():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(15_000, 100)), rng.random(15_000) < 0.05
+    with pytest.warns(UserWarning, match="no better than chance"):
+        Classifier().fit(X[:2000], y[:2000])
+    X[:, 0] += 1.5 * y
+    model = Classifier().fit(X[:5000], y[:5000])
+    assert not model.estimate()["like_chance"]
+    assert model.score(X[5000:], y[5000:]) > 0.94
+
+
 def test_copies_are_no_further_evidence():
     (X, y), fresh = blobs(60, noise=5), blobs(500, seed=1, noise=5)[0]
     once = Classifier().fit(X, y)
@@ -133,7 +144,7 @@ def test_names_do_not_change_the_probabilities():
 @pytest.mark.parametrize(
     ("model", "rows", "why"),
     [
-        (Classifier(), 10, "three rows to a class"),
+        (Classifier(), 10, "three distinct rows to a class"),
         (Classifier(width=5), 500, "keeps too little"),
         (Classifier(memory="wide", width=99), 500, "only exact and compact"),
     ],

@@ -128,7 +128,7 @@ def erase(
     file: options.InputFile = None,
     as_json: options.Json = False,
 ) -> None:
-    """Remove every copy and correction of some inputs, under whatever label."""
+    """Remove every trace of some inputs, under whatever label."""
     from sumfit.model import erasure
 
     source = options.input_file(inputs, file)
@@ -203,7 +203,7 @@ def correct(
     new_label: Annotated[bool, Option("--new-label", help="Allow a label that is new.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Make the model give the right label for an input, and for inputs like it."""
+    """Give an input, and inputs like it, the right label."""
     from sumfit.model import revisions
 
     if (given is None) == (file is None) or (given is not None and right is None):
@@ -236,7 +236,7 @@ def calibrate(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Tune confidence, prediction sets and abstention on in-scope rows that were not learned."""
+    """Tune confidence, sets and abstention on held-out rows."""
     from sumfit.model import calibration
 
     def operation(before: "Model") -> "Outcome[Model]":

@@ -58,7 +58,7 @@ def export(
     output: Annotated[Path, Argument(metavar="FILE", help="The .onnx file to write.")],
     as_json: options.Json = False,
 ) -> None:
-    """Write a predict-only ONNX graph from embeddings to probabilities."""
+    """Write an ONNX graph from embeddings to probabilities."""
     from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
 

@@ -66,7 +66,7 @@ def stream(
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
-    """Learn task by task with several methods, and measure forgetting."""
+    """Measure forgetting, task by task, for several methods."""
     from sumfit.evaluation import comparison
     from sumfit.evaluation.plots import check_plot_path
 
@@ -111,7 +111,7 @@ def plan(
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
-    """Try each memory at each budget on your own data, and recommend one."""
+    """Recommend a memory and a budget for your own data."""
     from sumfit.core.budget import format_size, parse_size
     from sumfit.core.forms import memories, methods
     from sumfit.evaluation import planning

@@ -7,9 +7,18 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
 
+SETTLED_ROWS = 500
+"""A class with this many rows is not new, so its size is taken at face value."""
+
+
+def _tempered(counts: Array) -> Array:
+    """Large classes gain by their size, and no class is starved for being new."""
+    typical = np.quantile(counts, 0.5, method="lower")  # of two classes, the smaller
+    return np.maximum(counts, min(typical, SETTLED_ROWS)) ** 0.7
+
+
 PRIORS: dict[str, Callable[[Array], Array]] = {
-    # Large classes gain by their size, and no class is starved for being new or small.
-    "tempered": lambda counts: np.maximum(counts, np.median(counts)) ** 0.7,
+    "tempered": _tempered,
     "balanced": lambda counts: np.ones(len(counts)),
     "observed": lambda counts: counts,
 }

@@ -1,5 +1,6 @@
 """The classifiers for growing sets of labels: sumfit's own, and the heads of two papers."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -25,6 +26,9 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
 
     _model_type = Model
     score = ClassifierMethods.score  # scikit-learn's own knows nothing of lists of labels
+
+    _template: Model | None = None
+    """The model with no rows that ``like`` gave it to start from."""
 
     def fit(self, X: Any, y: Any) -> Self:
         """Start again, and learn these rows.
@@ -52,8 +56,14 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
             empty = Model.from_bytes(Path(model).read_bytes(), str(model)).emptied()
         shard = classifier_for(empty.settings)
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
-        shard.model_ = empty
+        shard._template = empty
         return shard
+
+    def _blank_model(self) -> Model:
+        if self._template is None:
+            return super()._blank_model()
+        model = replace(self._template, device=self.device)
+        return model.with_settings(self._settings()).with_backbone(self.backbone)
 
 
 class Classifier(IncrementalClassifier):

@@ -105,8 +105,9 @@ def _tested(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
     if not outcome.model.estimate().like_chance:
         return outcome
     note = (
-        "The labels look no better than chance: the inputs seem to say nothing of them. Check that "
-        "these are the right columns, and that each label is in the row of its input."
+        "The labels look no better than chance to this model. Check that these are the right "
+        "columns, and that each label is in the row of its input. If the classes differ only in "
+        "how columns combine, try wide memory."
     )
     return replace(outcome, notes=[*outcome.notes, note])
 

@@ -19,7 +19,7 @@ from sumfit.core.priors import PRIORS
 from sumfit.core.summary import Estimate
 
 MOST_STAND_INS = 1000
-RIVALS = 128
+MOST_RIVALS = 128
 """A stand-in's score is kept for at most this many classes."""
 
 RIDGES = np.geomspace(0.1, 10, 5)
@@ -30,7 +30,7 @@ OWN_SCATTER_RIDGE = 0.25
 """Classes' own scatters do much of a ridge's work, and are best beside one of about this size."""
 
 LEAST_TESTED = 20
-TOO_FEW_ROWS = f"it needs two classes, three rows to a class, and {LEAST_TESTED} rows in all"
+TOO_FEW_ROWS = f"it needs two classes, three distinct rows to a class, and {LEAST_TESTED} in all"
 
 CHANCE_NATS = 5.0
 """Labels that explain less than this, over all the rows tested, look like chance."""
@@ -96,9 +96,9 @@ class StandIns:
             mine = np.arange(len(scores)), self.owners[block]
             scores[mine] = 0
             rivals = np.broadcast_to(np.arange(len(mm)), scores.shape)
-            if len(mm) > RIVALS:
+            if len(mm) > MOST_RIVALS:
                 scores[mine] = np.inf
-                rivals = np.argpartition(scores, -RIVALS, axis=1)[:, -RIVALS:].copy()
+                rivals = np.argpartition(scores, -MOST_RIVALS, axis=1)[:, -MOST_RIVALS:].copy()
                 scores[mine] = 0
                 scores = np.take_along_axis(scores, rivals, axis=1)
             parts.append((rivals, scores))
@@ -109,6 +109,7 @@ class StandIns:
 class Trial:
     """How the stand-ins fared at one ridge."""
 
+    counts: Array
     owners: Array
     rivals: Array
     scores: Array
@@ -142,7 +143,8 @@ class Trial:
             power -= min(max(step, -1.5), 1.5)
             if abs(step) < 0.02:
                 break
-        return cls(owners, rivals, scores, prior, rows, exp(power), _doubt(pooled, rows))
+        doubt = _doubt(pooled, rows)
+        return cls(pooled.counts, owners, rivals, scores, prior, rows, exp(power), doubt)
 
     def loss(self, sharpness: float) -> float:
         logits = self.scores * np.float32(sharpness) + self.prior
@@ -163,7 +165,11 @@ class Trial:
         return replace(self, sharpness=self.sharpness * exp(weights @ powers))
 
     def estimate(self, log_prior: Array) -> Estimate:
-        explained = (self.loss(0) - self.loss(self.sharpness)) * self.rows
+        # Under the classes' real shares, so that scores get no credit for making up for the prior.
+        shares = np.log(self.counts)
+        fair = replace(self, prior=shares[self.rivals] - shares[self.owners, None])
+        losses = [fair.loss(self.sharpness * part) for part in (0, 0.25, 0.5, 1)]
+        explained = (losses[0] - min(losses)) * self.rows
         like_chance = self.rows >= LEAST_TESTED and explained < CHANCE_NATS
         right = self._right(self.scores * self.sharpness + log_prior[self.rivals])
         return Estimate(None if self.doubt else float(right.mean()), self.doubt, like_chance)
@@ -201,10 +207,10 @@ class Tuning(NamedTuple):
 
 
 def _doubt(pooled: Pooled, rows: int) -> str | None:
-    if rows < LEAST_TESTED or np.average(pooled.distinct, weights=pooled.distinct) < 3:
-        return TOO_FEW_ROWS
     if pooled.repeated > 0.5:
         return "most of its rows are copies of others"
+    if rows < LEAST_TESTED or np.average(pooled.distinct, weights=pooled.distinct) < 3:
+        return TOO_FEW_ROWS
     # Past these shares, stand-ins were much easier than held-out training rows.
     if pooled.missing > (0.2 if pooled.lacks_only_weak else 0.3):
         return "it keeps too little of how each class's rows vary"
