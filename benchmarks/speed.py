@@ -125,7 +125,8 @@ def text(folder: Path) -> None:
     with (folder / "twice.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts * 2, labels * 2, strict=True)])
     jobs = (
-        partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv") for m in "lm"
+        partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv", "--memory=wide")
+        for m in "lm"
     )
     alone = partial(encoder.embed, TEXT, texts * 2, str)
     bare, took = np.min([[seconds(alone), seconds(job)] for job in jobs], axis=0)
@@ -202,7 +203,7 @@ def rivals(folder: Path) -> None:
             f"{ours / theirs:.2f}",
         )
     texts, labels = texts_of(TRAIN)
-    ours = seconds(lambda: sumfit.Classifier().fit(texts, labels).predict(texts[:1]))
+    ours = seconds(lambda: sumfit.Classifier(memory="wide").fit(texts, labels).predict(texts[:1]))
     rival = AdaptiveClassifier("sentence-transformers/all-MiniLM-L6-v2", use_onnx=False)
 
     def adapt() -> None:

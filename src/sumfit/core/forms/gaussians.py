@@ -76,9 +76,8 @@ class Gaussians(Readout):
         own_scatter = share * float(np.average(ranks, weights=pooled.distinct)) / LEADING
         ridge, factor, trial = Tuning.of(pooled, classes, own_scatter)
         power = log(pooled.reach(ridge) * factor * _boost(pooled, own_scatter))
-        sharpness = Sharpness(
-            np.full(len(classes), power), 0, 0, _directions(classes), (power,) * 2
-        )
+        base, bounds = np.full(len(classes), power), (power, power)
+        sharpness = Sharpness(base, 0, 0, _directions(classes), bounds)
         return cls._solved(features, classes, pooled, share, ridge, sharpness, trial)
 
     @classmethod
@@ -109,9 +108,8 @@ class Gaussians(Readout):
         factors[:-1] *= np.repeat(np.sqrt(share / (pooled.distinct + PRIOR_ROWS)), ranks)[:, None]
 
         total = pooled.variances + np.square(pooled.means).mean(axis=0)
-        typical = (total.sum() + pooled.rest * (len(pooled.origin) - len(total))) / len(
-            pooled.origin
-        )
+        width = len(pooled.origin)
+        typical = (total.sum() + pooled.rest * (width - len(total))) / width
         damping = total / (total + DAMPING * typical) * OWN_SHARE**0.5
         axes = factors[:-1] * damping.astype(np.float32)
         means_on_axes, volumes = np.zeros(len(axes), np.float32), np.zeros(len(classes))

@@ -88,34 +88,18 @@ class Pooled:
     @classmethod
     def of(cls, classes: Sequence[Scatter], lacks_only_weak: bool) -> Self:
         means = np.array([own.mean for own in classes], np.float32)
-        origin, scale = means.mean(axis=0, dtype=float), float(np.square(means[0]).sum()) or 1.0
+        origin, scale = means.mean(axis=0, dtype=float), float(np.abs(means).max()) ** 2 or 1.0
         means -= origin
         distinct, width = np.array([own.distinct for own in classes]), len(origin)
         trace, freedom = sum(own.trace for own in classes), int(distinct.sum()) - len(classes) + 1
         # One more row's worth of scatter, guessed from the means, serves classes of one row.
         guess = float(np.einsum("ij,ij->i", means, means).mean()) / 2
-        average = max((trace + guess) / freedom, 1e-6 * scale) / width
+        average = max((trace + guess) / freedom, 1e-4 * scale) / width
         rows, span = np.vstack([own.factor for own in classes]), None
         if len(rows) + len(means) < width:
             span = qr(np.vstack([rows, means]).T, mode="economic")[0]
             rows = inner(rows, span.T)
-        covariance = np.zeros((rows.shape[1],) * 2, np.float32)
-        size, count = len(covariance), len(rows)
-        call_blas(
-            "syrk",
-            np.float32,
-            b"U",
-            b"N",
-            size,
-            count,
-            1 / freedom,
-            rows,
-            size,
-            0.0,
-            covariance,
-            size,
-        )
-        variances, vectors = eigh(covariance, driver="evd", overwrite_a=True)
+        variances, vectors = eigh(_lower_gram(rows, 1 / freedom), driver="evd", overwrite_a=True)
         axes = np.ascontiguousarray(vectors.T if span is None else inner(vectors.T, span))
         variances = variances.clip(0).astype(float)
         rest = max(average - variances.sum() / width, 0)
@@ -148,6 +132,14 @@ class Pooled:
         added = ridge * self.average
         across = 0 if len(self.axes) == len(self.origin) else 1 / (self.rest + added)
         return (1 / (self.variances + added)).astype(np.float32), float(across)
+
+
+def _lower_gram(rows: Array, scale: float) -> Array:
+    """``scale rows' rows``, valid in its lower triangle."""
+    count, size = rows.shape
+    gram, rows = np.zeros((size, size), np.float32), np.ascontiguousarray(rows)
+    call_blas("syrk", np.float32, b"U", b"N", size, count, scale, rows, size, 0.0, gram, size)
+    return gram
 
 
 def shrinks(rows: Array) -> Array:

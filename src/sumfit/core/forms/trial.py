@@ -83,9 +83,8 @@ class StandIns:
         xx, xk, oo, ok, kk = inner(along[None], self.products).reshape(5, -1)
         weights, rows = pooled.means * along, pooled.distinct[self.owners]
         mm, stretch = np.einsum("ij,ij->i", weights, pooled.means), rows / (rows - 1)
-        gain = (stretch / np.maximum(pooled.freedom - stretch * kk, 1e-4 * pooled.freedom)).astype(
-            np.float32
-        )
+        left = np.maximum(pooled.freedom - stretch * kk, 1e-4 * pooled.freedom)
+        gain = (stretch / left).astype(np.float32)
         own = -(stretch**2) * (oo + across * self.outside + gain * ok**2) * shrinks(rows - 1)
         xx, parts = xx + across * self.outside, []
         for block in blocks(len(xx), 2**20 // len(mm)):
