@@ -314,13 +314,16 @@ def test_erasing_rows_with_several_labels_or_none(dim):
     assert saved(model) == saved(Classifier(width=99).fit(rows[kept], rest))
 
 
-def test_erasing_a_retired_label_or_an_unknown_input(front_end):
+@pytest.mark.parametrize(("dim", "hidden"), [(12, True), (80, False)])
+def test_erasing_a_retired_label_or_an_unknown_input(front_end, dim, hidden):
     run, own = front_end("m"), Y[:100] == "c0"
-    run("partial_fit", X[:100], Y[:100])
+    run("partial_fit", X[:100, :dim], Y[:100])
     run("set_prior", {"c0": 2.0, "c1": 2.0})
     run("retire_label", "c0")
-    assert run("erase", np.vstack([X[:100][own], X[100:102]])) == own.sum()
-    assert "no trace of 2 of the inputs" in run.notes
+    assert ("c0" in names_in(run.path)) == hidden
+    left = own.sum() if hidden else 0
+    assert run("erase", np.vstack([X[:100][own], X[100:102]])[:, :dim]) == left
+    assert f"no trace of {own.sum() + 2 - left} of the inputs" in run.notes
     assert "c0" not in names_in(run.path)
 
 
