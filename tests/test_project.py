@@ -113,7 +113,7 @@ def test_a_file_of_each_released_format_opens_whole(path, tmp_path):
     old, new = (contents(file) for file in (path, tmp_path / "again"))
     assert old.items() <= new.items()
     found = [sorted(p) if isinstance(p, list) else p for p in model.predict(X).tolist()]
-    assert np.allclose(found, expected["predictions"])
+    assert found == expected["predictions"] or np.allclose(found, expected["predictions"])
     if "digest" in expected:
         assert model.digest() == expected["digest"]
     if expected.get("forgets"):  # the features of a row must be what they were

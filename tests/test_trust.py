@@ -1,5 +1,6 @@
 """Confidence, prediction sets, abstention, priors and several labels to a row."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
+import sumfit
 from sumfit import Classifier, SumfitError
 from sumfit.core.forms.discriminant import penalty_for
 
@@ -219,3 +221,10 @@ def test_learned_rows_are_refused_for_calibration_at_any_size(memory):
     X, y = blobs(3000)
     with pytest.raises(SumfitError, match="has learned 1,000 of these"):
         Classifier(budget="64KiB", memory=memory).fit(X, y).calibrate(X[:1000])
+
+
+def test_a_multilabel_calibration_of_format_1_abstains_as_it_did():
+    path = Path(__file__).parent / "saved" / "1" / "multilabel_calibrated.sumfit"
+    expected = json.loads(path.with_suffix(".json").read_text())["out_of_scope"]
+    X = np.cos(np.outer(np.arange(1, 13), np.arange(10)))
+    assert np.allclose(reloaded(sumfit.load(path)).out_of_scope(X), expected, atol=1e-5)

@@ -181,6 +181,6 @@ class Summary(ABC):
         """The readout as format 1 had it, for a form of that time which now ``tests_itself``."""
         return self.solve()
 
-    def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
+    def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         """The readout for rows with several labels: a logit for each label's presence."""
         raise NotImplementedError

@@ -14,7 +14,6 @@ from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
 from sumfit.core.ledger import ALL, Correction
 from sumfit.core.priors import PRIORS
-from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Tally
 from sumfit.errors import SumfitError, expect, whole_number
 from sumfit.inputs.examples import check_saved_columns
@@ -176,8 +175,8 @@ class Annex:
         return np.frombuffer(bz2.compress(text.encode(), 1), np.uint8)
 
     @classmethod
-    def from_array(cls, array: Array, summary: Summary, classes: Sequence[Label]) -> Self:
-        tally = summary.tally
+    def from_array(cls, array: Array, tally: Tally, classes: Sequence[Label], tunes: bool) -> Self:
+        """``tunes`` is whether the model's readout adapts to its sums, as in format 1 none did."""
         saved = parse_json(bz2.BZ2Decompressor().decompress(array.tobytes(), _MOST_TEXT))
         keys = tuple(saved.get("keys", ()))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in keys), "idempotency keys")
@@ -195,7 +194,7 @@ class Annex:
                 Quantiles.from_saved(saved["familiarities"]),
                 powers,
                 None if truths is None else Quantiles.from_saved(truths),
-                summary.tests_itself and ("untuned" in saved or "calibrated" not in saved),
+                tunes and ("untuned" in saved or "calibrated" not in saved),
             )
         columns = check_saved_columns(saved.get("columns", {}))
         prior = _prior(saved.get("prior", "balanced"))  # which format 1 leaves unsaid

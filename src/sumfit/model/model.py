@@ -157,7 +157,7 @@ class Model(BaseModel):
             return self.solved[1]
         try:
             if self.multilabel:
-                readout = self.learned.solve_multilabel(self.kernel)
+                readout = self.learned.solve_multilabel(self.kernel, not self.annex.untuned)
             elif self.annex.untuned:
                 readout = self.learned.solve_untuned()
             else:
@@ -319,7 +319,8 @@ class Model(BaseModel):
             bound = whole_number("bound", fields.get("ledger_bound", ALL), 1, ALL)
             ledger = Ledger.from_array(state.array("ledger", np.uint32, None), bound, labels)
         classes = [label for label in labels if label not in retired]
-        annex = Annex.from_array(state.array("annex", np.uint8, None), summary, classes)
+        tunes = summary.tests_itself or multilabel is True
+        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, classes, tunes)
         expect(len(classes) + len(retired) == len(labels), "retired labels among the others")
         expect(ledger.fits(tally, annex.corrections), "no more rows on record than in the sums")
         expect(summary.without_classes(retired).tally.labels == labels, "no erased label hidden")

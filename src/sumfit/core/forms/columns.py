@@ -107,7 +107,7 @@ class ColumnSums(Summary):
     def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
         return _lda(*self.moments(), self.tally.counts)
 
-    def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
+    def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         origin, means, scatter = self.moments()
         scale = np.sqrt(np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0))
 
@@ -117,7 +117,7 @@ class ColumnSums(Summary):
 
         features, penalty = Affine(origin, np.diag(1 / scale)), 1 / self.tally.rows + 1e-9
         return multilabel_readout(
-            features, np.zeros(self.dim), means / scale, self.tally, solved, penalty
+            features, np.zeros(self.dim), means / scale, self.tally, solved, penalty, tuned
         )
 
     def state(self) -> State:

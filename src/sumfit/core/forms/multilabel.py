@@ -61,19 +61,26 @@ class Ridge(NamedTuple):
 
 
 def multilabel_readout(
-    features: FeatureMap, mean: Array, offsets: Array, tally: Tally, solve: Solve, penalty: float
+    features: FeatureMap,
+    mean: Array,
+    offsets: Array,
+    tally: Tally,
+    solve: Solve,
+    penalty: float,
+    tuned: bool,
 ) -> Linear:
-    """``offsets`` are the class means less ``mean``, the mean of all rows' features."""
+    """``offsets`` are the class means less ``mean``. Unless ``tuned``, no label counts as faint."""
     shares = tally.counts / tally.rows
     usual = Ridge.of(solve, penalty, offsets, tally.counts, tally.rows)
-    weights, thresholds = usual.weights * SHARPNESS, (THRESHOLD - shares) * SHARPNESS
+    weights, thresholds = usual.weights, THRESHOLD - shares
     faint = np.flatnonzero(usual.left_out + shares < FAINT)
-    if len(faint) and tally.rows >= LEAST_ROWS:
+    if tuned and len(faint) and tally.rows >= LEAST_ROWS:
         counts = tally.counts[faint]
         heavy = Ridge.of(solve, penalty * FAINT_RIDGE, offsets[faint], counts, tally.rows)
         # A label that the inputs say nothing of is faint too. Its rows do not stand out.
         real = heavy.left_out > heavy.deviation * np.maximum(3 / np.sqrt(counts), 0.5)
         threshold = np.maximum(heavy.left_out / 2, FAINT_DEVIATIONS * heavy.deviation)
-        weights[faint[real]] = (heavy.weights / heavy.deviation[:, None])[real]
-        thresholds[faint[real]] = (threshold / heavy.deviation)[real]
-    return Linear(features, weights, -weights @ mean - thresholds, 1.0)
+        unit = heavy.deviation * SHARPNESS  # so that one deviation is one logit
+        weights[faint[real]] = (heavy.weights / unit[:, None])[real]
+        thresholds[faint[real]] = (threshold / unit)[real]
+    return Linear(features, weights, -weights @ mean - thresholds, SHARPNESS)

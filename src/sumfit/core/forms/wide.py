@@ -137,7 +137,7 @@ class WideSums(Summary):
             self.expansion, whitening or Whitening.of(self.gram(), *parts, kernel)
         )
 
-    def solve_multilabel(self, kernel: Kernel = CPU) -> Readout:
+    def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         tally, trace, gram = self.tally, self._diagonal().sum(), self.gram()
         mean = tally.total / tally.rows
 
@@ -145,7 +145,7 @@ class WideSums(Summary):
             return factorise(gram, mean[None] * tally.rows**0.5, penalty, trace, kernel).solve(rows)
 
         offsets, penalty = tally.sums / tally.counts[:, None] - mean, penalty_for(trace, tally)
-        return multilabel_readout(self.expansion, mean, offsets, tally, solve, penalty)
+        return multilabel_readout(self.expansion, mean, offsets, tally, solve, penalty, tuned)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds sums, and no recent row."""
