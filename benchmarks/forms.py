@@ -6,7 +6,6 @@ Those on wide memory's features share its readout, so only the summary differs.
 
 from bisect import bisect_right
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +16,8 @@ from sumfit.core.arrays import Array, State, blocks, inner, unit_rows
 from sumfit.core.budget import packed_bytes, summary_room
 from sumfit.core.expansion import PEAK, Expansion
 from sumfit.core.forms.compact import ScaledRows
-from sumfit.core.forms.discriminant import Discriminant, penalty_for
+from sumfit.core.forms.discriminant import blend
+from sumfit.core.forms.penalty import lightest_penalty
 from sumfit.core.gram import Gram, triangle_size
 from sumfit.core.tally import Tally, Targets
 from sumfit.storage.format import encode, to_json
@@ -63,11 +63,11 @@ class Expanded:
         tally = self.tally
         means = tally.sums / tally.counts[:, None]
         origin = means.mean(axis=0)
-        directions = self.solve(means - origin, penalty_for(self.trace, tally))
-        whitening: Any = SimpleNamespace(
-            means=means - origin, origin=origin, directions=directions, counts=tally.counts
-        )
-        weights, bias, _ = Discriminant.blend(whitening)
+        directions = self.solve(means - origin, lightest_penalty(self.trace, tally))
+        reach = np.einsum("ci,ci->c", means - origin, directions).clip(1e-12)
+        scales, bias = blend(reach, tally.counts)
+        weights = directions * scales[:, None]
+        bias -= weights @ origin
         guesses = [
             (inner(self.expansion(x[rows]), weights) + bias).argmax(1)
             for rows in blocks(len(x), 1024)

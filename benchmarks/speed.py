@@ -21,7 +21,7 @@ from sumfit.inputs.encoder import network
 from sumfit.inputs.kinds import TEXT
 
 ROWS, WIDTH = 5000, 8192
-TRAIN, TEST = DATA / "banking77" / "train.csv", DATA / "banking77" / "test.csv"
+TRAIN = DATA / "banking77" / "train.csv"
 
 MEASURED = """
 import json, re, sys, time

@@ -77,6 +77,13 @@ def test_lists_of_labels_survive_dask_turning_them_into_text(client, several, na
         learn_on_cluster(Classifier(width=99), frame, client, label="tags")
 
 
+def test_a_column_may_mix_lists_and_single_labels(client):
+    table, tags = pd.DataFrame(X[:40]).add_prefix("x"), ["a", "b"] * 15 + [["a", "b"]] * 10
+    frame = dd.from_pandas(table.assign(tags=tags), 4)
+    model = learn_on_cluster(Classifier(width=99), frame, client, label="tags")
+    assert model.digest() == Classifier(width=99).fit(table, tags).digest()
+
+
 def test_a_bound_method_is_one_encoder_on_every_worker(client):
     class Doubler:
         def encode(self, rows):

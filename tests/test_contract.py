@@ -73,7 +73,7 @@ def test_every_form_is_reached():
 def test_scikit_learns_checks(form, model, check, monkeypatch):
     """Their data has few columns, which a form would otherwise hand to the one for raw columns."""
     if CASES[form][1] == 80:
-        monkeypatch.setattr("sumfit.core.forms.columns.MAX_RAW_COLUMNS", 0)
+        monkeypatch.setattr("sumfit.core.forms.MAX_RAW_COLUMNS", 0)
     assert type(clone(model).fit(np.eye(3), [0, 1, 2]).model_.summary) is form
     check(model)
 

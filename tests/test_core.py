@@ -11,7 +11,6 @@ from sumfit import Classifier
 from sumfit.core.arrays import inner
 from sumfit.core.budget import parse_size
 from sumfit.core.expansion import FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
-from sumfit.core.forms.discriminant import penalty_for
 from sumfit.core.forms.wide import FLOAT32_ROWS, WideSums
 from sumfit.core.gram import Gram
 from sumfit.core.kernels import CpuKernel
@@ -85,7 +84,7 @@ def test_scores_follow_their_formula():
     n = np.bincount(own)
     means = np.array([h[own == c].mean(axis=0) for c in range(len(n))])
     scatter = (h - means[own]).T @ (h - means[own])
-    penalty, g = penalty_for((h**2).sum(), summary.tally), means.mean(axis=0)
+    penalty, g = max(model.model_.readout().tried), means.mean(axis=0)
     p = np.linalg.solve(scatter + penalty * np.eye(200), (means - g).T)
     s, k = (h - g) @ p, np.diag((means - g) @ p)
     cosine = s * np.sqrt((1 + 2 / n) / (k * k.mean()))
@@ -101,7 +100,7 @@ def test_predicting_between_single_rows_agrees_with_a_fresh_solve():
     reused = 0
     for row in range(300, 500):
         warm = model.partial_fit(X[row : row + 1], y[row : row + 1]).decision_function(X[:20])
-        reused += bool(model.model_.readout().whitening.terms)
+        reused += all(fit.terms for fit in model.model_.readout().tried.values())
         if row % 10 == 1:
             fresh = Classifier(memory="wide", width=300).fit(X[: row + 1], y[: row + 1])
             assert np.allclose(warm, fresh.decision_function(X[:20]), atol=1e-3)

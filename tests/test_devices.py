@@ -26,7 +26,7 @@ def test_a_device_gives_the_same_file_and_answers(device, dim, memory, tmp_path)
         model.partial_fit(X[:300], y[:300]).partial_fit(X[300:301], y[300:301]).predict(X[:1])
         model.forget(X[100:250], y[100:250]).merge(make().fit(X[301:], y[301:]))
     if memory == "wide":
-        factor = there.model_.readout().whitening.cholesky.factor
+        factor = next(iter(there.model_.readout().tried.values())).cholesky.factor
         assert factor.device.type == torch.device(device).type
     assert saved(there) == saved(host) == saved(pickle.loads(pickle.dumps(there)))
     assert saved(make().merge(there)) == saved(host)

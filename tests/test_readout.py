@@ -42,7 +42,7 @@ def test_scores_follow_their_formula(rows, width):
     volumes = np.linalg.slogdet(own)[1] - np.linalg.slogdet(shared)[1]
     reach, fresh = distances(means - centre, shared).mean(), blobs(20, classes=9, seed=1)[0]
     for row, found in zip(summary.expansion(fresh), model.decision_function(fresh), strict=True):
-        offsets = centre + 0.9 * (row - centre) - means
+        offsets = centre + 0.9 ** (size / 64) * (row - centre) - means
         scores = -(shrink * np.array(list(map(distances, offsets, own))) + volumes) / reach
         best = np.argsort(-scores)[:3]
         leading, weights = [classes[c].leading[:32] for c in best], softmax(5 * scores[best])
@@ -51,7 +51,7 @@ def test_scores_follow_their_formula(rows, width):
         )
         second = 0.35 * scores[best] - 0.65 * shrink * distances(offsets[best], local) / reach
         scores[best] = second + scores.max() - second.max()
-        assert np.allclose(found / np.exp(readout.sharpness.base), scores, atol=1e-3)
+        assert np.allclose(found / np.exp(readout.sharpness.bounds[0]), scores, atol=1e-3)
 
 
 @pytest.mark.parametrize("rows", [4, 60])
@@ -65,9 +65,10 @@ def test_leaving_a_stand_in_out_is_the_same_as_solving_without_it(rows):
     pooled = Pooled.of(classes, False)
     stand_ins, shared = StandIns.of(pooled, classes), covariance_of(pooled, classes, 0.5)
     _, scores = stand_ins.left_out(0.5)
-    for x, owner, found in list(zip(stand_ins.rows, stand_ins.owners, scores, strict=True))[::9]:
-        means, x = np.array([own.mean for own in classes]), x @ pooled.axes + pooled.origin
-        offset, counts = x - means[owner], np.full(3, rows)
+    offsets = stand_ins.parts[0] @ pooled.axes
+    for offset, owner, found in list(zip(offsets, stand_ins.owners, scores.T, strict=True))[::9]:
+        means = np.array([own.mean for own in classes])
+        x, counts = means[owner] + offset, np.full(3, rows)
         without = shared - rows / (rows - 1) * np.outer(offset, offset) / pooled.freedom
         means[owner] -= offset / (rows - 1)
         counts[owner] -= 1
@@ -84,7 +85,7 @@ def test_a_long_factor_gives_nearly_its_strongest_directions():
     assert (found**2).sum() > 0.98 * (best**2).sum()
 
 
-@memories
+@pytest.mark.parametrize("memory", ["exact", "compact", "wide"])
 @pytest.mark.parametrize("rows", [200, 3000])
 def test_random_labels_are_pointed_out_and_get_no_confidence(memory, rows):
     X, y = blobs(rows, 100)[0], np.random.default_rng(5).integers(2, size=rows)
@@ -133,6 +134,55 @@ def test_copies_are_no_further_evidence():
     assert "copies" in often.estimate()["why_not"]
 
 
+@memories
+def test_a_flood_of_one_input_leaves_its_class_the_others(memory):
+    (X, y), (fresh, truth) = blobs(600, 100, 12, noise=2), blobs(1200, 100, 12, seed=1, noise=2)
+    rows = np.append(np.arange(600), np.zeros(3000, int))
+    plain, flooded = (Classifier(memory=memory).fit(X[k], y[k]) for k in (slice(None), rows))
+    own = truth == y[0]
+    assert flooded.predict(X[:1]) == y[0]
+    assert flooded.score(fresh[own], truth[own]) > plain.score(fresh[own], truth[own]) - 0.1
+    assert flooded.score(fresh, truth) > plain.score(fresh, truth) - 0.02
+
+
+def test_ambiguous_labels_get_no_wide_leads():
+    """Each input's label is one of four that look alike, at random."""
+    (X, y), rng = blobs(6000, 100, 50, noise=1.5), np.random.default_rng(0)
+    y = np.char.add(y, rng.choice(list("abcd"), len(y)))
+    model = Classifier().fit(X[:4000], y[:4000])
+    assert model.predict_proba(X[4000:]).max(axis=1).mean() == pytest.approx(0.25, abs=0.12)
+
+
+@pytest.mark.parametrize(
+    ("classes", "rows", "noise", "copies"),
+    [(2, 400, 8, 1), (2, 400, 8, 10), (2, 3000, 8, 1), (6, 600, 5, 1), (6, 600, 5, 10)],
+)
+def test_wide_memory_tunes_itself(classes, rows, noise, copies):
+    (X, y), (fresh, truth) = (
+        blobs(rows, 100, classes, 0, noise),
+        blobs(3000, 100, classes, 1, noise),
+    )
+    model = Classifier(memory="wide", width=1000).fit(np.tile(X, (copies, 1)), np.tile(y, copies))
+    untuned = model.model_.summary.solve(tuned=False).read(fresh, np.arange(classes)).logits
+    accuracy = model.score(fresh, truth)
+    assert accuracy > (model.classes_[untuned.argmax(axis=1)] == truth).mean() + 0.03
+    assert model.predict_proba(fresh).max(axis=1).mean() == pytest.approx(accuracy, abs=0.08)
+    assert not model.estimate()["like_chance"]
+
+
+def test_several_labels_get_the_probabilities_that_they_deserve():
+    rng = np.random.default_rng(0)
+    present = rng.random((5000, 3)) < [0.5, 0.3, 0.4]
+    X = rng.normal(size=(5000, 100)) + present * [0, 0.15, 1] @ rng.normal(size=(3, 100))
+    model = Classifier(width=1000).fit(
+        X[:2000], [np.flatnonzero(p).tolist() for p in present[:2000]]
+    )
+    chances = model.predict_proba(X[2000:])
+    right = ((chances > 0.5) == present[2000:]).mean(axis=0)
+    assert np.allclose(np.maximum(chances, 1 - chances).mean(axis=0), right, atol=0.06)
+    assert right[2] > 0.99
+
+
 def test_names_do_not_change_the_probabilities():
     X, y = blobs(noise=4)
     model = Classifier(width=30).fit(X, y)
@@ -146,7 +196,7 @@ def test_names_do_not_change_the_probabilities():
     [
         (Classifier(), 10, "three distinct rows to a class"),
         (Classifier(width=5), 500, "keeps too little"),
-        (Classifier(memory="wide", width=99), 500, "only exact and compact"),
+        (Classifier(memory="wide", width=99), 500, "wide memory does not keep"),
     ],
 )
 def test_an_estimate_that_would_mislead_is_withheld(model, rows, why):

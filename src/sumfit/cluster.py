@@ -16,7 +16,6 @@ from sumfit.inputs.examples import examples_of
 from sumfit.inputs.kinds import COLUMN_KINDS
 from sumfit.inputs.labels import is_several, labels_of, printed_list
 from sumfit.model import learning
-from sumfit.model.annex import Annex
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 
@@ -86,7 +85,7 @@ def learn_files(
     check_distinct(paths)
     with connected(cluster) as client:
         roles, several = client.submit(_layout, paths[0].absolute(), options, pure=False).result()
-        blank = _blank_like(model, several if model.blank else model.multilabel)
+        blank = replace(model, multilabel=several) if model.blank else model.without_rows()
         how = blank, replace(options, columns={**options.columns, **roles}), model.labels, as_typed
         shards = [client.submit(_file_shard, path.absolute(), *how, pure=False) for path in paths]
         ledgers = client.map(attrgetter("ledger"), shards, pure=False)
@@ -144,20 +143,19 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
             f"{listed(frame.columns)}."
         )
     with connected(cluster) as client:
+        blank = model.without_rows()
+        if model.blank:  # any one partition may happen to hold only single labels
+            lists = client.map(_has_lists, client.compute(frame[label].to_delayed()), pure=False)
+            blank = replace(blank, multilabel=any(client.gather(lists)))
         parts = client.compute(frame[[*inputs, label]].to_delayed())
-        how = _blank_like(model, model.multilabel), role, model.blank or model.multilabel
-        shards = [client.submit(_frame_shard, p, n, *how, pure=False) for n, p in enumerate(parts)]
+        shards = [
+            client.submit(_frame_shard, p, n, blank, role, pure=False) for n, p in enumerate(parts)
+        ]
         del parts  # so that each partition is freed once it is summed
         total = _merge_in_tree(client, shards).result()
     if total is None:
         raise SumfitError("The data has no rows. Give some.")
     return learning.learn_shard(model, total, as_typed=True)
-
-
-def _blank_like(model: Model, multilabel: bool) -> Model:
-    """What a worker needs of the model: its settings, encoder and columns, but not its sums."""
-    kept = {name: getattr(model, name) for name in ("settings", "encoder", "backbone", "device")}
-    return Model(**kept, multilabel=multilabel, annex=Annex(model.columns))
 
 
 def _layout(path: Path, options: ReadOptions) -> tuple[dict[str, Any], bool]:
@@ -176,20 +174,22 @@ def _file_shard(
     )
 
 
-def _frame_shard(
-    frame: Any, number: int, blank: Model, role: str | None, lists: bool
-) -> Model | None:
+def _frame_shard(frame: Any, number: int, blank: Model, role: str | None) -> Model | None:
     if not len(frame):
         return None
     examples = examples_of(frame.iloc[:, :-1], blank.reads or COLUMN_KINDS.get(role or ""))
     labels = labels_of(frame.iloc[:, -1])
     examples = replace(
         examples,
-        labels=list(map(_original_label, labels)) if lists else labels,
+        labels=list(map(_original_label, labels)) if blank.multilabel else labels,
         columns={**examples.columns, "label": str(frame.columns[-1])},
         source=f"partition {number} row",
     )
     return _without_code(learning.learn(blank, [examples], as_typed=True, is_shard=True).model)
+
+
+def _has_lists(labels: Any) -> bool:
+    return any(is_several(_original_label(label)) for label in labels)
 
 
 def _original_label(label: Any) -> Any:

@@ -140,6 +140,12 @@ class Store:
             self.cache.put(name, version_of(data), predictor)
         return predictor
 
+    def info(self, name: str) -> dict[str, Any]:
+        """The facts of the stream of this ``name``. A cached readout saves a solve."""
+        data = self.read(name)
+        model, cached = self.model(name, data), self.cache.get(name, version_of(data))
+        return replace(model, solved=(model.learned, cached.readout) if cached else None).info()
+
     def update(
         self, name: str, operation: Operation, create: Settings | None, request: KeyedRequest | None
     ) -> Outcome[Model]:
@@ -229,7 +235,7 @@ class Stream(ClassifierMethods):
 
     def info(self) -> dict[str, Any]:
         """Rows, classes, settings and digest, as ``sumfit info --json`` gives them."""
-        return self._model().info()
+        return self.store.info(self.name)
 
     def load(self) -> Any:
         """A copy in memory, as a ``Classifier`` whose changes are not saved."""

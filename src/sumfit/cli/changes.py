@@ -296,7 +296,7 @@ def merge_labels(
 
 @labels.command()
 def retire(model: options.ModelPath, names: Labels, as_json: options.Json = False) -> None:
-    """Stop predicting labels. Only compact memory also erases them."""
+    """Stop predicting labels. Exact and compact memory also erase them."""
     from sumfit.model.revisions import retire_labels
 
     done = _change(model, lambda before: retire_labels(before, names))
@@ -326,7 +326,8 @@ def _starting_point(path: Path, like: Path | None, flags: InputFlags) -> "Model"
     from sumfit.model.model import Model
 
     if like and not path.exists():
-        return open_model(Model, like, flags).emptied()
+        other = open_model(Model, like, flags)
+        return other.without_rows().started(other.dim)
     model = open_model(Model, path, flags)
     if like:
         model.check_addable(open_model(Model, like), "use --like for")

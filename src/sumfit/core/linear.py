@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import sqrt
-from typing import Protocol
+from math import log, sqrt
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -114,8 +114,7 @@ class Sharpness:
     """Logits are scores times ``exp(base[best] + top_slope top + cosine_slope cosine)``.
 
     ``best`` is the winning class, ``top`` its score, and ``cosine`` that of the row to its mean.
-    Fixed coefficients minimise the log loss on held-out training rows of four data sets, cut to
-    many counts of classes and rows. A readout that tunes itself needs only one base.
+    A tuned readout is ``uniform``. The slopes serve models that were calibrated in format 1.
     """
 
     base: Array
@@ -126,6 +125,10 @@ class Sharpness:
 
     bounds: tuple[float, float] = (0.5, 4.0)
     """Of the exponent."""
+
+    @classmethod
+    def uniform(cls, factor: float, unit_means: Array) -> Self:
+        return cls(np.zeros(len(unit_means)), 0, 0, unit_means, (log(factor), log(factor)))
 
     def logits(self, scores: Array, rows: Array, live: Array) -> tuple[Array, Array]:
         """The logits, and each row's cosine. ``rows`` are in the space of ``unit_means``."""

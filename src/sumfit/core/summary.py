@@ -1,7 +1,7 @@
 """What a form of memory must provide: a summary of the rows, and the readout solved from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -38,6 +38,17 @@ class Scores(NamedTuple):
     """For each row, higher the more it is like the rows of some class."""
 
 
+CLEAR_LEAD = 6.0
+"""The lead in logits at which an answer counts as mostly clear."""
+
+
+def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
+    """Rescale each row, by ``exp`` of a power between that for a tie and that for a wide lead."""
+    best = np.partition(logits, -min(2, logits.shape[1]), axis=1)[:, -2:]
+    clear = np.tanh((best[:, -1] - best[:, 0]) / CLEAR_LEAD)
+    return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
+
+
 class Estimate(NamedTuple):
     """The accuracy to expect on new rows like those learned, or else why that cannot be told."""
 
@@ -49,6 +60,9 @@ class Estimate(NamedTuple):
 
 class Readout(ABC):
     """A solved summary. ``live`` is always the positions of the labels that may be predicted."""
+
+    sharpening: Sequence[float] | None = None
+    """Powers for ``sharpened`` that its logits need, until a calibration gives better ones."""
 
     @abstractmethod
     def read(self, x: Matrix, live: Array) -> Scores:
@@ -63,7 +77,7 @@ class Readout(ABC):
         raise NotImplementedError
 
     def without_cache(self) -> Self:
-        """Keep only what prediction uses, and nothing for the next solve or an estimate."""
+        """Drop what is kept only to speed up the next solve."""
         return self
 
 
@@ -86,6 +100,9 @@ class Summary(ABC):
     laws: ClassVar[tuple[str, ...]] = ("merges and forgets rows, to rounding",)
     """What it promises, in words for ``info``."""
 
+    default_prior: ClassVar[str] = "balanced"
+    """A name in ``priors.PRIORS``."""
+
     can_forget: ClassVar[bool] = True
     """Whether ``update`` and ``add`` take a negative weight."""
 
@@ -105,7 +122,7 @@ class Summary(ABC):
 
     @classmethod
     @abstractmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> "Summary":
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         """A summary of no rows, for inputs of ``dim`` columns."""
 
     @classmethod
@@ -174,12 +191,13 @@ class Summary(ABC):
         return self
 
     @abstractmethod
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
-        """The readout. One solved from an ``earlier`` state of this summary may save work."""
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
+        """The readout. One solved from an ``earlier`` state of this summary may save work.
 
-    def solve_untuned(self) -> Readout:
-        """The readout as format 1 had it, for a form of that time which now ``tests_itself``."""
-        return self.solve()
+        Unless ``tuned``, it has the fixed constants that calibrations in format 1 were made for.
+        """
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         """The readout for rows with several labels: a logit for each label's presence."""

@@ -1,6 +1,8 @@
 """The classifiers for growing sets of labels: sumfit's own, and the heads of two papers."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -8,7 +10,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin, TransformerMixin
 
 from sumfit.core.arrays import Array
-from sumfit.core.forms import Settings, memories
+from sumfit.core.forms import Settings, methods
 from sumfit.core.linear import Linear
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
@@ -51,9 +53,10 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
                 taken over.
         """
         if isinstance(model, ClassifierMethods):
-            empty = model._model().emptied()
+            like = model._model()
         else:
-            empty = Model.from_bytes(Path(model).read_bytes(), str(model)).emptied()
+            like = Model.from_bytes(Path(model).read_bytes(), str(model))
+        empty = like.without_rows().started(like.dim)
         shard = classifier_for(empty.settings)
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
         shard._template = empty
@@ -114,13 +117,16 @@ class Classifier(IncrementalClassifier):
         return self
 
     def _settings(self) -> Settings:
-        if str(self.memory).partition(":")[0] not in memories():
+        offered = {name: form for name, form in methods().items() if name not in PAPER_HEADS}
+        form = offered.get(str(self.memory).partition(":")[0])
+        if form is None:
             raise SumfitError(
-                f"There is no memory {quoted(self.memory)}. Use one of {listed(memories())}."
+                f"There is no memory {quoted(self.memory)}. Use one of {listed(offered)}."
             )
         if ":width" in self.memory:  # which shrink could not then take back
             raise SumfitError(f"Give the width as width=, and not in {quoted(self.memory)}.")
-        return Settings.of(self.memory, seed=self.seed, budget=self.budget, width=self.width)
+        budget = self.budget if "budget" in form.options else None
+        return Settings.of(self.memory, seed=self.seed, budget=budget, width=self.width)
 
 
 class _PaperHead(TransformerMixin, IncrementalClassifier):
@@ -214,14 +220,18 @@ class RanPAC(_PaperHead):
         return Settings.of(ABLATIONS[self.ablation], seed=self.seed, width=width)
 
 
+PAPER_HEADS: dict[str, Callable[..., IncrementalClassifier]] = {
+    "acil": ACIL,
+    **{method: partial(RanPAC, ablation=ablation) for ablation, method in ABLATIONS.items()},
+}
+"""The methods that have an estimator of their own. ``Classifier`` serves every other."""
+
+
 def classifier_for(settings: Settings) -> IncrementalClassifier:
     """The estimator whose parameters are these settings, with nothing learned."""
     given = {name: value for name, value in settings.options.items() if value is not None}
-    if settings.method in memories():
-        shared = {name: given.pop(name) for name in ("seed", "budget", "width") if name in given}
-        own = "".join(f":{name}={value}" for name, value in given.items())
-        return Classifier(memory=settings.method + own, **shared)
-    for ablation, method in ABLATIONS.items():
-        if method == settings.method:
-            return RanPAC(ablation=ablation, **given)
-    return ACIL(**given)
+    if settings.method in PAPER_HEADS:
+        return PAPER_HEADS[settings.method](**given)
+    shared = {name: given.pop(name) for name in ("seed", "budget", "width") if name in given}
+    own = "".join(f":{name}={value}" for name, value in given.items())
+    return Classifier(memory=settings.method + own, **shared)

@@ -175,8 +175,7 @@ class Annex:
         return np.frombuffer(bz2.compress(text.encode(), 1), np.uint8)
 
     @classmethod
-    def from_array(cls, array: Array, tally: Tally, classes: Sequence[Label], tunes: bool) -> Self:
-        """``tunes`` is whether the model's readout adapts to its sums, as in format 1 none did."""
+    def from_array(cls, array: Array, tally: Tally, classes: Sequence[Label]) -> Self:
         saved = parse_json(bz2.BZ2Decompressor().decompress(array.tobytes(), _MOST_TEXT))
         keys = tuple(saved.get("keys", ()))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in keys), "idempotency keys")
@@ -194,7 +193,7 @@ class Annex:
                 Quantiles.from_saved(saved["familiarities"]),
                 powers,
                 None if truths is None else Quantiles.from_saved(truths),
-                tunes and ("untuned" in saved or "calibrated" not in saved),
+                "untuned" in saved or "calibrated" not in saved,
             )
         columns = check_saved_columns(saved.get("columns", {}))
         prior = _prior(saved.get("prior", "balanced"))  # which format 1 leaves unsaid

@@ -10,7 +10,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, softmax
 from sumfit.core.graph import Graph, Value
-from sumfit.core.summary import Readout
+from sumfit.core.summary import CLEAR_LEAD, Readout, sharpened
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, fraction, require_extra, whole_number
 from sumfit.inputs.encoder import Encoder
@@ -23,9 +23,6 @@ from sumfit.storage.places import PathLike, replacing
 
 PREDICT_ROWS = 1024
 """How many rows are embedded and scored at a time."""
-
-CLEAR_LEAD = 6.0
-"""The lead in logits at which an answer counts as mostly clear, for calibration."""
 
 _CALIBRATE = "Give one to calibrate first, and again after the model has changed much."
 
@@ -65,8 +62,8 @@ class Predictor:
         return self.encoder.kind if self.encoder else None
 
     @property
-    def sharpening(self) -> list[float] | None:
-        return self.calibration.sharpening if self.calibration else None
+    def sharpening(self) -> Sequence[float] | None:
+        return (self.calibration and self.calibration.sharpening) or self.readout.sharpening
 
     def without_cache(self) -> Self:
         return replace(self, readout=self.readout.without_cache())
@@ -205,10 +202,3 @@ class Answers:
         return [
             classes[order[own[order]]].tolist() for order, own in zip(orders, chosen, strict=True)
         ]
-
-
-def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
-    """Rescale each row, by ``exp`` of a power between that for a tie and that for a wide lead."""
-    ranked = np.sort(logits, axis=1)[:, -2:]
-    clear = np.tanh((ranked[:, -1] - ranked[:, 0]) / CLEAR_LEAD)
-    return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]

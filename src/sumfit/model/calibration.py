@@ -10,12 +10,13 @@ import numpy as np
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.ledger import ENOUGH_SAMPLED
 from sumfit.core.priors import PRIORS
+from sumfit.core.summary import sharpened
 from sumfit.core.tally import positions
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import as_labels, labelled
 from sumfit.model.annex import Calibration, Quantiles
-from sumfit.model.answers import PREDICT_ROWS, Predictor, sharpened
+from sumfit.model.answers import PREDICT_ROWS, Predictor
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 

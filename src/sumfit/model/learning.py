@@ -10,7 +10,6 @@ import numpy as np
 
 from sumfit.core.arrays import Matrix, stack_rows
 from sumfit.core.budget import format_size, parse_size
-from sumfit.core.forms import methods
 from sumfit.core.ledger import Ledger
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Targets
@@ -54,12 +53,11 @@ def learn(
     for file, group in groupby(filter(len, batches), lambda batch: batch.file):
         own = Ledger()
         for batch in group:
-            model = _adopt_layout(model, batch, summary)
-            batch = labels.add(batch, model.multilabel)
-            for piece in batch.pieces(EMBED_ROWS):
-                dim = summary.dim if summary else None
-                x = piece.embed(model.encoder, model.device, model.columns.get("features"), dim)
-                summary = _reserve(model, summary, x.shape[1], expected)
+            model = _adopt_layout(model, batch)
+            for piece in labels.add(batch, model.multilabel).pieces(EMBED_ROWS):
+                x = model.embed(piece)
+                model = model.started(x.shape[1]) if model.blank else model
+                summary = _reserve(model, summary or model.learned, expected)
                 if len(waiting_labels) >= summary.batch_rows:
                     summary = _add_rows(model, summary, waiting_rows, waiting_labels)
                     summary = model.fit_to_budget(summary)
@@ -74,17 +72,10 @@ def learn(
         raise SumfitError("X has no rows. Give at least one labelled row.")
     if waiting_labels:
         summary = _add_rows(model, summary, waiting_rows, waiting_labels)
-    counts = before.counts
-    outcome = before.commit(
-        _learned_facts(before, summary),
-        labels.notes + notes,
-        summary=summary,
-        ledger=ledger,
-        retired=frozenset(k for k in before.retired if labels.counts[k] == counts[k]),
-        settings=model.settings,
-        encoder=model.encoder,
-        multilabel=model.multilabel,
-        annex=model.annex,
+    counts, facts = before.counts, _learned_facts(before, summary)
+    retired = frozenset(k for k in before.retired if labels.counts[k] == counts[k])
+    outcome = model.commit(
+        facts, labels.notes + notes, summary=summary, ledger=ledger, retired=retired
     )
     return outcome if is_shard else _tested(before, outcome)
 
@@ -137,7 +128,7 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
             differ from its own only in case or spacing.
     """
     if model.blank:
-        model = _start_like(model, other)
+        return _take_over(model, other)
     other = comparable(model, other, "merge")
     if model.labels and not force:
         if model.ledger.repeated_share(other.ledger) == 1:
@@ -192,36 +183,29 @@ def check_not_narrowed(model: Model, other: Model) -> None:
         )
 
 
-def _adopt_layout(model: Model, batch: Examples, summary: Summary | None) -> Model:
+def _adopt_layout(model: Model, batch: Examples) -> Model:
     """With the batch's column names and, if it is the first, its encoder and form of labels."""
-    encoder, multilabel, annex = model.encoder, model.multilabel, model.annex
-    if summary is None:
-        encoder = encoder or batch.new_encoder(model.backbone, model.device)
-        multilabel = multilabel or any(map(is_several, batch.labels or []))
-        if multilabel:
-            model = replace(model, settings=model.settings.for_several_labels())
+    if model.blank:
+        encoder = model.encoder or batch.new_encoder(model.backbone, model.device)
+        multilabel = model.multilabel or any(map(is_several, batch.labels or []))
+        model = replace(model, encoder=encoder, multilabel=multilabel)
+    encoder = model.encoder
     # Embeddings from another encoder of the same size would corrupt the sums unnoticed.
     if encoder and batch.file and batch.kind is VECTOR and not (batch.encoder or model.backbone):
         raise SumfitError(
             f"{batch.file} does not say which encoder made it, and the model's is {encoder.name}. "
             "If that is the one, say so with --backbone."
         )
-    if not batch.columns.keys() <= annex.columns.keys():
-        annex = replace(annex, columns={**batch.columns, **annex.columns})
-    if (encoder, multilabel) == (model.encoder, model.multilabel) and annex is model.annex:
+    if batch.columns.keys() <= model.columns.keys():
         return model
-    return replace(model, encoder=encoder, multilabel=multilabel, annex=annex)
+    return replace(model, annex=replace(model.annex, columns={**batch.columns, **model.columns}))
 
 
-def _reserve(model: Model, summary: Summary | None, dim: int, counts: Counter[Label]) -> Summary:
-    """The summary, or a new one, ready to grow to these counts within the budget."""
+def _reserve(model: Model, summary: Summary, counts: Counter[Label]) -> Summary:
+    """The summary, ready to grow to these counts within the budget."""
     sizes = np.array(list(counts.values()))
     least_rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()
     with model.room(list(counts), sizes, least_rows) as room:
-        summary = summary or model.settings.form.empty(dim, model.settings.options, room)
-        if model.multilabel and not summary.can_multilabel:
-            able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
-            raise SumfitError(f"Only {able} memory takes several labels to a row. Use it instead.")
         return summary.reserve(least_rows, sizes, room)
 
 
@@ -238,18 +222,11 @@ def _learned_facts(before: Model, summary: Summary) -> dict[str, Any]:
     return {"learned": summary.tally.rows - before.rows, "new_classes": new}
 
 
-def _start_like(blank: Model, like: Model) -> Model:
-    """A model with its own settings and no rows, ready to have ``like`` merged into it."""
-    if like.multilabel:
-        blank = replace(blank, settings=blank.settings.for_several_labels())
-    with blank.room(like.labels, like.learned.tally.counts, like.rows) as room:
-        summary = blank.settings.form.empty(like.dim, blank.settings.options, room)
-    started = replace(
-        blank,
-        summary=summary,
-        encoder=like.encoder,
-        backbone=None,
-        multilabel=like.multilabel,
-        annex=replace(like.annex, corrections=(), keys=blank.annex.keys),
-    )
-    return started.with_backbone(blank.backbone)
+def _take_over(blank: Model, other: Model) -> Outcome[Model]:
+    """The other model, with a blank one's settings."""
+    own = replace(blank, backbone=None, encoder=other.encoder, multilabel=other.multilabel)
+    own = own.started(other.dim).with_backbone(blank.backbone)
+    own.check_addable(other, "merge")
+    kept = {name: getattr(own, name) for name in ("settings", "encoder", "backbone", "device")}
+    annex = replace(other.annex, keys=blank.annex.keys)
+    return other.commit(summary=own.learned.add(other.learned), annex=annex, **kept)

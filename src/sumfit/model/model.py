@@ -10,7 +10,7 @@ import numpy as np
 
 from sumfit.core import budget as budgets
 from sumfit.core.arrays import Array, State
-from sumfit.core.forms import Settings, memories
+from sumfit.core.forms import Settings, methods
 from sumfit.core.kernels import Kernel, kernel_for
 from sumfit.core.ledger import ALL, Ledger
 from sumfit.core.priors import log_prior
@@ -45,6 +45,8 @@ class Model(BaseModel):
     """The latest readout, and its summary if that is this model's."""
 
     def __post_init__(self) -> None:
+        if self.multilabel:
+            object.__setattr__(self, "settings", self.settings.for_several_labels())
         if self.solved and self.solved[0] is not self.summary:
             object.__setattr__(self, "solved", (None, self.solved[1]))  # let the old sums go
 
@@ -113,9 +115,8 @@ class Model(BaseModel):
 
     @property
     def default_prior(self) -> str:
-        """The papers' heads weigh classes as their papers do, and several labels do not compete."""
-        tempered = self.settings.method in memories() and not self.multilabel
-        return "tempered" if tempered else "balanced"
+        """Several labels to a row do not compete."""
+        return "balanced" if self.multilabel else self.learned.default_prior
 
     @property
     def prior(self) -> str | Mapping[Label, float]:
@@ -134,20 +135,30 @@ class Model(BaseModel):
     def estimate(self) -> Estimate:
         if not self.classes:
             return Estimate(None, "it has no classes")
-        if not self.learned.tests_itself:
-            return Estimate(None, "only exact and compact memory of embeddings test themselves")
+        if self.multilabel or not self.learned.tests_itself:
+            return Estimate(
+                None, "it needs exact or compact memory, embeddings and one label a row"
+            )
         return self.tuned().readout().estimate(self.log_prior)
 
     def with_settings(self, asked: Settings) -> Self:
         return super().with_settings(asked.for_several_labels() if self.multilabel else asked)
 
-    def emptied(self) -> Self:
-        """A model with no rows, and all that a shard must share with this one to be merged."""
-        with self.room((), np.zeros(0), 0) as room:
-            summary = self.settings.form.empty(self.dim, self.settings.options, room)
+    def without_rows(self) -> Self:
+        """A blank model with all that a shard must share with this one to be merged."""
         shared = ("settings", "encoder", "backbone", "device", "multilabel")
-        kept = {name: getattr(self, name) for name in shared}
-        return type(self)(**kept, summary=summary, annex=Annex(self.columns))
+        return type(self)(
+            **{name: getattr(self, name) for name in shared}, annex=Annex(self.columns)
+        )
+
+    def started(self, dim: int) -> Self:
+        """This blank model with an empty summary, for rows of ``dim`` numbers."""
+        with self.room((), np.zeros(0), 0) as room:
+            summary = self.settings.form_for(dim).empty(dim, self.settings.options, room)
+        if self.multilabel and not summary.can_multilabel:
+            able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
+            raise SumfitError(f"Only {able} memory takes several labels to a row. Use it instead.")
+        return replace(self, summary=summary)
 
     def readout(self) -> Readout:
         """Solved on first use."""
@@ -155,13 +166,12 @@ class Model(BaseModel):
             raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
         if self.solved and self.solved[0] is self.summary:
             return self.solved[1]
+        how = self.kernel, not self.annex.untuned
         try:
             if self.multilabel:
-                readout = self.learned.solve_multilabel(self.kernel, not self.annex.untuned)
-            elif self.annex.untuned:
-                readout = self.learned.solve_untuned()
+                readout = self.learned.solve_multilabel(*how)
             else:
-                readout = self.learned.solve(self.kernel, self.solved[1] if self.solved else None)
+                readout = self.learned.solve(*how, self.solved[1] if self.solved else None)
         except np.linalg.LinAlgError:
             raise SumfitError(
                 "The model's sums cannot be solved, as happens when rows that were never learned "
@@ -319,8 +329,7 @@ class Model(BaseModel):
             bound = whole_number("bound", fields.get("ledger_bound", ALL), 1, ALL)
             ledger = Ledger.from_array(state.array("ledger", np.uint32, None), bound, labels)
         classes = [label for label in labels if label not in retired]
-        tunes = summary.tests_itself or multilabel is True
-        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, classes, tunes)
+        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, classes)
         expect(len(classes) + len(retired) == len(labels), "retired labels among the others")
         expect(ledger.fits(tally, annex.corrections), "no more rows on record than in the sums")
         expect(summary.without_classes(retired).tally.labels == labels, "no erased label hidden")

@@ -80,7 +80,7 @@ def _add_reads(app: FastAPI, service: Service) -> None:
     @app.get("/streams/{name}")
     async def info(name: Name) -> Json:
         """Rows, classes, settings and digest."""
-        return await service.in_turn("load", name, lambda: store.model(name).info())
+        return await service.in_turn("load", name, lambda: store.info(name))
 
     @app.get("/streams/{name}/labels")
     async def labels(name: Name) -> Json:

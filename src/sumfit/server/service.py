@@ -33,8 +33,6 @@ from sumfit.store import KeyedRequest, Operation, Store
 
 T = TypeVar("T")
 
-INLINE_ROWS = 16
-"""Up to this many inputs, answering takes less time than handing the work to a thread."""
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 
@@ -140,8 +138,6 @@ class Service:
         def answer() -> list[dict[str, Any]]:
             return predictor.answers(examples).records(body.top, body.abstain, body.coverage)
 
-        if len(examples) <= INLINE_ROWS:
-            return answer()
         return await to_thread.run_sync(answer, limiter=self._pools["answer"])
 
     async def change(

@@ -9,6 +9,7 @@ from typing import Any, Self
 from sumfit.core.forms import acil, columns, compact, exact, ranpac, wide
 from sumfit.core.summary import Option, Summary
 from sumfit.errors import SumfitError, listed, quoted, whole_number
+from sumfit.limits import MAX_RAW_COLUMNS
 
 FORMS: list[type[Summary]] = [
     exact.ClassSums,
@@ -30,7 +31,7 @@ def methods() -> dict[str, type[Summary]]:
 
 
 def memories() -> list[str]:
-    """The methods that fit a budget, which are those that ``Classifier`` offers."""
+    """The methods that fit a budget."""
     return [name for name, form in methods().items() if "budget" in form.options]
 
 
@@ -92,6 +93,11 @@ class Settings:
         """Those that a model takes once its first rows prove to have lists of labels."""
         method = self.form.multilabel_method
         return self.of(method, **self.options) if method else self
+
+    def form_for(self, dim: int) -> type[Summary]:
+        """The form for rows of this many numbers. To a memory, short ones are raw columns."""
+        is_raw = self.method in memories() and dim <= MAX_RAW_COLUMNS
+        return columns.ColumnSums if is_raw else self.form
 
     def saved_form(self, name: str) -> type[Summary]:
         """The form that a file with these settings calls by this name."""

@@ -49,7 +49,7 @@ class InverseGram(Summary):
     waiting: Array
 
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         width, gamma = options["width"], options["gamma"]
         projection = Projection(dim, width, options["seed"], "uniform")
         inverse, none = np.zeros((width, width), order="F"), np.zeros((0, width))
@@ -122,7 +122,9 @@ class InverseGram(Summary):
         tally, renamed = self.tally.relabel(names), [names.get(n, n) for n in self.tally.labels]
         return replace(self, tally=tally, weights=spread(self.weights, renamed, tally.labels))
 
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
         return Linear(self.projection, self.weights, 0.0, RIDGE_SHARPNESS)
 
     def state(self) -> State:

@@ -42,18 +42,14 @@ class ColumnSums(Summary):
     form = "columns"
     method = None
     laws = EXACT_LAWS
+    default_prior = "tempered"
     can_multilabel = True
 
     tally: Tally
     products: Array
 
-    @staticmethod
-    def suits(dim: int) -> bool:
-        """Whether rows this short are raw columns, and not embeddings."""
-        return dim <= MAX_RAW_COLUMNS
-
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         return cls(Tally.empty(dim, object), np.zeros((dim, dim), object))
 
     @property
@@ -104,7 +100,9 @@ class ColumnSums(Summary):
             (scatter / (tally.rows * UNIT**2)).astype(np.float64),
         )
 
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
         return _lda(*self.moments(), self.tally.counts)
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:

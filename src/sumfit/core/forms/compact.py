@@ -1,10 +1,7 @@
-"""Compact memory: each class's mean and leading directions of scatter, in a few bits each.
-
-No class's record depends on another's, so a class is erased by dropping its record.
-"""
+"""Compact memory: each class's mean and leading directions of scatter, in a few bits each."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import inf, sqrt
 from typing import Any, ClassVar, Self
@@ -15,13 +12,13 @@ from scipy.linalg import eigh
 from sumfit.core.arrays import Array, Matrix, State, blocks, inner
 from sumfit.core.budget import packed_bytes, require_room
 from sumfit.core.expansion import Expansion
-from sumfit.core.forms.columns import ColumnSums
+from sumfit.core.forms.by_class import ByClass
 from sumfit.core.forms.gaussians import Gaussians
 from sumfit.core.forms.scatter import Scatter
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import BUDGET, Option, Readout, Summary, width_option
-from sumfit.core.tally import Label, Tally, Targets, check_counts, union
+from sumfit.core.summary import BUDGET, Option, Readout, width_option
+from sumfit.core.tally import Label, Targets, check_counts
 from sumfit.errors import SumfitError, expect
 
 MOST_WIDTH = 2048
@@ -124,41 +121,22 @@ def _planned_bytes(width: int, classes: int, directions: int, bits: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class ClassFactors(Summary):
+class ClassFactors(ByClass[ClassStats]):
     """Each class's statistics of unit rows, randomly rotated to even out columns for rounding."""
 
     form = method = "compact"
     options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
     can_forget = False
-    tests_itself = True
     laws = ("within budget", "merges, to rounding", "erases a label")
 
-    expansion: Expansion
-    classes: Mapping[Label, ClassStats]
-    tally: Tally
-
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
-        if ColumnSums.suits(dim):
-            return ColumnSums.empty(dim, options, room)
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         width = min(dim, options["width"] or MOST_WIDTH, MOST_WIDTH)
-        return cls.of(Expansion(dim, width, options["seed"]), {})
-
-    @classmethod
-    def of(cls, expansion: Expansion, classes: Mapping[Label, ClassStats]) -> Self:
-        ordered = {label: classes[label] for label in union(list(classes))}
-        return cls(expansion, ordered, Tally.of_counts({k: c.count for k, c in ordered.items()}))
-
-    @property
-    def dim(self) -> int:
-        return self.expansion.dim
+        return cls(Expansion(dim, width, options["seed"]), {})
 
     @property
     def width(self) -> int:
         return self.expansion.width
-
-    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
-        return self.expansion.prepare(x)
 
     def update(self, rows: Matrix, targets: Targets, weight: int = 1, kernel: Kernel = CPU) -> Self:
         z = np.vstack([self.expansion.project(rows[block]) for block in blocks(len(rows), 1024)])
@@ -175,7 +153,7 @@ class ClassFactors(Summary):
                 "Learn every shard with the same settings."
             )
         both = self._pooled_with(pair for pair in other.classes.items() if pair[0] in self.classes)
-        return self.of(self.expansion, {**other.classes, **both.classes})
+        return replace(self, classes={**other.classes, **both.classes})
 
     def narrow(self, room: int | None) -> Self:
         """One rank for all classes, in the most bits that leave enough of it."""
@@ -204,19 +182,16 @@ class ClassFactors(Summary):
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         renamed = self.without_classes(names)
         for label in filter(names.__contains__, self.classes):
-            renamed = renamed.add(self.of(self.expansion, {names[label]: self.classes[label]}))
+            renamed = renamed.add(replace(self, classes={names[label]: self.classes[label]}))
         return renamed
 
-    def without_classes(self, labels: Collection[Label]) -> Self:
-        return self.of(self.expansion, {k: c for k, c in self.classes.items() if k not in labels})
-
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
         classes = [stats.scatter() for stats in self.classes.values()]
+        if not tuned:
+            return Gaussians.untuned(Rotation(self.expansion), classes)
         return Gaussians.of(Rotation(self.expansion), classes, lacks_only_weak=True)
-
-    def solve_untuned(self) -> Readout:
-        classes = [stats.scatter() for stats in self.classes.values()]
-        return Gaussians.untuned(Rotation(self.expansion), classes)
 
     def state(self) -> State:
         classes = self.classes.values()
@@ -263,7 +238,7 @@ class ClassFactors(Summary):
         means = scaled_rows("mean", np.ones(len(labels), int), np.full(len(labels), longest))
         factors = scaled_rows("factor", ranks, longest * counts)
         classes = map(ClassStats, counts.tolist(), means, factors, traces.tolist())
-        return cls.of(expansion, dict(zip(labels, classes, strict=True)))
+        return cls(expansion, dict(zip(labels, classes, strict=True)))
 
     def _pooled_with(self, more: Iterable[tuple[Label, ClassStats]]) -> Self:
         classes = dict(self.classes)
@@ -271,4 +246,4 @@ class ClassFactors(Summary):
             classes[label] = ClassStats.pooled(
                 [classes[label], stats] if label in classes else [stats]
             )
-        return self.of(self.expansion, classes)
+        return replace(self, classes=classes)

@@ -1,22 +1,32 @@
 """The readout of wide memory: a blend of a whitened cosine and linear discriminant analysis."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from math import log2
+from functools import cache, cached_property
+from math import log
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, inner, unit_rows
 from sumfit.core.expansion import Expansion
+from sumfit.core.forms.penalty import LEAST_TEMPERATURE, PROBES, Overfit, probes, tuned_penalty
+from sumfit.core.forms.trial import CHANCE_NATS, LEAST_TESTED
 from sumfit.core.gram import Gram
 from sumfit.core.graph import Value
 from sumfit.core.kernels import Kernel, Solver
 from sumfit.core.linear import Sharpness
-from sumfit.core.summary import Readout, Scores
+from sumfit.core.summary import Estimate, Readout, Scores
 from sumfit.core.tally import Label, Tally, Targets, spread, union
 
 COSINE_SHARE = 0.6
-"""Chosen, like the penalty's constants, on held-out training rows of four data sets."""
+"""Chosen, like the next two, on held-out training rows of eight data sets."""
+
+TOLERATED_SHORTFALL = 1.5
+"""The right class is picked best at a somewhat lighter penalty than suits a regression."""
+
+GUESS_ROWS = 10
+"""A guessed temperature counts for this many rows, beside that which the rows give."""
 
 
 class RecentRow(NamedTuple):
@@ -35,26 +45,15 @@ class RecentRow(NamedTuple):
         )
 
 
-def penalty_for(trace: float, tally: Tally) -> float:
-    """``t max(0.15, 0.015 rows / width)``, for a row's mean centred squared norm ``t``.
-
-    It grows with the rows, or repeated rows would drown it. It is rounded to a power of two so
-    that it seldom moves, and one more row is then a change of rank one.
-    """
-    width, mean = len(tally.total), tally.total / tally.rows
-    spread_of_a_row = max(trace / tally.rows - float(np.square(mean).sum()), width / 100)
-    return 2.0 ** round(log2(spread_of_a_row * max(0.15, 0.015 * tally.rows / width)))
-
-
-def factorise(gram: Gram, less: Array, penalty: float, trace: float, kernel: Kernel) -> Solver:
+def factorise(gram: Gram, less: Array, penalty: float, kernel: Kernel) -> Solver:
     """In float32, unless a common offset makes the centring cancel too many digits."""
-    dtype = np.float32 if penalty > 4e-3 * trace / gram.order else np.float64
+    dtype = np.float32 if penalty > 4e-3 * gram.diagonal().mean() else np.float64
     return kernel.factorise(gram, penalty, dtype, less)
 
 
 @dataclass(frozen=True, eq=False)
 class Whitening:
-    """The class means, and their products with ``inverse(S + penalty I)``.
+    """The class means, and their products and the probes' with ``inverse(S + penalty I)``.
 
     ``S`` is the within-class scatter. Both are measured from ``origin``. Rows learned since the
     factorisation are kept as Sherman-Morrison terms ``(gain, vector)``.
@@ -65,6 +64,7 @@ class Whitening:
     origin: Array
     means: Array
     directions: Array
+    solved_probes: Array
     penalty: float
     cholesky: Solver
     settled: Gram
@@ -76,23 +76,36 @@ class Whitening:
         cls,
         gram: Gram,
         tally: Tally,
-        trace: float,
+        penalty: float,
         settled: Gram,
         recent: tuple[RecentRow, ...],
         kernel: Kernel,
     ) -> Self:
-        penalty = penalty_for(trace, tally)
         between = tally.sums / np.sqrt(tally.counts)[:, None]
-        cholesky = factorise(gram, between, penalty, trace, kernel)
+        cholesky = factorise(gram, between, penalty, kernel)
         means = tally.sums / tally.counts[:, None]
         origin = means.mean(axis=0)
         means -= origin
-        solved = origin, means, cholesky.solve(means)
-        return cls(tally.labels, tally.counts, *solved, penalty, cholesky, settled, recent)
+        solved = cholesky.solve(np.vstack([probes(gram.order), means]))
+        parts = origin, means, solved[PROBES:], solved[:PROBES]
+        return cls(tally.labels, tally.counts, *parts, penalty, cholesky, settled, recent)
 
-    def with_recent_rows(
-        self, tally: Tally, trace: float, settled: Gram, recent: tuple[RecentRow, ...]
-    ) -> Self | None:
+    @cached_property
+    def centred(self) -> tuple[Array, Array, Array]:
+        """From the mean of the means: each direction, its product with its mean, and its own."""
+        directions = self.directions - self.directions.mean(axis=0)
+        reach = np.einsum("ci,ci->c", self.means - self.means.mean(axis=0), directions)
+        return directions, reach.clip(1e-12), np.einsum("ci,ci->c", directions, directions)
+
+    @cached_property
+    def overfit(self) -> Overfit:
+        """Of the regressions of each class against the rest, which point along the directions."""
+        counts, (_, reach, lengths) = self.counts, self.centred
+        fitted, penalised = 1 + counts * reach, counts * self.penalty * lengths
+        losses = np.array([fitted - penalised, penalised]) @ (counts / fitted**2)
+        return Overfit.of(self.penalty * self.solved_probes, *losses)
+
+    def with_recent_rows(self, settled: Gram, recent: tuple[RecentRow, ...]) -> Self | None:
         """The whitening after a few more rows, or None if that needs a new factorisation."""
         known = len(self.recent)
         if (
@@ -100,7 +113,6 @@ class Whitening:
             or not known <= len(recent) <= known + 8
             or any(a is not b for a, b in zip(self.recent, recent, strict=False))
             or any(row.weight < 0 for row in recent[known:])  # downdates lose digits
-            or penalty_for(trace, tally) != self.penalty
         ):
             return None
         whitening = self
@@ -125,13 +137,17 @@ class Whitening:
         counts[own] += row.weight
         means[own] += share * offset
         directions[own] += share * solved
-        directions -= np.outer(gain * np.einsum("ci,i->c", directions, offset), solved)
+        directions, solved_probes = (
+            rows - np.outer(gain * np.einsum("ci,i->c", rows, offset), solved)
+            for rows in (directions, self.solved_probes)
+        )
         return replace(
             self,
             labels=labels,
             counts=counts,
             means=means,
             directions=directions,
+            solved_probes=solved_probes,
             recent=(*self.recent, row),
             terms=(*self.terms, (gain, solved)),
         )
@@ -148,37 +164,50 @@ class Discriminant(Readout):
     """
 
     expansion: Expansion
-    whitening: Whitening | None
-    """Kept only to speed up the next solve."""
-
     weights: Array
     bias: Array
     sharpness: Sharpness
+    like_chance: bool
+    tried: Mapping[float, Whitening]
+    """By penalty. Kept only to speed up the next solve."""
 
     @classmethod
-    def of(cls, expansion: Expansion, whitening: Whitening) -> Self:
-        weights, bias, typical = cls.blend(whitening)
-        counts, linear = whitening.counts, slice(expansion.linear)
-        unit_means = unit_rows(whitening.means[:, linear] + whitening.origin[linear])
-        base = 1.82 + 0.22 * np.log(typical * counts.sum()) - 0.51 / np.sqrt(counts)
-        return cls(expansion, whitening, weights, bias, Sharpness(base, -0.32, -0.37, unit_means))
+    def of(
+        cls,
+        expansion: Expansion,
+        whiten: Callable[[float], Whitening],
+        lightest: float,
+        tuned: bool,
+    ) -> Self:
+        """``whiten`` gives the whitening at a penalty."""
+        tried: dict[float, Whitening] = {}
+        fit_at = cache(lambda penalty: tried.setdefault(penalty, whiten(penalty)))
+        chosen = fit_at(lightest)
+        rows = chosen.overfit.distinct(int(chosen.counts.sum()) - len(chosen.counts))
+        if tuned:
+            chosen = fit_at(
+                tuned_penalty(
+                    lightest, lambda at: fit_at(at).overfit.shortfall(rows) / TOLERATED_SHORTFALL
+                )
+            )
+        counts, (directions, reach, _) = chosen.counts, chosen.centred
+        scales, bias = blend(reach, counts)
+        weights, linear = directions * scales[:, None], slice(expansion.linear)
+        bias -= np.einsum("ci,i->c", weights, chosen.origin + chosen.means.mean(axis=0))
+        unit_means = unit_rows(chosen.means[:, linear] + chosen.origin[linear])
+        factor, like_chance = _sharpness(chosen, scales, rows)
+        sharpness = Sharpness.uniform(factor, unit_means)
+        if not tuned:
+            base = 1.82 + 0.22 * np.log(reach.mean() * counts.sum()) - 0.51 / np.sqrt(counts)
+            sharpness = Sharpness(base, -0.32, -0.37, unit_means)
+        return cls(expansion, weights, bias, sharpness, like_chance, tried)
 
-    @staticmethod
-    def blend(whitening: Whitening) -> tuple[Array, Array, float]:
-        """The weights, the bias and ``K``."""
-        centre = whitening.means.mean(axis=0)
-        directions = whitening.directions - whitening.directions.mean(axis=0)
-        reach = np.maximum(np.einsum("ci,ci->c", whitening.means - centre, directions), 1e-12)
-        typical = reach.mean()
-        noise = 2 / whitening.counts
-        cosine = np.sqrt((1 + noise) / (reach * typical))
-        weights = directions * (COSINE_SHARE * cosine + (1 - COSINE_SHARE) / typical)[:, None]
-        bias = -np.einsum("ci,i->c", weights, whitening.origin + centre)
-        bias -= (1 - COSINE_SHARE) * reach * np.maximum(1 - noise, 0.2) / (2 * typical)
-        return weights, bias, typical
+    def estimate(self, log_prior: Array) -> Estimate:
+        why = "wide memory does not keep how each class's own rows vary"
+        return Estimate(None, why, self.like_chance)
 
     def without_cache(self) -> Self:
-        return replace(self, whitening=None)
+        return replace(self, tried={})
 
     def scores(self, features: Array) -> Array:
         return inner(features.astype(np.float64), self.weights) + self.bias
@@ -193,3 +222,34 @@ class Discriminant(Readout):
         features = self.expansion.export(x)
         scores = features @ self.weights[live].T + self.bias[live]
         return self.sharpness.export(scores, features[:, : self.expansion.linear], live)
+
+
+def blend(reach: Array, counts: Array) -> tuple[Array, Array]:
+    """For each class's ``k``, the factor on its ``s`` and the bias that give its score."""
+    typical, noise = reach.mean(), 2 / counts
+    scales = COSINE_SHARE * np.sqrt((1 + noise) / (reach * typical)) + (1 - COSINE_SHARE) / typical
+    return scales, -(1 - COSINE_SHARE) * reach * np.maximum(1 - noise, 0.2) / (2 * typical)
+
+
+def _sharpness(whitening: Whitening, scales: Array, rows: float) -> tuple[float, bool]:
+    """The factor from scores to logits, and whether the labels look like chance.
+
+    For rows left out, discriminant analysis of the scores themselves gives the temperature: their
+    variance over the gap between a row's own class and the others. ``rows`` are the distinct
+    ones, less one for each class.
+    """
+    counts, (_, reach, lengths) = whitening.counts, whitening.centred
+    classes, excess, shares = len(counts), whitening.overfit.excess(rows), counts / counts.sum()
+    guess = 2.5 * log(classes + 1)
+    if not rows or classes < 2:
+        return guess, False
+    left_out = reach - excess / counts * (1 - 1 / classes)
+    learned, gap = (float(shares @ (scales * own)) for own in (reach, left_out))
+    variance = float(scales**2 @ (reach - whitening.penalty * lengths).clip(0))
+    variance *= (1 + excess) ** 2 / classes / int(counts.sum() - classes)
+    error = (variance / rows) ** 0.5  # of the gap
+    temperature = variance / max(gap, error, 1e-9) + LEAST_TEMPERATURE * learned
+    trust = rows / (rows + GUESS_ROWS)
+    explained = rows * max(gap, 0) ** 2 / (2 * variance + 1e-300)
+    like_chance = rows >= LEAST_TESTED and explained < CHANCE_NATS
+    return guess ** (1 - trust) / max(temperature, 1e-3) ** trust, like_chance

@@ -1,11 +1,10 @@
 """Exact memory: for each class, integer sums of its rows' linear features and of their products.
 
-The sums are the same in any order and on any machine. No class's record depends on another's, so a
-class is erased by dropping its record.
+The sums are the same in any order and on any machine.
 """
 
-from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
@@ -16,13 +15,13 @@ from scipy.linalg import lapack, solve_triangular
 from sumfit.core.arrays import Array, Matrix, State, blocks
 from sumfit.core.budget import packed_bytes, require_room
 from sumfit.core.expansion import FLOAT32_ROWS, PEAK, Expansion
-from sumfit.core.forms.columns import ColumnSums
+from sumfit.core.forms.by_class import ByClass
 from sumfit.core.forms.gaussians import Gaussians
 from sumfit.core.forms.scatter import LEADING, Scatter, leading_directions
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.packing import Packing, pack, unpack
-from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout, Summary
-from sumfit.core.tally import Label, Tally, Targets, check_counts, never_learned, union
+from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout
+from sumfit.core.tally import Label, Targets, check_counts, never_learned
 from sumfit.errors import expect, quoted, whole_number
 from sumfit.limits import MAX_WIDTH
 
@@ -54,6 +53,13 @@ class ClassRecord:
         sums = kept.sum(axis=0).astype(np.int64)
         return cls(h.shape[1], len(h), squares, sums, products.astype(_integers_for(len(h))))
 
+    @property
+    def width(self) -> int:
+        features = len(self.sums)
+        return bisect_left(
+            range(features), len(self.products), key=lambda k: _product_count(k, features)
+        )
+
     def plus(self, other: Self, weight: int) -> Self:
         dtype = _integers_for(self.count + abs(weight) * other.count)
         products = np.multiply(other.products, weight, dtype=dtype)
@@ -68,8 +74,9 @@ class ClassRecord:
 
     def is_possible(self) -> bool:
         """Whether some rows could have given these sums, as far as cheap bounds can tell."""
-        starts = _product_count(np.arange(len(self.sums)), len(self.sums))
-        diagonal = self.products[starts[starts < len(self.products)]].astype(np.float64)
+        diagonal = self.products[_product_count(np.arange(self.width), len(self.sums))].astype(
+            float
+        )
         least = np.square(self.sums, dtype=np.float64) / max(self.count, 1) * (1 - 1e-9)
         most = PEAK**2 * self.count
         return bool(
@@ -101,22 +108,24 @@ class ClassRecord:
 
         ``F'F`` is the class's scatter once the width reaches its rank, and lies below it before.
         """
-        features = len(self.sums)
-        width = int((_product_count(np.arange(features), features) < len(self.products)).sum())
+        features, width = len(self.sums), self.width
         rows = np.zeros((width, features))
         rows[_upper(width, features)] = self.products
-        rows[:, :width] += np.triu(rows[:, :width], 1).T
-        rows -= np.outer(self.sums[:width] / self.count, self.sums)
+        rows -= np.outer(self.sums[:width] / self.count, self.sums)  # right from the diagonal on
         rounding = 1e-9 * PEAK**2 * self.count
         if rows.diagonal().max(initial=0) <= rounding:
             return np.zeros((0, features), np.float32)
-        root, pivots, rank, _ = lapack.dpstrf(rows[:, :width], rounding, lower=True)
-        factor = solve_triangular(root[:rank, :rank], rows[pivots[:rank] - 1], lower=True)
-        return np.ascontiguousarray(factor, np.float32)
+        root, pivots, rank, _ = lapack.dpstrf(rows[:, :width].T, rounding, lower=True)
+        factor, root = np.empty((rank, features), np.float32), np.triu(root.T[:rank])
+        factor[:, pivots - 1] = root
+        if width < features:
+            rest = rows[pivots[:rank] - 1, width:]
+            factor[:, width:] = solve_triangular(root[:, :rank], rest, trans="T")
+        return factor
 
 
 @dataclass(frozen=True, eq=False)
-class ClassSums(Summary):
+class ClassSums(ByClass[ClassRecord]):
     """A smaller budget lowers ``products_width``, and at 0 drops features too."""
 
     form = "classes"
@@ -127,33 +136,15 @@ class ClassSums(Summary):
     }
     laws = (*EXACT_LAWS, "erases a label")
     multilabel_method = "wide"
-    tests_itself = True
     batch_rows = 32768
 
-    expansion: Expansion
-    """The linear features that are kept."""
-
     products_width: int
-    classes: Mapping[Label, ClassRecord]
-    tally: Tally
 
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
-        if ColumnSums.suits(dim):
-            return ColumnSums.empty(dim, options, room)
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         linear = Expansion(dim, 0, options["seed"]).linear
         width = linear if options["width"] is None else min(options["width"], linear)
-        return cls.of(Expansion(dim, linear, options["seed"]), width, {})
-
-    @classmethod
-    def of(cls, expansion: Expansion, width: int, classes: Mapping[Label, ClassRecord]) -> Self:
-        ordered = {label: classes[label] for label in union(list(classes))}
-        tally = Tally.of_counts({label: record.count for label, record in ordered.items()})
-        return cls(expansion, width, ordered, tally)
-
-    @property
-    def dim(self) -> int:
-        return self.expansion.dim
+        return cls(Expansion(dim, linear, options["seed"]), {}, width)
 
     @property
     def width(self) -> int:
@@ -167,9 +158,6 @@ class ClassSums(Summary):
         """The first rows of the products hold most of a class's scatter."""
         fewer_features = self.expansion.width < 0.9 * earlier.expansion.width
         return fewer_features or self.width < min(earlier.width / 2, LEADING)
-
-    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
-        return self.expansion.prepare(x)
 
     def update(self, rows: Matrix, targets: Targets, weight: int = 1, kernel: Kernel = CPU) -> Self:
         whole = replace(self.expansion, width=self.expansion.linear)
@@ -192,10 +180,6 @@ class ClassSums(Summary):
         renamed = ((names[k], record) for k, record in self.classes.items() if k in names)
         return self.without_classes(names)._with(renamed, 1)
 
-    def without_classes(self, labels: Collection[Label]) -> Self:
-        kept = {k: record for k, record in self.classes.items() if k not in labels}
-        return self.of(self.expansion, self.width, kept)
-
     def reserve(self, rows: int, counts: Array, room: int | None) -> Self:
         """Plans for the most bits that each class's count could need, so order cannot matter."""
         sum_bits, product_bits = (
@@ -217,7 +201,9 @@ class ClassSums(Summary):
     def narrow(self, room: int | None) -> Self:
         return self.reserve(self.tally.rows, self.tally.counts, room)
 
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
         classes = [record.scatter for record in self.classes.values()]
         return Gaussians.of(self.expansion, classes, lacks_only_weak=False)
 
@@ -255,7 +241,7 @@ class ClassSums(Summary):
             record = ClassRecord(linear, count, square, next(parts).astype(np.int64), next(parts))
             expect(record.is_possible(), "sums that its rows could give")
             classes[label] = replace(record, products=record.products.astype(_integers_for(count)))
-        return cls.of(expansion, width, classes)
+        return cls(expansion, classes, width)
 
     def _with(self, records: Iterable[tuple[Label, ClassRecord]], weight: int) -> Self:
         """With each record counted ``weight`` more times. A class with no rows left disappears."""
@@ -266,7 +252,7 @@ class ClassSums(Summary):
             classes[label] = classes.get(label, nothing).plus(record, weight)
             if weight < 0 and not classes[label].is_possible():
                 raise never_learned(f"the rows labelled {quoted(label)}")
-        return self.of(self.expansion, self.width, {k: c for k, c in classes.items() if c.count})
+        return replace(self, classes={k: c for k, c in classes.items() if c.count})
 
     def _shape(self, detail: int) -> tuple[int, int]:
         """The features and the width that make up this much detail."""
@@ -277,7 +263,7 @@ class ClassSums(Summary):
             return self
         features, width = self._shape(detail)
         classes = {k: record.leading(features, width) for k, record in self.classes.items()}
-        return self.of(replace(self.expansion, width=features), width, classes)
+        return type(self)(replace(self.expansion, width=features), classes, width)
 
 
 def _product_count(width: Any, features: int) -> Any:

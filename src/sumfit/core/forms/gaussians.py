@@ -1,8 +1,8 @@
 """The readout of exact and compact memory: a Gaussian for each class, then a run-off."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import exp, log
+from dataclasses import dataclass
+from math import exp
 from typing import Self
 
 import numpy as np
@@ -20,7 +20,8 @@ OWN_SHARE = 0.55
 DAMPING = 0.45
 PRIOR_ROWS = 5
 PULL = 0.9
-"""Inputs are drawn this far towards the centre, where a typical miss lies."""
+"""Inputs are drawn this far towards the centre, where a typical miss lies. That only hurts among
+small classes, so it fades with their rows."""
 
 RIVALS = 3
 RIVAL_RANK = 32
@@ -68,6 +69,7 @@ class Gaussians(Readout):
     reach: float
     sharpness: Sharpness
     trial: Trial | None
+    sharpening: Sequence[float] | None = None
 
     @classmethod
     def of(cls, features: FeatureMap, classes: Sequence[Scatter], lacks_only_weak: bool) -> Self:
@@ -75,10 +77,10 @@ class Gaussians(Readout):
         ranks = [len(own.leading) for own in classes]
         own_scatter = share * float(np.average(ranks, weights=pooled.distinct)) / LEADING
         ridge, factor, trial = Tuning.of(pooled, classes, own_scatter)
-        power = log(pooled.reach(ridge) * factor * _boost(pooled, own_scatter))
-        base, bounds = np.full(len(classes), power), (power, power)
-        sharpness = Sharpness(base, 0, 0, _directions(classes), bounds)
-        return cls._solved(features, classes, pooled, share, ridge, sharpness, trial)
+        pull = PULL ** min(float(np.average(pooled.distinct, weights=pooled.distinct)) / LEADING, 1)
+        factor *= pooled.reach(ridge) * _boost(pooled, own_scatter) / pull
+        sharpness = Sharpness.uniform(factor, _directions(classes))
+        return cls._solved(features, classes, pooled, share, ridge, pull, sharpness, trial)
 
     @classmethod
     def untuned(cls, features: FeatureMap, classes: Sequence[Scatter]) -> Self:
@@ -86,7 +88,7 @@ class Gaussians(Readout):
         pooled = Pooled.of(classes, lacks_only_weak=True)
         base = 3.26 + 1.33 * np.mean(1 / pooled.counts) - 1.98 / pooled.counts**0.5
         sharpness = Sharpness(base, 0.27, 0, _directions(classes))
-        return cls._solved(features, classes, pooled, 1, 0.35, sharpness, None)
+        return cls._solved(features, classes, pooled, 1, 0.35, PULL, sharpness, None)
 
     @classmethod
     def _solved(
@@ -96,6 +98,7 @@ class Gaussians(Readout):
         pooled: Pooled,
         share: float,
         ridge: float,
+        pull: float,
         sharpness: Sharpness,
         trial: Trial | None,
     ) -> Self:
@@ -120,8 +123,8 @@ class Gaussians(Readout):
         return cls(
             features,
             origin=pooled.origin,
-            whitener=PULL * whitener,
-            lengths=(1 - across / along.astype(float), PULL**2 * across),
+            whitener=pull * whitener,
+            lengths=(1 - across / along.astype(float), pull**2 * across),
             means=means,
             starts=starts,
             axes=axes,
@@ -132,13 +135,11 @@ class Gaussians(Readout):
             reach=pooled.reach(ridge),
             sharpness=sharpness,
             trial=trial,
+            sharpening=trial.damping if trial else None,
         )
 
     def estimate(self, log_prior: Array) -> Estimate:
         return self.trial.estimate(log_prior) if self.trial else Estimate(None, TOO_FEW_ROWS)
-
-    def without_cache(self) -> Self:
-        return replace(self, trial=None)
 
     def read(self, x: Matrix, live: Array) -> Scores:
         """A row is familiar if it points at its class, and that explains much of its length.
@@ -246,7 +247,7 @@ def _boost(pooled: Pooled, own_scatter: float) -> float:
     """
     small = float(np.average(1 / pooled.distinct, weights=pooled.distinct).clip(0, 0.5))
     unseen = 0 if pooled.lacks_only_weak else pooled.missing
-    return exp(-0.17 + 0.44 * own_scatter + 2 * small**2 - 0.5 * unseen)
+    return exp(-0.275 + 0.44 * own_scatter + 2 * small**2 - 0.5 * unseen)
 
 
 def _inverse_form(matrix: Value, rows: Value) -> Value:

@@ -1,26 +1,24 @@
 """The readout for rows with several labels: a ridge regression for each label.
 
+Discriminant analysis of each label's estimates turns them into logits.
+
 A label that came into use late is missing from earlier rows that deserve it, so its estimates stay
 far below one half. The sums show that with no record of the order: even its own rows score low.
 Such a *faint* label gets a heavier ridge, which suits noisy targets, and a threshold of its own.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, random_uniform
+from sumfit.core.arrays import Array
+from sumfit.core.forms.penalty import LEAST_TEMPERATURE, PROBES, Overfit, probes, tuned_penalty
 from sumfit.core.linear import FeatureMap, Linear
 from sumfit.core.tally import Tally
 
 # All chosen on held-out training rows of NLU++.
-THRESHOLD = 0.39
-"""Ridge shrinks its estimates, so a label is likelier than not somewhat below one half."""
-
-SHARPNESS = 14.0
-"""Turns those estimates into logits."""
-
 FAINT = 0.3
 """A label is faint if its own rows, each left out in turn, get a mean estimate below this."""
 
@@ -31,8 +29,6 @@ FAINT_DEVIATIONS = 1.3
 LEAST_ROWS = 128
 """With fewer, what rows would score if they were left out cannot be told."""
 
-PROBES = 32
-
 Solve = Callable[[Array, float], Array]
 """From rows and a penalty to ``rows @ inverse(scatter + penalty I)``."""
 
@@ -41,23 +37,43 @@ class Ridge(NamedTuple):
     """For each label. Estimates are measured from the label's share of the rows."""
 
     weights: Array
-    left_out: Array
-    """The mean estimate for its own rows, had each been left out."""
+    shares: Array
+    own: Array
+    """The mean estimate for its own rows."""
 
-    deviation: Array
+    variance: Array
     """Of the estimates for all rows."""
 
+    overfit: Overfit
+
     @classmethod
-    def of(cls, solve: Solve, penalty: float, offsets: Array, counts: Array, rows: int) -> Self:
-        """Every row is taken to have the mean leverage, which random probes measure."""
-        moments = offsets * counts[:, None]
-        probes = np.sign(random_uniform(0, "probes", PROBES, moments.shape[1]) - 0.5)
-        solved, weights = np.split(solve(np.vstack([probes, moments]), penalty), [PROBES])
-        freedom = moments.shape[1] - penalty * (solved * probes).sum() / PROBES
-        leverage, explained = np.clip(freedom / rows, 0, 0.95), (weights * moments).sum(axis=1)
-        left_out = (explained / counts - leverage * (1 - counts / rows)) / (1 - leverage)
-        variance = (explained - penalty * np.square(weights).sum(axis=1)) / rows
-        return cls(weights, left_out, np.sqrt(variance.clip(1e-18)))
+    def of(cls, solve: Solve, penalty: float, offsets: Array, tally: Tally) -> Self:
+        moments, shares = offsets * tally.counts[:, None], tally.counts / tally.rows
+        solved = solve(np.vstack([probes(moments.shape[1]), moments]), penalty)
+        weights = solved[PROBES:]
+        explained, penalised = (weights * moments).sum(1), penalty * np.square(weights).sum(1)
+        residual = (tally.counts * (1 - shares) - explained - penalised).sum()
+        overfit = Overfit.of(penalty * solved[:PROBES], residual, penalised.sum())
+        variance = ((explained - penalised) / tally.rows).clip(1e-18)
+        return cls(weights, shares, explained / tally.counts, variance, overfit)
+
+    def left_out(self, excess: Array | float) -> Array:
+        """The mean estimate for its own rows, had each been left out."""
+        return self.own * (1 + excess) - excess * (1 - self.shares)
+
+    def logits(self, rows: int, distinct: float) -> tuple[Array, Array]:
+        """The slope and the intercept that turn estimates into logits."""
+        having, others = self.shares * rows, (1 - self.shares).clip(1e-12)
+        # Leaving a row out says little of a label that has hardly any, so that is trusted more.
+        fewer = np.minimum(having, rows - having)
+        leverage = (1 - 1 / (1 + self.overfit.excess(distinct))) * (fewer - 1).clip(0) / (fewer + 1)
+        excess = leverage / (1 - leverage)
+        gap, learned_gap = self.left_out(excess).clip(0) / others, self.own / others
+        within = (self.variance - self.own * learned_gap * self.shares).clip(1e-18)
+        within *= (1 + excess) ** 2
+        spread = within + LEAST_TEMPERATURE * gap * learned_gap
+        odds = np.log((having + 0.5) / (rows - having + 0.5))
+        return gap / spread, (within * odds - gap**2 * (0.5 - self.shares)) / spread
 
 
 def multilabel_readout(
@@ -66,21 +82,25 @@ def multilabel_readout(
     offsets: Array,
     tally: Tally,
     solve: Solve,
-    penalty: float,
+    lightest: float,
     tuned: bool,
 ) -> Linear:
-    """``offsets`` are the class means less ``mean``. Unless ``tuned``, no label counts as faint."""
-    shares = tally.counts / tally.rows
-    usual = Ridge.of(solve, penalty, offsets, tally.counts, tally.rows)
-    weights, thresholds = usual.weights, THRESHOLD - shares
-    faint = np.flatnonzero(usual.left_out + shares < FAINT)
-    if tuned and len(faint) and tally.rows >= LEAST_ROWS:
-        counts = tally.counts[faint]
-        heavy = Ridge.of(solve, penalty * FAINT_RIDGE, offsets[faint], counts, tally.rows)
+    """``offsets`` are the class means less ``mean``, and ``lightest`` is the least penalty."""
+
+    ridge_at = cache(lambda penalty: Ridge.of(solve, penalty, offsets, tally))
+    light = ridge_at(lightest)
+    if not tuned:  # the threshold and sharpness of format 1
+        return Linear(features, light.weights, light.shares - 0.39 - light.weights @ mean, 14.0)
+    rows = light.overfit.distinct(tally.rows - 1)
+    ridge = ridge_at(tuned_penalty(lightest, lambda at: ridge_at(at).overfit.shortfall(rows)))
+    slopes, bias = ridge.logits(tally.rows, rows)
+    weights = ridge.weights * slopes[:, None]
+    faint = light.left_out(light.overfit.excess(rows)) + light.shares < FAINT
+    if faint.any() and tally.rows >= LEAST_ROWS:
+        heavy = ridge_at(lightest * FAINT_RIDGE)
+        deviations = heavy.left_out(heavy.overfit.excess(rows)) / heavy.variance**0.5
         # A label that the inputs say nothing of is faint too. Its rows do not stand out.
-        real = heavy.left_out > heavy.deviation * np.maximum(3 / np.sqrt(counts), 0.5)
-        threshold = np.maximum(heavy.left_out / 2, FAINT_DEVIATIONS * heavy.deviation)
-        unit = heavy.deviation * SHARPNESS  # so that one deviation is one logit
-        weights[faint[real]] = (heavy.weights / unit[:, None])[real]
-        thresholds[faint[real]] = (threshold / unit)[real]
-    return Linear(features, weights, -weights @ mean - thresholds, SHARPNESS)
+        faint &= deviations > np.maximum(3 / np.sqrt(tally.counts), 0.5)
+        weights[faint] = (heavy.weights / heavy.variance[:, None] ** 0.5)[faint]
+        bias[faint] = -np.maximum(deviations / 2, FAINT_DEVIATIONS)[faint]
+    return Linear(features, weights, bias - weights @ mean, 1.0)

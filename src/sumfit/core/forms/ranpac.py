@@ -40,7 +40,7 @@ class RidgeSums(Summary):
         return Projection(dim, options["width"], options["seed"], "normal")
 
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         projection = cls.projection_for(dim, options)
         width = projection.width
         return cls(projection, Tally.empty(width, np.float64), Gram.zeros(width, np.float64), None)
@@ -88,7 +88,9 @@ class RidgeSums(Summary):
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         return replace(self, tally=self.tally.relabel(names))
 
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
         trace = self.gram.diagonal().sum()
         # Until a task has been large enough to choose, a hundredth of a row's squared norm.
         penalty = self.penalty or trace / self.tally.rows / 100
@@ -175,7 +177,7 @@ class ClassMeans(Summary):
     tally: Tally
 
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         return cls(Tally.empty(whole_number("number of columns", dim, 1, MAX_WIDTH), np.float64))
 
     @property
@@ -195,7 +197,9 @@ class ClassMeans(Summary):
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         return type(self)(self.tally.relabel(names))
 
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
         return Linear(UnitLength(), unit_rows(self.tally.sums), 0.0, 20.0)
 
     def state(self) -> State:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import copysign
 from typing import Self
 
 import numpy as np
@@ -12,6 +13,9 @@ from sumfit.core.arrays import Array, call_blas, inner, unit_rows
 
 LEADING = 64
 """How many of a class's own directions the readout weighs."""
+
+LEAST_FLOOD = 8
+"""Fewer copies of an input than this cannot be told from rows that happen to lie close."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +39,39 @@ class Scatter:
     def of(cls, count: int, mean: Array, factor: Array, leading: Array, trace: float) -> Self:
         """Copies of a row are no further evidence, and a whole scatter's rank gives them away."""
         missing = max(trace - float(np.einsum("ij,ij->i", factor, factor).sum(dtype=float)), 0)
-        if missing > 1e-4 * trace or len(factor) >= min(count - 1, len(mean)):
-            return cls(count, count, mean, factor, leading, trace, missing)
-        share = (len(factor) + 1) / count
+        rows, mean = _without_flood(count, mean, leading, trace)
+        if missing > 1e-4 * trace or len(factor) >= min(rows - 1, len(mean)):
+            return cls(count, rows, mean, factor, leading, trace, missing)
+        share = (len(factor) + 1) / rows
         factor, leading = factor * share**0.5, leading * share**0.5
         return cls(count, len(factor) + 1, mean, factor, leading, trace * share, 0)
 
     @cached_property
     def direction(self) -> Array:
         return unit_rows(self.mean[None])[0].astype(np.float32)
+
+
+def _without_flood(count: int, mean: Array, leading: Array, trace: float) -> tuple[int, Array]:
+    """The count and mean with fewer copies of one input, where those are most of a class.
+
+    Such a flood draws the mean onto itself, and the class would lose its other inputs. It lies
+    along the strongest direction and, since all rows are about equally long, where that meets
+    their sphere. Its odds against the other rows are cut to their fifth root, which held-out
+    training rows favoured.
+    """
+    strength = float(np.square(leading[:1]).sum())
+    if not 0 < 0.3 * trace < strength:
+        return count, mean
+    axis = leading[0] / strength**0.5
+    along = float((axis * mean).sum())
+    to_flood = trace / count / ((along**2 + trace / count) ** 0.5 + abs(along))
+    to_others = strength / count / to_flood
+    odds = min(to_others / to_flood, count - 1)
+    if odds <= 1 or count * odds / (1 + odds) < LEAST_FLOOD:
+        return count, mean
+    share, fair = odds / (1 + odds), odds**0.2 / (1 + odds**0.2)
+    shift = copysign((share - fair) * (strength / count / share / (1 - share)) ** 0.5, along)
+    return round(count * (1 - share) / (1 - fair)), mean - shift * axis
 
 
 def leading_directions(factor: Array) -> Array:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,15 +11,14 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix, State, blocks
 from sumfit.core.budget import packed_bytes, require_room
 from sumfit.core.expansion import FLOAT32_ROWS, PEAK, Expansion
-from sumfit.core.forms.columns import ColumnSums
 from sumfit.core.forms.discriminant import (
     Discriminant,
     RecentRow,
     Whitening,
     factorise,
-    penalty_for,
 )
 from sumfit.core.forms.multilabel import multilabel_readout
+from sumfit.core.forms.penalty import lightest_penalty
 from sumfit.core.gram import Gram, triangle_size
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout, Summary, width_option
@@ -44,7 +44,8 @@ class WideSums(Summary):
     method = "wide"
     options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
     laws = EXACT_LAWS
-    can_multilabel = True
+    default_prior = "tempered"
+    can_multilabel = tests_itself = True
 
     expansion: Expansion
     tally: Tally
@@ -52,9 +53,7 @@ class WideSums(Summary):
     recent: tuple[RecentRow, ...] = ()
 
     @classmethod
-    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Summary:
-        if ColumnSums.suits(dim):
-            return ColumnSums.empty(dim, options, room)
+    def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         width = options["width"] or _planned_width(0, np.zeros(0), room or 0, MAX_WIDTH)
         expansion = Expansion(dim, width, options["seed"])
         return cls(expansion, Tally.empty(width, np.int64), Gram.zeros(width, np.float32))
@@ -128,24 +127,28 @@ class WideSums(Summary):
     def narrow(self, room: int | None) -> Self:
         return self.reserve(self.tally.rows, self.tally.counts, room)
 
-    def solve(self, kernel: Kernel = CPU, earlier: Readout | None = None) -> Readout:
-        trace, whitening = self._diagonal().sum(), None
-        parts = self.tally, trace, self.settled, self.recent
-        if isinstance(earlier, Discriminant) and earlier.whitening:
-            whitening = earlier.whitening.with_recent_rows(*parts)
-        return Discriminant.of(
-            self.expansion, whitening or Whitening.of(self.gram(), *parts, kernel)
-        )
+    def solve(
+        self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
+    ) -> Readout:
+        known = earlier.tried if isinstance(earlier, Discriminant) else {}
+        gram, rows = cache(self.gram), (self.settled, self.recent)
+
+        def whiten(penalty: float) -> Whitening:
+            updated = known[penalty].with_recent_rows(*rows) if penalty in known else None
+            return updated or Whitening.of(gram(), self.tally, penalty, *rows, kernel)
+
+        lightest = lightest_penalty(self._diagonal().sum(), self.tally)
+        return Discriminant.of(self.expansion, whiten, lightest, tuned)
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
-        tally, trace, gram = self.tally, self._diagonal().sum(), self.gram()
-        mean = tally.total / tally.rows
+        tally, gram = self.tally, self.gram()
+        mean, lightest = tally.total / tally.rows, lightest_penalty(gram.diagonal().sum(), tally)
 
         def solve(rows: Array, penalty: float) -> Array:
-            return factorise(gram, mean[None] * tally.rows**0.5, penalty, trace, kernel).solve(rows)
+            return factorise(gram, mean[None] * tally.rows**0.5, penalty, kernel).solve(rows)
 
-        offsets, penalty = tally.sums / tally.counts[:, None] - mean, penalty_for(trace, tally)
-        return multilabel_readout(self.expansion, mean, offsets, tally, solve, penalty, tuned)
+        offsets = tally.sums / tally.counts[:, None] - mean
+        return multilabel_readout(self.expansion, mean, offsets, tally, solve, lightest, tuned)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds sums, and no recent row."""
