@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import warnings
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
@@ -92,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
+    warnings.simplefilter("ignore")  # small budgets say that they drop fingerprints
     folder.mkdir(parents=True, exist_ok=True)
     found = run(folder / "frontier.json")
     plot(found, folder / "frontier.png")

@@ -23,7 +23,8 @@ COSINE_SHARE = 0.6
 """Chosen, like the next two, on held-out training rows of eight data sets."""
 
 TOLERATED_SHORTFALL = 1.5
-"""The right class is picked best at a somewhat lighter penalty than suits a regression."""
+"""The right class is picked best at a lighter penalty than suits a regression, the more so among
+many classes."""
 
 GUESS_ROWS = 10
 """A guessed temperature counts for this many rows, beside that which the rows give."""
@@ -185,9 +186,10 @@ class Discriminant(Readout):
         chosen = fit_at(lightest)
         rows = chosen.overfit.distinct(int(chosen.counts.sum()) - len(chosen.counts))
         if tuned:
+            tolerated = TOLERATED_SHORTFALL * (len(chosen.counts) / 2) ** 0.15
             chosen = fit_at(
                 tuned_penalty(
-                    lightest, lambda at: fit_at(at).overfit.shortfall(rows) / TOLERATED_SHORTFALL
+                    lightest, lambda at: fit_at(at).overfit.shortfall(rows) / tolerated
                 )
             )
         counts, (directions, reach, _) = chosen.counts, chosen.centred
@@ -248,7 +250,7 @@ def _sharpness(whitening: Whitening, scales: Array, rows: float) -> tuple[float,
     variance = float(scales**2 @ (reach - whitening.penalty * lengths).clip(0))
     variance *= (1 + excess) ** 2 / classes / int(counts.sum() - classes)
     error = (variance / rows) ** 0.5  # of the gap
-    temperature = variance / max(gap, error, 1e-9) + LEAST_TEMPERATURE * learned
+    temperature = variance / max(gap, error, 1e-9) + LEAST_TEMPERATURE * learned**0.5
     trust = rows / (rows + GUESS_ROWS)
     explained = rows * max(gap, 0) ** 2 / (2 * variance + 1e-300)
     like_chance = rows >= LEAST_TESTED and explained < CHANCE_NATS
