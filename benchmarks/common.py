@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.inputs.encoder import network
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT
+from sumfit.inputs.networks import FORMAT_1_TEXT
 
 DATA = Path(os.environ.get("SUMFIT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 SETS = {
@@ -56,15 +57,20 @@ def load(name: str, validation: bool = False) -> Split:
     return Split(X[~held], y[~held], X[held], y[held])
 
 
+def minilm(texts: list[str]) -> Array:
+    """The last layer alone, in float32, like the published embeddings."""
+    return Encoder.of(FORMAT_1_TEXT, TEXT, None).embed(texts, None, str)
+
+
 def embedded(file: str) -> tuple[Array, Array]:
-    """A table's texts, embedded once by the default encoder, and its last column as the labels."""
+    """A table's texts, embedded once, and its last column as the labels."""
     with (DATA / file).open(newline="", encoding="utf-8") as lines:
         rows = list(csv.DictReader(lines))
     cache = EMBEDDED / f"{file.replace('/', '-')}.npy"
     if not cache.exists():
         texts = [r["text"] if "text" in r else f"{r['title']}\n{r['body']}" for r in rows]
         EMBEDDED.mkdir(parents=True, exist_ok=True)
-        np.save(cache, network(TEXT.default_encoder, None).embed(TEXT, texts, str))
+        np.save(cache, minilm(texts))
     return np.load(cache), np.array([[*row.values()][-1] for row in rows])
 
 

@@ -16,7 +16,7 @@ from common import DATA, header, row, seconds
 from servers import Server, write_through_kills
 
 import sumfit
-from sumfit.inputs.encoder import network
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT
 
 
@@ -62,8 +62,8 @@ def load(folder: Path) -> None:
         sumfit.Classifier(memory=memory).fit(*zip(*rows, strict=True)).save(store.path(memory))
         for copy in range(copies):
             shutil.copy(store.path(memory), store.path(f"{memory}{copy}"))
-    encoder = network(TEXT.default_encoder, None)
-    bare = seconds(lambda: encoder.embed(TEXT, queries, str), 2)
+    encoder = Encoder.of(TEXT.default_encoder, TEXT, None)
+    bare = seconds(lambda: encoder.embed(queries, None, str), 2)
     print(f"The bare encoder does {len(queries) / bare:.0f} texts a second.\n")
     header(
         "Streams",

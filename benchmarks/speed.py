@@ -17,7 +17,7 @@ from scipy.linalg import blas, lapack
 import sumfit
 from sumfit.core.arrays import Array
 from sumfit.core.budget import parse_size
-from sumfit.inputs.encoder import network
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT
 
 ROWS, WIDTH = 5000, 8192
@@ -121,22 +121,21 @@ def memories(folder: Path) -> None:
 
 
 def text(folder: Path) -> None:
-    (texts, labels), encoder = texts_of(TRAIN), network(TEXT.default_encoder, None)
-    with (folder / "twice.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("text", "label"), *zip(texts * 2, labels * 2, strict=True)])
-    jobs = (
-        partial(python, "-m", "sumfit", "learn", folder / m, folder / "twice.csv", "--memory=wide")
-        for m in "lm"
-    )
-    alone = partial(encoder.embed, TEXT, texts * 2, str)
+    (texts, labels), encoder = texts_of(TRAIN), Encoder.of(TEXT.default_encoder, TEXT, None)
+    with (folder / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *zip(texts, labels, strict=True)])
+    jobs = (partial(python, "-m", "sumfit", "learn", folder / m, folder / "rows.csv") for m in "lm")
+    alone = partial(encoder.embed, texts, None, str)
     bare, took = np.min([[seconds(alone), seconds(job)] for job in jobs], axis=0)
     row(
-        "`learn` on 20,006 texts, start to end; the encoder alone",
+        "`learn` on 10,003 texts, start to end; the encoder alone",
         f"{took:.1f} s",
         f"{bare:.1f} s",
         f"{bare / took:.0%} of its rate",
     )
-    script = "from sumfit.inputs.minilm import MiniLM; MiniLM(%r).embed(None, ['hi'], str)"
+    script = (
+        "from sumfit.inputs.encoder import *; Encoder.of(%r, None, None).embed(['hi'], None, str)"
+    )
     bare = seconds(lambda: python("-c", script % TEXT.default_encoder), 5)
     took = seconds(lambda: python("-m", "sumfit", "predict", folder / "m", "hi"), 5)
     row(

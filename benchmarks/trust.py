@@ -4,13 +4,11 @@ import json
 import warnings
 
 import numpy as np
-from common import DATA, SETS, Split, calibration_error, header, load, row
+from common import DATA, SETS, Split, calibration_error, header, load, minilm, row
 from sklearn.metrics import roc_auc_score
 
 from sumfit import Classifier
 from sumfit.core.arrays import Array
-from sumfit.inputs.encoder import network
-from sumfit.inputs.kinds import TEXT
 
 MEMORIES = ("exact", "compact")
 
@@ -99,8 +97,7 @@ def multilabel() -> None:
         for name in ("train", "test")
     )
     train = [train[n] for n in np.random.default_rng(0).permutation(len(train))]
-    encoder = network(TEXT.default_encoder, None)
-    X, X_test = (encoder.embed(TEXT, [r["text"] for r in rows], str) for rows in (train, test))
+    X, X_test = (minilm([r["text"] for r in rows]) for rows in (train, test))
     y, y_test = ([set(r["intents"]) for r in rows] for rows in (train, test))
     names, cut = sorted(set().union(*y)), len(y) * 4 // 5
     whole = Classifier().fit(X, list(map(list, y)))

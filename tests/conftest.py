@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from helpers import TICKETS
 from hypothesis import HealthCheck, settings
 
 from sumfit.cli import main
@@ -31,7 +32,7 @@ def data():
 
 @pytest.fixture(scope="session")
 def tickets():
-    return ROOT / "examples" / "tickets"
+    return TICKETS
 
 
 @dataclass

@@ -6,6 +6,14 @@ import numpy as np
 
 import sumfit
 
+TICKETS = Path(__file__).parents[1] / "examples" / "tickets"
+GERMAN = {
+    "Mein Paket ist immer noch nicht angekommen": "delivery",
+    "Wann wird meine Bestellung geliefert?": "delivery",
+    "Mir wurde der Betrag zweimal abgebucht": "billing",
+    "Die Rechnung ist viel zu hoch": "billing",
+}
+
 
 def blobs(rows=200, dim=80, classes=5, seed=0, noise=1.0):
     """Gaussian classes. Their centres depend on the shape alone, so seeds give fresh rows."""

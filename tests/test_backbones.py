@@ -1,5 +1,6 @@
 """Real encoders, and images as cameras and editors save them."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -11,9 +12,11 @@ from PIL import Image
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.inputs.encoder import network
+from sumfit.core.arrays import unit_rows
+from sumfit.inputs import networks
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.images import decoded
-from sumfit.inputs.kinds import TEXT
+from sumfit.inputs.kinds import IMAGE, TEXT
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the torch extra")
@@ -63,12 +66,108 @@ def clip(tmp_path_factory):
     return folder
 
 
-def test_the_default_encoder_matches_sentence_transformers():
-    texts = ["Where is my card?", "word " * 400, "Ça coûte 5 €"]
-    ours, theirs = (
-        network(name, None).embed(TEXT, texts, str) for name in [TEXT.default_encoder, MINILM]
+TEXTS = ["Where is my card?", "word " * 90, "Ça coûte 5 €"]
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+def embedded(name, items, kind=TEXT, device=None):
+    return Encoder.of(name, kind, device).embed(items, device, str)
+
+
+@pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_available()])
+def test_torchs_kernels_give_the_bits_that_onnx_runtimes_do(device):
+    assert np.array_equal(embedded(MINILM, TEXTS, device=device), embedded(MINILM, TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("family", "pooling", "dtype"),
+    [
+        ("Bert", "mean", torch.float32),
+        ("XLMRoberta", "cls", torch.bfloat16),
+        ("Bert", "max", torch.float32),
+    ],
+)
+def test_a_sentence_encoder_matches_sentence_transformers(tmp_path, family, pooling, dtype):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    sizes = TINY | {"vocab_size": len(tokenizer), "pad_token_id": 0, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    network = getattr(transformers, f"{family}Model")(
+        getattr(transformers, f"{family}Config")(**sizes)
     )
-    assert np.allclose(ours, theirs, atol=1e-5)
+    for part in (network.to(dtype), tokenizer):
+        part.save_pretrained(tmp_path / "bare")
+    modules = [Transformer(str(tmp_path / "bare")), Pooling(32, pooling)]
+    theirs = SentenceTransformer(modules=modules, prompts={"query": "Ask: "}, device="cpu")
+    theirs.save(str(tmp_path / "whole"), create_model_card=False)
+    found = embedded(tmp_path / "whole", TEXTS)
+    last = theirs.float().encode(TEXTS, prompt="Ask: ")
+    assert np.allclose(unit_rows(found[:, :32]), unit_rows(last), atol=0.04)
+    if pooling != "max":  # which is left to torch
+        tokens = tokenizer(f"Ask: {TEXTS[0]}", return_tensors="pt")
+        middle = network.float().eval()(**tokens, output_hidden_states=True).hidden_states[1]
+        assert np.allclose(unit_rows(found[:1, 32:]), unit_rows(middle.mean(1).detach()), atol=0.04)
+
+
+def test_an_encoder_on_torch_reads_long_texts_and_notices_its_settings(clip, tmp_path):
+    one, twin = embedded(clip, [f"{'word ' * 200}{end}" for end in ("parcel", "invoice")])
+    assert not np.allclose(one, twin, atol=1e-4)
+    folder = shutil.copytree(clip, tmp_path / "clip")
+    (folder / "._model.safetensors").write_text("what macOS leaves")
+    assert Encoder.of(folder, IMAGE, None) == Encoder.of(clip, IMAGE, None)
+    path = folder / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"do_normalize": False}))
+    networks._load.cache_clear()
+    assert Encoder.of(folder, IMAGE, None) != Encoder.of(clip, IMAGE, None)
+
+
+@pytest.mark.parametrize("family", ["MAE", "SigLIP2"])
+def test_an_image_always_gets_the_same_embedding(tmp_path, family):
+    if family == "MAE":
+        model = transformers.ViTMAEModel(
+            transformers.ViTMAEConfig(**TINY, image_size=32, patch_size=8)
+        )
+        processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    else:
+        text = TINY | {"vocab_size": 9}
+        model = transformers.Siglip2Model(
+            transformers.Siglip2Config(text_config=text, vision_config=TINY)
+        )
+        processor = transformers.Siglip2ImageProcessorPil()
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    red, blue, again = embedded(
+        tmp_path, [picture(COLOURS[c]) for c in ("red", "blue", "red")], IMAGE
+    )
+    assert np.array_equal(red, again) and not np.allclose(red, blue)
+
+
+def test_tf32_is_off_while_an_encoder_runs(clip):
+    def switches():
+        return torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+
+    seen, encoder = set(), Encoder.of(clip, IMAGE, None)
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(switches())):
+            encoder.embed([picture(COLOURS["red"])], None, str)
+        assert (seen, switches()) == ({(False, "highest")}, (True, "high"))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_timm_model_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(SumfitError, match=r"resnet18 is in timm's format.* as the backbone\.$"):
+        Classifier(tmp_path).fit([picture(COLOURS["red"])], ["red"])
 
 
 @pytest.mark.parametrize("name", [MINILM, "distilbert/distilbert-base-uncased"])
@@ -78,7 +177,7 @@ def test_text_models_by_name(cli, tickets, name):
     )
     assert cli.json("predict", "m", "I forgot my password")["predictions"][0]["label"] == "login"
     refusal = cli.refusal(
-        "learn", "m", tickets / "february.csv", "--backbone", TEXT.default_encoder
+        "learn", "m", tickets / "february.csv", "--backbone", networks.FORMAT_1_TEXT
     )
     assert f"encoder is {name}" in refusal
 
@@ -111,8 +210,8 @@ def test_changed_weights_are_refused(clip, tmp_path):
     Classifier(folder, width=100).fit(["a cat"], [0]).save(tmp_path / "m")
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
-    sumfit.inputs.encoder._load.cache_clear()
-    with pytest.raises(SumfitError, match=r"weights of the encoder .* have changed"):
+    networks._load.cache_clear()
+    with pytest.raises(SumfitError, match=r"weights or settings of the encoder .* have changed"):
         sumfit.load(tmp_path / "m").predict(["a cat"])
 
 
@@ -122,8 +221,9 @@ def test_a_missing_extra_model_or_device_is_named(monkeypatch, tmp_path):
     with pytest.raises(SumfitError, match="device 'cuda:99'"):
         Classifier(MINILM, device="cuda:99").fit(["a"], ["a"])
     monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "model.safetensors").touch()
     with pytest.raises(SumfitError, match=r'pip install "\.\[torch\]"'):
-        Classifier("some/model").fit(["a"], ["a"])
+        Classifier(tmp_path).fit(["a"], ["a"])
 
 
 def test_images_decode_as_a_viewer_shows_them(tmp_path):

@@ -12,7 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 import sumfit
 from sumfit import Classifier
-from sumfit.inputs.encoder import network
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT
 
 SMALL = ("--budget", "256KiB")
@@ -164,7 +164,7 @@ def test_a_file_is_not_learned_twice_unless_that_is_meant(cli, memory, rows):
 
 
 def test_a_run_leaves_only_the_model(tmp_path, tickets):
-    network(TEXT.default_encoder, None)  # so that its files are in the cache
+    Encoder.of(TEXT.default_encoder, TEXT, None)  # so that its files are in the cache
     own = {name: str(tmp_path) for name in ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TMPDIR")}
     # ONNX Runtime keeps quiet by itself where it takes the machine for a CI runner.
     env = {"PATH": os.environ["PATH"], "HF_HUB_CACHE": HF_HUB_CACHE, **own}

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import blobs, saved
+from helpers import GERMAN, blobs, saved
 
 from sumfit import Classifier, SumfitError, learn_on_cluster
 from sumfit.cluster import connected
@@ -82,6 +82,19 @@ def test_a_column_may_mix_lists_and_single_labels(client):
     frame = dd.from_pandas(table.assign(tags=tags), 4)
     model = learn_on_cluster(Classifier(width=99), frame, client, label="tags")
     assert model.digest() == Classifier(width=99).fit(table, tags).digest()
+
+
+def test_the_first_rows_choose_the_encoder_for_every_worker(client):
+    texts = [*GERMAN, "Where is my parcel? " * 400, *["I was charged twice for it"] * 3]
+    table = pd.DataFrame({"subject": texts, "body": "", "label": [*GERMAN.values()] * 2})
+    with pytest.warns(UserWarning) as notes:
+        model = learn_on_cluster(
+            Classifier(), dd.from_pandas(table, 2), client, text=["subject", "body"], label="label"
+        )
+        assert [
+            " multilingual " in str(n.message) or "1 text of" in str(n.message) for n in notes
+        ] == [True] * 2
+        assert model.digest() == Classifier().fit(texts, table.label).digest()
 
 
 def test_a_bound_method_is_one_encoder_on_every_worker(client):

@@ -49,3 +49,9 @@ def test_the_default_text_encoder_runs_on_a_device_as_the_same_encoder(device):
 def test_an_unknown_device_is_refused():
     with pytest.raises(SumfitError, match="device 'banana'"):
         Classifier(width=80, device="banana").fit(*blobs())
+
+
+def test_a_device_without_exact_arithmetic_leaves_that_to_the_cpu(monkeypatch):
+    monkeypatch.setattr("sumfit.core.kernels.check_device", lambda device: None)  # no Mac here
+    X, y = blobs()
+    assert saved(Classifier(device="mps").fit(X, y)) == saved(Classifier().fit(X, y))

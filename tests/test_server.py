@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import blobs, saved, texts_and_labels
+from helpers import GERMAN, blobs, saved, texts_and_labels
 from PIL import Image
 from servers import Server, write_through_kills
 
@@ -95,6 +95,48 @@ def test_concurrent_requests_share_batches_and_get_their_own_answers(server, htt
     assert batches < rows == 128
 
 
+def test_fields_descriptions_and_explanations(http, tickets):
+    texts, labels = texts_and_labels(tickets / "january.csv")
+    rows = [{"subject": text, "body": "Thank you" if n else None} for n, text in enumerate(texts)]
+    assert post(http, "mail/describe", descriptions=["login", "delivery"])["rows"] == 0
+    assert (
+        post(http, "mail/predict", inputs=["late parcel"])["predictions"][0]["label"] == "delivery"
+    )
+    post(http, "mail/learn", inputs=rows, labels=labels)
+    twin = Classifier(budget="512KiB").describe(["login", "delivery"]).partial_fit(rows, labels)
+    assert http.get("/streams/mail/model").content == saved(twin)
+    row = {"subject": "Help", "body": "I forgot my password"}
+    (answer,) = post(http, "mail/predict", inputs=[row], explain=True)["predictions"]
+    assert (
+        answer["explanation"]["words"][0]["word"]
+        == twin.explain(row)["words"][0]["word"]
+        == "password"
+    )
+    for body in [{"inputs": [row | {"id": "7"}]}, {"inputs": ["hi"] * 17, "explain": True}]:
+        assert http.post("/streams/mail/predict", json=body).status_code == 422
+
+
+def test_the_default_server_has_an_encoder_for_each_language_and_format(http, folder, tickets):
+    german = {"inputs": list(GERMAN), "labels": list(GERMAN.values())}
+    assert "multilingual" in post(http, "de/learn", **german)["notes"][0]
+    assert (
+        post(http, "de/predict", inputs=["Где моя посылка?"])["predictions"][0]["label"]
+        == "delivery"
+    )
+    post(http, "en/learn", inputs=["where is my parcel?"], labels=["delivery"])
+    assert "not English" in http.post("/streams/en/learn", json=german).json()["detail"]
+    assert "not English" in post(http, "en/predict", inputs=german["inputs"])["notes"][0]
+    old = (Path(__file__).parent / "saved" / "1" / "texts" / "default.sumfit").read_bytes()
+    (folder / "old.sumfit").write_bytes(old)
+    assert http.post("/streams/uploaded/merge", content=old).status_code == 200
+    for name in ("old", "uploaded"):
+        assert post(http, f"{name}/erase", inputs=["I was charged twice"])["erased"] == 1
+        assert (
+            post(http, f"{name}/predict", inputs=["late parcel"])["predictions"][0]["label"]
+            == "delivery"
+        )
+
+
 def test_a_key_counts_a_write_once_and_cannot_be_reused(server):
     with server.client(**{"Idempotency-Key": "k1"}) as http:
         replies = [post(http, "once/learn", **ROWS) for _ in range(2)]
@@ -126,7 +168,7 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
     foreign = {"name": str(tmp_path), "kind": "text", "fingerprint": "0"}
     for name, upload, why in [
         ("up", saved(shards[1]), "count twice"),
-        ("bad", encode(State(fields | {"encoder": foreign}, arrays)), "this server's is"),
+        ("bad", encode(State(fields | {"encoder": foreign}, arrays)), "this server runs"),
         ("bad", encode(State(fields, arrays | {"counts": 0 * arrays["counts"]})), "damaged"),
         ("up", encode(State(fields, arrays | {"annex": annex})), "damaged"),
         ("bad", saved(Classifier(width=80).fit(X, Y)), "budget of up to 512 KiB"),
@@ -135,9 +177,7 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
         reply = http.post(f"/streams/{name}/merge", content=upload)
         assert (reply.status_code, why in reply.text) == (422, True), reply.text
     (folder / "placed.sumfit").write_bytes(encode(State(fields | {"encoder": foreign}, arrays)))
-    assert (
-        "Embed with that one" in http.post("/streams/placed/predict", json={"inputs": ["hi"]}).text
-    )
+    assert "this server runs" in http.post("/streams/placed/predict", json={"inputs": ["hi"]}).text
     assert "bad" not in sumfit.Store(folder)
     assert http.get("/streams/up").json()["digest"] == shards[0].digest()
 

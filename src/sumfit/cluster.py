@@ -1,18 +1,18 @@
 """Learning on Dask: each worker sums its own rows, and only summaries travel."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sumfit.data.opening import Dataset, check_distinct, open_source
 from sumfit.data.source import ReadOptions, choose_columns
 from sumfit.errors import SumfitError, listed, quoted, require_extra
-from sumfit.inputs.examples import examples_of
+from sumfit.inputs.examples import Examples, examples_of, names_in_role
 from sumfit.inputs.kinds import COLUMN_KINDS
 from sumfit.inputs.labels import is_several, labels_of, printed_list
 from sumfit.model import learning
@@ -32,7 +32,7 @@ def learn_on_cluster(
     data: Any,
     cluster: Any = "local",
     *,
-    text: str | None = None,
+    text: str | Sequence[str] | None = None,
     image: str | None = None,
     features: Sequence[str] | None = None,
     label: str | None = None,
@@ -84,11 +84,13 @@ def learn_files(
         raise SumfitError("A cluster learns from files that its workers can open. Name some.")
     check_distinct(paths)
     with connected(cluster) as client:
-        roles, several = client.submit(_layout, paths[0].absolute(), options, pure=False).result()
-        blank = replace(model, multilabel=several) if model.blank else model.without_rows()
+        first = client.submit(_first_rows, paths[0].absolute(), options, pure=False)
+        roles, blank = client.submit(itemgetter(0), first).result(), model.without_rows()
+        if model.blank:
+            blank = _settled(client, blank, [client.submit(itemgetter(1), first)])
         how = blank, replace(options, columns={**options.columns, **roles}), model.labels, as_typed
         shards = [client.submit(_file_shard, path.absolute(), *how, pure=False) for path in paths]
-        ledgers = client.map(attrgetter("ledger"), shards, pure=False)
+        ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
         root, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
         for path in paths:
             own = ledgers.pop(0).result()
@@ -135,7 +137,7 @@ def connected(cluster: Any) -> Iterator[Any]:
 
 def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any) -> Outcome[Model]:
     label, role = columns.get("label"), next((r for r in COLUMN_KINDS if r in columns), None)
-    inputs = [columns[role]] if role else columns.get("features")
+    inputs = names_in_role(columns[role]) if role else columns.get("features")
     inputs = inputs or [name for name in frame.columns if name != label]
     if missing := [name for name in [*inputs, label] if name not in frame.columns]:
         raise SumfitError(
@@ -148,44 +150,56 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
             lists = client.map(_has_lists, client.compute(frame[label].to_delayed()), pure=False)
             blank = replace(blank, multilabel=any(client.gather(lists)))
         parts = client.compute(frame[[*inputs, label]].to_delayed())
-        shards = [
-            client.submit(_frame_shard, p, n, blank, role, pure=False) for n, p in enumerate(parts)
+        rows = [
+            client.submit(_frame_rows, p, n, blank, role, pure=False) for n, p in enumerate(parts)
         ]
-        del parts  # so that each partition is freed once it is summed
+        blank = _settled(client, blank, rows) if model.blank else blank
+        shards = [client.submit(_frame_shard, own, blank, pure=False) for own in rows]
+        del parts, rows  # so that each partition is freed once it is summed
         total = _merge_in_tree(client, shards).result()
     if total is None:
         raise SumfitError("The data has no rows. Give some.")
     return learning.learn_shard(model, total, as_typed=True)
 
 
-def _layout(path: Path, options: ReadOptions) -> tuple[dict[str, Any], bool]:
-    """The first file settles the columns, and whether rows have several labels."""
+def _settled(client: Any, blank: Model, batches: list[Any]) -> Model:
+    """The blank model as the first of these futures that has rows settles it, for all workers."""
+    for rows in batches:
+        if client.submit(bool, rows).result():
+            found = client.submit(learning.settled_by, blank, rows, pure=False).result()
+            encoder = None if callable(blank.backbone) else found.encoder
+            return replace(blank, encoder=encoder, multilabel=found.multilabel)
+    return blank
+
+
+def _first_rows(path: Path, options: ReadOptions) -> tuple[dict[str, Any], Examples | None]:
+    """The first file's columns, which the others must have, and its first batch."""
     source = open_source(path, options)
-    first = next(iter(source), None)
-    return dict(source.roles), first is not None and any(map(is_several, first.labels or []))
+    return dict(source.roles), next(iter(source), None)
 
 
 def _file_shard(
     path: Path, blank: Model, options: ReadOptions, known: tuple[Any, ...], as_typed: bool
-) -> Model:
+) -> Outcome[Model]:
     rows = Dataset([path], options, known, as_typed)
-    return _without_code(
-        learning.learn(blank, rows, as_typed=True, coming=rows.labels, is_shard=True).model
-    )
+    return _shard(blank, rows, coming=rows.labels)
 
 
-def _frame_shard(frame: Any, number: int, blank: Model, role: str | None) -> Model | None:
+def _frame_rows(frame: Any, number: int, blank: Model, role: str | None) -> Examples | None:
     if not len(frame):
         return None
     examples = examples_of(frame.iloc[:, :-1], blank.reads or COLUMN_KINDS.get(role or ""))
     labels = labels_of(frame.iloc[:, -1])
-    examples = replace(
+    return replace(
         examples,
         labels=list(map(_original_label, labels)) if blank.multilabel else labels,
         columns={**examples.columns, "label": str(frame.columns[-1])},
         source=f"partition {number} row",
     )
-    return _without_code(learning.learn(blank, [examples], as_typed=True, is_shard=True).model)
+
+
+def _frame_shard(rows: Examples | None, blank: Model) -> Outcome[Model] | None:
+    return _shard(blank, [rows]) if rows else None
 
 
 def _has_lists(labels: Any) -> bool:
@@ -205,10 +219,11 @@ def _original_label(label: Any) -> Any:
     return label if items is None else items
 
 
-def _without_code(shard: Model) -> Model:
+def _shard(blank: Model, batches: Iterable[Examples], **more: Any) -> Outcome[Model]:
     """A backbone that is a function need not travel back, nor be compared with its own copies."""
-    encoder = shard.encoder and replace(shard.encoder, function=None)
-    return replace(shard, encoder=encoder, backbone=None)
+    done = learning.learn(blank, batches, as_typed=True, is_shard=True, **more)
+    encoder = done.model.encoder and replace(done.model.encoder, function=None)
+    return replace(done, model=replace(done.model, encoder=encoder, backbone=None))
 
 
 def _merge_in_tree(client: Any, shards: list[Any]) -> Any:
@@ -222,6 +237,9 @@ def _merge_in_tree(client: Any, shards: list[Any]) -> Any:
     return shards.pop()
 
 
-def _merge(*shards: Model | None) -> Model | None:
+def _merge(*shards: Outcome[Model] | None) -> Outcome[Model] | None:
     present = [shard for shard in shards if shard]
-    return reduce(lambda a, b: learning.merge(a, b, force=True).model, present) if present else None
+    if not present:
+        return None
+    total = reduce(lambda a, b: learning.merge(a, b, force=True).model, (s.model for s in present))
+    return Outcome(total, {"cut": sum(shard.facts["cut"] for shard in present)})

@@ -1,15 +1,21 @@
 """The processors that work runs on: the CPU's cores, ONNX Runtime, and torch devices."""
 
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sumfit.errors import SumfitError, quoted, require_extra
 
 # ONNX Runtime writes a device ID and queues an event as it is imported, which other libraries may
 # do before we need it. Its own switch, `disable_telemetry_events`, comes too late for that.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Apple's GPUs lack some operations of image models. With this, torch runs those on the CPU.
+os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+
+T = TypeVar("T")
 
 
 def cores() -> int:
@@ -20,12 +26,23 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def onnx_session(graph: Path | bytes, threads: int, arena: bool = True) -> Any:
+def in_threads(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[T]:
+    if min(len(jobs), threads) < 2:
+        return list(map(work, jobs))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, jobs))
+
+
+def onnx_session(
+    graph: Path | bytes, threads: int, arena: bool = True, optimise: bool = True
+) -> Any:
     """An ONNX Runtime session on the CPU. With ``arena``, it keeps its buffers between calls."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, arena
+    if not optimise:  # which would fuse operations, and round them differently
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
@@ -33,6 +50,11 @@ def onnx_session(graph: Path | bytes, threads: int, arena: bool = True) -> Any:
 def uses_torch(device: str | None) -> bool:
     """On the CPU, SciPy is the faster. ``"cpu:0"`` asks for torch there all the same."""
     return device is not None and str(device) != "cpu"
+
+
+def exact_device(device: str) -> str:
+    """Where exact arithmetic runs. Other devices, such as MPS, lack 8-bit products or float64."""
+    return device if device.partition(":")[0] in ("cpu", "cuda") else "cpu"
 
 
 @cache

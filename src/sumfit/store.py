@@ -19,14 +19,14 @@ from sumfit.core.budget import parse_size
 from sumfit.core.forms import Settings
 from sumfit.errors import KeyReusedError, NoStreamError, SumfitError, quoted
 from sumfit.estimators.methods import ClassifierMethods, warn_of
-from sumfit.inputs.encoder import BackboneSpec
+from sumfit.inputs.encoder import BackboneSpec, Encoder
 from sumfit.inputs.examples import column_names
 from sumfit.inputs.kinds import IMAGE
 from sumfit.model import learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
-from sumfit.storage.format import version_of
+from sumfit.storage.format import header_of, reporting_damage, version_of
 from sumfit.storage.places import Folder, PathLike, Place, file_name
 
 Operation = Callable[[Model], Outcome[Model]]
@@ -123,6 +123,11 @@ class Store:
         model = Model.from_bytes(self.read(name) if data is None else data, name, self.device)
         return model.with_backbone(self.backbone) if model.encoder else model
 
+    def encoder(self, name: str) -> Encoder | None:
+        """The encoder of the stream of this ``name``, without the cost of opening its sums."""
+        with reporting_damage(name):
+            return Encoder.from_record(header_of(self.read(name), name)["fields"]["encoder"])
+
     def cached(self, name: str) -> Predictor | None:
         """The predictor of the stream of this ``name``, if it is at hand and up to date."""
         version = self._place.version(name)
@@ -211,6 +216,7 @@ class Stream(ClassifierMethods):
     request: KeyedRequest | None = None
 
     partial_fit = _keyed(ClassifierMethods.partial_fit)
+    describe = _keyed(ClassifierMethods.describe)
     merge = _keyed(ClassifierMethods.merge)
     forget = _keyed(ClassifierMethods.forget)
     erase = _keyed(ClassifierMethods.erase)

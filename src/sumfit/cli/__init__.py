@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from sumfit import __version__
-from sumfit.cli import changes, deployment, pareto_commands, predictions, reports, studies
+from sumfit.cli import changes, deployment, pareto_commands, predictions, reports, studies, words
 from sumfit.cli.screen import note
 from sumfit.errors import SumfitError
 
@@ -24,6 +24,8 @@ app = typer.Typer(
 for command in (
     changes.learn,
     predictions.predict,
+    words.describe,
+    words.explain,
     reports.evaluate,
     reports.info,
     changes.forget,

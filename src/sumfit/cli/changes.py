@@ -29,22 +29,11 @@ def learn(
     model: options.ModelPath,
     data: options.DataPaths,
     flags: DataFlags,
-    budget: Annotated[
-        str | None, Option(metavar="SIZE", help="The most the file may take.  [default: 16MiB]")
-    ] = None,
+    budget: options.Budget = None,
     width: Annotated[
         int | None, Option(metavar="N", help="Fix how much is kept, in place of a budget.")
     ] = None,
-    method: Annotated[
-        str | None,
-        Option(
-            "--method",
-            "--memory",
-            metavar="NAME",
-            help="The form of memory, such as compact, wide, acil or ranpac, with any options "
-            "after colons, as in acil:gamma=1.  [default: exact]",
-        ),
-    ] = None,
+    method: options.Method = None,
     gamma: Annotated[
         float | None, Option(metavar="X", help="ACIL's ridge penalty.  [default: 0.1]")
     ] = None,
@@ -91,7 +80,7 @@ def learn(
 
     done = save_outcome(model, work)
     rows, classes = done.facts["learned"], len(done.facts["new_classes"])
-    _report(
+    report_change(
         model, done, as_json, f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
     )
 
@@ -114,7 +103,7 @@ def forget(
         return erasure.forget(before, tracked(rows, "Forgetting", rows.rows), force=force)
 
     done = _change(model, operation, flags)
-    _report(model, done, as_json, f"Forgot {counted(done.facts['forgotten'], 'row')}")
+    report_change(model, done, as_json, f"Forgot {counted(done.facts['forgotten'], 'row')}")
 
 
 @with_flags
@@ -142,7 +131,7 @@ def erase(
 
     done = _change(model, operation, flags)
     rows, corrections = done.facts["copies"], done.facts["corrections"]
-    _report(
+    report_change(
         model,
         done,
         as_json,
@@ -164,7 +153,7 @@ def merge(
     from sumfit.model.model import Model
 
     done = merge_files(Model, model, shards, partial(learning.merge, force=force))
-    _report(model, done, as_json, f"Merged {counted(len(shards), 'model')}")
+    report_change(model, done, as_json, f"Merged {counted(len(shards), 'model')}")
 
 
 def shrink(
@@ -185,7 +174,9 @@ def shrink(
         return learning.shrink(open_model(Model, model), budget)
 
     done = save_outcome(output or model, work)
-    _report(output or model, done, as_json, f"Shrank from width {done.facts['former_width']:,}")
+    report_change(
+        output or model, done, as_json, f"Shrank from width {done.facts['former_width']:,}"
+    )
 
 
 @with_flags
@@ -221,9 +212,11 @@ def correct(
 
     done = _change(model, operation, flags)
     if undo:
-        _report(model, done, as_json, f"Undid {counted(done.facts['undone'], 'correction')}")
+        report_change(model, done, as_json, f"Undid {counted(done.facts['undone'], 'correction')}")
     else:
-        _report(model, done, as_json, f"Corrected {counted(done.facts['corrected'], 'input')}")
+        report_change(
+            model, done, as_json, f"Corrected {counted(done.facts['corrected'], 'input')}"
+        )
 
 
 @with_flags
@@ -277,7 +270,7 @@ def rename(
     from sumfit.model.revisions import rename_label
 
     done = _change(model, lambda before: rename_label(before, old, new.strip()))
-    _report(model, done, as_json, f"Renamed {old} to {new}")
+    report_change(model, done, as_json, f"Renamed {old} to {new}")
 
 
 @labels.command("merge")
@@ -291,7 +284,7 @@ def merge_labels(
     from sumfit.model import revisions
 
     done = _change(model, lambda before: revisions.merge_labels(before, names, into.strip()))
-    _report(model, done, as_json, f"Merged {listed(names)} into {into}")
+    report_change(model, done, as_json, f"Merged {listed(names)} into {into}")
 
 
 @labels.command()
@@ -301,7 +294,7 @@ def retire(model: options.ModelPath, names: Labels, as_json: options.Json = Fals
 
     done = _change(model, lambda before: retire_labels(before, names))
     sentence = "Erased {}" if done.facts["erased"] else "Retired {}, which is not erasure"
-    _report(model, done, as_json, sentence.format(listed(names)))
+    report_change(model, done, as_json, sentence.format(listed(names)))
 
 
 @labels.command()
@@ -342,7 +335,7 @@ def _change(
     return save_outcome(path, lambda: operation(open_model(Model, path, flags)))
 
 
-def _report(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
+def report_change(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
     from sumfit.core.budget import format_size
 
     facts = outcome.facts | outcome.model.outline()

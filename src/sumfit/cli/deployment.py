@@ -25,7 +25,7 @@ def serve(
     backbone: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="One for texts and one for images, or none.  [default: MiniLM]"
+            metavar="NAME", help="One for texts and one for images, or none.  [default: for texts]"
         ),
     ] = None,
     budget: Annotated[
@@ -47,7 +47,7 @@ def serve(
 
     grants = access.read_grants(keys) if keys else []
     grants += [] if api_key is None else [access.Grant.of(api_key)]
-    backbones = [name for name in backbone or Config.backbones if name != "none"]
+    backbones = [name for name in backbone if name != "none"] if backbone else None
     server.serve(
         Config(str(folder), backbones, budget, memory, cache, device, grants), host, port, workers
     )

@@ -36,6 +36,19 @@ InputFile = Annotated[
     Path | None,
     Option("--input", "-i", metavar="FILE", help="Or a file's rows, or a folder's images."),
 ]
+Budget = Annotated[
+    str | None, Option(metavar="SIZE", help="The most the file may take.  [default: 16MiB]")
+]
+Method = Annotated[
+    str | None,
+    Option(
+        "--method",
+        "--memory",
+        metavar="NAME",
+        help="The form of memory, such as compact, wide, acil or ranpac, with any options "
+        "after colons, as in acil:gamma=1.  [default: exact]",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw a plot to a .png, .svg or .pdf.")]
@@ -68,7 +81,9 @@ class InputFlags(FileFlags):
         str | None, Option(metavar="NAME", help="The encoder's name or folder.")
     ] = None
     device: Device = None
-    text: Annotated[str | None, Option(metavar="COL", help="The column of texts.")] = None
+    text: Annotated[
+        list[str] | None, Option(metavar="COL", help="A column of texts. Repeat it for several.")
+    ] = None
     image: Annotated[str | None, Option(metavar="COL", help="The column of image paths.")] = None
     features: Annotated[str | None, Option(metavar="COL,COL", help="The columns of numbers.")] = (
         None

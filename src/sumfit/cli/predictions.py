@@ -16,11 +16,12 @@ from typer import Option
 from sumfit.cli import options
 from sumfit.cli.model_files import open_model
 from sumfit.cli.options import InputFlags, with_flags
-from sumfit.cli.screen import say, table, tracked
+from sumfit.cli.screen import note, say, table, tracked
 from sumfit.errors import SumfitError
 
 if TYPE_CHECKING:
     from sumfit.inputs.examples import Examples
+    from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -101,14 +102,23 @@ def _predictions(
     from sumfit.model.answers import Predictor
 
     predictor = Predictor.of(model)
-    for part in parts:
+    for part in noted(predictor, parts):
         answers = predictor.answers(part)
         records = zip(answers.records(top, abstain, coverage), answers.margins(), strict=True)
         for row, (record, margin) in enumerate(records):
-            shown = part.where(row) if part.kind is VECTOR else str(part.inputs[row])
+            shown = part.where(row) if part.kind is VECTOR else part.kind.shown(part.inputs[row])
             yield Prediction(
                 {"input": shown, **record}, part.cells[row] if part.cells else [shown], margin
             )
+
+
+def noted(predictor: "Predictor", parts: Iterable["Examples"]) -> Iterator["Examples"]:
+    """The same batches, with the first remark on any of them printed."""
+    notes: list[str] = []
+    for part in parts:
+        if not notes and (notes := predictor.notes_on(part)):
+            note(" ".join(notes))
+        yield part
 
 
 def _least_certain(found: Iterable[Prediction], count: int) -> list[Prediction]:

@@ -8,6 +8,7 @@ from typer import Option
 from sumfit.cli import options
 from sumfit.cli.model_files import open_model
 from sumfit.cli.options import DataFlags, with_flags
+from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table, tracked
 from sumfit.errors import SumfitError, listed
 from sumfit.plaintext import counted
@@ -30,6 +31,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled rows."""
     from sumfit.evaluation import report
+    from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
 
     if plot:
@@ -38,7 +40,9 @@ def evaluate(
         check_plot_path(plot)
     opened = open_model(Model, model, flags)
     rows = flags.dataset(data, opened, split="test")
-    found = report.evaluate(opened, tracked(rows, "Evaluating", rows.rows))
+    found = report.evaluate(
+        opened, noted(Predictor.of(opened), tracked(rows, "Evaluating", rows.rows))
+    )
     if plot:
         report_plot(found, plot)
     if as_json:
@@ -53,6 +57,7 @@ def evaluate(
 def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     """Show what a model has learned, and how it was made."""
     from sumfit.core.budget import format_size
+    from sumfit.inputs.examples import names_in_role
     from sumfit.model.model import Model
 
     known: dict[str, Any] = open_model(Model, model).info() | {"bytes": model.stat().st_size}
@@ -61,8 +66,7 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         return
     budget = f"of a {format_size(known['budget'])} budget" if known["budget"] else "(no budget)"
     columns = [
-        f"{role} {listed(names if role == 'features' else [names], 6)}"
-        for role, names in known["columns"].items()
+        f"{role} {listed(names_in_role(names), 6)}" for role, names in known["columns"].items()
     ]
     lines = {
         "rows": f"{known['rows']:,}",
@@ -95,6 +99,8 @@ def _answering(known: dict[str, Any]) -> list[str]:
     parts = ["several labels" if known["multilabel"] else f"one label, {prior} prior"]
     if known["calibration_rows"]:
         parts.append(f"calibrated on {counted(known['calibration_rows'], 'row')}")
+    if known["descriptions"]:
+        parts.append(counted(len(known["descriptions"]), "description"))
     if known["corrections"]:
         parts.append(f"{counted(known['corrections'], 'correction')} to undo")
     return parts

@@ -30,11 +30,10 @@ def embed(
 
     check_output(output, (".npz",), overwrite)
     rows = flags.dataset(data, None, labelled=not no_labels)
-    write_npz(
-        output,
-        map(Embedder(flags.backbone, flags.device), tracked(rows, "Embedding", rows.rows)),
-        rows.rows,
-    )
+    embedder = Embedder(flags.backbone, flags.device)
+    write_npz(output, map(embedder, tracked(rows, "Embedding", rows.rows)), rows.rows)
+    for remark in embedder.notes:
+        note(remark)
     result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
 
 

@@ -1,43 +1,32 @@
-"""Writing an ONNX graph as arithmetic. The onnx package is needed only to serialise it."""
+"""Writing an ONNX graph as arithmetic."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-OPSET = 18
+from sumfit.core.onnx_file import End, Node, element_type, onnx_bytes
 
 
 @dataclass
 class Graph:
-    nodes: list[tuple[str, list[str], list[str], dict[str, Any]]] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
     constants: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, End] = field(default_factory=dict)
+
+    def input(self, name: str, dtype: Any, *shape: int | str) -> "Value":
+        self.inputs[name] = End(name, dtype, shape)
+        return Value(self, name, dtype)
 
     def constant(self, value: Any, dtype: Any) -> "Value":
         name = f"constant{len(self.constants)}"
         self.constants[name] = np.asarray(value, dtype)
         return Value(self, name, dtype)
 
-    def serialise(
-        self, columns: int, result: "Value", classes: int, about: Mapping[str, str]
-    ) -> bytes:
-        """A model from the input ``embeddings`` to ``result``, which it calls ``probabilities``."""
-        from onnx import TensorProto, helper, numpy_helper
-
-        steps = [*self.nodes, ("Identity", [result.name], ["probabilities"], {})]
-        nodes = [helper.make_node(kind, inputs, out, **more) for kind, inputs, out, more in steps]
-        first, last = (
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, ["rows", size])
-            for name, size in [("embeddings", columns), ("probabilities", classes)]
-        )
-        constants = [numpy_helper.from_array(value, name) for name, value in self.constants.items()]
-        graph = helper.make_graph(nodes, "sumfit", [first], [last], constants)
-        model = helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=8
-        )
-        helper.set_model_props(model, dict(about))
-        return model.SerializeToString()
+    def serialise(self, outputs: Sequence["Value | End"], **about: str) -> bytes:
+        ends = [End(o.name, o.dtype) if isinstance(o, Value) else o for o in outputs]
+        return onnx_bytes(self.nodes, self.constants, self.inputs.values(), ends, about)
 
 
 @dataclass(frozen=True)
@@ -56,8 +45,12 @@ class Value:
         """Apply an operator, and give its last output. Plain operands take this value's type."""
         inputs = [self, *(o if isinstance(o, Value) else self.like(o) for o in others)]
         names = [f"value{len(self.graph.nodes)}_{n}" for n in range(outputs)]
-        self.graph.nodes.append((kind, [i.name for i in inputs], names, attributes))
+        self.graph.nodes.append(Node(kind, [i.name for i in inputs], names, attributes))
         return Value(self.graph, names[-1], gives or self.dtype)
+
+    def output(self, name: str, *shape: int | str) -> End:
+        self.graph.nodes.append(Node("Identity", [self.name], [name], {}))
+        return End(name, self.dtype, shape)
 
     def like(self, value: Any) -> "Value":
         return self.graph.constant(value, self.dtype)
@@ -66,7 +59,7 @@ class Value:
         return self.graph.constant(values, np.int64)
 
     def cast(self, dtype: Any) -> "Value":
-        return self.op("Cast", gives=dtype, to={np.float32: 1, np.float64: 11}[dtype])
+        return self.op("Cast", gives=dtype, to=element_type(dtype))
 
     def round(self) -> "Value":
         return self.op("Round")

@@ -13,8 +13,9 @@ from scipy.linalg import LinAlgError
 from sumfit.core.arrays import Array, blocks, dense, inner
 from sumfit.core.expansion import PEAK, Expansion
 from sumfit.core.gram import Gram
+from sumfit.core.graph import Graph
 from sumfit.core.tally import Targets
-from sumfit.hardware import check_device, cores, onnx_session, uses_torch
+from sumfit.hardware import check_device, cores, exact_device, onnx_session, uses_torch
 
 BLOCK_ROWS = 1280
 """How many rows are expanded at a time on the CPU."""
@@ -89,12 +90,12 @@ class TorchKernel(Kernel):
         for block in blocks(len(rows), INT8_ROWS):
             q = torch.tensor(rows[block], device=self.device).int()
             # An entry of q can reach 2,048, so it goes in as two digits.
-            projections = 64 * _torch_inner(q >> 6, weights) + _torch_inner(q & 63, weights)
+            projections = 64 * torch_inner(q >> 6, weights) + torch_inner(q & 63, weights)
             h = torch.cat(expansion.activate(projections.float()), dim=1).to(torch.int8).T
             member = dense(targets.member[block].T.astype(np.int8), np.int8)
             member = np.vstack([member, np.ones(len(q), np.int8)])
-            sums = sums + _torch_inner(torch.tensor(member, device=self.device), h).long()
-            square = square + _torch_inner(h, h).long()
+            sums = sums + torch_inner(torch.tensor(member, device=self.device), h).long()
+            square = square + torch_inner(h, h).long()
         triangle = square[torch.ones_like(square, dtype=torch.bool).tril()].cpu().numpy()
         gram.entries[:] += Gram.from_triangle(
             gram.order, triangle.astype(gram.entries.dtype)
@@ -107,7 +108,7 @@ class TorchKernel(Kernel):
         if not left.size:
             return super().products(left, right)
         both = (torch.tensor(m.T.astype(np.int8), device=self.device) for m in (left, right))
-        return _torch_inner(*both).cpu().numpy()
+        return torch_inner(*both).cpu().numpy()
 
     def factorise(self, gram: Gram, penalty: float, dtype: DTypeLike, less: Array) -> Solver:
         import torch
@@ -129,7 +130,7 @@ def kernel_for(device: str | None) -> Kernel:
     if not uses_torch(device):
         return CPU
     check_device(str(device))
-    return TorchKernel(str(device))
+    return CPU if exact_device(str(device)) == "cpu" else TorchKernel(str(device))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +141,7 @@ class _TorchCholesky:
         return self.factor.new_tensor(rows.T).cholesky_solve(self.factor).T.cpu().numpy()
 
 
-def _torch_inner(a: Any, b: Any) -> Any:
+def torch_inner(a: Any, b: Any) -> Any:
     """``a @ b.T`` in int32. CUDA wants over 16 rows and multiples of 8, so both are padded."""
     import torch
 
@@ -181,22 +182,8 @@ def _int8_product(left: Array, right: Array) -> Array:
 
 @cache
 def _int8_session(process: int) -> Any:
-    """``y = MatMulInteger(a, b, z)``, for each process, since its threads do not survive a fork.
-
-    The graph is written in ONNX's protobuf by hand, so that the onnx package is not needed.
-    """
-
-    def field(number: int, value: int | bytes) -> bytes:
-        if isinstance(value, int):
-            return bytes([number << 3, value])
-        return bytes([number << 3 | 2, len(value)]) + value
-
-    def tensor(number: int, name: bytes, element_type: int) -> bytes:
-        return field(number, field(1, name) + field(2, field(1, field(1, element_type))))
-
-    uint8, int8, int32 = 2, 3, 6
-    inputs = {b"a": uint8, b"b": int8, b"z": uint8}
-    node = b"".join(field(1, name) for name in inputs) + field(2, b"y") + field(4, b"MatMulInteger")
-    ends = b"".join(tensor(11, *entry) for entry in inputs.items()) + tensor(12, b"y", int32)
-    graph = field(7, field(1, node) + field(2, b"gram") + ends)
-    return onnx_session(field(1, 8) + graph + field(8, field(2, 13)), cores(), arena=False)
+    """One for each process, since its threads do not survive a fork."""
+    graph = Graph()
+    a, b, z = map(graph.input, "abz", (np.uint8, np.int8, np.uint8))
+    product = a.op("MatMulInteger", b, z, gives=np.int32)
+    return onnx_session(graph.serialise([product]), cores(), arena=False)

@@ -20,7 +20,7 @@ ENCODINGS = [
     *["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"],
     *["cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5"],
 ]
-MOST_CELL_CHARS = 2**22
+MOST_CELL_CHARS = 2**27
 HEAD_CHARS = 2**18
 
 

@@ -58,6 +58,8 @@ def choose_columns(
     named: dict[str, Any] = {role: name for role, name in inputs.items() if name}
     if len(named) > 1:
         raise SumfitError(f"Name only one kind of input column, not {' and '.join(named)}.")
+    if not isinstance(texts := named.get("text", ""), str):
+        named["text"] = list(texts) if len(texts) > 1 else texts[0]
     if "features" in named:
         spelled = {str(name).casefold(): name for name in recorded.get("features", [])}
         named["features"] = [spelled.get(str(name).casefold(), name) for name in named["features"]]

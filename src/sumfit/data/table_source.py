@@ -1,6 +1,8 @@
 """Examples from a table: which of its columns hold the input and the label, and their rows."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from sumfit.data.sheets import Record, Sheet, cell_text
 from sumfit.data.source import ReadOptions, Source, chunked, label_text
 from sumfit.data.table import Numbers, Table, marks_fitting
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import LIST_ROLES, Examples
+from sumfit.inputs.examples import LIST_ROLES, Examples, names_in_role
 from sumfit.inputs.kinds import COLUMN_KINDS, IMAGE, INPUT_ROLES, TEXT, VECTOR
 from sumfit.inputs.labels import folded, printed_list
 
@@ -31,6 +33,9 @@ _TEXT_NAMES = (
 )
 
 
+_TITLE_NAMES = {"title", "subject", "headline", "summary"}
+"""Beside a column of text, one of these is read too."""
+
 LIKELY_NAMES = set().union(*_LABEL_NAMES, *_TEXT_NAMES, {"path", "image", "file"})
 
 
@@ -46,18 +51,20 @@ class TableSource(Source):
         self.roles = roles = _find_roles(table, given, options.labelled, options.numeric)
         self._kind = next((kind for role, kind in COLUMN_KINDS.items() if role in roles), VECTOR)
         self._at = {
-            role: table.column(roles[role], FLAGS[role]) for role in roles if role not in LIST_ROLES
+            role: [table.column(name, FLAGS[role]) for name in names_in_role(roles[role])]
+            for role in roles
+            if role not in LIST_ROLES
         }
         features, values = (
             [table.column(name, FLAGS[role]) for name in roles.get(role, [])] for role in LIST_ROLES
         )
-        used = [*self._at.values(), *features, *values]
+        used = [*chain(*self._at.values()), *features, *values]
         if len(set(used)) < len(used):
             twice = table.header[max(used, key=used.count)]
             raise SumfitError(f"The column {quoted(twice)} of {name} is named twice. Name another.")
         self._numbers = Numbers(table, features + values, options.decimal)
         self.notes = [
-            f"{name}: {role} from {listed(names) if role == 'features' else quoted(names)}"
+            f"{name}: {role} from {listed(names_in_role(names))}"
             for role, names in sorted(roles.items(), reverse=True)
             if role not in given
         ]
@@ -73,7 +80,9 @@ class TableSource(Source):
         return map(self._examples, chunked(self.table.rows(), self._kind.chunk_rows))
 
     def _examples(self, records: list[Record]) -> Examples:
-        cells = {role: [row[at] for _, row in records] for role, at in self._at.items()}
+        cells = {
+            role: [itemgetter(*at)(row) for _, row in records] for role, at in self._at.items()
+        }
         numbers, values = np.hsplit(
             self._numbers.read(records), [len(self.roles.get("features", []))]
         )
@@ -105,8 +114,8 @@ class TableSource(Source):
 
 
 def named_columns(roles: Mapping[str, Any]) -> list[str]:
-    singles = [roles[role] for role in (*COLUMN_KINDS, "label", "task") if role in roles]
-    return [*singles, *roles.get("features", []), *roles.get("values", [])]
+    used = (*COLUMN_KINDS, "label", "task", *LIST_ROLES)
+    return [name for role in used if role in roles for name in names_in_role(roles[role])]
 
 
 def _find_roles(
@@ -146,7 +155,9 @@ def _find_input(table: Table, free: dict[str, list[str]]) -> dict[str, Any]:
         return {IMAGE.name: images[0]}
     if not images:
         if text := _by_name(free, _TEXT_NAMES):
-            return {TEXT.name: text}
+            varied = [n for n in worded if n in prose or 2 * len(set(free[n])) > len(free[n])]
+            titles = [name for name in varied if folded(name) in _TITLE_NAMES]  # not Mr or Ms
+            return {TEXT.name: [*titles, text] if titles else text}
         if len(prose) == 1 or len(worded) == len(free) == 1:
             return {TEXT.name: (prose or worded)[0]}
         if free and not worded and not any(map(marks_fitting, free)):

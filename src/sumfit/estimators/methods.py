@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from traceback import walk_stack
@@ -15,7 +15,7 @@ from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, whole_number
 from sumfit.inputs.examples import Examples, examples_of
 from sumfit.inputs.labels import label_array, labelled, labels_of
-from sumfit.model import calibration, erasure, learning, revisions
+from sumfit.model import calibration, descriptions, erasure, explanations, learning, revisions
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
 from sumfit.model.shell import M, Outcome
@@ -24,11 +24,15 @@ from sumfit.storage.places import PathLike
 
 def warn_of(outcome: Outcome[M]) -> Outcome[M]:
     """Call it before the outcome takes effect, since warnings may be set to raise."""
-    for note in outcome.notes:
+    warn(outcome.notes)
+    return outcome
+
+
+def warn(notes: Sequence[str]) -> None:
+    for note in notes:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
         ours = takewhile(lambda module: module.startswith("sumfit."), modules)
         warnings.warn(note, stacklevel=1 + len(list(ours)))  # so that it names the user's line
-    return outcome
 
 
 class ClassifierMethods:
@@ -58,6 +62,20 @@ class ClassifierMethods:
             classes: Ignored, since new classes may come at any call.
         """
         self._change(lambda model: learn_rows(model, X, y), creates=True)
+        return self
+
+    def describe(self, classes: Mapping[Label, str | None] | Iterable[str]) -> Self:
+        """Say in words what classes are, so that they can be predicted before they have rows.
+
+        A description weighs as much as one row, so it gives way as rows come. It is not counted.
+
+        Args:
+            classes: A description by label, which replaces any earlier one, or None to remove
+                that. Or a list of labels, whose names then describe them.
+        """
+        self._change(
+            lambda model: descriptions.describe(model, classes, as_typed=True), creates=True
+        )
         return self
 
     def merge(self, other: "ClassifierMethods", force: bool = False) -> Self:
@@ -227,6 +245,23 @@ class ClassifierMethods:
         """
         return self._answers(X).sets(coverage)
 
+    def explain(self, text: str | Mapping[str, str] | Sequence[Any]) -> Any:
+        """Find the words that carried the answer for a text against the runner-up.
+
+        Args:
+            text: One text or one row of fields, or a list of those.
+
+        Returns:
+            ``label``, ``runner_up`` and ``words``, or for a list a list of these. Each word has its
+            ``word``, ``field``, ``start``, ``end`` and ``weight``, which is the lead in logits that
+            is lost without it. The weightiest comes first.
+        """
+        predictor, single = self._predictor(), isinstance(text, str | Mapping)
+        found = explanations.explain(
+            predictor, examples_of([text] if single else text, predictor.reads)
+        )
+        return found[0] if single else found
+
     def out_of_scope(self, X: Any) -> Array:
         """For each input of ``X``, a score that is higher the less it is like any class."""
         return -self._answers(X).familiarity
@@ -247,6 +282,7 @@ class ClassifierMethods:
         predictor = self._predictor()
         examples = replace(examples_of(X, predictor.reads), labels=labels_of(y))
         truths = labelled(examples, predictor.classes.tolist(), predictor.multilabel).labels or []
+        warn(predictor.notes_on(examples))
         pairs = zip(truths, predictor.answers(examples).best().tolist(), strict=True)
         sets = [(set(a), set(b)) if predictor.multilabel else ({a}, {b}) for a, b in pairs]
         shared, sizes = np.average(
@@ -280,8 +316,7 @@ class ClassifierMethods:
     @property
     def class_count_(self) -> Array:
         """How many rows each of ``classes_`` has."""
-        model = self._model()
-        return model.learned.tally.counts[model.live]
+        return self._model().class_counts
 
     @property
     def width_(self) -> int:
@@ -290,7 +325,9 @@ class ClassifierMethods:
 
     def _answers(self, X: Any) -> Answers:
         predictor = self._predictor()
-        return predictor.answers(examples_of(X, predictor.reads))
+        examples = examples_of(X, predictor.reads)
+        warn(predictor.notes_on(examples))
+        return predictor.answers(examples)
 
 
 def learn_rows(model: Model, X: Any, y: Any) -> Outcome[Model]:

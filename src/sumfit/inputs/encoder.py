@@ -1,24 +1,22 @@
 """The record of which encoder a model reads its input through, and the way to run it."""
 
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from math import prod
 from pathlib import Path
-from threading import Lock
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from sumfit.core.arrays import Array, random_uniform
-from sumfit.errors import SumfitError, expect, quoted, require_extra
-from sumfit.hardware import uses_torch
+from sumfit.errors import SumfitError, expect, quoted
 from sumfit.inputs.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
-
-DEFAULT_TEXT_ON_TORCH = "sentence-transformers/all-MiniLM-L6-v2"
-"""The weights that the default was converted from. On a device they stand in for it."""
+from sumfit.inputs.languages import MULTILINGUAL
+from sumfit.inputs.networks import E5_PROMPT, Network, Origin, network
+from sumfit.inputs.texts import embed_texts
 
 MAX_NAME_BYTES = 400
 
@@ -28,46 +26,6 @@ PROBE_TOLERANCE = 0.02
 """Wide enough for the rounding of half precision, as when the same weights run on a GPU."""
 
 BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
-
-
-class Network(Protocol):
-    """A loaded encoder."""
-
-    kinds: tuple[Kind, ...]
-    fingerprint: str
-    callers: int
-    """How many threads may call it at once."""
-
-    def length(self, item: Any) -> int:
-        """What an input costs, in tokens."""
-
-    def embed(self, kind: Kind, items: Sequence[Any], where: Where, exact: bool = True) -> Array:
-        """Unless ``exact``, an input's last bits may depend on the others in its batch."""
-
-
-_loading = Lock()
-
-
-def network(name: str, device: str | None) -> Network:
-    """Loaded on first use, and shared by all models of a process."""
-    with _loading:
-        return _load(name, str(device) if uses_torch(device) else "cpu")
-
-
-@lru_cache(maxsize=4)
-def _load(name: str, device: str) -> Network:
-    if name == TEXT.default_encoder and device == "cpu":
-        from sumfit.inputs.minilm import MiniLM
-
-        return MiniLM(name)
-    require_extra("torch", f"The encoder {quoted(name)}", "torch", "sentence_transformers")
-    from sumfit.inputs import hub, pretrained
-
-    if name != TEXT.default_encoder:
-        return pretrained.load(name, device)
-    twin = pretrained.load(DEFAULT_TEXT_ON_TORCH, device)
-    twin.fingerprint = hub.fingerprint([hub.hub_file(name, "onnx/model.onnx")])
-    return twin
 
 
 class Probe(NamedTuple):
@@ -100,17 +58,23 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """Two are equal if they read the same kind of input with the same weights.
+    """Two are equal if they read the same kind of input with the same weights and settings.
 
     A function's weights cannot be seen. Its name serves as its fingerprint, and functions of one
     name are told apart by their probes, or failing those by the objects that they hold.
     """
 
-    name: str
+    origin: Origin
     kind: Kind
     fingerprint: str
     function: Callable[[Any], Any] | None = None
     probe: Probe | None = None
+    english_only: bool = False
+    """It is the default, taken because the first texts were English, and not one that was named."""
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Encoder):
@@ -125,8 +89,13 @@ class Encoder:
         return not at_hand or _same_contents(self.function, other.function)
 
     @classmethod
-    def of(cls, spec: object, kind: Kind | None, device: str | None) -> Self:
-        """The network that a user named, for input of this kind if that is known."""
+    def of(
+        cls, spec: object, kind: Kind | None, device: str | None, like: Origin | None = None
+    ) -> Self:
+        """The network that a user named, for input of this kind if that is known.
+
+        It is run ``like`` the one that a model has, if it is to take that one's place.
+        """
         if not isinstance(spec, str | os.PathLike):
             raise SumfitError(
                 f"The backbone {quoted(spec)} is not a model's name, a folder or a function."
@@ -137,9 +106,12 @@ class Encoder:
                 f"The backbone's name {quoted(name)} is over {MAX_NAME_BYTES} bytes long. "
                 "Move its folder to a shorter path."
             )
-        loaded = network(name, device)
+        if like is None or like.name != name:
+            found = Origin.of(name)
+            like = like._replace(name=name, revision=found.revision) if like else found
+        loaded = network(like, device)
         return cls(
-            name, kind if kind and kind in loaded.kinds else loaded.kinds[0], loaded.fingerprint
+            like, kind if kind and kind in loaded.kinds else loaded.kinds[0], loaded.fingerprint
         )
 
     @classmethod
@@ -152,16 +124,26 @@ class Encoder:
             with suppress(ValueError):  # a ragged list has no shape
                 array = np.asarray(sample)
                 probe = Probe.of(function, list(array.shape)) if array.dtype.kind in "fiu" else None
-        return cls(name, ANY, name, function, probe)
+        return cls(Origin(name), ANY, name, function, probe)
 
     @property
     def spec(self) -> BackboneSpec | None:
-        """What a user would pass as the backbone. For a function that is not at hand, None."""
+        """What a user would pass as the backbone. None for a default, or a function not at hand."""
+        if self.english_only:
+            return None
         return self.function if self.kind is ANY else self.name
 
     def record(self) -> dict[str, Any]:
-        record = {"name": self.name, "kind": self.kind.name, "fingerprint": self.fingerprint}
-        return {**record, "probe": self.probe} if self.probe else record
+        record: dict[str, Any] = {
+            "name": self.name,
+            "kind": self.kind.name,
+            "fingerprint": self.fingerprint,
+        }
+        if self.kind is not ANY and not self.origin.as_format_1:
+            record |= {"revision": self.origin.revision, "prompt": self.origin.prompt}
+        return record | {
+            key: getattr(self, key) for key in ("probe", "english_only") if getattr(self, key)
+        }
 
     @classmethod
     def from_record(cls, record: Any) -> Self | None:
@@ -175,19 +157,36 @@ class Encoder:
             expect(all(type(n) is int and n > 0 for n in shape) and prod(shape) <= 2**24, "a shape")
             expect(list(map(type, output)) == [float] * PROBE_NUMBERS, "a probe's output")
             probe = Probe(list(shape), output)
-        return cls(name, {**COLUMN_KINDS, ANY.name: ANY}[record["kind"]], fingerprint, None, probe)
+        kind = {**COLUMN_KINDS, ANY.name: ANY}[record["kind"]]
+        origin = Origin(
+            name, record.get("revision"), record.get("prompt", ""), "revision" not in record
+        )
+        expect(
+            origin.revision is None or re.fullmatch("[0-9a-f]{40}", origin.revision), "a revision"
+        )
+        expect(origin.prompt in ("", E5_PROMPT), "a prompt")
+        return cls(
+            origin, kind, fingerprint, None, probe, kind is TEXT and "english_only" in record
+        )
 
-    def embed(self, items: Any, device: str | None, where: Where, exact: bool = True) -> Array:
-        """Unless ``exact``, an input's last bits may depend on the others in its batch."""
-        if self.kind is ANY:
-            return self._call(items)
-        loaded = network(self.name, device)
+    def network(self, device: str | None) -> Network:
+        """Refuses files that are not those that the model learned with."""
+        loaded = network(self.origin, device)
         if loaded.fingerprint != self.fingerprint:
             raise SumfitError(
-                f"The weights of the encoder {quoted(self.name)} have changed since this model "
-                "was learned. Restore them, or name a folder that holds them as the backbone."
+                f"The weights or settings of the encoder {quoted(self.name)} have changed since "
+                "this model was learned. Restore them, or give a folder that holds them as the "
+                "backbone."
             )
-        return loaded.embed(self.kind, items, where, exact)
+        return loaded
+
+    def embed(self, items: Any, device: str | None, where: Where) -> Array:
+        if self.kind is ANY:
+            return self._call(items)
+        loaded = self.network(device)
+        if self.kind is TEXT:
+            return embed_texts(items, loaded, lambda texts: loaded.embed(TEXT, texts, where))
+        return loaded.embed(self.kind, items, where)
 
     def _call(self, items: Any) -> Array:
         if self.function is None:
@@ -214,7 +213,7 @@ def check_backbone(
     if backbone is None or (own and backbone == own.spec):
         return own
     if not callable(backbone):
-        named = Encoder.of(backbone, own.kind if own else None, device)
+        named = Encoder.of(backbone, own.kind if own else None, device, own.origin if own else None)
     elif own and own.probe:
         named = Encoder.of_function(backbone, np.zeros(own.probe.shape) if own.probe.shape else "")
     else:
@@ -225,6 +224,13 @@ def check_backbone(
             "change. Leave the backbone out, or start a new model."
         )
     return replace(named, probe=own.probe)
+
+
+def choice_notes(chosen: Encoder | None) -> list[str]:
+    """What to tell a user who named no encoder."""
+    if chosen is None or chosen.name != MULTILINGUAL:
+        return []
+    return [f"The texts are not all English, so they get a multilingual encoder, {MULTILINGUAL}."]
 
 
 def describe(encoder: Encoder | None, beside: Encoder | None = None) -> str:

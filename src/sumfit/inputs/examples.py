@@ -7,13 +7,18 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.arrays import Matrix, blocks
+from sumfit.core.arrays import Array, Matrix, blocks
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.inputs.encoder import BackboneSpec, Encoder, describe
-from sumfit.inputs.kinds import ANY, IMAGE, VECTOR, Kind, kind_of
+from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes, describe
+from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, Kind, kind_of
+from sumfit.inputs.languages import MULTILINGUAL, Languages
+from sumfit.inputs.texts import count_cut, cut_notes
 
 LIST_ROLES = ("features", "values")
 """The roles that several columns share."""
+
+MISSING = ("None", "nan", "<NA>", "NaT")
+"""How Python, NumPy and pandas print a missing value."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +27,14 @@ class Examples:
     inputs: Any
     labels: list[Any] | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """Column names by role, such as ``text`` and ``label``, and a list of ``features``."""
+    """Column names by role, such as ``text`` and ``label``, and a list of ``features``.
+    Several fields of text are a list too."""
 
     encoder: Encoder | None = None
-    """What made the vectors, if that is known."""
+    """What made the vectors, if that is known, or else what made ``embedded``."""
+
+    embedded: Array | None = None
+    """The inputs' embeddings, if they were made ahead."""
 
     typed: bool = True
     """False for a file or a request, where the label 1 and the label "1" are the same."""
@@ -60,6 +69,7 @@ class Examples:
         return replace(
             self,
             inputs=self.inputs[rows],
+            embedded=None if self.embedded is None else self.embedded[rows],
             labels=None if self.labels is None else self.labels[rows],
             tasks=None if self.tasks is None else self.tasks[rows],
             values=None if self.values is None else self.values[rows],
@@ -75,36 +85,59 @@ class Examples:
 
     def new_encoder(self, backbone: BackboneSpec | None, device: str | None) -> Encoder | None:
         """For a new model: the encoder named, the one that made these vectors, or the default."""
-        spec = self.kind.default_encoder if backbone is None else backbone
-        if spec is None:
+        if callable(backbone):
+            return Encoder.of_function(backbone, self.inputs[0])
+        if backbone is not None:
+            made = self.encoder  # a copy must be run as the encoder that made these was
+            return Encoder.of(
+                backbone, made.kind if made else self.kind, device, made.origin if made else None
+            )
+        if self.kind.default_encoder is None:
             return self.encoder
-        if callable(spec):
-            return Encoder.of_function(spec, self.inputs[0])
-        return Encoder.of(spec, self.encoder.kind if self.encoder else self.kind, device)
+        self.check()
+        if self.kind is TEXT and Languages().add(self.inputs).need_multilingual:
+            return Encoder.of(MULTILINGUAL, TEXT, device)
+        default = Encoder.of(self.kind.default_encoder, self.kind, device)
+        return replace(default, english_only=self.kind is TEXT)
+
+    def count_cut(self, encoder: Encoder | None, device: str | None) -> int:
+        """How many are texts too long to be read whole."""
+        if encoder is None or not encoder.kind is self.kind is TEXT:
+            return 0
+        return count_cut(self.inputs, (self.encoder or encoder).network(device))
+
+    def language_complaint(self, encoder: Encoder | None, seen: Languages) -> str | None:
+        """Count these among the texts ``seen``, if the encoder reads only English."""
+        if self.kind is not TEXT or not (encoder and encoder.english_only):
+            return None
+        self.check()
+        return seen.add(self.inputs).complaint
 
     def embed(
         self,
         encoder: Encoder | None,
         device: str | None,
-        features: Sequence[str] | None = None,
+        columns: Mapping[str, Any],
         dim: int | None = None,
     ) -> Matrix:
-        """Finite rows, with ``dim`` columns in the order of ``features``, where those are known."""
+        """Finite rows, which suit a model's ``columns`` and ``dim`` where those are known."""
         self.check()
         if self.kind is VECTOR:
             if self.encoder not in (None, encoder):
                 raise SumfitError(
-                    f"The embeddings at {self.where(0)} are by {describe(self.encoder)}, but the "
-                    f"model's encoder is {describe(encoder)}. Embed with that one."
+                    f"The embeddings at {self.where(0)} are by {describe(self.encoder, encoder)}, "
+                    f"but the model's encoder is {describe(encoder)}. Embed with that one."
                 )
-            x = in_column_order(self.inputs, self.columns.get("features"), features)
+            x = in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
         elif encoder is None or encoder.kind not in (self.kind, ANY):
             raise SumfitError(
                 f"The input at {self.where(0)} is {self.kind.name}, but this model reads "
                 f"{encoder.kind.name if encoder else 'rows of numbers'}. Give it such input."
             )
         else:
-            x = encoder.embed(self.inputs, device, self.where)
+            self._check_fields(columns.get(TEXT.name))
+            ready = self.embedded is not None and self.encoder == encoder
+            x = self.embedded if ready else encoder.embed(self.inputs, device, self.where)
             VECTOR.check(x, self.where)
         if dim is not None and x.shape[1] != dim:
             raise SumfitError(
@@ -112,6 +145,17 @@ class Examples:
                 f"(at {self.where(0)}). Give rows like the earlier ones."
             )
         return x
+
+    def _check_fields(self, recorded: str | list[str] | None) -> None:
+        """A further column, such as an ID, must not be read as text. In a file, flags name them."""
+        given = self.columns.get(TEXT.name)
+        if not recorded or not isinstance(given, list) or self.file:
+            return
+        if unknown := [name for name in given if name not in names_in_role(recorded)]:
+            raise SumfitError(
+                f"The model has no text field {listed(unknown)}. Give only "
+                f"{listed(names_in_role(recorded))}."
+            )
 
 
 @dataclass
@@ -121,13 +165,21 @@ class Embedder:
     backbone: BackboneSpec | None
     device: str | None
     _first: Examples | None = None
+    _cut: int = 0
+
+    @property
+    def notes(self) -> list[str]:
+        """What to tell the user of the batches so far."""
+        chosen = self._first.encoder if self._first and not self.backbone else None
+        return choice_notes(chosen) + cut_notes(self._cut)
 
     def __call__(self, batch: Examples) -> Examples:
         first = self._first or replace(batch, encoder=batch.new_encoder(self.backbone, self.device))
         dim = first.inputs.shape[1] if self._first else None
-        x = batch.embed(first.encoder, self.device, first.columns.get("features"), dim)
+        x = batch.embed(first.encoder, self.device, first.columns, dim)
         done = replace(batch, kind=VECTOR, inputs=x, encoder=first.encoder, columns=first.columns)
         self._first = self._first or done
+        self._cut += batch.count_cut(first.encoder, self.device)
         return done
 
 
@@ -140,6 +192,8 @@ def examples_of(X: Any, reads: Kind | None) -> Examples:
         return Examples(ANY, X if isinstance(X, np.ndarray) else list(rows))
     if (is_list or isinstance(X, np.ndarray)) and len(X) and IMAGE.is_pixels(X[0]):
         return Examples(IMAGE, list(X))
+    if texts := _text_fields(X, names, reads):
+        return texts
     if kind := kind_of(items := _single_column(X), reads):
         return Examples(kind, items, columns={kind.name: names[0]} if names else {})
     if len(set(names)) < len(names):
@@ -184,15 +238,55 @@ def in_column_order(x: Matrix, given: Sequence[str] | None, known: Sequence[str]
 def check_saved_columns(columns: Any) -> dict[str, Any]:
     """Check the ``columns`` that a file holds."""
     for role, value in columns.items():
-        if role in LIST_ROLES:
+        if role in LIST_ROLES or (role == TEXT.name and type(value) is list):
             expect(type(value) is list and all(type(n) is str for n in value), "column names")
         else:
             expect(type(value) in ((float,) if role == "at_least" else (str, int)), "a column name")
     return columns
 
 
+def names_in_role(names: Any) -> list[Any]:
+    """The columns that have one role, whether that is one or several."""
+    return names if isinstance(names, list) else [names]
+
+
+def records_of(records: Sequence[Mapping[str, Any]]) -> Examples:
+    """Rows of text with named fields. A field that a row lacks is blank."""
+    names = list({name: None for record in records for name in record})
+    if not all(isinstance(name, str) for name in names):
+        raise SumfitError(f"The fields are named {listed(names)}. Name each with a text.")
+    return _with_fields([[record.get(name) for name in names] for record in records], names)
+
+
 def pieces_of(batches: Iterable[Examples], size: int) -> Iterator[Examples]:
     return (piece for batch in batches for piece in batch.pieces(size))
+
+
+def _text_fields(X: Any, names: list[str], reads: Kind | None) -> Examples | None:
+    """``X`` as rows with several fields of text, if that is what it holds."""
+    if sparse.issparse(X) or not len(X) or reads not in (None, TEXT):
+        return None
+    if isinstance(X, list | tuple) and all(isinstance(row, Mapping) for row in X):
+        return records_of(X)
+    first = np.asarray(X[:100], object)
+    if first.ndim != 2 or first.shape[1] < 2 or not any(isinstance(v, str) for v in first.flat):
+        return None
+    # With no sentence in them, they are more likely categories, or numbers as text.
+    if reads or any(
+        isinstance(v, str) and (" " in v.strip() or not v.isascii()) for v in first.flat
+    ):
+        return _with_fields(np.asarray(X, object).tolist(), names)
+    return None
+
+
+def _with_fields(rows: list[list[Any]], names: list[str]) -> Examples:
+    def field(value: Any) -> Any:
+        return "" if not isinstance(value, str) and str(value) in MISSING else value
+
+    items = [tuple(map(field, row)) if isinstance(row, list) else row for row in rows]
+    return Examples(
+        TEXT, items, columns={TEXT.name: names if names[1:] else names[0]} if names else {}
+    )
 
 
 def _single_column(X: Any) -> list[Any]:

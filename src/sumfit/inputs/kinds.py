@@ -10,7 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.errors import SumfitError, quoted
-from sumfit.limits import MAX_COLUMNS, MAX_TEXT_CHARS
+from sumfit.inputs.texts import fields_of
+from sumfit.limits import MAX_COLUMNS
 
 Where: TypeAlias = Callable[[int], str]
 """Names a row of a batch for a message, as in ``train.csv line 7``."""
@@ -43,35 +44,48 @@ class Kind:
     def check_argument(self, argument: str) -> None:
         """Refuse a word on the command line that is not meant as an input of this kind."""
 
+    def shown(self, item: Any) -> str:
+        return str(item)
+
+    def chars(self, item: Any) -> int:
+        """How much text it holds."""
+        return 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         return kind_named, (self.name,)
 
 
 class Texts(Kind):
+    """Strings, or for each row a tuple of its fields."""
+
     name = "text"
-    default_encoder = "Xenova/all-MiniLM-L6-v2"
-    chunk_rows = 4096  # enough to fill the encoder's batches of equal length
+    default_encoder = "sentence-transformers/all-MiniLM-L6-v2"
+    chunk_rows = 4096
 
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
-        for row, text in enumerate(inputs):
-            if not isinstance(text, str):
-                fault = f"is {quoted(text)}, not a text. Fill it in or remove the row"
-            elif len(text) > MAX_TEXT_CHARS:
-                fault = (
-                    f"has {len(text):,} characters, and the limit is {MAX_TEXT_CHARS:,}. Shorten it"
-                )
-            elif not is_unicode(text):
-                fault = "is not valid Unicode. Decode it with its own encoding"
-            else:
-                continue
-            raise SumfitError(f"The input at {where(row)} {fault}.")
+        for row, item in enumerate(inputs):
+            for text in item if isinstance(item, tuple) else [item]:
+                if not isinstance(text, str):
+                    fault = f"is {quoted(text)}, not a text. Fill it in or remove the row"
+                elif not is_unicode(text):
+                    fault = "is not valid Unicode. Decode it with its own encoding"
+                else:
+                    continue
+                raise SumfitError(f"The input at {where(row)} {fault}.")
 
     def check_learnable(self, inputs: Any, where: Where) -> None:
-        for row, text in enumerate(inputs):
-            if isinstance(text, str) and not text.strip():
+        self.check(inputs, where)
+        for row, item in enumerate(inputs):
+            if not fields_of(item)[0].strip():
                 raise SumfitError(
                     f"The text at {where(row)} is blank. Fill it in or remove the row."
                 )
+
+    def shown(self, item: Any) -> str:
+        return " | ".join(fields_of(item))
+
+    def chars(self, item: Any) -> int:
+        return sum(map(len, fields_of(item)))
 
     def check_argument(self, argument: str) -> None:
         named = re.fullmatch(r".{1,60}\.\w{3,7}", argument) and Path(argument).is_file()

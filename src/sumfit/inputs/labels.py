@@ -16,7 +16,7 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.inputs.examples import Examples, as_rows
+from sumfit.inputs.examples import MISSING, Examples, as_rows
 from sumfit.inputs.kinds import Where, is_unicode
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 
@@ -79,7 +79,7 @@ def as_label(value: Any, where: str) -> Label:
             f"There is a list of labels at {where}, where one label is needed. Only a Classifier "
             "whose first rows had lists takes several."
         )
-    if str(value).strip() in {"", "None", "nan", "<NA>", "NaT"}:
+    if str(value).strip() in ("", *MISSING):
         raise SumfitError(
             f"The label at {where} is missing (blank, None or NaN). Fill it in or remove the row."
         )

@@ -1,15 +1,15 @@
-"""The default text encoder: all-MiniLM-L6-v2 on ONNX Runtime, with no need for torch."""
+"""The text encoder of models in format 1: all-MiniLM-L6-v2 from its ONNX file, in float32."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from sumfit.core.arrays import Array, blocks
-from sumfit.hardware import cores, onnx_session
-from sumfit.inputs.hub import fingerprint, hub_file
+from sumfit.hardware import cores, in_threads, onnx_session
+from sumfit.inputs.hub import ONNX_WEIGHTS, fingerprint
 from sumfit.inputs.kinds import TEXT, Kind, Where
 
 MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model
@@ -17,27 +17,26 @@ BATCH_TOKENS = 384
 
 
 class MiniLM:
-    """Mean-pooled unit vectors, whose bits depend on the text alone.
+    """Mean-pooled unit vectors, whose bits do not depend on the batch.
 
-    Texts are batched with others of the same token count, so none is padded, and each batch runs
-    on one thread. That is also faster than sharing the cores within a batch.
+    Texts are batched with others of the same token count, so none is padded.
     """
 
     kinds: tuple[Kind, ...] = (TEXT,)
+    window_tokens: int | None = None
 
-    def __init__(self, name: str) -> None:
-        weights = hub_file(name, "onnx/model.onnx")
-        self.fingerprint, self.callers = fingerprint([weights]), cores()
-        self._tokenizer = Tokenizer.from_file(str(hub_file(name, "tokenizer.json")))
+    def __init__(self, folder: Path) -> None:
+        self.fingerprint, self.callers = fingerprint([folder / ONNX_WEIGHTS]), cores()
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MOST_TOKENS)
-        self._session = onnx_session(weights, threads=1)
+        self._session = onnx_session(folder / ONNX_WEIGHTS, threads=1)
 
-    def embed(self, kind: Kind, items: Sequence[str], where: Where, exact: bool = True) -> Array:
-        tokens = [self._tokenizer.encode(text).ids for text in items]
-        if not exact:
-            return self._run(tokens)
-        by_length = defaultdict(list)
+    def token_starts(self, text: str) -> list[int]:
+        return [start for start, _ in self._tokenizer.encode(text).offsets]
+
+    def embed(self, kind: Kind, items: Sequence[str], where: Where) -> Array:
+        tokens, by_length = [self._tokenizer.encode(text).ids for text in items], defaultdict(list)
         for row, ids in enumerate(tokens):
             by_length[len(ids)].append(row)
         batches = [
@@ -45,22 +44,11 @@ class MiniLM:
             for length, rows in sorted(by_length.items(), reverse=True)
             for block in blocks(len(rows), max(1, BATCH_TOKENS // length))
         ]
-        with ThreadPoolExecutor(self.callers) as pool:
-            parts = list(pool.map(lambda rows: self._run([tokens[row] for row in rows]), batches))
+        parts = in_threads(lambda rows: self._run([tokens[r] for r in rows]), batches, self.callers)
         return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
 
-    def length(self, item: str) -> int:
-        return len(self._tokenizer.encode(item).ids)
-
     def _run(self, tokens: list[list[int]]) -> Array:
-        lengths = np.array([len(ids) for ids in tokens])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate(tokens)
-        feed = {
-            "input_ids": ids,
-            "attention_mask": mask.astype(np.int64),
-            "token_type_ids": 0 * ids,
-        }
-        pooled = (self._session.run(None, feed)[0] * mask[:, :, None]).sum(axis=1)
+        ids = np.array(tokens, np.int64)
+        feed = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
+        pooled = self._session.run(None, feed)[0].sum(axis=1)
         return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)

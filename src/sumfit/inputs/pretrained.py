@@ -1,109 +1,191 @@
 """Encoders that run on torch: sentence-transformers and transformers models."""
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
-from sumfit.core.arrays import Array
-from sumfit.hardware import check_device, cores
-from sumfit.inputs.hub import fingerprint, unavailable
+from sumfit.core.arrays import Array, blocks
+from sumfit.errors import SumfitError
+from sumfit.hardware import cores
+from sumfit.inputs.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
 from sumfit.inputs.images import decoded
 from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
+from sumfit.inputs.texts import WINDOW_TOKENS
 
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16
 MOST_ASPECT = 8
 
 
-def load(name: str, device: str) -> "Sentences | Vision":
-    check_device(device)
+SETTING_FILES = [
+    "config",
+    "modules",
+    "preprocessor_config",
+    "processor_config",
+    "sentence_bert_config",
+    "tokenizer",
+    "tokenizer_config",
+]
+IDLE_SETTINGS = re.compile(
+    r"_.*|.*_version|architectures|(torch_)?dtype|name_or_path|id2label|label2id|.*dropout.*"
+)
+"""Those that have no bearing on an embedding."""
+
+
+def load(folder: Path, prompt: str, as_format_1: bool, device: str) -> "Sentences | Vision":
     transformers.logging.set_verbosity_error()  # heads that go unused are reported as warnings
     transformers.logging.disable_progress_bar()
+    config = settings_in(folder, "config.json")
+    if "pretrained_cfg" in config and not as_format_1:
+        raise SumfitError(
+            f"The encoder {config.get('architecture')} is in timm's format, which sumfit does not "
+            "read. Name its transformers version, such as microsoft/resnet-50, or in Python give "
+            "a function that runs it as the backbone."
+        )
+    sees = any(key in config for key in ("vision_config", "image_size", "num_channels"))
+    prompt = "" if as_format_1 else prompt_of(folder, prompt)
+    loaded: Sentences | Vision
+    if sees and not (folder / "modules.json").exists():
+        loaded, prefix = Vision(folder, device), "pil-"
+    else:
+        loaded, prefix = Sentences(folder, prompt, device), ""
+    if as_format_1:
+        found = (sorted(folder.rglob(p)) for p in ("[!.]*.safetensors", "pytorch_model*.bin"))
+        loaded.fingerprint, loaded.window_tokens = (
+            prefix + fingerprint(next(filter(None, found))),
+            None,
+        )
+    else:
+        loaded.fingerprint = prefix + fingerprint(weight_files(folder), [prompt, _settings(folder)])
+    return loaded
+
+
+def _settings(folder: Path) -> list[Any]:
+    def in_use(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        return {key: value for key, value in settings.items() if not IDLE_SETTINGS.fullmatch(key)}
+
+    found = [
+        in_use(settings_in(own, f"{n}.json"))
+        for own in module_folders(folder)
+        for n in SETTING_FILES
+    ]
+    if (folder / "tokenizer.json").exists():
+        return found
+    words = (path for p in ("vocab.*", "merges.txt", "[!.]*.model") for path in folder.glob(p))
+    return [*found, fingerprint(sorted(words))]
+
+
+@contextmanager
+def _in_float32() -> Iterator[None]:
+    """A GPU would otherwise round to TF32, and what it learned could not be forgotten on a CPU."""
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     try:
-        if _sees_images(name):
-            return Vision(name, device)
-        return Sentences(name, device)
-    except Exception as error:  # hub, file and architecture errors have no common base
-        raise unavailable(name, error) from error
-
-
-def _sees_images(name: str) -> bool:
-    if Path(name, "modules.json").exists():
-        return False
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    return any(key in settings for key in ("vision_config", "image_size", "num_channels"))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
 
 
 class _OnTorch:
     callers = 1  # torch has threads of its own
+    fingerprint: str
+    window_tokens: int | None = None
+    _tokenizer: Any
 
-    def length(self, item: Any) -> int:
-        return 16  # torch sorts and pads a batch itself, so all inputs may go together
+    def token_starts(self, text: str) -> list[int]:
+        how = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        return [start for start, _ in self._tokenizer(text, **how)["offset_mapping"]]
+
+    def _read_with(self, tokenizer: Any, most_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        if getattr(tokenizer, "is_fast", False):  # others cannot say where their tokens start
+            self.window_tokens = min(WINDOW_TOKENS, most_tokens * 3 // 4)
 
 
 class Sentences(_OnTorch):
     """A sentence-transformers model. Any other text model gets mean pooling."""
 
-    def __init__(self, name: str, device: str) -> None:
+    def __init__(self, folder: Path, prompt: str, device: str) -> None:
         from sentence_transformers import SentenceTransformer
 
-        self._model = SentenceTransformer(name, device=device).float()
+        self._model, self._prompt = SentenceTransformer(str(folder), device=device).float(), prompt
         tokenizer = self._model.tokenizer
         if getattr(tokenizer, "pad_token", "") is None:
             tokenizer.pad_token = tokenizer.eos_token
         known = self._model.modalities
         self.kinds: tuple[Kind, ...] = tuple(kind for kind in (IMAGE, TEXT) if kind.name in known)
-        self.fingerprint = fingerprint(_weight_files(name))
+        self._read_with(tokenizer, min(self._model.max_seq_length or 512, 512))
 
-    def embed(self, kind: Kind, items: Sequence[Any], where: Where, exact: bool = True) -> Array:
-        batches = [list(items)] if kind is TEXT else _prefetched(items, where, lambda image: image)
-        return np.concatenate([self._model.encode(b, batch_size=BATCH_TEXTS) for b in batches])
+    @_in_float32()
+    def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+        if kind is TEXT:
+            return self._model.encode(
+                list(items), prompt=self._prompt or None, batch_size=BATCH_TEXTS
+            )
+        batches = _prefetched(items, where, lambda image: image)
+        return np.concatenate([self._model.encode(batch) for batch in batches])
 
 
 class Vision(_OnTorch):
     """The class token of a transformer, the pooled map of a convolutional net, or CLIP's vector."""
 
-    def __init__(self, name: str, device: str) -> None:
-        self._name, self._device = name, device
+    def __init__(self, folder: Path, device: str) -> None:
+        self._device = device
         # Pinned, because torchvision resizes differently, and is picked whenever it is installed.
-        self._processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+        self._processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
         self._model = model.to(device).eval().requires_grad_(False)
+        self._masks = hasattr(model.config, "mask_ratio")
+        if self._masks:  # a masked autoencoder would hide most of the image, at random
+            model.config.mask_ratio = 0.0
         self._paired = hasattr(model, "get_text_features")
-        self.kinds: tuple[Kind, ...] = (IMAGE, TEXT) if self._paired else (IMAGE,)
-        self.fingerprint = "pil-" + fingerprint(_weight_files(name))
+        self.kinds: tuple[Kind, ...] = (IMAGE,)
+        if self._paired and (folder / "tokenizer_config.json").exists():
+            self.kinds, self._length = (
+                (IMAGE, TEXT),
+                model.config.text_config.max_position_embeddings,
+            )
+            self._read_with(transformers.AutoTokenizer.from_pretrained(folder), self._length)
 
-    def embed(self, kind: Kind, items: Sequence[Any], where: Where, exact: bool = True) -> Array:
+    @_in_float32()
+    def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
         if kind is TEXT:
             return self._texts(items)
         # On the CPU one image at a time is as fast, and its bits then depend on no other.
         size = 1 if self._device == "cpu" else BATCH_IMAGES
-        return np.concatenate(
-            [
-                self._pooled(pixels.to(self._device)).cpu().numpy()
-                for batch in _prefetched(items, where, self._pixels)
-                for pixels in torch.from_numpy(np.stack(batch)).split(size)
-            ]
-        )
+        batches = _prefetched(items, where, self._prepared)
+        parts = (batch[rows] for batch in batches for rows in blocks(len(batch), size))
+        return np.concatenate([self._pooled(part).cpu().numpy() for part in parts])
 
-    def _pixels(self, image: Image.Image) -> Array:
+    def _prepared(self, image: Image.Image) -> Mapping[str, torch.Tensor]:
         # The processor scales the short side up before it crops, which a thin strip would abuse.
         width, height = (min(side, MOST_ASPECT * min(image.size)) for side in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2
-        centre = image.crop((left, top, left + width, top + height))
-        return self._processor(centre, return_tensors="np")["pixel_values"][0]
+        return self._processor(
+            image.crop((left, top, left + width, top + height)), return_tensors="pt"
+        )
 
-    def _pooled(self, pixels: torch.Tensor) -> torch.Tensor:
+    def _pooled(self, images: list[Mapping[str, torch.Tensor]]) -> torch.Tensor:
+        inputs = {
+            key: torch.cat([own[key] for own in images]).to(self._device) for key in images[0]
+        }
         if self._paired:
-            return self._model.get_image_features(pixel_values=pixels).pooler_output
-        hidden = self._model(pixel_values=pixels).last_hidden_state
+            return self._model.get_image_features(**inputs).pooler_output
+        if self._masks:  # it shuffles the patches by this, which would change the last bits
+            patches = self._model.embeddings.patch_embeddings.num_patches
+            inputs["noise"] = torch.arange(patches, device=self._device).expand(len(images), -1)
+        hidden = self._model(**inputs).last_hidden_state
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
         # Not the pooler's output: a classifier's checkpoint leaves that layer random.
@@ -111,13 +193,11 @@ class Vision(_OnTorch):
         return hidden[:, 0] if has_class_token else hidden.mean(1)
 
     def _texts(self, texts: Sequence[str]) -> Array:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self._name)
-        length = self._model.config.text_config.max_position_embeddings
+        how = {"padding": "max_length", "truncation": True, "max_length": self._length}
         vectors = []
         for start in range(0, len(texts), BATCH_TEXTS):
-            batch = list(texts[start : start + BATCH_TEXTS])
-            tokens = tokenizer(
-                batch, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
+            tokens = self._tokenizer(
+                list(texts[start : start + BATCH_TEXTS]), return_tensors="pt", **how
             )
             vectors.append(self._model.get_text_features(**tokens.to(self._device)).pooler_output)
         return torch.cat(vectors).cpu().numpy()
@@ -137,14 +217,3 @@ def _prefetched(
             ready = coming
         if ready:
             yield list(ready)
-
-
-def _weight_files(name: str) -> list[Path]:
-    """The files of a model that has just been loaded, so is on disk."""
-    cached = (try_to_load_from_cache(name, file) for file in ("config.json", "modules.json"))
-    folder = Path(name) if Path(name).is_dir() else Path(next(filter(_is_path, cached))).parent
-    return sorted(folder.rglob("*.safetensors")) or sorted(folder.rglob("pytorch_model*.bin"))
-
-
-def _is_path(cached: Any) -> TypeGuard[str]:
-    return isinstance(cached, str)

@@ -18,7 +18,7 @@ from sumfit.core.tally import Label, Tally
 from sumfit.errors import SumfitError, expect, whole_number
 from sumfit.inputs.examples import check_saved_columns
 from sumfit.inputs.labels import check_saved_labels
-from sumfit.limits import MAX_CLASSES, MAX_ROWS
+from sumfit.limits import MAX_CLASSES, MAX_DESCRIPTION_CHARS, MAX_ROWS
 from sumfit.storage.format import canonical, parse_json
 
 # How far a model may move from the one that was calibrated. `benchmarks/trust.py` measures these.
@@ -116,6 +116,9 @@ class Annex:
     keys: tuple[str, ...] = ()
     """Hashes of the latest writes' idempotency keys, and of their requests."""
 
+    descriptions: Mapping[Label, str] = field(default_factory=dict)
+    """Each is embedded when the readout is solved, and counts there as one row of its class."""
+
     @property
     def untuned(self) -> bool:
         return bool(self.calibration and self.calibration.untuned)
@@ -141,7 +144,16 @@ class Annex:
             newer = frozenset(names.get(label, label) for label in calibration.newer)
             calibration = replace(calibration, classes=now, newer=newer)
         corrections = tuple(c._replace(label=names.get(c.label, c.label)) for c in self.corrections)
-        return replace(self, prior=prior, calibration=calibration, corrections=corrections)
+        # Of classes that become one, the one that keeps its name keeps its description.
+        described = sorted(self.descriptions, key=lambda k: (names.get(k, k) == k, k))
+        descriptions = {names.get(k, k): self.descriptions[k] for k in described}
+        return replace(
+            self,
+            prior=prior,
+            calibration=calibration,
+            corrections=corrections,
+            descriptions=descriptions,
+        )
 
     def within(self, share: int, spare: int) -> Self:
         """Fit a share of the budget, by dropping the oldest keys and corrections.
@@ -153,9 +165,9 @@ class Annex:
         while annex.array.nbytes > share + (spare if annex.corrections else 0):
             if not annex.corrections:
                 raise SumfitError(
-                    f"The column names and prior take {format_size(annex.array.nbytes)}, and this "
-                    f"budget keeps {format_size(share)} for them. Shorten or drop them, or raise "
-                    "the budget."
+                    "The column names, descriptions and prior take "
+                    f"{format_size(annex.array.nbytes)}, and this budget keeps "
+                    f"{format_size(share)} for them. Shorten or drop them, or raise the budget."
                 )
             annex = replace(annex, corrections=annex.corrections[len(annex.corrections) // 4 + 1 :])
         return annex
@@ -165,6 +177,7 @@ class Annex:
         prior = sorted(self.prior.items()) if isinstance(self.prior, Mapping) else self.prior
         saved: dict[str, Any] = {"columns": self.columns, "prior": prior or "default"}
         saved |= {"corrections": self.corrections, "keys": self.keys}
+        saved["descriptions"] = sorted(self.descriptions.items())
         if own := self.calibration:
             saved |= {
                 name: getattr(own, name)
@@ -175,10 +188,12 @@ class Annex:
         return np.frombuffer(bz2.compress(text.encode(), 1), np.uint8)
 
     @classmethod
-    def from_array(cls, array: Array, tally: Tally, classes: Sequence[Label]) -> Self:
+    def from_array(cls, array: Array, tally: Tally, retired: Sequence[Label]) -> Self:
         saved = parse_json(bz2.BZ2Decompressor().decompress(array.tobytes(), _MOST_TEXT))
         keys = tuple(saved.get("keys", ()))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in keys), "idempotency keys")
+        descriptions = _descriptions(saved.get("descriptions", []), retired)
+        classes = check_saved_labels(sorted({*tally.labels, *descriptions}.difference(retired)))
         calibration = None
         if "familiarities" in saved:
             # Format 1 does not say what the model was like, so it is taken to be unchanged.
@@ -198,7 +213,7 @@ class Annex:
         columns = check_saved_columns(saved.get("columns", {}))
         prior = _prior(saved.get("prior", "balanced"))  # which format 1 leaves unsaid
         corrections = _corrections(saved.get("corrections", ()), tally)
-        return cls(columns, prior, calibration, corrections, keys)
+        return cls(columns, prior, calibration, corrections, keys, descriptions)
 
 
 def _prior(saved: Any) -> str | dict[Label, float] | None:
@@ -207,6 +222,14 @@ def _prior(saved: Any) -> str | dict[Label, float] | None:
         return None if saved == "default" else saved
     check_saved_labels([label for label, _ in saved])
     expect(saved and all(type(w) is float and 1e-101 < w < 1e110 for _, w in saved), "a prior")
+    return dict(saved)
+
+
+def _descriptions(saved: Any, retired: Sequence[Label]) -> dict[Label, str]:
+    expect(not set(check_saved_labels([label for label, _ in saved])) & set(retired), "classes")
+    expect(
+        all(type(t) is str and len(t) <= MAX_DESCRIPTION_CHARS for _, t in saved), "descriptions"
+    )
     return dict(saved)
 
 

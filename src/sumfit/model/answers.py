@@ -1,7 +1,7 @@
 """What a model says about inputs."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,14 +9,15 @@ from typing import Any, Self
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, softmax
-from sumfit.core.graph import Graph, Value
+from sumfit.core.graph import Graph
 from sumfit.core.summary import CLEAR_LEAD, Readout, sharpened
 from sumfit.core.tally import Label
-from sumfit.errors import SumfitError, fraction, require_extra, whole_number
+from sumfit.errors import SumfitError, fraction, whole_number
 from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import VECTOR, Kind
 from sumfit.inputs.labels import label_array
+from sumfit.inputs.languages import Languages
 from sumfit.model.annex import Calibration
 from sumfit.model.model import Model
 from sumfit.storage.places import PathLike, replacing
@@ -39,7 +40,7 @@ class Predictor:
     calibration: Calibration | None
     encoder: Encoder | None
     device: str | None
-    features: Sequence[str] | None
+    columns: Mapping[str, Any]
     dim: int
 
     @classmethod
@@ -53,7 +54,7 @@ class Predictor:
             calibration=model.annex.calibration,
             encoder=model.encoder,
             device=model.device,
-            features=model.columns.get("features"),
+            columns=model.columns,
             dim=model.dim,
         )
 
@@ -69,7 +70,7 @@ class Predictor:
         return replace(self, readout=self.readout.without_cache())
 
     def answers(self, examples: Examples) -> "Answers":
-        how = self.encoder, self.device, self.features, self.dim
+        how = self.encoder, self.device, self.columns, self.dim
         parts = [self.readout.read(p.embed(*how), self.live) for p in examples.pieces(PREDICT_ROWS)]
         evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
         familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
@@ -79,16 +80,21 @@ class Predictor:
         logits = sharpened(evidence, self.sharpening) if self.sharpening else evidence
         return Answers(self, evidence, logits + self.log_prior, familiarity)
 
+    def notes_on(self, examples: Examples) -> list[str]:
+        """What the user should know of these inputs. They are answered all the same."""
+        return list(filter(None, [examples.language_complaint(self.encoder, Languages())]))
+
     def answer_vectors(self, x: Matrix) -> "Answers":
         return self.answers(Examples(VECTOR, x))
 
     def export(self, path: PathLike) -> None:
         """Write what ``answers`` does to embeddings as an ONNX graph."""
-        require_extra("export", "Exporting", "onnx")
         if Path(path).suffix != ".onnx":  # which also keeps it from replacing a model
             raise SumfitError(f"Cannot export to {path}. Name a file ending in .onnx.")
         graph = Graph()
-        logits = self.readout.export(Value(graph, "embeddings", np.float32), self.live)
+        logits = self.readout.export(
+            graph.input("embeddings", np.float32, "rows", self.dim), self.live
+        )
         if (powers := self.sharpening) and len(self.live) > 1:
             lead = logits.op("GatherElements", logits.best(2), axis=1) @ [[1], [-1]]
             logits *= ((lead / CLEAR_LEAD).op("Tanh") * (powers[1] - powers[0]) + powers[0]).op(
@@ -98,10 +104,12 @@ class Predictor:
         about = {
             "classes": json.dumps(self.classes.tolist()),
             "encoder": json.dumps(self.encoder and self.encoder.name),
-            "features": json.dumps(self.features),
+            "features": json.dumps(self.columns.get("features")),
         }
         with replacing(path) as file:
-            file.write(graph.serialise(self.dim, chances, len(self.live), about))
+            file.write(
+                graph.serialise([chances.output("probabilities", "rows", len(self.live))], **about)
+            )
 
 
 @dataclass(frozen=True, eq=False)

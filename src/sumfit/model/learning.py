@@ -15,10 +15,13 @@ from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Targets
 from sumfit.errors import SumfitError, listed
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.kinds import TEXT, VECTOR
 from sumfit.inputs.labels import LabelCounter, as_labels, check_spelling, is_several, lookalikes
+from sumfit.inputs.languages import Languages
+from sumfit.inputs.texts import cut_notes
+from sumfit.model.annex import Annex
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
+from sumfit.model.shell import Outcome, encoder_notes
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
@@ -45,17 +48,19 @@ def learn(
             small for them is refused at the start.
         is_shard: Whether ``learn_shard`` will finish the work, and judge the labels.
     """
-    before, summary, ledger, notes = model, model.summary, model.ledger, []
-    labels = LabelCounter(Counter(model.counts), as_typed)
+    before, summary, ledger, notes = model, None, model.ledger, []
+    labels, cut = LabelCounter(Counter(model.counts), as_typed), 0
     expected = labels.counts + coming if coming else labels.counts
     waiting_rows: list[Matrix] = []
     waiting_labels: list[Label] = []
     for file, group in groupby(filter(len, batches), lambda batch: batch.file):
-        own = Ledger()
+        own, languages = Ledger(), Languages()
         for batch in group:
-            model = _adopt_layout(model, batch)
+            model = _with_columns(model if summary else settled_by(model, batch), batch)
+            model.check_language(batch, languages)
             for piece in labels.add(batch, model.multilabel).pieces(EMBED_ROWS):
                 x = model.embed(piece)
+                cut += piece.count_cut(model.encoder, model.device)
                 model = model.started(x.shape[1]) if model.blank else model
                 summary = _reserve(model, summary or model.learned, expected)
                 if len(waiting_labels) >= summary.batch_rows:
@@ -72,35 +77,54 @@ def learn(
         raise SumfitError("X has no rows. Give at least one labelled row.")
     if waiting_labels:
         summary = _add_rows(model, summary, waiting_rows, waiting_labels)
-    counts, facts = before.counts, _learned_facts(before, summary)
+    counts, facts = before.counts, _learned_facts(before, summary, cut)
     retired = frozenset(k for k in before.retired if labels.counts[k] == counts[k])
     outcome = model.commit(
         facts, labels.notes + notes, summary=summary, ledger=ledger, retired=retired
     )
-    return outcome if is_shard else _tested(before, outcome)
+    return outcome if is_shard else _with_remarks(before, outcome)
 
 
-def learn_shard(model: Model, shard: Model, *, as_typed: bool = False) -> Outcome[Model]:
+def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) -> Outcome[Model]:
     """Finish a ``learn`` whose rows were summed elsewhere, with this model's settings."""
-    merged = merge(model, shard, force=True)
-    facts = _learned_facts(model, merged.model.learned)
+    merged = merge(model, shard.model, force=True)
+    facts = _learned_facts(model, merged.model.learned, shard.facts["cut"])
     notes = check_spelling(lookalikes(model.labels, facts["new_classes"]), as_typed)
-    return _tested(model, Outcome(merged.model, facts, [*notes, *merged.notes]))
+    return _with_remarks(model, Outcome(merged.model, facts, [*notes, *merged.notes]))
 
 
-def _tested(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
-    """Say if the labels look random. That takes a solve, so only when the rows have doubled."""
-    rows = outcome.model.rows
-    if rows < LEAST_JUDGED or rows.bit_length() == before.rows.bit_length():
-        return outcome
-    if not outcome.model.estimate().like_chance:
-        return outcome
-    note = (
-        "The labels look no better than chance to this model. Check that these are the right "
-        "columns, and that each label is in the row of its input. If the classes differ only in "
-        "how columns combine, try wide memory."
+def settled_by(model: Model, first: Examples) -> Model:
+    """With the encoder and the form of labels that its first rows call for, if these are those."""
+    several = any(map(is_several, first.labels or []))
+    if model.blank:
+        encoder = model.encoder or first.new_encoder(model.backbone, model.device)
+        return replace(model, encoder=encoder, multilabel=model.multilabel or several)
+    if model.rows or not model.annex.descriptions:
+        return model
+    # Descriptions are kept as text, so they bind the model to neither.
+    chooses = first.kind is TEXT and model.encoder and model.encoder.english_only
+    encoder = first.new_encoder(None, model.device) if chooses else model.encoder
+    if encoder == model.encoder and (model.multilabel or not several):
+        return model
+    annex = Annex(model.columns, keys=model.annex.keys, descriptions=model.annex.descriptions)
+    changed = replace(
+        model, summary=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
     )
-    return replace(outcome, notes=[*outcome.notes, note])
+    return changed if first.kind is TEXT else changed.started(model.dim)
+
+
+def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
+    notes, rows = [*encoder_notes(before, outcome.model), *outcome.notes], outcome.model.rows
+    notes += cut_notes(outcome.facts["cut"])
+    # Judging the labels takes a solve, so it is done only when the rows have doubled.
+    doubled = rows >= LEAST_JUDGED and rows.bit_length() > before.rows.bit_length()
+    if doubled and outcome.model.estimate().like_chance:
+        notes.append(
+            "The labels look no better than chance to this model. Check that these are the right "
+            "columns, and that each label is in the row of its input. If the classes differ only "
+            "in how columns combine, try wide memory."
+        )
+    return replace(outcome, notes=notes)
 
 
 def check_not_learned(ledger: Ledger, own: Ledger, file: str, force: bool) -> list[str]:
@@ -144,11 +168,14 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
         check_not_narrowed(model, other)
     columns = {**other.columns, **model.columns}
     corrections = model.annex.corrections + other.annex.corrections
+    descriptions = {**other.annex.descriptions, **model.annex.descriptions}
     return model.commit(
         summary=model.learned.add(other.learned),
         ledger=model.ledger.plus(other.ledger),
         retired=(model.retired | other.retired).difference(model.classes, other.classes),
-        annex=replace(model.annex, columns=columns, corrections=corrections),
+        annex=replace(
+            model.annex, columns=columns, corrections=corrections, descriptions=descriptions
+        ),
     )
 
 
@@ -183,12 +210,8 @@ def check_not_narrowed(model: Model, other: Model) -> None:
         )
 
 
-def _adopt_layout(model: Model, batch: Examples) -> Model:
-    """With the batch's column names and, if it is the first, its encoder and form of labels."""
-    if model.blank:
-        encoder = model.encoder or batch.new_encoder(model.backbone, model.device)
-        multilabel = model.multilabel or any(map(is_several, batch.labels or []))
-        model = replace(model, encoder=encoder, multilabel=multilabel)
+def _with_columns(model: Model, batch: Examples) -> Model:
+    """With the batch's column names."""
     encoder = model.encoder
     # Embeddings from another encoder of the same size would corrupt the sums unnoticed.
     if encoder and batch.file and batch.kind is VECTOR and not (batch.encoder or model.backbone):
@@ -203,6 +226,7 @@ def _adopt_layout(model: Model, batch: Examples) -> Model:
 
 def _reserve(model: Model, summary: Summary, counts: Counter[Label]) -> Summary:
     """The summary, ready to grow to these counts within the budget."""
+    counts = +counts  # a class that has only a description takes no room
     sizes = np.array(list(counts.values()))
     least_rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()
     with model.room(list(counts), sizes, least_rows) as room:
@@ -217,9 +241,9 @@ def _add_rows(model: Model, summary: Summary, rows: list[Matrix], labels: list[L
     return summary.update(stacked, targets, 1, model.kernel)
 
 
-def _learned_facts(before: Model, summary: Summary) -> dict[str, Any]:
+def _learned_facts(before: Model, summary: Summary, cut: int) -> dict[str, Any]:
     new = sorted(set(summary.tally.labels) - set(before.labels))
-    return {"learned": summary.tally.rows - before.rows, "new_classes": new}
+    return {"learned": summary.tally.rows - before.rows, "new_classes": new, "cut": cut}
 
 
 def _take_over(blank: Model, other: Model) -> Outcome[Model]:

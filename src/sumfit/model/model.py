@@ -15,9 +15,10 @@ from sumfit.core.kernels import Kernel, kernel_for
 from sumfit.core.ledger import ALL, Ledger
 from sumfit.core.priors import log_prior
 from sumfit.core.summary import Estimate, Readout, Summary
-from sumfit.core.tally import Label, never_learned
+from sumfit.core.tally import Label, Tally, Targets, never_learned, union
 from sumfit.errors import BudgetError, SumfitError, expect, listed, whole_number
-from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.kinds import ANY, TEXT, VECTOR
 from sumfit.inputs.labels import check_class_count, check_saved_labels
 from sumfit.limits import MAX_ROWS
 from sumfit.model.annex import Annex
@@ -43,6 +44,9 @@ class Model(BaseModel):
     annex: Annex = field(default_factory=Annex)
     solved: tuple[Summary | None, Readout] | None = None
     """The latest readout, and its summary if that is this model's."""
+
+    description_rows: tuple[Any, Any] = (None, None)
+    """The descriptions and encoder of the latest solve, and their embeddings."""
 
     def __post_init__(self) -> None:
         if self.multilabel:
@@ -77,7 +81,9 @@ class Model(BaseModel):
 
     @property
     def labels(self) -> tuple[Label, ...]:
-        return self.summary.tally.labels if self.summary else ()
+        """Those in the sums, and those that have only a description."""
+        summed = self.summary.tally.labels if self.summary else ()
+        return union(summed, [*self.annex.descriptions]) if self.annex.descriptions else summed
 
     @property
     def classes(self) -> tuple[Label, ...]:
@@ -91,8 +97,14 @@ class Model(BaseModel):
 
     @property
     def counts(self) -> dict[Label, int]:
-        sizes = self.summary.tally.counts.tolist() if self.summary else []
-        return dict(zip(self.labels, sizes, strict=True))
+        tally = self.summary.tally if self.summary else Tally.of_counts({})
+        return dict.fromkeys(self.labels, 0) | dict(
+            zip(tally.labels, tally.counts.tolist(), strict=True)
+        )
+
+    @property
+    def class_counts(self) -> Array:
+        return np.array([*self.counts.values()], np.int64)[self.live]
 
     @property
     def kernel(self) -> Kernel:
@@ -124,7 +136,7 @@ class Model(BaseModel):
 
     @property
     def log_prior(self) -> Array:
-        return log_prior(self.prior, self.classes, self.learned.tally.counts[self.live])
+        return log_prior(self.prior, self.classes, self.class_counts.clip(1))
 
     def tuned(self) -> Self:
         """Without any calibration that keeps the readout from tuning itself."""
@@ -169,9 +181,9 @@ class Model(BaseModel):
         how = self.kernel, not self.annex.untuned
         try:
             if self.multilabel:
-                readout = self.learned.solve_multilabel(*how)
+                readout = self._described().solve_multilabel(*how)
             else:
-                readout = self.learned.solve(*how, self.solved[1] if self.solved else None)
+                readout = self._described().solve(*how, self.solved[1] if self.solved else None)
         except np.linalg.LinAlgError:
             raise SumfitError(
                 "The model's sums cannot be solved, as happens when rows that were never learned "
@@ -240,6 +252,8 @@ class Model(BaseModel):
         annex = annex.within(budgets.annex_share(budget), share - ledger.saved_bytes(classes))
         if ledger.complete and len(annex.corrections) < len(draft.annex.corrections):
             ledger = ledger.halved()  # the model can no longer account for every row
+        if annex.descriptions != self.annex.descriptions:
+            draft = replace(draft, solved=None)
         if not annex.calibration:
             draft = draft.tuned()
         retired = draft.retired.intersection(tally.labels)
@@ -301,6 +315,7 @@ class Model(BaseModel):
             "multilabel": self.multilabel,
             "prior": self.prior,
             "estimate": estimate._asdict(),
+            "descriptions": dict(self.annex.descriptions),
             "calibration_rows": calibration.familiarities.size if calibration else 0,
             "corrections": len({(c.label, c.fingerprint) for c in self.annex.corrections}),
             "laws": list(self.learned.laws),
@@ -313,7 +328,7 @@ class Model(BaseModel):
         if self.ledger.bound:
             fields["ledger_bound"], arrays["ledger"] = (
                 self.ledger.bound,
-                self.ledger.array(self.labels),
+                self.ledger.array(self.learned.tally.labels),
             )
         return State(fields, arrays)
 
@@ -328,9 +343,10 @@ class Model(BaseModel):
         if "ledger" in arrays:
             bound = whole_number("bound", fields.get("ledger_bound", ALL), 1, ALL)
             ledger = Ledger.from_array(state.array("ledger", np.uint32, None), bound, labels)
-        classes = [label for label in labels if label not in retired]
-        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, classes)
-        expect(len(classes) + len(retired) == len(labels), "retired labels among the others")
+        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, retired)
+        expect(set(retired) <= set(labels), "retired labels among the others")
+        reads = runtime["encoder"] and runtime["encoder"].kind
+        expect(not annex.descriptions or reads in (TEXT, ANY), "an encoder for its descriptions")
         expect(ledger.fits(tally, annex.corrections), "no more rows on record than in the sums")
         expect(summary.without_classes(retired).tally.labels == labels, "no erased label hidden")
         if multilabel is True:
@@ -345,11 +361,26 @@ class Model(BaseModel):
         runtime |= {"summary": summary, "ledger": ledger, "annex": annex}
         return cls(settings=settings, multilabel=multilabel, retired=frozenset(retired), **runtime)
 
+    def _described(self) -> Summary:
+        """The summary with each description as one more row."""
+        if not self.annex.descriptions:
+            return self.learned
+        labels, texts = zip(*sorted(self.annex.descriptions.items()), strict=True)
+        if self.description_rows[0] != (texts, self.encoder):
+            x = self.embed(Examples(TEXT, list(texts), source="description"))
+            object.__setattr__(self, "description_rows", ((texts, self.encoder), x))
+        rows = self.learned.prepare(self.description_rows[1])[0]
+        return self.learned.update(rows, Targets.of(labels), 1, self.kernel)
+
     def _learned_state(self) -> State:
         fields, arrays = self.learned.state()
         return State(
             {"form": self.learned.form, "summary": fields, "multilabel": self.multilabel},
-            arrays | {"labels": to_json(self.labels), "retired": to_json(sorted(self.retired))},
+            arrays
+            | {
+                "labels": to_json(self.learned.tally.labels),
+                "retired": to_json(sorted(self.retired)),
+            },
         )
 
     def _side_effects(self, before: Self) -> Iterator[str]:

@@ -129,6 +129,7 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
     summary = model.learned.without_classes(gone)
     hidden = gone.intersection(summary.tally.labels)
     corrections = tuple(c for c in model.annex.corrections if c.label not in gone - hidden)
+    descriptions = {k: text for k, text in model.annex.descriptions.items() if k not in gone}
     note = (
         f"Retiring {listed(sorted(hidden))} is not erasure: the rows stay in the sums until they "
         "are given to forget or erase."
@@ -139,7 +140,7 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
         undoable=True,
         summary=summary,
         ledger=model.ledger.without_classes(gone - hidden),
-        annex=replace(model.annex, corrections=corrections),
+        annex=replace(model.annex, corrections=corrections, descriptions=descriptions),
         retired=model.retired | hidden,
     )
 
@@ -162,7 +163,7 @@ def _checked_batches(model: Model, batches: Iterable[Examples]) -> list[Examples
         raise SumfitError("There are no inputs. Give at least one, with its label.")
     for batch in checked:
         batch.kind.check_learnable(batch.inputs, batch.where)
-        _check_not_retired(model, batch.labels or [])
+        check_not_retired(model, batch.labels or [])
     return checked
 
 
@@ -194,11 +195,11 @@ def _usable_labels(model: Model, labels: Sequence[Any]) -> list[Label]:
     if not is_several(labels) or not len(labels):
         raise SumfitError("Give the labels as a list of one or more.")
     labels = as_labels(list(labels), model.labels, False, "position {}".format)
-    _check_not_retired(model, labels)
+    check_not_retired(model, labels)
     return labels
 
 
-def _check_not_retired(model: Model, labels: Sequence[Label]) -> None:
+def check_not_retired(model: Model, labels: Sequence[Label]) -> None:
     if retired := model.retired.intersection(labels):
         raise SumfitError(
             f"The label {listed(retired)} is retired, but still in the sums. Learn rows with it to "

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from sumfit.core.arrays import Matrix, State
 from sumfit.core.budget import format_size
 from sumfit.errors import ModelFileError, SumfitError, expect, quoted
-from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, describe
+from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, describe
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, Kind
+from sumfit.inputs.languages import Languages
 from sumfit.storage.format import decode, encode, reporting_damage
 
 M = TypeVar("M", bound="BaseModel")
@@ -88,7 +89,15 @@ class BaseModel(ABC):
 
     def embed(self, examples: Examples) -> Matrix:
         dim = None if self.blank else self.dim
-        return examples.embed(self.encoder, self.device, self.columns.get("features"), dim)
+        return examples.embed(self.encoder, self.device, self.columns, dim)
+
+    def check_language(self, examples: Examples, seen: Languages) -> None:
+        """Refuse to learn texts that, with those ``seen``, are mostly beyond the encoder."""
+        if complaint := examples.language_complaint(self.encoder, seen):
+            raise SumfitError(
+                f"Cannot learn from {examples.where(0)} on. {complaint} Or to go on regardless, "
+                f"name this one's own, {self.encoder and self.encoder.name}."
+            )
 
     def adjusted(self, asked: Any) -> Self:
         """With those of the asked settings that may change. The others are ignored."""
@@ -162,3 +171,8 @@ class BaseModel(ABC):
     @classmethod
     def from_bytes(cls, data: bytes, name: str, device: str | None = None) -> Self:
         return cls.from_state(decode(data, name), name, device)
+
+
+def encoder_notes(before: BaseModel, after: BaseModel) -> list[str]:
+    """What to tell the user of an encoder that was chosen for them."""
+    return [] if before.backbone or before.encoder == after.encoder else choice_notes(after.encoder)

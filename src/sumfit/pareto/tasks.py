@@ -15,7 +15,8 @@ from sumfit.errors import SumfitError, listed, non_negative, quoted
 from sumfit.inputs.examples import Examples, in_column_order
 from sumfit.inputs.kinds import VECTOR
 from sumfit.inputs.labels import as_label, as_labels, check_class_count, labelled
-from sumfit.model.shell import Outcome
+from sumfit.inputs.languages import Languages
+from sumfit.model.shell import Outcome, encoder_notes
 from sumfit.pareto.basis import Basis, check_feature_count
 from sumfit.pareto.pareto_model import UNNAMED, ParetoModel, Space, check_size, class_outputs
 from sumfit.storage.format import decode, encode
@@ -48,12 +49,14 @@ def learn(
         force: Learn a file even if the model's tasks are already made of just its rows.
         as_shard: Return a model of the new rows alone, to be merged into this one later.
     """
-    weight, notes = non_negative("weight", weight), []
+    given, weight, notes = model, non_negative("weight", weight), []
     shard = replace(model, tasks={}, chosen=None) if as_shard else None
     for file, group in groupby(batches, lambda rows: rows.examples.file):
         before = model
         own: dict[Label, Task] = {}
+        languages = Languages()
         for number, (name, examples, weights) in enumerate(group):
+            model.check_language(examples, languages)
             model, batch = _batch(model, examples, weights * weight, classes)
             name, task = _task_name(name), _summarise(model, batch)
             decays = name == UNNAMED and number == 0
@@ -71,7 +74,7 @@ def learn(
                 for name in own
                 if name != UNNAMED and before.own_name(name) in before.tasks
             ]
-    return Outcome(shard or model, notes=notes)
+    return Outcome(shard or model, notes=[*encoder_notes(given, model), *notes])
 
 
 def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Outcome[ParetoModel]:
@@ -174,7 +177,7 @@ def _start(
         values = np.asarray(first.values)
         outputs, flat = int(np.prod(values.shape[1:])), values.ndim == 1
     encoder = first.new_encoder(blank.backbone, blank.device)
-    x = first.embed(encoder, blank.device)
+    x = first.embed(encoder, blank.device, {})
     check_feature_count(x.shape[1])
     basis = Basis.of(blank.settings.given_basis, dense(x), first.columns.get("features"))
     space = Space(x.shape[1], basis, outputs, known, flat, first.columns)

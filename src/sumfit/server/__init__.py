@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from sumfit.errors import SumfitError
 from sumfit.server.access import Grant, is_loopback
+from sumfit.server.encoders import Encoders
 from sumfit.server.routes import create_app
 from sumfit.server.service import SHARED_FOLDER, Config
 from sumfit.storage.places import SUFFIX, stream_name
@@ -25,7 +26,8 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
             f"Listening on {host or 'every address'} needs an API key, since other machines could "
             "connect. Set SUMFIT_API_KEY or give --keys, or leave --host out."
         )
-    store, _ = config.store(), config.encoders()  # a mistake is reported once, before any worker
+    store = config.store()
+    Encoders(config.backbones, config.device)  # a mistake is reported once, before any worker
     for path in store.folder.glob(f"*{SUFFIX}"):
         if stream_name(path.name) is None:
             print(f"{path.name!r} is not served: its name needs %XX escapes.", file=sys.stderr)

@@ -1,15 +1,16 @@
 """The JSON bodies of the HTTP API."""
 
 import base64
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from sumfit.errors import SumfitError
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR, Kind
-from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_INPUTS
+from sumfit.inputs.examples import Examples, records_of
+from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
+from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_FIELDS, MAX_REQUEST_INPUTS
 
 Label = str | int | bool
 
@@ -18,36 +19,29 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Image(Message):
-    image: str = Field(description="An image file's bytes, in base64.")
-
-
 Vector = Annotated[list[float], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)]
+
+Fields = Annotated[dict[str, str | None], Field(min_length=1, max_length=MAX_REQUEST_FIELDS)]
 
 
 class Inputs(Message):
-    inputs: list[str] | list[Vector] | list[Image] = Field(
-        min_length=1, max_length=MAX_REQUEST_INPUTS, description="All texts, vectors or images."
+    inputs: list[str] | list[Vector] | list[Fields] = Field(
+        min_length=1,
+        max_length=MAX_REQUEST_INPUTS,
+        description='All texts, vectors, objects of named texts, or images as {"image": BASE64}.',
     )
 
     def examples(self) -> Examples:
         """A string is only ever a text: never a path or an address."""
-        items: Any = self.inputs
-        if isinstance(items[0], str):
-            kind: Kind = TEXT
-        elif isinstance(items[0], Image):
-            kind, items = IMAGE, [_decoded(item, row) for row, item in enumerate(items)]
-        elif len(set(map(len, items))) > 1:
-            raise SumfitError("The vectors differ in length. Give them all the same.")
-        else:
-            kind, items = VECTOR, np.array(items)
-        return Examples(kind, items, getattr(self, "labels", None), typed=False, source="input")
+        labels = getattr(self, "labels", None)
+        return replace(_examples(self.inputs), labels=labels, typed=False, source="input")
 
 
 class Predict(Inputs):
     top: int = Field(1, ge=1, le=100, description="How many labels to list for each input.")
     abstain: float | None = Field(None, description="The share of in-scope input to lose.")
     coverage: float | None = Field(None, description="How often a set should hold the label.")
+    explain: bool = Field(False, description="Give the words that carried each answer.")
 
 
 class Labelled(Inputs):
@@ -57,6 +51,13 @@ class Labelled(Inputs):
 class Learn(Labelled):
     budget: int | str | None = Field(None, description="For a new stream, up to the server's.")
     memory: str | None = Field(None, description="For a new stream, such as exact or compact.")
+    labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
+
+
+class Describe(Message):
+    descriptions: dict[str, str | None] | list[str] = Field(
+        description="A text by label, or null to remove it. Or labels, to be described by name."
+    )
     labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
 
 
@@ -94,6 +95,20 @@ class Choice(BaseModel):
     confidence: float
 
 
+class Word(BaseModel):
+    word: str
+    weight: float = Field(description="The lead in logits that is lost without it.")
+    field: int
+    start: int
+    end: int
+
+
+class Explanation(BaseModel):
+    label: Label
+    runner_up: Label | None
+    words: list[Word]
+
+
 class Prediction(BaseModel):
     label: Label | None = Field(None, description="Null if the input is abstained on.")
     confidence: float | None = None
@@ -101,15 +116,34 @@ class Prediction(BaseModel):
     top: list[Choice]
     out_of_scope: float
     set: list[Label] | None = None
+    explanation: Explanation | None = None
 
 
 class Predictions(BaseModel):
     predictions: list[Prediction]
+    notes: list[str] | None = None
 
 
-def _decoded(item: Image, row: int) -> bytes:
+def _examples(items: Any) -> Examples:
+    if isinstance(items[0], str):
+        return Examples(TEXT, items)
+    if isinstance(items[0], list):
+        if len(set(map(len, items))) > 1:
+            raise SumfitError("The vectors differ in length. Give them all the same.")
+        return Examples(VECTOR, np.array(items))
+    names = {name for item in items for name in item}
+    if names == {IMAGE.name}:
+        return Examples(IMAGE, [_decoded(item[IMAGE.name], n) for n, item in enumerate(items)])
+    if IMAGE.name in names or len(names) > MAX_REQUEST_FIELDS:
+        raise SumfitError(
+            f"Give every input as an image alone, or as up to {MAX_REQUEST_FIELDS} other fields."
+        )
+    return records_of(items)
+
+
+def _decoded(image: str | None, row: int) -> bytes:
     try:
-        return base64.b64decode("".join(item.image.split()), validate=True)
+        return base64.b64decode("".join((image or "?").split()), validate=True)
     except ValueError:
         raise SumfitError(
             f"The image at input {row} is not base64. Encode the file's bytes as that."

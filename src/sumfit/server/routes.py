@@ -70,7 +70,7 @@ def _add_reads(app: FastAPI, service: Service) -> None:
     @app.post("/streams/{name}/predict", response_model=messages.Predictions)
     async def predict(name: Name, body: messages.Predict) -> Response:
         """Label inputs."""
-        return JSONResponse({"predictions": await service.predict(name, body)})
+        return JSONResponse(await service.predict(name, body))
 
     @app.get("/streams")
     def streams(request: Request) -> Json:
@@ -108,6 +108,11 @@ def _add_writes(app: FastAPI, service: Service) -> None:
     async def learn(write: Writing, body: messages.Learn) -> Json:
         """Learn labelled inputs, creating the stream if it is new."""
         return await service.learn(write, body)
+
+    @app.post("/streams/{name}/describe")
+    async def describe(write: Writing, body: messages.Describe) -> Json:
+        """Say in words what classes are, creating the stream if it is new."""
+        return await service.describe(write, body)
 
     @app.post("/streams/{name}/forget")
     async def forget(write: Writing, body: messages.Forget) -> Json:

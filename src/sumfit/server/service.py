@@ -17,17 +17,19 @@ from sumfit.core.budget import format_size
 from sumfit.core.forms import Settings
 from sumfit.errors import SumfitError
 from sumfit.hardware import cores
-from sumfit.inputs.encoder import Encoder, describe
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import TEXT, VECTOR, Kind
-from sumfit.limits import MAX_REQUEST_COLUMNS
+from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_EXPLANATIONS
 from sumfit.model import learning
 from sumfit.model.answers import Predictor
+from sumfit.model.descriptions import describe
+from sumfit.model.explanations import explain
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 from sumfit.server.access import Grant
-from sumfit.server.batcher import Batcher
-from sumfit.server.messages import Inputs, Learn, Predict
+from sumfit.server.encoders import Encoders
+from sumfit.server.messages import Describe, Inputs, Learn, Predict
 from sumfit.storage.format import decode, reporting_damage
 from sumfit.store import KeyedRequest, Operation, Store
 
@@ -39,7 +41,9 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 @dataclass(frozen=True)
 class Config:
     folder: str
-    backbones: Sequence[str] = (str(TEXT.default_encoder),)
+    backbones: Sequence[str] | None = None
+    """None stands for the defaults."""
+
     budget: int | str = "16MiB"
     memory: str = "exact"
     cache: int | str = "256MiB"
@@ -48,13 +52,6 @@ class Config:
 
     def store(self) -> Store:
         return Store(self.folder, None, self.budget, self.memory, 0, self.device, self.cache)
-
-    def encoders(self) -> dict[Kind | None, Encoder]:
-        """By the kind of input. They are loaded now, and no others ever are."""
-        found = [Encoder.of(name, None, self.device) for name in self.backbones]
-        if len({encoder.kind for encoder in found}) < len(found):
-            raise SumfitError("Two backbones read the same kind of input. Give one for each kind.")
-        return {encoder.kind: encoder for encoder in found}
 
 
 class Write(NamedTuple):
@@ -100,12 +97,9 @@ class Metrics:
 
 class Service:
     def __init__(self, config: Config) -> None:
-        self.store, self.encoders, self.metrics = config.store(), config.encoders(), Metrics()
+        self.store, self.metrics = config.store(), Metrics()
+        self.encoders = Encoders(config.backbones, config.device, self.metrics.batch_rows.observe)
         self.budget = self.store.settings.budget or 0
-        self._batchers = {
-            kind: Batcher(encoder, config.device, self.metrics.batch_rows.observe)
-            for kind, encoder in self.encoders.items()
-        }
         # Separate pools, so that writers waiting for a file's lock never hold up a reader.
         self._pools = {work: CapacityLimiter(2 + cores()) for work in ("write", "load", "answer")}
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
@@ -115,28 +109,26 @@ class Service:
         async with self._turns.setdefault((work, name), asyncio.Lock()):
             return await to_thread.run_sync(job, limiter=self._pools[work])
 
-    async def embedded(self, body: Inputs, exact: bool = True) -> Examples:
-        """Vectors that name their encoder, so a stream with another refuses them unloaded."""
-        examples = body.examples()
-        self.metrics.inputs.inc(len(examples))
-        if examples.kind is VECTOR:
-            return examples
-        if examples.kind not in self.encoders:
-            raise SumfitError(
-                f"This server has no {examples.kind.name} encoder. Start it with one as --backbone."
-            )
-        examples.check()
-        if examples.labels is not None:  # the operation will see only the vectors
-            examples.kind.check_learnable(examples.inputs, examples.where)
-        x = await self._batchers[examples.kind].embed(examples, exact)
-        return replace(examples, kind=VECTOR, inputs=x, encoder=self.encoders[examples.kind])
+    async def predict(self, name: str, body: Predict) -> dict[str, Any]:
+        predictor, examples = (
+            self.store.cached(name) or await self._load(name),
+            self._examples(body),
+        )
+        if body.explain and len(examples) > MAX_REQUEST_EXPLANATIONS:
+            raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
+        if predictor.encoder and predictor.reads is examples.kind:
+            served = await self.encoders.served(predictor.encoder)
+            predictor = replace(predictor, encoder=served)
+            examples = await self.encoders.embed(examples, served)
 
-    async def predict(self, name: str, body: Predict) -> list[dict[str, Any]]:
-        predictor = self.store.cached(name) or await self._load(name)
-        examples = await self.embedded(body, exact=False)
-
-        def answer() -> list[dict[str, Any]]:
-            return predictor.answers(examples).records(body.top, body.abstain, body.coverage)
+        def answer() -> dict[str, Any]:
+            records = predictor.answers(examples).records(body.top, body.abstain, body.coverage)
+            for record, why in zip(
+                records, explain(predictor, examples) if body.explain else [], strict=False
+            ):
+                record["explanation"] = why
+            notes = predictor.notes_on(examples)
+            return {"predictions": records} | ({"notes": notes} if notes else {})
 
         return await to_thread.run_sync(answer, limiter=self._pools["answer"])
 
@@ -154,22 +146,35 @@ class Service:
         self, write: Write, body: Inputs, operation: Callable[..., Outcome[Model]], **options: Any
     ) -> dict[str, Any]:
         """Embed a request's inputs, outside the stream's lock, and give them to an operation."""
-        examples = await self.embedded(body)
+        examples = await self._embedded(write.name, body)
         return await self.change(write, lambda model: operation(model, [examples], **options))
 
     async def learn(self, write: Write, body: Learn) -> dict[str, Any]:
         budget = self.budget if body.budget is None else body.budget
         create = self._check_cap(self.store.settings.overridden(body.memory, budget=budget))
-        examples = await self.embedded(body)
+        examples = await self._embedded(write.name, body, creates=True)
 
         def operation(model: Model) -> Outcome[Model]:
+            model = self._with_backbone(model, examples.kind)
             model = model.with_settings(model.settings.overridden(body.memory, budget=body.budget))
             return learning.learn(model, [examples], as_typed=body.labels_as_typed)
 
         return await self.change(write, operation, create)
 
+    async def describe(self, write: Write, body: Describe) -> dict[str, Any]:
+        if own := await self._encoder_of(write.name, creates=True):
+            await self.encoders.served(own)
+
+        def operation(model: Model) -> Outcome[Model]:
+            return describe(
+                self._with_backbone(model, TEXT), body.descriptions, as_typed=body.labels_as_typed
+            )
+
+        return await self.change(write, operation, self.store.settings)
+
     async def merge(self, write: Write, upload: bytes, force: bool) -> dict[str, Any]:
         other = await self.in_turn("write", write.name, lambda: self._uploaded(upload))
+        other = replace(other, encoder=other.encoder and await self.encoders.served(other.encoder))
 
         def operation(model: Model) -> Outcome[Model]:
             merged = learning.merge(model, other, force=force)
@@ -182,6 +187,33 @@ class Service:
 
         return await self.change(write, operation, other.settings)
 
+    def _examples(self, body: Inputs) -> Examples:
+        examples = body.examples()
+        self.metrics.inputs.inc(len(examples))
+        examples.check()
+        return examples
+
+    async def _encoder_of(self, name: str, creates: bool) -> Encoder | None:
+        if creates and name not in self.store:
+            return None
+        return await self.in_turn("load", name, lambda: self.store.encoder(name))
+
+    async def _embedded(self, name: str, body: Inputs, creates: bool = False) -> Examples:
+        """A write's inputs, embedded by the stream's encoder or by the one that it will take."""
+        examples = self._examples(body)
+        if examples.kind is VECTOR:
+            return examples
+        backbone = self.encoders.backbone_for(examples.kind)
+        encoder = await self._encoder_of(name, creates)
+        if encoder is None and name not in self.store:
+            encoder = await to_thread.run_sync(examples.new_encoder, backbone, self.store.device)
+        if encoder is None or encoder.kind is not examples.kind:
+            return examples  # which the operation will refuse
+        return await self.encoders.embed(examples, await self.encoders.served(encoder))
+
+    def _with_backbone(self, model: Model, kind: Kind) -> Model:
+        return model.with_backbone(self.encoders.backbone_for(kind)) if model.blank else model
+
     async def _load(self, name: str) -> Predictor:
         self.metrics.loads.inc()
         predictor = await self.in_turn("load", name, lambda: self.store.predictor(name))
@@ -189,20 +221,12 @@ class Service:
         return predictor
 
     def _uploaded(self, data: bytes) -> Model:
-        """Its encoder is compared with the server's, and never loaded."""
         name = "The upload"
         model = Model.from_state(decode(data, name, most_values=4 * self.budget), name)
         self._check_cap(model.settings)
-        own = self.encoders.get(model.reads)
-        if model.encoder != own:
-            served = ", ".join(map(describe, self.encoders.values())) or "none"
-            raise SumfitError(
-                f"The upload's encoder is {describe(model.encoder)}, and this server's is "
-                f"{served}. Learn the model with that."
-            )
         if model.dim > MAX_REQUEST_COLUMNS:
             raise SumfitError(f"The upload has over {MAX_REQUEST_COLUMNS:,} columns. Use the CLI.")
-        return replace(model, encoder=own)
+        return model
 
     def _check_cap(self, settings: Settings) -> Settings:
         if not settings.budget or settings.budget > self.budget:

@@ -97,8 +97,8 @@ def _check_opening(opening: bytes, name: str) -> None:
         )
 
 
-def decode(data: bytes, name: str, most_values: float = inf) -> State:
-    """``name`` is what to call the file. One that unpacks to over ``most_values`` is refused."""
+def header_of(data: bytes, name: str) -> Any:
+    """It has not been checked against the checksum."""
     _check_opening(data[:VERSION_BYTES], name)
     with reporting_damage(name):
         end = 8 + int.from_bytes(data[:8], "little")
@@ -110,6 +110,13 @@ def decode(data: bytes, name: str, most_values: float = inf) -> State:
                 f"{name} has format version {header['version']}, which is newer than the "
                 f"version {FORMAT} that this sumfit reads. Upgrade sumfit to open it."
             )
+        return header
+
+
+def decode(data: bytes, name: str, most_values: float = inf) -> State:
+    """``name`` is what to call the file. One that unpacks to over ``most_values`` is refused."""
+    header = header_of(data, name)
+    with reporting_damage(name):
         try:
             tensors = safetensors.numpy.load(data)
         except SafetensorError as error:

@@ -188,9 +188,7 @@ class Discriminant(Readout):
         if tuned:
             tolerated = TOLERATED_SHORTFALL * (len(chosen.counts) / 2) ** 0.15
             chosen = fit_at(
-                tuned_penalty(
-                    lightest, lambda at: fit_at(at).overfit.shortfall(rows) / tolerated
-                )
+                tuned_penalty(lightest, lambda at: fit_at(at).overfit.shortfall(rows) / tolerated)
             )
         counts, (directions, reach, _) = chosen.counts, chosen.centred
         scales, bias = blend(reach, counts)

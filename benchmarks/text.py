@@ -1,0 +1,116 @@
+"""Text from CSV files through the commands, and the encoder's speed beside others."""
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from common import DATA, header, row, seconds
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.svm import LinearSVC
+
+import sumfit
+from sumfit.inputs.encoder import Encoder
+from sumfit.inputs.kinds import TEXT
+from sumfit.inputs.networks import FORMAT_1_TEXT
+
+SETS = {
+    "TREC": "texts/trec/train.csv",
+    "SST-2": "texts/sst2/train.csv",
+    "issues": "texts/issues/train.csv",
+    "Banking77": "banking77/train.csv",
+    "Banking77 10-shot": "banking77/train-10shot.csv",
+    "CLINC150 10-shot": "clinc150/train-10shot.csv",
+    **{f"SIB {name}": f"texts/sib-{name}/train.csv" for name in ("deu", "zho", "rus")},
+}
+
+
+def command(*arguments: object) -> str:
+    words = [sys.executable, "-m", "sumfit", *map(str, arguments)]
+    return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+
+
+def rows_of(path: Path) -> tuple[list[str], list[str]]:
+    with path.open(newline="", encoding="utf-8") as lines:
+        rows = list(csv.DictReader(lines))
+    texts = [r["text"] if "text" in r else f"{r['title']}\n{r['body']}" for r in rows]
+    return texts, [[*r.values()][-1] for r in rows]
+
+
+def accuracy(folder: Path) -> None:
+    """Each file is embedded once, which gives the model that learning it directly does."""
+    header("%", "sumfit", "its calibration error", "logistic regression", "TF-IDF and an SVM")
+    for name, file in SETS.items():
+        tables = DATA / file, (DATA / file).with_name("test.csv")
+        train, test = (folder / f"{table.parent.name}-{table.stem}.npz" for table in tables)
+        for table, embedded in zip(tables, (train, test), strict=True):
+            if not embedded.exists():
+                command("embed", table, "-o", embedded)
+        command("learn", folder / name, train)
+        found = json.loads(command("evaluate", folder / name, test, "--json"))
+        (X, y), fresh = ((np.load(path)["X"], np.load(path)["y"]) for path in (train, test))
+        held = np.random.default_rng(0).permutation(len(y)) < len(y) // 5
+        rivals = (LogisticRegression(C=c, max_iter=300) for c in (1, 10, 100))
+        rival = max(rivals, key=lambda m: m.fit(X[~held], y[~held]).score(X[held], y[held]))
+        words, letters = (
+            TfidfVectorizer(analyzer=unit, ngram_range=sizes, sublinear_tf=True)
+            for unit, sizes in [("word", (1, 2)), ("char_wb", (2, 4))]
+        )
+        svm = make_pipeline(make_union(words, letters), LinearSVC()).fit(*rows_of(tables[0]))
+        figures = found["accuracy"], found["calibration_error"], rival.fit(X, y).score(*fresh)
+        row(name, *(100 * value for value in (*figures, svm.score(*rows_of(tables[1])))))
+
+
+def names(folder: Path) -> None:
+    header("accuracy %", "names alone", "one row a class", "names and one row")
+    for name in ("banking77", "clinc150"):
+        (texts, labels), (queries, truth) = (
+            rows_of(DATA / name / f) for f in ("train.csv", "test.csv")
+        )
+        x, classes = (
+            Encoder.of(TEXT.default_encoder, TEXT, None).embed(queries, None, str),
+            sorted(set(labels)),
+        )
+        found = []
+        for rng in map(np.random.default_rng, range(3)):
+            one = [texts[rng.choice(np.flatnonzero(np.equal(labels, label)))] for label in classes]
+            model = sumfit.Classifier().fit(one, classes)
+            found.append([model.score(x, truth), model.describe(classes).score(x, truth)])
+        alone = sumfit.Classifier().describe(classes).score(x, truth)
+        row(name, 100 * alone, *(100 * np.mean(found, axis=0)))
+
+
+def speed(folder: Path) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    texts = rows_of(DATA / "banking77" / "test.csv")[0]
+    encoders = {
+        name: Encoder.of(name, TEXT, None) for name in (TEXT.default_encoder, FORMAT_1_TEXT)
+    }
+    ways = {
+        "the default": lambda own: encoders[TEXT.default_encoder].embed(own, None, str),
+        "float32 on ONNX Runtime": lambda own: encoders[FORMAT_1_TEXT].embed(own, None, str),
+        "sentence-transformers": SentenceTransformer(TEXT.default_encoder, device="cpu").encode,
+    }
+    jobs = [[texts], [[text] for text in texts[::15]]]
+    rounds = [
+        [[seconds(lambda: list(map(way, job))) for job in jobs] for way in ways.values()]  # noqa: B023
+        for _ in range(3)
+    ]
+    header("Encoder", "Texts a second", "One text, ms")
+    for name, (many, one) in zip(ways, np.min(rounds, axis=0), strict=True):
+        row(name, f"{len(texts) / many:.0f}", 1000 * one / len(jobs[1]))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (accuracy, names, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    with TemporaryDirectory() as scratch:
+        parts[parser.parse_args().part](Path(scratch))

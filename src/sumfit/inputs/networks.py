@@ -1,0 +1,129 @@
+"""Loading a named encoder into the runtime that suits it."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from threading import Lock
+from typing import Any, NamedTuple, Protocol, Self
+
+from sumfit.core.arrays import Array
+from sumfit.errors import SumfitError, quoted, require_extra
+from sumfit.hardware import check_device, exact_device, uses_torch
+from sumfit.inputs import hub
+from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
+from sumfit.inputs.languages import MULTILINGUAL
+
+FORMAT_1_TEXT = "Xenova/all-MiniLM-L6-v2"
+"""The default text encoder of models in format 1."""
+
+PINNED = {
+    TEXT.default_encoder: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    MULTILINGUAL: "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+    IMAGE.default_encoder: "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    FORMAT_1_TEXT: "751bff37182d3f1213fa05d7196b954e230abad9",
+}
+"""The revisions of the defaults, so that models made at different times can be merged."""
+
+E5_PROMPT = "query: "
+
+
+class Network(Protocol):
+    """A loaded encoder."""
+
+    kinds: tuple[Kind, ...]
+    fingerprint: str
+    callers: int
+    """How many threads may call it at once."""
+
+    window_tokens: int | None
+    """How much of a text it is given at a time. With None it gets all, and reads the start."""
+
+    def token_starts(self, text: str) -> list[int]:
+        """The position in the text of each token."""
+
+    def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array: ...
+
+
+class Origin(NamedTuple):
+    """All that it takes to load a network again."""
+
+    name: str
+    """A model on the Hugging Face hub, or a folder."""
+
+    revision: str | None = None
+    prompt: str = ""
+    """For a model that needs one, and whose settings give none."""
+
+    as_format_1: bool = False
+    """Whether it is run as it was for models in format 1, so that their rows keep their bits: with
+    no prompt, windows or middle layer, and with a hash of the weights alone."""
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        """For a new model."""
+        folder = _folder(name, None)
+        card = folder / "README.md"
+        # The E5 family names its prompt only in prose, and a copy may have another name.
+        is_e5 = re.search(r"(^|[-_])e5([-_]|$)", Path(name).name.lower()) or (
+            card.is_file() and b'start with "query: "' in card.read_bytes()
+        )
+        revision = None if Path(name).is_dir() else folder.name
+        return cls(name, revision, E5_PROMPT if is_e5 else "", _is_onnx(folder))
+
+
+_loading = Lock()
+
+
+def network(origin: Origin, device: str | None) -> Network:
+    """Loaded on first use, and shared by all models of a process."""
+    if uses_torch(device):
+        check_device(str(device))
+    with _loading:
+        return _load(origin, str(device) if uses_torch(device) else "cpu")
+
+
+@lru_cache(maxsize=4)
+def _load(origin: Origin, device: str) -> Network:
+    from sumfit.inputs.bert import Bert, Layout
+    from sumfit.inputs.minilm import MiniLM
+
+    folder = _folder(origin.name, origin.revision)
+    try:
+        if _is_onnx(folder):
+            return MiniLM(folder)
+        if not origin.as_format_1 and (layout := Layout.of(folder, origin.prompt)):
+            return Bert(folder, layout, exact_device(device))
+        require_extra(
+            "torch", f"The encoder {quoted(origin.name)}", "torch", "sentence_transformers"
+        )
+        from sumfit.inputs import pretrained
+
+        return pretrained.load(folder, origin.prompt, origin.as_format_1, device)
+    except SumfitError:
+        raise
+    except Exception as error:  # file and architecture errors have no common base
+        raise _unavailable(origin.name, error, "Mend that, or name another.") from error
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    try:
+        folder = hub.folder_of(name, revision or PINNED.get(name))
+        if not hub.weight_files(folder):
+            raise FileNotFoundError("the folder has no weights")
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        remedy = (
+            "Name a model on huggingface.co, whose first use needs the network, or give a folder "
+            "that holds a copy as the backbone."
+        )
+        raise _unavailable(name, error, remedy) from error
+    return folder
+
+
+def _is_onnx(folder: Path) -> bool:
+    return hub.weight_files(folder) == [folder / hub.ONNX_WEIGHTS]
+
+
+def _unavailable(name: str, error: Exception, remedy: str) -> SumfitError:
+    reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+    return SumfitError(f"Cannot load the encoder {quoted(name)}: {reason}. {remedy}")

@@ -1,0 +1,113 @@
+"""From a row of text, however long and in however many fields, to one embedding."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import chain, pairwise
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sumfit.core.arrays import Array, random_uniform, unit_rows
+from sumfit.limits import MAX_TEXT_TOKENS
+from sumfit.plaintext import counted
+
+Text: TypeAlias = str | tuple[str, ...]
+"""One text, or a row's several fields."""
+
+WINDOW_TOKENS = 128
+CHARS_A_TOKEN = 16
+"""A generous allowance, which spares tokenising what would be cut anyway."""
+
+UNREAD_LENGTH = 0.02
+"""How far an embedding is moved by the part of its text that was not read."""
+
+
+_PARAGRAPH_END = re.compile(r"\n(?:\s*\n|(?<=[^\n]{200}\n))")
+
+
+class Reader(Protocol):
+    window_tokens: int | None
+
+    def token_starts(self, text: str) -> list[int]: ...
+
+
+class Windows(NamedTuple):
+    passages: list[list[str]]
+    """Each is one window of whole paragraphs, or the several windows of one long paragraph."""
+
+    is_cut: bool
+
+
+def fields_of(item: Text) -> list[str]:
+    """Those that are not blank."""
+    return [item] if isinstance(item, str) else [field for field in item if field.strip()] or [""]
+
+
+def windows_of(text: str, reader: Reader) -> Windows:
+    """A text past the limit gives its start, and last its very end."""
+    size, most_chars = reader.window_tokens, CHARS_A_TOKEN * MAX_TEXT_TOKENS
+    if size is None or len(text) <= size:
+        return Windows([[text[:100_000]]], False)
+    starts = reader.token_starts(text[:most_chars])
+    if len(starts) <= MAX_TEXT_TOKENS and len(text) <= most_chars:
+        return Windows(_split(text, starts, size), False)
+    kept, tail = MAX_TEXT_TOKENS - size, text.rstrip()[-CHARS_A_TOKEN * size :]
+    head = text[: starts[kept] if kept < len(starts) else most_chars]
+    ending = tail[min(reader.token_starts(tail)[-size:], default=0) :]
+    return Windows([*_split(head, starts[:kept], size), [ending]], True)
+
+
+def count_cut(items: Sequence[Text], reader: Reader) -> int:
+    long = ([f for f in fields_of(item) if len(f) > MAX_TEXT_TOKENS // 4] for item in items)
+    return sum(any(windows_of(field, reader).is_cut for field in fields) for fields in long)
+
+
+def cut_notes(count: int) -> list[str]:
+    texts = f"{counted(count, 'text')} of over {MAX_TEXT_TOKENS:,} tokens"
+    return [f"Only the start and the end were read of {texts}."] if count else []
+
+
+def embed_texts(
+    items: Sequence[Text], reader: Reader, embed: Callable[[list[str]], Array]
+) -> Array:
+    """A row is the sum of its fields, a field of its passages, and a passage of its windows.
+
+    Each sum is of unit vectors, so a long disclaimer or log counts no more than a short request.
+    Later passages count less, as held-out training rows of software issues favoured.
+    """
+    rows = [[(f, windows_of(f, reader)) for f in sorted(fields_of(item))] for item in items]
+    distinct = list({text: None for row in rows for _, own in row for text in chain(*own.passages)})
+    vectors = dict(zip(distinct, embed(distinct), strict=True))
+
+    def field_vector(field: str, own: Windows) -> Array:
+        passages = [_blend([vectors[text] for text in windows]) for windows in own.passages]
+        vector = _blend(passages, 1 / np.sqrt(np.arange(1, len(passages) + 1)))
+        if own.is_cut:  # or forget would take it for any text with the same start and end
+            noise = random_uniform(0, f"text {field}", 1, len(vector))[0] - 0.5
+            vector = _blend([vector, noise], [1, UNREAD_LENGTH])
+        return vector
+
+    return np.array([_blend([field_vector(*f) for f in row]) for row in rows])
+
+
+def _split(text: str, starts: list[int], size: int) -> list[list[str]]:
+    def windows(start: int, stop: int) -> list[str]:
+        count = -(-(stop - start) // size)
+        cuts = [places[start + (stop - start) * n // count] for n in range(count + 1)]
+        return [text[a:b] for a, b in pairwise(cuts)]
+
+    places, ends = [0, *starts[1:], len(text)], [0]
+    breaks = (bisect_left(starts, found.end()) for found in _PARAGRAPH_END.finditer(text))
+    for start, stop in pairwise([*breaks, len(starts)]):
+        if stop - ends[-1] > size and ends[-1] < start < stop:
+            ends.append(start)
+    return [windows(*passage) for passage in pairwise([*ends, len(places) - 1])]
+
+
+def _blend(vectors: list[Array], weights: ArrayLike = 1) -> Array:
+    if len(vectors) == 1:
+        return vectors[0]
+    total = (unit_rows(np.array(vectors)) * np.reshape(weights, (-1, 1))).sum(axis=0, keepdims=True)
+    return unit_rows(total)[0].astype(np.float32)

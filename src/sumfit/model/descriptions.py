@@ -1,0 +1,76 @@
+"""The operation that describes classes in words, so that they need no rows to be predicted."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.inputs.examples import Examples, as_rows
+from sumfit.inputs.kinds import ANY, TEXT
+from sumfit.inputs.labels import as_labels, check_class_count, check_spelling, lookalikes
+from sumfit.limits import MAX_DESCRIPTION_CHARS
+from sumfit.model.model import Model
+from sumfit.model.revisions import check_not_retired
+from sumfit.model.shell import Outcome, encoder_notes
+
+
+def describe(
+    model: Model, given: Mapping[Any, str | None] | Iterable[str], *, as_typed: bool = False
+) -> Outcome[Model]:
+    """Set descriptions by label, or with None remove them. Labels alone describe themselves.
+
+    Args:
+        as_typed: Accept a label that differs from another only in case or spacing.
+    """
+    if not hasattr(given, "items"):
+        given = {label: in_words(label) for label in as_rows(given, "The list of labels")}
+    pairs = list(given.items())
+    if not pairs:
+        raise SumfitError("There are no descriptions. Give at least one label.")
+    labels = as_labels([k for k, _ in pairs], model.labels, False, "description {}".format)
+    added = {k: text for k, (_, text) in zip(labels, pairs, strict=True) if text is not None}
+    removed = set(labels) - added.keys()
+    if absent := removed - model.annex.descriptions.keys():
+        raise SumfitError(
+            f"There is no description of {listed(absent)} to remove. Check the label."
+        )
+    new = added.keys() - set(model.labels)
+    check_class_count(len(model.labels) + len(new))
+    check_not_retired(model, labels)
+    notes = check_spelling(lookalikes(model.labels, new), as_typed)
+    started = _ready_for(model, added) if added else model
+    kept = {k: text for k, text in model.annex.descriptions.items() if k not in removed}
+    return started.commit(
+        {"described": len(added), "removed": len(removed)},
+        notes + encoder_notes(model, started),
+        undoable=True,
+        annex=replace(model.annex, descriptions=kept | added),
+    )
+
+
+def in_words(label: Any) -> str:
+    """``card_arrival`` and ``cardArrival`` read "card arrival"."""
+    if not isinstance(label, str):
+        raise SumfitError(f"The label {quoted(label)} is not a word. Give it a description.")
+    return re.sub(r"[_/.-]+|(?<=[a-z])(?=[A-Z])", " ", label).strip() or label
+
+
+def _ready_for(model: Model, texts: Mapping[Any, Any]) -> Model:
+    """The model, with an encoder if it was blank. Refuses texts that it could not embed later."""
+    examples = Examples(
+        TEXT, [*texts.values()], source="the description of", numbers=[*map(quoted, texts)]
+    )
+    TEXT.check_learnable(examples.inputs, examples.where)
+    for row, text in enumerate(examples.inputs):
+        if not isinstance(text, str) or len(text) > MAX_DESCRIPTION_CHARS:
+            raise SumfitError(
+                f"The input at {examples.where(row)} is not one text of at most "
+                f"{MAX_DESCRIPTION_CHARS:,} characters. Shorten it."
+            )
+    if model.blank and not model.encoder:
+        model = replace(model, encoder=examples.new_encoder(model.backbone, model.device))
+    if model.reads not in (TEXT, ANY):
+        raise SumfitError("Only a model that reads text takes descriptions. Give it rows instead.")
+    dim = model.embed(examples.take(slice(1))).shape[1]
+    return model.started(dim) if model.blank else model

@@ -1,0 +1,189 @@
+"""The text runtime, and encoders staying what they were. None of this needs torch."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import TICKETS, reloaded, texts_and_labels
+from scipy.special import ndtr, softmax
+
+import sumfit
+from sumfit import Classifier, SumfitError
+from sumfit.core.graph import Graph
+from sumfit.hardware import onnx_session
+from sumfit.inputs import bert_graph, networks
+from sumfit.inputs.encoder import Encoder
+from sumfit.inputs.hub import folder_of
+from sumfit.inputs.kinds import TEXT
+
+ENGLISH = TEXT.default_encoder
+TEXTS = ["Where is my card?", "", "Ça coûte 5 €", "word " * 120, "A long one. " * 300]
+X, Y = texts_and_labels(TICKETS / "january.csv")
+
+
+def embedded(texts, name=ENGLISH, device=None):
+    return Encoder.of(name, TEXT, device).embed(texts, device, str)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    """The default encoder as a folder."""
+    source = folder_of(ENGLISH, Encoder.of(ENGLISH, TEXT, None).origin.revision)
+    yield shutil.copytree(source, tmp_path / "encoder")
+    networks._load.cache_clear()
+
+
+def change(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings, indent=7))
+    networks._load.cache_clear()
+
+
+def test_the_bits_are_those_of_every_other_machine_and_release():
+    """Saved models' rows can be forgotten only while this holds."""
+    found = hashlib.sha256(embedded([*TEXTS, ("Two", "fields")]).tobytes()).hexdigest()
+    assert found[:16] == "GOLDEN"
+
+
+def test_a_texts_bits_do_not_depend_on_its_batch():
+    texts = [*TEXTS, *X]
+    together = embedded(texts)
+    assert np.array_equal(embedded(texts[::-1]), together[::-1])
+    assert all(
+        np.array_equal(embedded([t])[0], row) for t, row in zip(texts, together, strict=True)
+    )
+
+
+def test_the_last_layer_is_close_to_the_float_encoders():
+    ours, theirs = embedded(X), embedded(X, networks.FORMAT_1_TEXT)
+    assert ours.shape == (len(X), 768)
+    assert np.allclose(np.linalg.norm(ours.reshape(-1, 384), axis=1), 0.5**0.5)
+    assert ((ours[:, :384] * theirs).sum(axis=1) * 2**0.5).min() > 0.985
+
+
+def run(make, x, **more):
+    graph = Graph()
+    result = make(graph.input("x", np.float32))
+    return onnx_session(graph.serialise([result]), 1, optimise=False).run(None, {"x": x, **more})[0]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_saturate(sign):
+    """Without VNNI, two products are added in 16 bits."""
+    ones, zeros = np.ones((20, 384), np.float32), np.full(20, 128, np.uint8)
+    found = run(lambda x: bert_graph._product(x, sign * ones), ones, zeros128=zeros)
+    assert np.allclose(found, sign * 384, rtol=1e-6)
+
+
+def test_softmax_and_gelu_are_close_to_the_real_ones():
+    scores = np.random.default_rng(0).normal(size=(50, 100)).astype(np.float32) * 4
+    chances = run(bert_graph._softmax, scores / 32)
+    assert np.allclose(chances, softmax(scores, axis=1), atol=3e-3)
+    assert not (chances * 4096 % 1).any()
+    x = np.linspace(-6, 6, 999)
+    near = x.clip(-bert_graph.GELU_LIMIT, bert_graph.GELU_LIMIT)
+    chance = 0.5 + near * np.polyval(bert_graph.GELU_TERMS[::-1], near**2)
+    assert np.allclose(x * chance, x * ndtr(x), atol=0.01)
+
+
+def test_texts_need_no_torch_and_a_cached_encoder_no_network(tmp_path):
+    embedded(["so that it is in the cache"])
+    script = """
+import socket, sys
+sys.modules["torch"] = sys.modules["onnx"] = None
+socket.socket.connect = socket.getaddrinfo = lambda *to: sys.exit("it used the network")
+from sumfit.cli import main
+main(sys.argv[1:])
+"""
+    for arguments in [["learn", "m", TICKETS / "january.csv"], ["predict", "m", "hello"]]:
+        subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, check=True)
+
+
+def test_a_folder_copy_stands_in_for_the_hubs(copy, tmp_path):
+    model = Classifier().fit(X, Y).save(tmp_path / "m")
+    for stray in ["._model.safetensors", "checkpoint/model.safetensors", "notes.json"]:
+        (copy / stray).parent.mkdir(exist_ok=True)
+        (copy / stray).write_text("{}")
+    change(copy / "config.json", transformers_version="9", hidden_dropout_prob=0.5)
+    change(copy / "tokenizer.json", truncation=None)
+    assert Classifier(copy).fit(X, Y).digest() == model.digest()
+    assert not len(sumfit.load(tmp_path / "m", backbone=copy).forget(X, Y).classes_)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        (
+            "1_Pooling/config.json",
+            {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+        ),
+        ("config.json", {"num_attention_heads": 6}),
+        ("config_sentence_transformers.json", {"prompts": {"query": "Ticket: "}}),
+        ("tokenizer.json", {"normalizer": None}),
+    ],
+)
+def test_a_setting_that_changes_the_embeddings_is_refused(copy, file, settings):
+    model, before = reloaded(Classifier(copy).fit(X[:2], Y[:2])), embedded(X[:2], copy)
+    change(copy / file, **settings)
+    assert not np.allclose(embedded(X[:2], copy), before, atol=1e-3)
+    with pytest.raises(SumfitError, match=r"settings of the encoder .* have changed"):
+        model.predict(X)
+
+
+def test_prompts_are_applied(copy):
+    assert Encoder.of(copy, TEXT, None).origin.prompt == ""
+    e5 = copy.rename(copy.with_name("e5-small"))
+    assert np.array_equal(embedded(["hello"], e5), embedded(["query: hello"]))
+    Classifier(e5).fit(X[:2], Y[:2]).save(copy.with_name("m"))
+    moved = sumfit.load(copy.with_name("m"), backbone=e5.rename(copy))
+    assert not len(moved.forget(X[:2], Y[:2]).classes_)
+    change(
+        copy / "config_sentence_transformers.json", prompts={"a": "A: "}, default_prompt_name="a"
+    )
+    assert np.array_equal(embedded(["hello"], copy), embedded(["A: hello"]))
+
+
+def test_a_model_keeps_its_revision_when_the_hub_moves_on(copy, tmp_path, monkeypatch):
+    repository = tmp_path / "cache" / "models--maker--encoder"
+    (repository / "refs").mkdir(parents=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *to: pytest.fail("it used the network"))
+
+    def publish(revision):
+        shutil.copytree(copy, repository / "snapshots" / revision, copy_function=os.link)
+        (repository / "refs" / "main").write_text(revision)
+
+    publish("a" * 40)
+    first = reloaded(Classifier("maker/encoder").fit(X, Y))
+    (copy / "config_sentence_transformers.json").unlink()
+    (copy / "config_sentence_transformers.json").write_text('{"prompts": {"query": "New: "}}')
+    publish("b" * 40)
+    networks._load.cache_clear()
+    assert Classifier("maker/encoder").fit(X, Y).digest() != first.digest()
+    assert Classifier.like(first).fit(X, Y).digest() == first.digest()
+    assert not len(first.forget(X, Y).classes_)
+
+
+@pytest.mark.parametrize("name", ["default", "named"])
+def test_a_text_model_of_format_1_keeps_its_bits(name):
+    if name == "named":
+        pytest.importorskip("torch", reason="needs the torch extra")
+    texts = [
+        "Where is my order?",
+        "My parcel is late. " * 60,
+        "I was charged twice",
+        "The invoice is wrong",
+    ]
+    labels = ["delivery"] * 2 + ["billing"] * 2
+    model = reloaded(
+        sumfit.load(Path(__file__).parent / "saved" / "1" / "texts" / f"{name}.sumfit")
+    )
+    assert Classifier.like(model).fit(texts, labels).digest() == model.digest()
+    assert model.predict(["you billed me two times"]) == ["billing"]
+    assert not len(model.forget(texts, labels).classes_)
