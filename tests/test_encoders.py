@@ -47,8 +47,9 @@ def change(path, **settings):
 
 def test_the_bits_are_those_of_every_other_machine_and_release():
     """Saved models' rows can be forgotten only while this holds."""
-    found = hashlib.sha256(embedded([*TEXTS, ("Two", "fields")]).tobytes()).hexdigest()
-    assert found[:16] == "GOLDEN"
+    counting = "\n\n".join(" ".join(map(str, range(n, 3 * n))) for n in (3, 9, 90, 5, 400))
+    found = hashlib.sha256(embedded([*TEXTS, ("Two", "fields"), counting]).tobytes()).hexdigest()
+    assert found[:16] == "95075f02471b08c8"
 
 
 def test_a_texts_bits_do_not_depend_on_its_batch():

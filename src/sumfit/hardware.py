@@ -41,6 +41,7 @@ def onnx_session(
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.enable_cpu_mem_arena = threads, arena
+    options.enable_mem_pattern = False  # batches differ in shape, so a plan would not be used again
     if not optimise:  # which would fuse operations, and round them differently
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -6,6 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -70,7 +71,7 @@ def predict(
     if output and as_json:
         raise SumfitError("Give --output for CSV or --json, not both.")
     opened = open_model(Model, model, flags)
-    parts: Iterable[Examples]
+    parts: Any
     header = ["input"]
     if file:
         rows = flags.dataset([file], opened, split="test", labelled=False)
@@ -80,6 +81,8 @@ def predict(
         parts = rows if shown else tracked(rows, "Predicting", rows.rows)
     else:
         parts = [options.typed_inputs(opened, inputs or [])]
+        if opened.encoder and opened.reads is parts[0].kind:  # so that it loads beside the solve
+            ThreadPoolExecutor(1).submit(opened.encoder.network, opened.device)
     found: Iterable[Prediction] = _predictions(opened, parts, top, abstain, coverage)
     if worth_labelling:
         found = _least_certain(found, worth_labelling)

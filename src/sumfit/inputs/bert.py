@@ -18,7 +18,7 @@ from sumfit.inputs.kinds import TEXT, Kind, Where
 from sumfit.inputs.texts import WINDOW_TOKENS
 
 WEIGHTS, WORDS = "model.safetensors", "embeddings.word_embeddings.weight"
-BATCH_TOKENS, DEVICE_BATCH_TOKENS = 384, 16384
+BATCH_TOKENS, DEVICE_BATCH_TOKENS = 192, 16384
 MOST_TOKENS = 512
 """Up to this many in a text, the graph's sums are exact."""
 

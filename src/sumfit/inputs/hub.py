@@ -11,6 +11,12 @@ ONNX_WEIGHTS = "onnx/model.onnx"
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", ONNX_WEIGHTS)
 """In order of preference."""
 
+USUAL_FILES = ["model.safetensors", "config.json", "tokenizer.json", "modules.json"]
+USUAL_FILES += [
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+]
 SETTING_PATTERNS = ("*.json", "*.txt", "*.model")
 
 
@@ -18,6 +24,12 @@ def folder_of(name: str, revision: str | None) -> Path:
     """A folder, or that of a Hugging Face model. One that is in the cache never calls the hub."""
     if Path(name).is_dir():
         return Path(name)
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # The usual case is found without the hub's client, which takes long to import.
+    pinned = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots", str(revision))
+    if all((pinned / file).exists() for file in USUAL_FILES):
+        return pinned
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
     def snapshot(cached: bool) -> Path:
