@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import texts_and_labels
+from helpers import reloaded, texts_and_labels
 from PIL import Image
 
 import sumfit
@@ -149,18 +149,31 @@ def test_an_image_always_gets_the_same_embedding(tmp_path, family):
     assert np.array_equal(red, again) and not np.allclose(red, blue)
 
 
-def test_tf32_is_off_while_an_encoder_runs(clip):
-    def switches():
-        return torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-
+def test_tf32_is_off_while_an_encoder_runs(clip, monkeypatch):
+    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     seen, encoder = set(), Encoder.of(clip, IMAGE, None)
-    torch.set_float32_matmul_precision("high")
-    try:
-        with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(switches())):
-            encoder.embed([picture(COLOURS["red"])], None, str)
-        assert (seen, switches()) == ({(False, "highest")}, (True, "high"))
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    for switch in switches:
+        monkeypatch.setattr(switch, "fp32_precision", "tf32")
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda *_: seen.update(switch.fp32_precision for switch in switches)
+    ):
+        encoder.embed([picture(COLOURS["red"])], None, str)
+    assert (seen, {switch.fp32_precision for switch in switches}) == ({"ieee"}, {"tf32"})
+
+
+def test_vectors_from_sentence_transformers_go_with_their_encoders_own_output(tickets):
+    from sentence_transformers import SentenceTransformer
+
+    texts, labels = texts_and_labels(tickets / "january.csv")
+    vectors = SentenceTransformer(MINILM, device="cpu").encode(texts)
+    model = reloaded(Classifier(MINILM).fit(vectors, labels))
+    assert model.predict(["I forgot my password"]) == ["login"]
+    assert (
+        Classifier(MINILM).fit(embedded(MINILM, texts), labels).digest()
+        == Classifier().fit(texts, labels).digest()
+    )
+    with pytest.raises(SumfitError, match="has 99 numbers, and .* gives 768"):
+        Classifier(MINILM).fit(vectors[:, :99], labels)
 
 
 def test_a_timm_model_is_refused_with_the_remedy(tmp_path):

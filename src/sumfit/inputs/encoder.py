@@ -139,8 +139,10 @@ class Encoder:
             "kind": self.kind.name,
             "fingerprint": self.fingerprint,
         }
-        if self.kind is not ANY and not self.origin.as_format_1:
-            record |= {"revision": self.origin.revision, "prompt": self.origin.prompt}
+        if self.origin.revision:
+            record["revision"] = self.origin.revision
+        if self.kind is not ANY and not self.origin.plain:
+            record["prompt"] = self.origin.prompt
         return record | {
             key: getattr(self, key) for key in ("probe", "english_only") if getattr(self, key)
         }
@@ -159,7 +161,7 @@ class Encoder:
             probe = Probe(list(shape), output)
         kind = {**COLUMN_KINDS, ANY.name: ANY}[record["kind"]]
         origin = Origin(
-            name, record.get("revision"), record.get("prompt", ""), "revision" not in record
+            name, record.get("revision"), record.get("prompt", ""), "prompt" not in record
         )
         expect(
             origin.revision is None or re.fullmatch("[0-9a-f]{40}", origin.revision), "a revision"
@@ -167,6 +169,20 @@ class Encoder:
         expect(origin.prompt in ("", E5_PROMPT), "a prompt")
         return cls(
             origin, kind, fingerprint, None, probe, kind is TEXT and "english_only" in record
+        )
+
+    def for_vectors(self, dim: int, device: str | None) -> "Encoder":
+        """As it must run to match vectors that a user says it made, perhaps in another program."""
+        if self.kind is not TEXT:
+            return self
+        own = self.embed(PROBE_TEXTS[:1], device, str).shape[1]
+        if own == dim:
+            return self
+        if own == 2 * dim and not self.origin.plain:
+            return self.of(self.name, TEXT, device, self.origin._replace(plain=True))
+        raise SumfitError(
+            f"A row has {dim:,} numbers, and the encoder {quoted(self.name)} gives {own:,}. Name "
+            "the one that made them, or leave the backbone out."
         )
 
     def network(self, device: str | None) -> Network:

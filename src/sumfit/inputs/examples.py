@@ -87,11 +87,11 @@ class Examples:
         """For a new model: the encoder named, the one that made these vectors, or the default."""
         if callable(backbone):
             return Encoder.of_function(backbone, self.inputs[0])
+        if backbone is not None and self.encoder:  # a copy must run as the original did
+            return Encoder.of(backbone, self.encoder.kind, device, self.encoder.origin)
         if backbone is not None:
-            made = self.encoder  # a copy must be run as the encoder that made these was
-            return Encoder.of(
-                backbone, made.kind if made else self.kind, device, made.origin if made else None
-            )
+            named = Encoder.of(backbone, self.kind, device)
+            return named.for_vectors(self.inputs.shape[1], device) if self.kind is VECTOR else named
         if self.kind.default_encoder is None:
             return self.encoder
         self.check()

@@ -20,8 +20,11 @@ USUAL_FILES += [
 SETTING_PATTERNS = ("*.json", "*.txt", "*.model")
 
 
-def folder_of(name: str, revision: str | None) -> Path:
-    """A folder, or that of a Hugging Face model. One that is in the cache never calls the hub."""
+def folder_of(name: str, revision: str | None, as_cached: bool = False) -> Path:
+    """A folder, or that of a Hugging Face model. One that is in the cache never calls the hub.
+
+    Unless it is taken ``as_cached``, the cache must show that it has all the model's settings.
+    """
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -45,7 +48,7 @@ def folder_of(name: str, revision: str | None) -> Path:
     with suppress(FileNotFoundError, errors.CachedRepoTreeNotFoundError):
         folder = snapshot(cached=True)
         signs = ("modules.json", "preprocessor_config.json", ONNX_WEIGHTS)
-        if not any((folder / file).exists() for file in signs):
+        if not as_cached and not any((folder / file).exists() for file in signs):
             # Another program may have fetched just the network. With this list, that was checked.
             get_cached_repo_tree(name, revision=folder.name)
         return folder

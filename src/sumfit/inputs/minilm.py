@@ -12,6 +12,7 @@ from sumfit.hardware import cores, in_threads, onnx_session
 from sumfit.inputs.hub import ONNX_WEIGHTS, fingerprint
 from sumfit.inputs.kinds import TEXT, Kind, Where
 
+FINGERPRINT = "f20836c7c3629dc4"
 MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model
 BATCH_TOKENS = 384
 
@@ -27,6 +28,8 @@ class MiniLM:
 
     def __init__(self, folder: Path) -> None:
         self.fingerprint, self.callers = fingerprint([folder / ONNX_WEIGHTS]), cores()
+        if self.fingerprint != FINGERPRINT:
+            raise ValueError("it has only ONNX weights, and needs model.safetensors")
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MOST_TOKENS)

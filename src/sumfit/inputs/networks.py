@@ -55,14 +55,14 @@ class Origin(NamedTuple):
     prompt: str = ""
     """For a model that needs one, and whose settings give none."""
 
-    as_format_1: bool = False
-    """Whether it is run as it was for models in format 1, so that their rows keep their bits: with
-    no prompt, windows or middle layer, and with a hash of the weights alone."""
+    plain: bool = False
+    """Whether it gives the model's own output, with no prompt, windows or middle layer, and is known
+    by its weights alone. That is for vectors made elsewhere, and for every model of format 1."""
 
     @classmethod
     def of(cls, name: str) -> Self:
         """For a new model."""
-        folder = _folder(name, None)
+        folder = _folder(cls(name))
         card = folder / "README.md"
         # The E5 family names its prompt only in prose, and a copy may have another name.
         is_e5 = re.search(r"(^|[-_])e5([-_]|$)", Path(name).name.lower()) or (
@@ -88,27 +88,28 @@ def _load(origin: Origin, device: str) -> Network:
     from sumfit.inputs.bert import Bert, Layout
     from sumfit.inputs.minilm import MiniLM
 
-    folder = _folder(origin.name, origin.revision)
+    folder = _folder(origin)
     try:
         if _is_onnx(folder):
             return MiniLM(folder)
-        if not origin.as_format_1 and (layout := Layout.of(folder, origin.prompt)):
+        if not origin.plain and (layout := Layout.of(folder, origin.prompt)):
             return Bert(folder, layout, exact_device(device))
         require_extra(
             "torch", f"The encoder {quoted(origin.name)}", "torch", "sentence_transformers"
         )
         from sumfit.inputs import pretrained
 
-        return pretrained.load(folder, origin.prompt, origin.as_format_1, device)
+        return pretrained.load(folder, origin.prompt, origin.plain, device)
     except SumfitError:
         raise
     except Exception as error:  # file and architecture errors have no common base
         raise _unavailable(origin.name, error, "Mend that, or name another.") from error
 
 
-def _folder(name: str, revision: str | None) -> Path:
+def _folder(origin: Origin) -> Path:
+    name = origin.name
     try:
-        folder = hub.folder_of(name, revision or PINNED.get(name))
+        folder = hub.folder_of(name, origin.revision or PINNED.get(name), origin.plain)
         if not hub.weight_files(folder):
             raise FileNotFoundError("the folder has no weights")
     except Exception as error:  # the hub's client raises its HTTP library's errors too

@@ -40,24 +40,24 @@ IDLE_SETTINGS = re.compile(
 """Those that have no bearing on an embedding."""
 
 
-def load(folder: Path, prompt: str, as_format_1: bool, device: str) -> "Sentences | Vision":
+def load(folder: Path, prompt: str, plain: bool, device: str) -> "Sentences | Vision":
     transformers.logging.set_verbosity_error()  # heads that go unused are reported as warnings
     transformers.logging.disable_progress_bar()
     config = settings_in(folder, "config.json")
-    if "pretrained_cfg" in config and not as_format_1:
+    if "pretrained_cfg" in config and not plain:
         raise SumfitError(
             f"The encoder {config.get('architecture')} is in timm's format, which sumfit does not "
             "read. Name its transformers version, such as microsoft/resnet-50, or in Python give "
             "a function that runs it as the backbone."
         )
     sees = any(key in config for key in ("vision_config", "image_size", "num_channels"))
-    prompt = "" if as_format_1 else prompt_of(folder, prompt)
+    prompt = "" if plain else prompt_of(folder, prompt)
     loaded: Sentences | Vision
     if sees and not (folder / "modules.json").exists():
         loaded, prefix = Vision(folder, device), "pil-"
     else:
         loaded, prefix = Sentences(folder, prompt, device), ""
-    if as_format_1:
+    if plain:
         found = (sorted(folder.rglob(p)) for p in ("[!.]*.safetensors", "pytorch_model*.bin"))
         loaded.fingerprint, loaded.window_tokens = (
             prefix + fingerprint(next(filter(None, found))),
@@ -88,13 +88,15 @@ def _settings(folder: Path) -> list[Any]:
 @contextmanager
 def _in_float32() -> Iterator[None]:
     """A GPU would otherwise round to TF32, and what it learned could not be forgotten on a CPU."""
-    earlier = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    earlier = [switch.fp32_precision for switch in switches]
     try:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            yield
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
     finally:
-        torch.set_float32_matmul_precision(earlier)
+        for switch, precision in zip(switches, earlier, strict=True):
+            switch.fp32_precision = precision
 
 
 class _OnTorch:

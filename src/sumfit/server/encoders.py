@@ -66,7 +66,7 @@ class Encoders:
         own = encoder if encoder.name in names else None
         if names and not own:
             with suppress(SumfitError):
-                name = names[-1 if encoder.origin.as_format_1 else 0]
+                name = names[-1 if encoder.origin.plain else 0]
                 own = check_backbone(encoder, name, self._device)
         if own is None:
             raise SumfitError(
