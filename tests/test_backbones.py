@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -149,11 +150,12 @@ def test_an_image_always_gets_the_same_embedding(tmp_path, family):
     assert np.array_equal(red, again) and not np.allclose(red, blue)
 
 
-def test_tf32_is_off_while_an_encoder_runs(clip, monkeypatch):
+def test_tf32_is_off_while_an_encoder_runs(clip, request):
     switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     seen, encoder = set(), Encoder.of(clip, IMAGE, None)
     for switch in switches:
-        monkeypatch.setattr(switch, "fp32_precision", "tf32")
+        request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+        switch.fp32_precision = "tf32"
     with torch.nn.modules.module.register_module_forward_hook(
         lambda *_: seen.update(switch.fp32_precision for switch in switches)
     ):
@@ -172,7 +174,7 @@ def test_vectors_from_sentence_transformers_go_with_their_encoders_own_output(ti
         Classifier(MINILM).fit(embedded(MINILM, texts), labels).digest()
         == Classifier().fit(texts, labels).digest()
     )
-    with pytest.raises(SumfitError, match="has 99 numbers, and .* gives 768"):
+    with pytest.raises(SumfitError, match=r"has 99 numbers, and .* gives 768"):
         Classifier(MINILM).fit(vectors[:, :99], labels)
 
 

@@ -24,7 +24,7 @@ from sumfit.inputs.hub import folder_of
 from sumfit.inputs.kinds import TEXT
 
 ENGLISH = TEXT.default_encoder
-TEXTS = ["Where is my card?", "", "Ça coûte 5 €", "word " * 120, "A long one. " * 300]
+TEXTS = ["Where is my card?", "", "Ça coûte 5 € 👍", "word " * 120, "A long one. " * 300]
 X, Y = texts_and_labels(TICKETS / "january.csv")
 
 
@@ -49,7 +49,7 @@ def test_the_bits_are_those_of_every_other_machine_and_release():
     """Saved models' rows can be forgotten only while this holds."""
     counting = "\n\n".join(" ".join(map(str, range(n, 3 * n))) for n in (3, 9, 90, 5, 400))
     found = hashlib.sha256(embedded([*TEXTS, ("Two", "fields"), counting]).tobytes()).hexdigest()
-    assert found[:16] == "95075f02471b08c8"
+    assert found[:16] == "108675949bcc03f3"
 
 
 def test_a_texts_bits_do_not_depend_on_its_batch():
@@ -103,7 +103,9 @@ from sumfit.cli import main
 main(sys.argv[1:])
 """
     for arguments in [["learn", "m", TICKETS / "january.csv"], ["predict", "m", "hello"]]:
-        subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, check=True)
+        command, threads = [sys.executable, "-c", script, *arguments], {"OMP_NUM_THREADS": "3"}
+        subprocess.run(command, cwd=tmp_path, env=os.environ | threads, check=True)
+    assert sumfit.load(tmp_path / "m").digest() == Classifier().fit(X, Y).digest()
 
 
 def test_a_folder_copy_stands_in_for_the_hubs(copy, tmp_path):
@@ -135,6 +137,13 @@ def test_a_setting_that_changes_the_embeddings_is_refused(copy, file, settings):
     assert not np.allclose(embedded(X[:2], copy), before, atol=1e-3)
     with pytest.raises(SumfitError, match=r"settings of the encoder .* have changed"):
         model.predict(X)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json"])
+def test_a_damaged_file_is_named(copy, file):
+    os.truncate(copy / file, 200_000)
+    with pytest.raises(SumfitError, match=f"{file} is damaged or incomplete.* again"):
+        Classifier(copy).fit(X, Y)
 
 
 def test_prompts_are_applied(copy):

@@ -289,7 +289,7 @@ def test_images_come_as_bytes_and_never_as_paths(tmp_path):
             post(http, "s/predict", inputs=[encoded("blue")])["predictions"][0]["label"] == "blue"
         )
         for item, why in [
-            (str(tmp_path / "local.png"), "no text encoder"),
+            (str(tmp_path / "local.png"), "this model reads image"),
             ({"image": "aGk="}, "input 0 cannot be read"),
         ]:
             assert why in http.post("/streams/s/predict", json={"inputs": [item]}).text

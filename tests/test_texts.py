@@ -37,6 +37,7 @@ def write(path, rows):
         ["我的包裹在哪里", "被重复扣款了"],
         ["dónde está mi pedido"],
         [*GERMAN, *X[:12]],
+        [X[0], next(iter(GERMAN))] * 260,
     ],
 )
 def test_other_languages_call_for_a_multilingual_encoder(texts):
@@ -65,8 +66,13 @@ def test_first_rows_that_are_not_english_get_a_multilingual_encoder(cli):
     assert cli.json("info", "m")["encoder"] == MULTILINGUAL
     answers = cli.json("predict", "m", "Где моя посылка?", "I was billed twice")["predictions"]
     assert [answer["label"] for answer in answers] == ["delivery", "billing"]
-    assert "multilingual" not in cli.run("learn", "m", TICKETS / "january.csv").err
+    again = cli.run("learn", "m", TICKETS / "january.csv", "--label", "topic")
+    assert again.code == 0 and "multilingual" not in again.err
     assert "multilingual encoder" in cli.run("embed", "de.csv", "-o", "de.npz").err
+    write("en.csv", [("text", "label"), (X[0], Y[0])])
+    assert "not English" in cli.refusal("embed", "en.csv", "de.csv", "-o", "both.npz")
+    cli("embed", "en.csv", "-o", "en.npz", "--like", "m")
+    assert cli.json("forget", "m", "en.npz")["forgotten"] == 1
 
 
 def test_an_english_model_refuses_to_learn_other_languages():
@@ -74,6 +80,9 @@ def test_an_english_model_refuses_to_learn_other_languages():
     before = model.digest()
     with pytest.raises(SumfitError, match=f"not English .* German.* backbone {MULTILINGUAL}"):
         model.partial_fit(*german)
+    for change in (lambda: model.correct(*german), lambda: model.describe({"a": " ".join(GERMAN)})):
+        with pytest.raises(SumfitError, match="not English"):
+            change()
     with pytest.warns(UserWarning, match="not English"):
         model.predict(german[0])
     with pytest.raises(SumfitError, match="not English"):
@@ -90,7 +99,7 @@ def test_windows_cover_a_text_or_else_its_start_and_end(paragraphs):
     passages, is_cut = windows_of(text, reader)
     windows = [window for passage in passages for window in passage]
     assert is_cut == (sum(count for count, _ in paragraphs) >= 1024)
-    assert all(0 < len(reader.token_starts(window)) <= WINDOW_TOKENS for window in windows)
+    assert all(0 < len(reader.tokens(window)) <= WINDOW_TOKENS for window in windows)
     assert text.startswith("".join(windows[:-1])) and text.endswith(windows[-1])
     assert is_cut or "".join(windows) == text
 
@@ -109,7 +118,18 @@ def test_a_text_past_the_limit_is_cut_counted_and_told_from_its_twin(cli):
     done = cli.run("learn", "m", "long.csv", "--json")
     assert '"cut": 1' in done.out and "1 text of over 1,024 tokens" in done.err
     assert "never learned" in cli.refusal("forget", "m", "twin.csv")
-    assert cli.json("forget", "m", "long.csv")["rows"] == 0
+    write("retyped.csv", [("text", "label"), (f"{one.upper()}\r\n", "a")])
+    assert cli.json("forget", "m", "retyped.csv")["rows"] == 1
+
+
+@pytest.mark.parametrize(
+    ("one", "twin"), [("Order for 张伟", "Order for 赵敏"), ("great 👍", "great 👎")]
+)
+def test_signs_that_the_encoder_does_not_know_tell_texts_apart(one, twin):
+    model = Classifier().fit([*X, one], [*Y, "login"])
+    with pytest.warns(UserWarning, match="no trace"):
+        assert model.erase([twin]) == 0
+    assert model.erase([one]) == 1
 
 
 def test_fields_give_one_model_from_any_source(cli):
@@ -131,16 +151,18 @@ def test_fields_give_one_model_from_any_source(cli):
 
 def test_a_field_that_is_unknown_or_not_text_is_refused():
     model = reloaded(Classifier().fit([{"subject": t, "body": "Hello there"} for t in X], Y))
-    assert np.array_equal(model.predict_proba([{"body": X[0]}]), model.predict_proba(X[:1]))
+    assert np.array_equal(model.predict_proba([{"body": X[0]}, X[1]]), model.predict_proba(X[:2]))
+    assert np.array_equal(model.predict_proba([(X[0], ""), X[1]]), model.predict_proba(X[:2]))
     for row, why in [
         ({"subject": "a", "customer": "b"}, "no text field 'customer'"),
-        ({"subject": "a", "body": 3}, "row 0 is 3, not a text"),
+        ({"id": "A-123"}, "no text field 'id'"),
+        ({"subject": "a", "body": 3}, "row 0, field 'body', is 3, not a text"),
         ({"subject": " ", "body": None}, "row 0 is blank"),
     ]:
         with pytest.raises(SumfitError, match=why):
             model.partial_fit([row], ["login"])
     with pytest.raises(SumfitError, match="rows of numbers"):
-        Classifier().fit(pd.DataFrame({"size": ["S", "L"], "colour": ["red", "blue"]}), [0, 1])
+        Classifier().fit(pd.DataFrame({"size": ["S", "L"], "colour": ["dark red", "blue"]}), [0, 1])
 
 
 def test_english_raises_no_warning():

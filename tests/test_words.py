@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import GERMAN, TICKETS, blobs, reloaded, saved, texts_and_labels
 
@@ -28,14 +29,17 @@ FRESH = {
 
 
 @pytest.mark.parametrize("memory", ["exact", "compact", "wide"])
-@pytest.mark.parametrize(
-    "given", [CLASSES, ["billing", "delivery", "login"]], ids=["texts", "names"]
-)
+@pytest.mark.parametrize("given", [CLASSES, list(CLASSES)], ids=["texts", "names"])
 def test_a_model_works_from_descriptions_alone(memory, given):
     model = reloaded(Classifier(memory=memory, budget="1MiB").describe(given))
     assert model.predict(list(FRESH)).tolist() == list(FRESH.values())
     assert model.class_count_.tolist() == [0, 0, 0]
     assert model.estimate()["accuracy"] is None
+
+
+def test_labels_and_descriptions_come_in_any_container():
+    for given in (CLASSES.keys(), np.array([*CLASSES]), pd.Series([*CLASSES]), pd.Series(CLASSES)):
+        assert Classifier().describe(given).classes_.tolist() == list(CLASSES)
 
 
 def test_a_description_gives_way_to_rows_and_is_not_one():
@@ -140,9 +144,12 @@ def test_the_words_of_an_explanation_matter_more_than_random_ones():
 def test_explanations_place_their_words_in_any_field_and_any_script():
     row = {"subject": "Can't log-in, sorry", "body": "密码 wrong password! " + "so it goes " * 30}
     why = Classifier().fit(X, Y).explain(row)
-    fields = list(row.values())
-    assert all(fields[w["field"]][w["start"] : w["end"]] == w["word"] for w in why["words"])
-    assert {w["word"] for w in why["words"] if not w["field"]} == {"Can't", "log-in", "sorry"}
+    assert all(row[w["field"]][w["start"] : w["end"]] == w["word"] for w in why["words"])
+    assert {w["word"] for w in why["words"] if w["field"] == "subject"} == {
+        "Can't",
+        "log-in",
+        "sorry",
+    }
     assert len(why["words"]) <= 48
     assert (why["label"], why["words"][0]["word"]) == ("login", "log-in")
 

@@ -163,7 +163,7 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
 
 
 def _settled(client: Any, blank: Model, batches: list[Any]) -> Model:
-    """The blank model as the first of these futures that has rows settles it, for all workers."""
+    """Let the first batch that has rows choose the encoder, so that all workers use the same."""
     for rows in batches:
         if client.submit(bool, rows).result():
             found = client.submit(learning.settled_by, blank, rows, pure=False).result()

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sumfit.cli import options
+from sumfit.cli.model_files import open_model
 from sumfit.cli.options import DataFlags, check_output, names_in, with_flags
 from sumfit.cli.screen import note, progress_bar, result, say, table, tracked
 from sumfit.errors import SumfitError
@@ -22,15 +23,20 @@ def embed(
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
     overwrite: options.Overwrite = False,
     no_labels: Annotated[bool, Option("--no-labels", help="The inputs have no labels.")] = False,
+    like: Annotated[
+        Path | None, Option(metavar="MODEL", help="Use this model's encoder and columns.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write embeddings once, to use in place of the data."""
     from sumfit.data.npz import write_npz
     from sumfit.inputs.examples import Embedder
+    from sumfit.model.model import Model
 
     check_output(output, (".npz",), overwrite)
-    rows = flags.dataset(data, None, labelled=not no_labels)
-    embedder = Embedder(flags.backbone, flags.device)
+    model = open_model(Model, like, flags) if like else None
+    rows = flags.dataset(data, model, labelled=not no_labels)
+    embedder = Embedder(flags.backbone, flags.device, model.encoder if model else None)
     write_npz(output, map(embedder, tracked(rows, "Embedding", rows.rows)), rows.rows)
     for remark in embedder.notes:
         note(remark)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from dataclasses import replace
+from itertools import count
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -111,7 +112,8 @@ def explain(
         if as_json:
             found.append({"input": row.kind.shown(item), **why})
         else:
-            _show((item,) if isinstance(item, str) else item, why)
+            fields = (item,) if isinstance(item, str) else item
+            _show(dict(zip(row.fields or count(), fields, strict=False)), why)
     if as_json:
         print(json.dumps({"explanations": found}))
 
@@ -131,11 +133,11 @@ def _pairs_in(file: Path, flags: DataFlags) -> list[tuple[Any, str]]:
     ]
 
 
-def _show(fields: tuple[str, ...], why: dict[str, Any]) -> None:
+def _show(fields: dict[Any, str], why: dict[str, Any]) -> None:
     most = max((abs(word["weight"]) for word in why["words"]), default=0)
     notable = [word for word in why["words"] if abs(word["weight"]) >= NOTABLE * most]
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for field, text in enumerate(fields):
+    for field, text in fields.items():
         pieces, done = [], 0
         for word in sorted(
             (w for w in notable if coloured and w["field"] == field), key=itemgetter("start")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from sumfit.core.arrays import Array, unit_rows
@@ -15,7 +16,7 @@ from sumfit.hardware import cores, in_threads, onnx_session
 from sumfit.inputs.bert_graph import BertGraph
 from sumfit.inputs.hub import fingerprint, prompt_of, settings_in
 from sumfit.inputs.kinds import TEXT, Kind, Where
-from sumfit.inputs.texts import WINDOW_TOKENS
+from sumfit.inputs.texts import WINDOW_TOKENS, Token
 
 WEIGHTS, WORDS = "model.safetensors", "embeddings.word_embeddings.weight"
 BATCH_TOKENS, DEVICE_BATCH_TOKENS = 192, 16384
@@ -87,6 +88,10 @@ class Bert:
         ]
         self._positions += self._weight("embeddings.token_type_embeddings.weight")[0]
         self._tokenizer = Tokenizer.from_str(json.dumps(words))
+        unknown = words["model"].get("unk_token")
+        self._unknown = (
+            self._tokenizer.token_to_id(unknown) if unknown else words["model"].get("unk_id")
+        )
         self.window_tokens: int | None = min(WINDOW_TOKENS, len(self._positions) * 3 // 4)
         self._graph = BertGraph(self._weight, layout.heads, layout.epsilon)
         graph, states = self._graph.build([layout.layers, -(-layout.layers // 2)])
@@ -100,9 +105,11 @@ class Bert:
             self.callers, self._batch_tokens = 1, DEVICE_BATCH_TOKENS
             self._session = TorchSession(graph, states, device)
 
-    def token_starts(self, text: str) -> list[int]:
+    def tokens(self, text: str) -> list[Token]:
+        found = self._tokenizer.encode(text, add_special_tokens=False)
         return [
-            start for start, _ in self._tokenizer.encode(text, add_special_tokens=False).offsets
+            Token(*place, n != self._unknown)
+            for place, n in zip(found.offsets, found.ids, strict=True)
         ]
 
     def embed(self, kind: Kind, items: Sequence[str], where: Where) -> Array:
@@ -142,6 +149,10 @@ class Bert:
 
 def _tensors(path: Path) -> dict[str, Array]:
     """By their names in ``BertModel``. The safetensors package cannot give NumPy a bfloat16."""
+    try:
+        safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise ValueError(f"its {path.name} is damaged or incomplete ({error})") from None
     data = np.asarray(np.memmap(path, np.uint8, "r"))
     end = 8 + int(data[:8].view("<u8")[0])
     types, tensors = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}, {}

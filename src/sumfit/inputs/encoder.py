@@ -236,7 +236,7 @@ def check_backbone(
         named = Encoder.of_function(backbone, None)
     if own is None or named != own or (own.probe and not named.probe):
         raise SumfitError(
-            f"The model's encoder is {describe(own)}, not {describe(named, own)}, and cannot "
+            f"The model's encoder is {shown_name(own)}, not {shown_name(named, own)}, and cannot "
             "change. Leave the backbone out, or start a new model."
         )
     return replace(named, probe=own.probe)
@@ -249,12 +249,12 @@ def choice_notes(chosen: Encoder | None) -> list[str]:
     return [f"The texts are not all English, so they get a multilingual encoder, {MULTILINGUAL}."]
 
 
-def describe(encoder: Encoder | None, beside: Encoder | None = None) -> str:
+def shown_name(encoder: Encoder | None, beside: Encoder | None = None) -> str:
     """For a message. If that would read the same as the one ``beside`` it, it says "another"."""
     if encoder is None:
         return "none (plain vectors)"
     text = encoder.name if encoder.kind is ANY else f"{encoder.name} ({encoder.kind.name})"
-    return f"another {text}" if beside and describe(beside) == text else text
+    return f"another {text}" if beside and shown_name(beside) == text else text
 
 
 def _same_contents(*functions: Any) -> bool:

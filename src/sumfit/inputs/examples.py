@@ -1,5 +1,6 @@
 """A batch of inputs and labels that knows where it came from, so errors can name the place."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -9,7 +10,7 @@ from scipy import sparse
 
 from sumfit.core.arrays import Array, Matrix, blocks
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes, describe
+from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes, shown_name
 from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, Kind, kind_of
 from sumfit.inputs.languages import MULTILINGUAL, Languages
 from sumfit.inputs.texts import count_cut, cut_notes
@@ -19,6 +20,9 @@ LIST_ROLES = ("features", "values")
 
 MISSING = ("None", "nan", "<NA>", "NaT")
 """How Python, NumPy and pandas print a missing value."""
+
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
+"""Three words, or a run in a script that has no spaces."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +85,12 @@ class Examples:
         return (self.take(rows) for rows in blocks(len(self), size))
 
     def check(self) -> None:
-        self.kind.check(self.inputs, self.where, self.columns.get("features"))
+        self.kind.check(self.inputs, self.where, self.columns.get("features") or self.fields)
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of its columns of text, if they have any."""
+        return names_in_role(self.columns.get(TEXT.name, []))
 
     def new_encoder(self, backbone: BackboneSpec | None, device: str | None) -> Encoder | None:
         """For a new model: the encoder named, the one that made these vectors, or the default."""
@@ -102,7 +111,7 @@ class Examples:
 
     def count_cut(self, encoder: Encoder | None, device: str | None) -> int:
         """How many are texts too long to be read whole."""
-        if encoder is None or not encoder.kind is self.kind is TEXT:
+        if encoder is None or self.kind is not TEXT or encoder.kind is not TEXT:
             return 0
         return count_cut(self.inputs, (self.encoder or encoder).network(device))
 
@@ -112,6 +121,14 @@ class Examples:
             return None
         self.check()
         return seen.add(self.inputs).complaint
+
+    def check_language(self, encoder: Encoder | None, seen: Languages) -> None:
+        """Refuse texts that, with those ``seen``, are mostly beyond the encoder."""
+        if encoder and (complaint := self.language_complaint(encoder, seen)):
+            raise SumfitError(
+                f"Cannot take {self.where(0)} and those after it. {complaint} To go on regardless, "
+                f"give {encoder.name} as the backbone (--backbone)."
+            )
 
     def embed(
         self,
@@ -125,8 +142,9 @@ class Examples:
         if self.kind is VECTOR:
             if self.encoder not in (None, encoder):
                 raise SumfitError(
-                    f"The embeddings at {self.where(0)} are by {describe(self.encoder, encoder)}, "
-                    f"but the model's encoder is {describe(encoder)}. Embed with that one."
+                    f"The embeddings at {self.where(0)} are by {shown_name(self.encoder, encoder)}, "
+                    f"but the model's encoder is {shown_name(encoder)}. Embed with that "
+                    "one, as `sumfit embed --like MODEL` does."
                 )
             x = in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
         elif encoder is None or encoder.kind not in (self.kind, ANY):
@@ -148,13 +166,12 @@ class Examples:
 
     def _check_fields(self, recorded: str | list[str] | None) -> None:
         """A further column, such as an ID, must not be read as text. In a file, flags name them."""
-        given = self.columns.get(TEXT.name)
-        if not recorded or not isinstance(given, list) or self.file:
+        known = names_in_role(recorded or [])
+        if self.file or not known or len(known) == len(self.fields) == 1:
             return
-        if unknown := [name for name in given if name not in names_in_role(recorded)]:
+        if unknown := [name for name in self.fields if name not in known]:
             raise SumfitError(
-                f"The model has no text field {listed(unknown)}. Give only "
-                f"{listed(names_in_role(recorded))}."
+                f"The model has no text field {listed(unknown)}. Give only {listed(known)}."
             )
 
 
@@ -164,17 +181,26 @@ class Embedder:
 
     backbone: BackboneSpec | None
     device: str | None
+    encoder: Encoder | None = None
+    """That of a model, if the embeddings are to suit one."""
+
+    _languages: Languages = field(default_factory=Languages)
     _first: Examples | None = None
     _cut: int = 0
 
     @property
     def notes(self) -> list[str]:
         """What to tell the user of the batches so far."""
-        chosen = self._first.encoder if self._first and not self.backbone else None
+        chosen = (
+            self._first.encoder if self._first and not (self.backbone or self.encoder) else None
+        )
         return choice_notes(chosen) + cut_notes(self._cut)
 
     def __call__(self, batch: Examples) -> Examples:
-        first = self._first or replace(batch, encoder=batch.new_encoder(self.backbone, self.device))
+        first = self._first or replace(
+            batch, encoder=self.encoder or batch.new_encoder(self.backbone, self.device)
+        )
+        batch.check_language(first.encoder, self._languages)
         dim = first.inputs.shape[1] if self._first else None
         x = batch.embed(first.encoder, self.device, first.columns, dim)
         done = replace(batch, kind=VECTOR, inputs=x, encoder=first.encoder, columns=first.columns)
@@ -250,12 +276,13 @@ def names_in_role(names: Any) -> list[Any]:
     return names if isinstance(names, list) else [names]
 
 
-def records_of(records: Sequence[Mapping[str, Any]]) -> Examples:
+def records_of(records: Sequence[Any]) -> Examples:
     """Rows of text with named fields. A field that a row lacks is blank."""
-    names = list({name: None for record in records for name in record})
+    names = list({name: None for row in records if isinstance(row, Mapping) for name in row})
     if not all(isinstance(name, str) for name in names):
         raise SumfitError(f"The fields are named {listed(names)}. Name each with a text.")
-    return _with_fields([[record.get(name) for name in names] for record in records], names)
+    rows = [list(map(row.get, names)) if isinstance(row, Mapping) else row for row in records]
+    return _with_fields(rows, names)
 
 
 def pieces_of(batches: Iterable[Examples], size: int) -> Iterator[Examples]:
@@ -264,29 +291,28 @@ def pieces_of(batches: Iterable[Examples], size: int) -> Iterator[Examples]:
 
 def _text_fields(X: Any, names: list[str], reads: Kind | None) -> Examples | None:
     """``X`` as rows with several fields of text, if that is what it holds."""
-    if sparse.issparse(X) or not len(X) or reads not in (None, TEXT):
+    numeric = getattr(getattr(X, "dtype", None), "kind", "O") in "biuf"
+    if numeric or not len(X) or reads not in (None, TEXT):
         return None
-    if isinstance(X, list | tuple) and all(isinstance(row, Mapping) for row in X):
+    is_list = isinstance(X, list | tuple)
+    if is_list and any(isinstance(row, Mapping) for row in X):
         return records_of(X)
-    first = np.asarray(X[:100], object)
-    if first.ndim != 2 or first.shape[1] < 2 or not any(isinstance(v, str) for v in first.flat):
-        return None
-    # With no sentence in them, they are more likely categories, or numbers as text.
-    if reads or any(
-        isinstance(v, str) and (" " in v.strip() or not v.isascii()) for v in first.flat
-    ):
-        return _with_fields(np.asarray(X, object).tolist(), names)
+    first = X[:100] if is_list else np.asarray(X[:100], object).tolist()
+    rows = [row for row in first if isinstance(row, list | tuple) and len(row) > 1]
+    texts = [value for row in rows for value in row if isinstance(value, str)]
+    # With no sentence among them, they are more likely categories, or numbers as text.
+    if texts and (reads or any(map(_SENTENCE.search, texts))):
+        return _with_fields(X if is_list else np.asarray(X, object).tolist(), names)
     return None
 
 
-def _with_fields(rows: list[list[Any]], names: list[str]) -> Examples:
-    def field(value: Any) -> Any:
+def _with_fields(rows: Sequence[Any], names: list[str]) -> Examples:
+    def filled(value: Any) -> Any:
         return "" if not isinstance(value, str) and str(value) in MISSING else value
 
-    items = [tuple(map(field, row)) if isinstance(row, list) else row for row in rows]
-    return Examples(
-        TEXT, items, columns={TEXT.name: names if names[1:] else names[0]} if names else {}
-    )
+    items = [tuple(map(filled, row)) if isinstance(row, list | tuple) else row for row in rows]
+    columns = {TEXT.name: names if len(names) > 1 else names[0]} if names else {}
+    return Examples(TEXT, items, columns=columns)
 
 
 def _single_column(X: Any) -> list[Any]:

@@ -71,7 +71,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 def settings_in(folder: Path, file: str) -> Any:
     """The content of a JSON file. One that is not there is empty."""
-    return json.loads((folder / file).read_bytes()) if (folder / file).is_file() else {}
+    try:
+        return json.loads((folder / file).read_bytes()) if (folder / file).is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"its {file} is damaged or incomplete ({error})") from None
 
 
 def prompt_of(folder: Path, otherwise: str) -> str:

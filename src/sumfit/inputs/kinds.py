@@ -64,19 +64,22 @@ class Texts(Kind):
 
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
         for row, item in enumerate(inputs):
-            for text in item if isinstance(item, tuple) else [item]:
-                if not isinstance(text, str):
-                    fault = f"is {quoted(text)}, not a text. Fill it in or remove the row"
-                elif not is_unicode(text):
-                    fault = "is not valid Unicode. Decode it with its own encoding"
-                else:
+            several = isinstance(item, tuple)
+            for place, text in enumerate(item if several else [item]):
+                if isinstance(text, str) and is_unicode(text):
                     continue
-                raise SumfitError(f"The input at {where(row)} {fault}.")
+                field = f", field {quoted(names[place]) if names else place}," if several else ""
+                fault = (
+                    "is not valid Unicode. Decode it with its own encoding"
+                    if isinstance(text, str)
+                    else f"is {quoted(text)}, not a text. Fill it in, or leave it out"
+                )
+                raise SumfitError(f"The input at {where(row)}{field} {fault}.")
 
     def check_learnable(self, inputs: Any, where: Where) -> None:
-        self.check(inputs, where)
         for row, item in enumerate(inputs):
-            if not fields_of(item)[0].strip():
+            fields = item if isinstance(item, tuple) else [item]
+            if all(isinstance(text, str) and not text.strip() for text in fields):
                 raise SumfitError(
                     f"The text at {where(row)} is blank. Fill it in or remove the row."
                 )

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
+
+from sumfit.core.arrays import random_words
 from sumfit.inputs.texts import Text, fields_of
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -16,7 +19,7 @@ SURE_BYTES = 60
 
 @dataclass
 class Languages:
-    """Counts over an even sample of each batch. A text that is too short to tell has none."""
+    """Counts over a sample of each batch. A text that is too short to tell has none."""
 
     texts: int = 0
     english: int = 0
@@ -26,8 +29,9 @@ class Languages:
     def add(self, items: Sequence[Text]) -> Self:
         import pycld2
 
-        for item in items[:: max(len(items) // SAMPLED_TEXTS, 1)]:
-            text = " ".join(own[:SAMPLED_CHARS] for own in fields_of(item))
+        # At random, since a stride could keep step with a file whose languages take turns.
+        for row in np.argsort(random_words(0, "languages", len(items)))[:SAMPLED_TEXTS].tolist():
+            text = " ".join(own[:SAMPLED_CHARS] for own in fields_of(items[row]))
             text = "".join(char if char.isprintable() else " " for char in text)
             sure, _, ranked = pycld2.detect(text, isPlainText=True, bestEffort=not text.isascii())
             name, code = ranked[0][:2]

@@ -11,6 +11,7 @@ from sumfit.core.arrays import Array, blocks
 from sumfit.hardware import cores, in_threads, onnx_session
 from sumfit.inputs.hub import ONNX_WEIGHTS, fingerprint
 from sumfit.inputs.kinds import TEXT, Kind, Where
+from sumfit.inputs.texts import Token
 
 FINGERPRINT = "f20836c7c3629dc4"
 MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model
@@ -35,8 +36,8 @@ class MiniLM:
         self._tokenizer.enable_truncation(MOST_TOKENS)
         self._session = onnx_session(folder / ONNX_WEIGHTS, threads=1)
 
-    def token_starts(self, text: str) -> list[int]:
-        return [start for start, _ in self._tokenizer.encode(text).offsets]
+    def tokens(self, text: str) -> list[Token]:
+        raise NotImplementedError("it reads no windows")
 
     def embed(self, kind: Kind, items: Sequence[str], where: Where) -> Array:
         tokens, by_length = [self._tokenizer.encode(text).ids for text in items], defaultdict(list)

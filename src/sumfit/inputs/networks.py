@@ -13,6 +13,7 @@ from sumfit.hardware import check_device, exact_device, uses_torch
 from sumfit.inputs import hub
 from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
 from sumfit.inputs.languages import MULTILINGUAL
+from sumfit.inputs.texts import Reader
 
 FORMAT_1_TEXT = "Xenova/all-MiniLM-L6-v2"
 """The default text encoder of models in format 1."""
@@ -28,19 +29,13 @@ PINNED = {
 E5_PROMPT = "query: "
 
 
-class Network(Protocol):
+class Network(Reader, Protocol):
     """A loaded encoder."""
 
     kinds: tuple[Kind, ...]
     fingerprint: str
     callers: int
     """How many threads may call it at once."""
-
-    window_tokens: int | None
-    """How much of a text it is given at a time. With None it gets all, and reads the start."""
-
-    def token_starts(self, text: str) -> list[int]:
-        """The position in the text of each token."""
 
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array: ...
 
@@ -56,8 +51,8 @@ class Origin(NamedTuple):
     """For a model that needs one, and whose settings give none."""
 
     plain: bool = False
-    """Whether it gives the model's own output, with no prompt, windows or middle layer, and is known
-    by its weights alone. That is for vectors made elsewhere, and for every model of format 1."""
+    """Whether it gives the model's own output, with no prompt, windows or middle layer, and is
+    known by its weights alone. That suits vectors made elsewhere, and all models of format 1."""
 
     @classmethod
     def of(cls, name: str) -> Self:
@@ -103,7 +98,9 @@ def _load(origin: Origin, device: str) -> Network:
     except SumfitError:
         raise
     except Exception as error:  # file and architecture errors have no common base
-        raise _unavailable(origin.name, error, "Mend that, or name another.") from error
+        raise _unavailable(
+            origin.name, error, "Copy or download it again, or name another."
+        ) from error
 
 
 def _folder(origin: Origin) -> Path:

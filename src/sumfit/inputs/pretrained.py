@@ -18,7 +18,7 @@ from sumfit.hardware import cores
 from sumfit.inputs.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
 from sumfit.inputs.images import decoded
 from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
-from sumfit.inputs.texts import WINDOW_TOKENS
+from sumfit.inputs.texts import WINDOW_TOKENS, Token
 
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16
@@ -105,9 +105,12 @@ class _OnTorch:
     window_tokens: int | None = None
     _tokenizer: Any
 
-    def token_starts(self, text: str) -> list[int]:
-        how = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        return [start for start, _ in self._tokenizer(text, **how)["offset_mapping"]]
+    def tokens(self, text: str) -> list[Token]:
+        found = self._tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        pairs = zip(found["offset_mapping"], found["input_ids"], strict=True)
+        return [Token(start, end, n != self._tokenizer.unk_token_id) for (start, end), n in pairs]
 
     def _read_with(self, tokenizer: Any, most_tokens: int) -> None:
         self._tokenizer = tokenizer

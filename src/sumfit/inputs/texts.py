@@ -21,16 +21,23 @@ CHARS_A_TOKEN = 16
 """A generous allowance, which spares tokenising what would be cut anyway."""
 
 UNREAD_LENGTH = 0.02
-"""How far an embedding is moved by the part of its text that was not read."""
+"""How far an embedding is moved by the part of its text that could not be read."""
 
 
 _PARAGRAPH_END = re.compile(r"\n(?:\s*\n|(?<=[^\n]{200}\n))")
 
 
+class Token(NamedTuple):
+    start: int
+    end: int
+    is_known: bool
+
+
 class Reader(Protocol):
     window_tokens: int | None
+    """How much of a text it is given at a time. With None it gets all, and reads the start."""
 
-    def token_starts(self, text: str) -> list[int]: ...
+    def tokens(self, text: str) -> list[Token]: ...
 
 
 class Windows(NamedTuple):
@@ -50,12 +57,13 @@ def windows_of(text: str, reader: Reader) -> Windows:
     size, most_chars = reader.window_tokens, CHARS_A_TOKEN * MAX_TEXT_TOKENS
     if size is None or len(text) <= size:
         return Windows([[text[:100_000]]], False)
-    starts = reader.token_starts(text[:most_chars])
+    text = text.replace("\r\n", "\n")
+    starts = [token.start for token in reader.tokens(text[:most_chars])]
     if len(starts) <= MAX_TEXT_TOKENS and len(text) <= most_chars:
         return Windows(_split(text, starts, size), False)
     kept, tail = MAX_TEXT_TOKENS - size, text.rstrip()[-CHARS_A_TOKEN * size :]
     head = text[: starts[kept] if kept < len(starts) else most_chars]
-    ending = tail[min(reader.token_starts(tail)[-size:], default=0) :]
+    ending = tail[min((token.start for token in reader.tokens(tail)[-size:]), default=0) :]
     return Windows([*_split(head, starts[:kept], size), [ending]], True)
 
 
@@ -84,12 +92,21 @@ def embed_texts(
     def field_vector(field: str, own: Windows) -> Array:
         passages = [_blend([vectors[text] for text in windows]) for windows in own.passages]
         vector = _blend(passages, 1 / np.sqrt(np.arange(1, len(passages) + 1)))
-        if own.is_cut:  # or forget would take it for any text with the same start and end
-            noise = random_uniform(0, f"text {field}", 1, len(vector))[0] - 0.5
+        # Without this, forget would take a text for any other that is the same in what was read.
+        if unread := field if own.is_cut else _unknown_words(field, reader):
+            purpose = " ".join(["text", *unread.casefold().split()])
+            noise = random_uniform(0, purpose, 1, len(vector))[0] - 0.5
             vector = _blend([vector, noise], [1, UNREAD_LENGTH])
         return vector
 
     return np.array([_blend([field_vector(*f) for f in row]) for row in rows])
+
+
+def _unknown_words(text: str, reader: Reader) -> str:
+    """Those that the tokenizer has no tokens for, such as emoji, or a name in another script."""
+    if reader.window_tokens is None:
+        return ""
+    return " ".join(text[start:end] for start, end, is_known in reader.tokens(text) if not is_known)
 
 
 def _split(text: str, starts: list[int], size: int) -> list[list[str]]:

@@ -1,7 +1,7 @@
 """The operation that describes classes in words, so that they need no rows to be predicted."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, as_rows
 from sumfit.inputs.kinds import ANY, TEXT
 from sumfit.inputs.labels import as_labels, check_class_count, check_spelling, lookalikes
+from sumfit.inputs.languages import Languages
 from sumfit.limits import MAX_DESCRIPTION_CHARS
 from sumfit.model.model import Model
 from sumfit.model.revisions import check_not_retired
@@ -23,9 +24,11 @@ def describe(
     Args:
         as_typed: Accept a label that differs from another only in case or spacing.
     """
-    if not hasattr(given, "items"):
-        given = {label: in_words(label) for label in as_rows(given, "The list of labels")}
-    pairs = list(given.items())
+    pairs = list(given.items()) if hasattr(given, "items") else []
+    # A pandas series has items too, and is a list of labels if its index is only row numbers.
+    if not isinstance(given, Mapping) and not any(isinstance(key, str) for key, _ in pairs):
+        names = list(given) if isinstance(given, Set) else as_rows(given, "The list of labels")
+        pairs = [(label, in_words(label)) for label in names]
     if not pairs:
         raise SumfitError("There are no descriptions. Give at least one label.")
     labels = as_labels([k for k, _ in pairs], model.labels, False, "description {}".format)
@@ -61,6 +64,7 @@ def _ready_for(model: Model, texts: Mapping[Any, Any]) -> Model:
     examples = Examples(
         TEXT, [*texts.values()], source="the description of", numbers=[*map(quoted, texts)]
     )
+    examples.check()
     TEXT.check_learnable(examples.inputs, examples.where)
     for row, text in enumerate(examples.inputs):
         if not isinstance(text, str) or len(text) > MAX_DESCRIPTION_CHARS:
@@ -72,5 +76,6 @@ def _ready_for(model: Model, texts: Mapping[Any, Any]) -> Model:
         model = replace(model, encoder=examples.new_encoder(model.backbone, model.device))
     if model.reads not in (TEXT, ANY):
         raise SumfitError("Only a model that reads text takes descriptions. Give it rows instead.")
+    examples.check_language(model.encoder, Languages())
     dim = model.embed(examples.take(slice(1))).shape[1]
     return model.started(dim) if model.blank else model

@@ -31,16 +31,19 @@ def explain(predictor: Predictor, examples: Examples) -> list[dict[str, Any]]:
 
     In a multi-label model, the likeliest label is weighed against its own absence.
     """
+    if not len(examples):
+        return []
     if examples.kind not in (TEXT, ANY) or predictor.reads not in (TEXT, ANY):
         raise SumfitError("Only texts can be explained. Give texts to a model that reads them.")
     if len(predictor.classes) < 2 and not predictor.multilabel:
         raise SumfitError("The model has one class, so no runner-up. Learn another first.")
     TEXT.check(examples.inputs, examples.where)
     logits = predictor.answers(examples).logits
-    return [_explained(predictor, *row) for row in zip(examples.inputs, logits, strict=True)]
+    rows = zip(examples.inputs, logits, strict=True)
+    return [_explained(predictor, *row, examples.fields) for row in rows]
 
 
-def _explained(predictor: Predictor, item: Text, logits: Any) -> dict[str, Any]:
+def _explained(predictor: Predictor, item: Text, logits: Any, names: list[str]) -> dict[str, Any]:
     fields = (item,) if isinstance(item, str) else item
     spans, classes = _spans(fields), predictor.classes.tolist()
     best, *rival = np.argsort(-logits, kind="stable")[: 1 if predictor.multilabel else 2]
@@ -54,6 +57,7 @@ def _explained(predictor: Predictor, item: Text, logits: Any) -> dict[str, Any]:
     weights = losses[:, best] - losses[:, rival].sum(axis=1)
     words = [
         {"word": fields[span.field][span.start : span.end], "weight": weight, **span._asdict()}
+        | ({"field": names[span.field]} if len(names) == len(fields) else {})
         for span, weight in zip(spans, weights.tolist(), strict=True)
     ]
     return {

@@ -57,7 +57,7 @@ def learn(
         own, languages = Ledger(), Languages()
         for batch in group:
             model = _with_columns(model if summary else settled_by(model, batch), batch)
-            model.check_language(batch, languages)
+            batch.check_language(model.encoder, languages)
             for piece in labels.add(batch, model.multilabel).pieces(EMBED_ROWS):
                 x = model.embed(piece)
                 cut += piece.count_cut(model.encoder, model.device)
@@ -94,7 +94,7 @@ def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) 
 
 
 def settled_by(model: Model, first: Examples) -> Model:
-    """With the encoder and the form of labels that its first rows call for, if these are those."""
+    """A model with no rows takes its encoder, and one or several labels, from its first batch."""
     several = any(map(is_several, first.labels or []))
     if model.blank:
         encoder = model.encoder or first.new_encoder(model.backbone, model.device)

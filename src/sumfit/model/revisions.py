@@ -12,6 +12,7 @@ from sumfit.core.tally import Label, Targets
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import as_labels, check_spelling, is_several, labelled, lookalikes
+from sumfit.inputs.languages import Languages
 from sumfit.model.answers import Predictor
 from sumfit.model.erasure import Removal, require_forgetting
 from sumfit.model.model import Model
@@ -52,6 +53,7 @@ def correct(
     """
     removal, rows = Removal(model), []
     for batch in _checked_batches(model, batches):
+        batch.check_language(model.encoder, Languages())
         x = model.embed(batch)
         prepared, prints = model.learned.prepare(x)
         removal.remove_corrections(prepared, prints)

@@ -8,10 +8,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from sumfit.core.arrays import Matrix, State
 from sumfit.core.budget import format_size
 from sumfit.errors import ModelFileError, SumfitError, expect, quoted
-from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, describe
+from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, shown_name
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, Kind
-from sumfit.inputs.languages import Languages
 from sumfit.storage.format import decode, encode, reporting_damage
 
 M = TypeVar("M", bound="BaseModel")
@@ -91,14 +90,6 @@ class BaseModel(ABC):
         dim = None if self.blank else self.dim
         return examples.embed(self.encoder, self.device, self.columns, dim)
 
-    def check_language(self, examples: Examples, seen: Languages) -> None:
-        """Refuse to learn texts that, with those ``seen``, are mostly beyond the encoder."""
-        if complaint := examples.language_complaint(self.encoder, seen):
-            raise SumfitError(
-                f"Cannot learn from {examples.where(0)} on. {complaint} Or to go on regardless, "
-                f"name this one's own, {self.encoder and self.encoder.name}."
-            )
-
     def adjusted(self, asked: Any) -> Self:
         """With those of the asked settings that may change. The others are ignored."""
         settings = self.settings.adjusted(asked)
@@ -141,7 +132,7 @@ class BaseModel(ABC):
             if mine != theirs:
                 shown = quoted(mine), quoted(theirs)
                 if trait == "encoders":
-                    shown = describe(mine), describe(theirs, mine)
+                    shown = shown_name(mine), shown_name(theirs, mine)
                 raise SumfitError(
                     f"Cannot {action} models with different {trait}: {' and '.join(shown)}. "
                     f"Learn every shard with the same settings{self.like_hint}."

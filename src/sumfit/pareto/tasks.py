@@ -56,7 +56,7 @@ def learn(
         own: dict[Label, Task] = {}
         languages = Languages()
         for number, (name, examples, weights) in enumerate(group):
-            model.check_language(examples, languages)
+            examples.check_language(model.encoder, languages)
             model, batch = _batch(model, examples, weights * weight, classes)
             name, task = _task_name(name), _summarise(model, batch)
             decays = name == UNNAMED and number == 0

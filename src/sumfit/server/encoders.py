@@ -9,7 +9,7 @@ from typing import Any
 from anyio import to_thread
 
 from sumfit.errors import SumfitError, listed
-from sumfit.inputs.encoder import Encoder, check_backbone, describe
+from sumfit.inputs.encoder import Encoder, check_backbone, shown_name
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import TEXT, Kind
 from sumfit.inputs.languages import MULTILINGUAL
@@ -70,7 +70,7 @@ class Encoders:
                 own = check_backbone(encoder, name, self._device)
         if own is None:
             raise SumfitError(
-                f"The model's encoder is {describe(encoder)}, and this server runs "
+                f"The model's encoder is {shown_name(encoder)}, and this server runs "
                 f"{listed(chain(*self._names.values())) or 'none'}. Start it with that one as "
                 "--backbone."
             )

@@ -98,7 +98,7 @@ class Choice(BaseModel):
 class Word(BaseModel):
     word: str
     weight: float = Field(description="The lead in logits that is lost without it.")
-    field: int
+    field: str | int = Field(description="Its name or, if it has none, its position.")
     start: int
     end: int
 

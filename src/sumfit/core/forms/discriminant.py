@@ -240,7 +240,7 @@ def _sharpness(whitening: Whitening, scales: Array, rows: float) -> tuple[float,
     """
     counts, (_, reach, lengths) = whitening.counts, whitening.centred
     classes, excess, shares = len(counts), whitening.overfit.excess(rows), counts / counts.sum()
-    guess = 2.5 * log(classes + 1)
+    guess = 2.5 * log(classes + 1) * max(1 - 1 / classes, 0.5)
     if not rows or classes < 2:
         return guess, False
     left_out = reach - excess / counts * (1 - 1 / classes)

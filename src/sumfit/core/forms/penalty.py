@@ -78,7 +78,10 @@ class Overfit(NamedTuple):
         return self.excess(rows) * self.ratio
 
     def distinct(self, rows: int) -> float:
-        """If a light ridge fits everything with far less freedom than rows, many are copies."""
+        """If a light ridge fits everything with far less freedom than rows, many are copies.
+
+        The shortfall is then far below 1 for all the rows, and about 1 for the fewest possible.
+        """
         if self.shortfall(rows) > 0.2 or self.shortfall(0) > 3:
             return rows
         return min(rows, (self.whole + self.partial) ** 2 / max(self.whole, 1e-9))
