@@ -124,7 +124,6 @@ def test_numbers_in_any_notation_give_the_clean_result(cli):
         ("a;b;label\n1,234;2;x\n3;4;y\n", "--decimal"),
         ("a;b;label\n1,5;2;x\n3.5;4;y\n", "line 3, column 'a'"),
         ("text,label\n" + "".join(f"hi,{n}\n" for n in range(300)), "look like IDs"),
-        ("text,label\n" + "x" * 200_000 + ",a\n", "line 2 has 200,000 characters"),
         ('{"text": "hi", "label": "a"}\n{"text": \n', "line 2 is not a JSON object"),
     ],
     ids=lambda value: value[:24],

@@ -142,9 +142,9 @@ class Examples:
         if self.kind is VECTOR:
             if self.encoder not in (None, encoder):
                 raise SumfitError(
-                    f"The embeddings at {self.where(0)} are by {shown_name(self.encoder, encoder)}, "
-                    f"but the model's encoder is {shown_name(encoder)}. Embed with that "
-                    "one, as `sumfit embed --like MODEL` does."
+                    f"The embeddings at {self.where(0)} are by "
+                    f"{shown_name(self.encoder, encoder)}, but the model's encoder is "
+                    f"{shown_name(encoder)}. Embed with that one, as `sumfit embed --like MODEL` does."
                 )
             x = in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
         elif encoder is None or encoder.kind not in (self.kind, ANY):
