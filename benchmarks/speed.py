@@ -19,6 +19,7 @@ from sumfit.core.arrays import Array
 from sumfit.core.budget import parse_size
 from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT
+from sumfit.inputs.networks import FORMAT_1_TEXT
 
 ROWS, WIDTH = 5000, 8192
 TRAIN = DATA / "banking77" / "train.csv"
@@ -202,7 +203,11 @@ def rivals(folder: Path) -> None:
             f"{ours / theirs:.2f}",
         )
     texts, labels = texts_of(TRAIN)
-    ours = seconds(lambda: sumfit.Classifier(memory="wide").fit(texts, labels).predict(texts[:1]))
+    ours = seconds(
+        lambda: (
+            sumfit.Classifier(FORMAT_1_TEXT, memory="wide").fit(texts, labels).predict(texts[:1])
+        )
+    )
     rival = AdaptiveClassifier("sentence-transformers/all-MiniLM-L6-v2", use_onnx=False)
 
     def adapt() -> None:

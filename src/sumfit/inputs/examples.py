@@ -144,7 +144,7 @@ class Examples:
                 raise SumfitError(
                     f"The embeddings at {self.where(0)} are by "
                     f"{shown_name(self.encoder, encoder)}, but the model's encoder is "
-                    f"{shown_name(encoder)}. Embed with that one, as `sumfit embed --like MODEL` does."
+                    f"{shown_name(encoder)}. Embed with that one, as `sumfit embed --like` does."
                 )
             x = in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
         elif encoder is None or encoder.kind not in (self.kind, ANY):

@@ -20,11 +20,14 @@ WINDOW_TOKENS = 128
 CHARS_A_TOKEN = 16
 """A generous allowance, which spares tokenising what would be cut anyway."""
 
+PLAIN_CHARS = 100_000
+"""How much is given to a network that takes no windows."""
+
 UNREAD_LENGTH = 0.02
 """How far an embedding is moved by the part of its text that could not be read."""
 
-
 _PARAGRAPH_END = re.compile(r"\n(?:\s*\n|(?<=[^\n]{200}\n))")
+"""A blank line, or the end of a line too long to have been wrapped."""
 
 
 class Token(NamedTuple):
@@ -56,7 +59,7 @@ def windows_of(text: str, reader: Reader) -> Windows:
     """A text past the limit gives its start, and last its very end."""
     size, most_chars = reader.window_tokens, CHARS_A_TOKEN * MAX_TEXT_TOKENS
     if size is None or len(text) <= size:
-        return Windows([[text[:100_000]]], False)
+        return Windows([[text[:PLAIN_CHARS]]], False)
     text = text.replace("\r\n", "\n")
     starts = [token.start for token in reader.tokens(text[:most_chars])]
     if len(starts) <= MAX_TEXT_TOKENS and len(text) <= most_chars:

@@ -13,7 +13,7 @@ from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.examples import Examples
 
 QUEUED_ROWS = 64
-BATCH_CHARS, BATCH_ROWS = 1200, 32
+BATCH_CHARS, BATCH_ROWS = 600, 32
 
 
 class _Job(NamedTuple):

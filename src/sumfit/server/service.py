@@ -35,6 +35,9 @@ from sumfit.store import KeyedRequest, Operation, Store
 
 T = TypeVar("T")
 
+INLINE_SCORES = 512
+"""Up to this many inputs times classes, answering is over sooner than handing it to a thread."""
+
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 
 
@@ -110,10 +113,8 @@ class Service:
             return await to_thread.run_sync(job, limiter=self._pools[work])
 
     async def predict(self, name: str, body: Predict) -> dict[str, Any]:
-        predictor, examples = (
-            self.store.cached(name) or await self._load(name),
-            self._examples(body),
-        )
+        predictor = self.store.cached(name) or await self._load(name)
+        examples = self._examples(body)
         if body.explain and len(examples) > MAX_REQUEST_EXPLANATIONS:
             raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
         if predictor.encoder and predictor.reads is examples.kind:
@@ -123,13 +124,14 @@ class Service:
 
         def answer() -> dict[str, Any]:
             records = predictor.answers(examples).records(body.top, body.abstain, body.coverage)
-            for record, why in zip(
-                records, explain(predictor, examples) if body.explain else [], strict=False
-            ):
-                record["explanation"] = why
+            if body.explain:
+                for record, why in zip(records, explain(predictor, examples), strict=True):
+                    record["explanation"] = why
             notes = predictor.notes_on(examples)
             return {"predictions": records} | ({"notes": notes} if notes else {})
 
+        if len(examples) * max(len(predictor.classes), 32) <= INLINE_SCORES and not body.explain:
+            return answer()
         return await to_thread.run_sync(answer, limiter=self._pools["answer"])
 
     async def change(
