@@ -16,6 +16,7 @@ from sumfit import Classifier, SumfitError
 from sumfit.core.arrays import unit_rows
 from sumfit.inputs import networks
 from sumfit.inputs.encoder import Encoder
+from sumfit.inputs.hub import fingerprint
 from sumfit.inputs.images import decoded
 from sumfit.inputs.kinds import IMAGE, TEXT
 
@@ -123,6 +124,10 @@ def test_an_encoder_on_torch_reads_long_texts_and_notices_its_settings(clip, tmp
     folder = shutil.copytree(clip, tmp_path / "clip")
     (folder / "._model.safetensors").write_text("what macOS leaves")
     assert Encoder.of(folder, IMAGE, None) == Encoder.of(clip, IMAGE, None)
+    for pattern in ("[!.]*.safetensors", "*.safetensors"):  # format 1, without and with the stray
+        hashed = "pil-" + fingerprint(sorted(folder.glob(pattern)))
+        old = Encoder.from_record({"name": str(folder), "kind": "image", "fingerprint": hashed})
+        assert old.embed([picture(COLOURS["red"])], None, str).shape == (1, 72)
     path = folder / "preprocessor_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"do_normalize": False}))
     networks._load.cache_clear()

@@ -188,7 +188,10 @@ class Encoder:
     def network(self, device: str | None) -> Network:
         """Refuses files that are not those that the model learned with."""
         loaded = network(self.origin, device)
-        if loaded.fingerprint != self.fingerprint:
+        if self.fingerprint not in (
+            loaded.fingerprint,
+            getattr(loaded, "fingerprint_with_hidden", None),
+        ):
             raise SumfitError(
                 f"The weights or settings of the encoder {quoted(self.name)} have changed since "
                 "this model was learned. Restore them, or give a folder that holds them as the "

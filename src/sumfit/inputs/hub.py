@@ -11,8 +11,11 @@ ONNX_WEIGHTS = "onnx/model.onnx"
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", ONNX_WEIGHTS)
 """In order of preference."""
 
-USUAL_FILES = ["model.safetensors", "config.json", "tokenizer.json", "modules.json"]
-USUAL_FILES += [
+USUAL_FILES = [
+    "model.safetensors",
+    "config.json",
+    "tokenizer.json",
+    "modules.json",
     "1_Pooling/config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",

@@ -58,11 +58,11 @@ def load(folder: Path, prompt: str, plain: bool, device: str) -> "Sentences | Vi
     else:
         loaded, prefix = Sentences(folder, prompt, device), ""
     if plain:
-        found = (sorted(folder.rglob(p)) for p in ("[!.]*.safetensors", "pytorch_model*.bin"))
-        loaded.fingerprint, loaded.window_tokens = (
-            prefix + fingerprint(next(filter(None, found))),
-            None,
-        )
+        found = sorted(folder.rglob("*.safetensors")) or sorted(folder.rglob("pytorch_model*.bin"))
+        visible = [path for path in found if not path.name.startswith(".")]
+        loaded.fingerprint, loaded.window_tokens = prefix + fingerprint(visible), None
+        if visible != found:
+            loaded.fingerprint_with_hidden = prefix + fingerprint(found)
     else:
         loaded.fingerprint = prefix + fingerprint(weight_files(folder), [prompt, _settings(folder)])
     return loaded
@@ -102,6 +102,9 @@ def _in_float32() -> Iterator[None]:
 class _OnTorch:
     callers = 1  # torch has threads of its own
     fingerprint: str
+    fingerprint_with_hidden: str
+    """Format 1 also hashed hidden files beside the weights, such as those that macOS leaves."""
+
     window_tokens: int | None = None
     _tokenizer: Any
 
