@@ -116,5 +116,7 @@ def test_a_file_of_each_released_format_opens_whole(path, tmp_path):
     assert found == expected["predictions"] or np.allclose(found, expected["predictions"])
     if "digest" in expected:
         assert model.digest() == expected["digest"]
+    if "confidences" in expected:  # a calibrated model keeps the readout that it was calibrated on
+        assert np.allclose(model.predict_proba(X).max(axis=1), expected["confidences"], atol=1e-3)
     if expected.get("forgets"):  # the features of a row must be what they were
         assert not len(model.forget(X, y).classes_)
