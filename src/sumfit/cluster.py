@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sumfit.data.opening import Dataset, check_distinct, open_source
 from sumfit.data.source import ReadOptions, choose_columns
 from sumfit.errors import SumfitError, listed, quoted, require_extra
-from sumfit.inputs.examples import Examples, examples_of, names_in_role
+from sumfit.inputs.arguments import examples_of
+from sumfit.inputs.examples import Examples, names_in_role
 from sumfit.inputs.kinds import COLUMN_KINDS
 from sumfit.inputs.labels import is_several, labels_of, printed_list
 from sumfit.model import learning

@@ -19,8 +19,8 @@ from sumfit.core.budget import parse_size
 from sumfit.core.forms import Settings
 from sumfit.errors import KeyReusedError, NoStreamError, SumfitError, quoted
 from sumfit.estimators.methods import ClassifierMethods, warn_of
+from sumfit.inputs.arguments import column_names
 from sumfit.inputs.encoder import BackboneSpec, Encoder
-from sumfit.inputs.examples import column_names
 from sumfit.inputs.kinds import IMAGE
 from sumfit.model import learning
 from sumfit.model.answers import Predictor

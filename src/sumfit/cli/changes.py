@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import merge_files, open_model, save_outcome
+from sumfit.cli.model_files import merge_files, open_model, save_outcome, starting_model
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
 from sumfit.cli.screen import progress_bar, result, table, tracked
 from sumfit.errors import SumfitError, listed
@@ -53,22 +53,15 @@ def learn(
 ) -> None:
     """Learn labelled rows, creating the model if it is new."""
     from sumfit.cluster import learn_files
-    from sumfit.core.forms import Settings
     from sumfit.model import learning
-    from sumfit.model.model import Model
 
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
-    asked = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
+    asked: dict[str, Any] = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
     guards = {"as_typed": flags.labels_as_typed, "force": force}
 
     def work() -> "Outcome[Model]":
-        if model.exists() or like:
-            before = _starting_point(model, like, flags)
-            before = before.with_settings(before.settings.overridden(method, **asked))
-        else:
-            settings = Settings.of().overridden(method, **asked)
-            before = Model(settings=settings, backbone=flags.backbone, device=flags.device)
+        before = starting_model(model, flags, method, like, **asked)
         if cluster:
             with progress_bar(len(data), "Learning files") as advance:
                 reading = flags.read_options(before.columns)
@@ -312,19 +305,6 @@ def prior(
     chosen = choice[0] if len(choice) == 1 and choice[0] in PRIORS else options.weights_in(choice)
     _change(model, lambda before: set_prior(before, chosen))
     result({"prior": chosen}, as_json, f"The prior is now {' '.join(choice)}.")
-
-
-def _starting_point(path: Path, like: Path | None, flags: InputFlags) -> "Model":
-    """The model at ``path``, which must suit ``like``, or else one like it with no rows."""
-    from sumfit.model.model import Model
-
-    if like and not path.exists():
-        other = open_model(Model, like, flags)
-        return other.without_rows().started(other.dim)
-    model = open_model(Model, path, flags)
-    if like:
-        model.check_addable(open_model(Model, like), "use --like for")
-    return model
 
 
 def _change(

@@ -10,6 +10,7 @@ from sumfit.cli.screen import note
 from sumfit.errors import SumfitError
 
 if TYPE_CHECKING:
+    from sumfit.model.model import Model
     from sumfit.model.shell import M, Outcome
 
 
@@ -21,6 +22,34 @@ def open_model(kind: "type[M]", path: Path, flags: InputFlags | None = None) -> 
         raise SumfitError(f"There is no model {path}. Check the path, or make one with learn.")
     flags = flags or InputFlags()
     return kind.from_bytes(data, str(path), flags.device).with_backbone(flags.backbone)
+
+
+def starting_model(
+    path: Path,
+    flags: InputFlags,
+    method: str | None,
+    like: Path | None = None,
+    must_exist: bool = False,
+    **asked: Any,
+) -> "Model":
+    """The classifier at ``path``, or else a new one, under the settings that were asked for.
+
+    One that exists must suit ``like``, and a new one takes after it.
+    """
+    from sumfit.core.forms import Settings
+    from sumfit.model.model import Model
+
+    if path.exists() or must_exist:
+        model = open_model(Model, path, flags)
+        if like:
+            model.check_addable(open_model(Model, like), "use --like for")
+    elif like:
+        other = open_model(Model, like, flags)
+        model = other.without_rows().started(other.dim)
+    else:
+        settings = Settings.of().overridden(method, **asked)
+        return Model(settings=settings, backbone=flags.backbone, device=flags.device)
+    return model.with_settings(model.settings.overridden(method, **asked))
 
 
 def save_outcome(path: Path, work: "Callable[[], Outcome[M]]") -> "Outcome[M]":

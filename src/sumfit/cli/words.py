@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from sumfit.cli import options
 from sumfit.cli.changes import report_change
-from sumfit.cli.model_files import open_model, save_outcome
+from sumfit.cli.model_files import open_model, save_outcome, starting_model
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
 from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table
@@ -54,9 +54,7 @@ def describe(
     as_json: options.Json = False,
 ) -> None:
     """Say in words what classes are, creating the model if it is new."""
-    from sumfit.core.forms import Settings
     from sumfit.model import descriptions
-    from sumfit.model.model import Model
 
     if bool(classes) == bool(file):
         raise SumfitError(
@@ -72,12 +70,7 @@ def describe(
         given[label] = None if remove else text or descriptions.in_words(label)
 
     def work() -> "Outcome[Model]":
-        if model.exists() or remove:
-            before = open_model(Model, model, flags)
-            before = before.with_settings(before.settings.overridden(method, budget=budget))
-        else:
-            settings = Settings.of().overridden(method, budget=budget)
-            before = Model(settings=settings, backbone=flags.backbone, device=flags.device)
+        before = starting_model(model, flags, method, must_exist=remove, budget=budget)
         return descriptions.describe(before, given, as_typed=flags.labels_as_typed)
 
     done = f"{'Removed' if remove else 'Set'} {counted(len(given), 'description')}"
@@ -96,6 +89,7 @@ def explain(
 ) -> None:
     """Show the words that carried an answer against the runner-up."""
     from sumfit.inputs.examples import pieces_of
+    from sumfit.inputs.texts import all_fields
     from sumfit.model import explanations
     from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
@@ -112,8 +106,7 @@ def explain(
         if as_json:
             found.append({"input": row.kind.shown(item), **why})
         else:
-            fields = (item,) if isinstance(item, str) else item
-            _show(dict(zip(row.fields or count(), fields, strict=False)), why)
+            _show(dict(zip(row.fields or count(), all_fields(item), strict=False)), why)
     if as_json:
         print(json.dumps({"explanations": found}))
 

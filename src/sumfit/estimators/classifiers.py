@@ -15,8 +15,8 @@ from sumfit.core.linear import Linear
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn_of
+from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import examples_of
 from sumfit.model import learning
 from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model

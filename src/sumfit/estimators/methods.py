@@ -13,7 +13,8 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, whole_number
-from sumfit.inputs.examples import Examples, examples_of
+from sumfit.inputs.arguments import examples_of
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import label_array, labelled, labels_of
 from sumfit.model import calibration, descriptions, erasure, explanations, learning, revisions
 from sumfit.model.answers import Answers, Predictor

@@ -13,8 +13,9 @@ from sumfit.core.pareto.bounds import Loss
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError
 from sumfit.estimators.base import ModelEstimator
+from sumfit.inputs.arguments import column_names, examples_of
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import Examples, column_names, examples_of
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import label_array, labels_of
 from sumfit.pareto import preferences as choosing
 from sumfit.pareto import tasks as operations

@@ -16,8 +16,9 @@ from sumfit.core.forms import methods as form_methods
 from sumfit.errors import SumfitError, listed, quoted, whole_number
 from sumfit.estimators.classifiers import IncrementalClassifier, classifier_for
 from sumfit.evaluation.references import JointLogistic, SequentialSGD
+from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import Embedder, Examples, examples_of
+from sumfit.inputs.examples import Embedder, Examples
 from sumfit.inputs.kinds import ANY
 from sumfit.inputs.labels import label_array, labelled, labels_of
 from sumfit.plaintext import aligned

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.errors import SumfitError, quoted
-from sumfit.inputs.texts import fields_of
+from sumfit.inputs.texts import all_fields, fields_of
 from sumfit.limits import MAX_COLUMNS
 
 Where: TypeAlias = Callable[[int], str]
@@ -65,7 +65,7 @@ class Texts(Kind):
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
         for row, item in enumerate(inputs):
             several = isinstance(item, tuple)
-            for place, text in enumerate(item if several else [item]):
+            for place, text in enumerate(all_fields(item)):
                 if isinstance(text, str) and is_unicode(text):
                     continue
                 field = f", field {quoted(names[place]) if names else place}," if several else ""
@@ -78,8 +78,7 @@ class Texts(Kind):
 
     def check_learnable(self, inputs: Any, where: Where) -> None:
         for row, item in enumerate(inputs):
-            fields = item if isinstance(item, tuple) else [item]
-            if all(isinstance(text, str) and not text.strip() for text in fields):
+            if all(isinstance(text, str) and not text.strip() for text in all_fields(item)):
                 raise SumfitError(
                     f"The text at {where(row)} is blank. Fill it in or remove the row."
                 )

@@ -16,7 +16,8 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.inputs.examples import MISSING, Examples, as_rows
+from sumfit.inputs.arguments import MISSING, as_rows
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import Where, is_unicode
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 

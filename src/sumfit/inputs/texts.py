@@ -50,6 +50,10 @@ class Windows(NamedTuple):
     is_cut: bool
 
 
+def all_fields(item: Text) -> tuple[str, ...]:
+    return item if isinstance(item, tuple) else (item,)
+
+
 def fields_of(item: Text) -> list[str]:
     """Those that are not blank."""
     return [item] if isinstance(item, str) else [field for field in item if field.strip()] or [""]

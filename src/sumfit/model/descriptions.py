@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples, as_rows
+from sumfit.inputs.arguments import as_rows
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT
 from sumfit.inputs.labels import as_labels, check_class_count, check_spelling, lookalikes
 from sumfit.inputs.languages import Languages

@@ -9,7 +9,7 @@ from sumfit.core.arrays import blocks
 from sumfit.errors import SumfitError
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT
-from sumfit.inputs.texts import Text
+from sumfit.inputs.texts import Text, all_fields
 from sumfit.model.answers import Predictor
 
 MOST_SPANS = 48
@@ -44,7 +44,7 @@ def explain(predictor: Predictor, examples: Examples) -> list[dict[str, Any]]:
 
 
 def _explained(predictor: Predictor, item: Text, logits: Any, names: list[str]) -> dict[str, Any]:
-    fields = (item,) if isinstance(item, str) else item
+    fields = all_fields(item)
     spans, classes = _spans(fields), predictor.classes.tolist()
     best, *rival = np.argsort(-logits, kind="stable")[: 1 if predictor.multilabel else 2]
 

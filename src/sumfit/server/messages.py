@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from sumfit.errors import SumfitError
-from sumfit.inputs.examples import Examples, records_of
+from sumfit.inputs.arguments import records_of
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_FIELDS, MAX_REQUEST_INPUTS
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from math import log
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix, inner, unit_rows
 from sumfit.core.expansion import Expansion
 from sumfit.core.forms.penalty import LEAST_TEMPERATURE, PROBES, Overfit, probes, tuned_penalty
-from sumfit.core.forms.trial import CHANCE_NATS, LEAST_TESTED
+from sumfit.core.forms.trial import CHANCE_NATS, LEAST_TESTED, guessed_lead
 from sumfit.core.gram import Gram
 from sumfit.core.graph import Value
 from sumfit.core.kernels import Kernel, Solver
@@ -182,7 +181,12 @@ class Discriminant(Readout):
     ) -> Self:
         """``whiten`` gives the whitening at a penalty."""
         tried: dict[float, Whitening] = {}
-        fit_at = cache(lambda penalty: tried.setdefault(penalty, whiten(penalty)))
+
+        def fit_at(penalty: float) -> Whitening:
+            if penalty not in tried:
+                tried[penalty] = whiten(penalty)
+            return tried[penalty]
+
         chosen = fit_at(lightest)
         rows = chosen.overfit.distinct(int(chosen.counts.sum()) - len(chosen.counts))
         if tuned:
@@ -240,7 +244,7 @@ def _sharpness(whitening: Whitening, scales: Array, rows: float) -> tuple[float,
     """
     counts, (_, reach, lengths) = whitening.counts, whitening.centred
     classes, excess, shares = len(counts), whitening.overfit.excess(rows), counts / counts.sum()
-    guess = 2.5 * log(classes + 1) * max(1 - 1 / classes, 0.5)
+    guess = guessed_lead(classes) * max(1 - 1 / classes, 0.5)
     if not rows or classes < 2:
         return guess, False
     left_out = reach - excess / counts * (1 - 1 / classes)

@@ -248,9 +248,14 @@ def _doubt(pooled: Pooled, rows: int) -> str | None:
     return None
 
 
+def guessed_lead(classes: int) -> float:
+    """The logits by which a clear case is taken to lead, for want of rows to test."""
+    return 2.5 * log(classes + 1)
+
+
 def _guessed_sharpness(pooled: Pooled, ridge: float) -> float:
     """A sharpness at which a class's own mean is a clear case, for want of rows to test."""
-    return 2.5 * log(len(pooled.means) + 1) / max(pooled.reach(ridge), 1.0)
+    return guessed_lead(len(pooled.means)) / max(pooled.reach(ridge), 1.0)
 
 
 @lru_cache(maxsize=2)
