@@ -20,11 +20,8 @@ from common import (
     row,
     with_rare_classes,
 )
-from sklearn import datasets
 from sklearn.base import clone
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 import sumfit
 from sumfit import ACIL, Classifier, RanPAC
@@ -152,19 +149,9 @@ def awkward(validation: bool) -> None:
     print(f"\nMean confidence on coin flips: {coin.predict_proba(split.X_test).max(1).mean():.1%}")
 
 
-def tables(validation: bool) -> None:
-    names = ["iris", "wine", "breast_cancer", "digits"]
-    loaded = [getattr(datasets, f"load_{name}")(return_X_y=True) for name in names]
-    folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    header("accuracy %, 5 folds", *names)
-    for model in [Classifier(), LinearDiscriminantAnalysis()]:
-        scores = [100 * cross_val_score(model, X, y, cv=folds).mean() for X, y in loaded]
-        row(type(model).__name__, *scores)
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (forms, rivals, rare, awkward, tables)}
+    parts = {part.__name__: part for part in (forms, rivals, rare, awkward)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--validation", action="store_true", help="leave the test rows alone")

@@ -179,4 +179,4 @@ def test_a_large_file_is_opened_once_to_look_and_once_for_each_pass(cli, monkeyp
     opened, real = [], Path.open
     monkeypatch.setattr(Path, "open", lambda p, *a, **k: opened.append(p.name) or real(p, *a, **k))
     assert cli.json("learn", "m", "t.csv")["rows"] == 3000
-    assert opened.count("t.csv") == 3
+    assert opened.count("t.csv") == 4  # the passes sample its columns, check it and learn it

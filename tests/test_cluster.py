@@ -48,7 +48,7 @@ def test_the_command_gives_the_file_of_one_process(cli, client, tickets):
     assert "already learned every row" in cli.refusal("learn", "many", paths[0], *flags)
     shutil.copy(paths[0], "copy.csv")
     assert "every row of copy.csv" in cli.refusal("learn", "new", paths[0], "copy.csv", *flags)
-    Path("bad.csv").write_text("text,topic\nhello,\n")
+    Path("bad.csv").write_text("text,topic\n,login\n")
     assert "bad.csv line 2" in cli.refusal("learn", "many", paths[0], "bad.csv", "--force", *flags)
     assert Path("many").read_bytes() == Path("one").read_bytes()
 
@@ -141,3 +141,17 @@ def test_a_worker_killed_midway_changes_nothing(client, files, tmp_path):
         model = learn_on_cluster(Classifier(budget="64KiB"), paths, client)
     killing.result()
     assert saved(model) == saved(expected)
+
+
+@pytest.mark.parametrize("memory", ["exact", "wide"])
+def test_a_table_with_categories_and_gaps(client, cli, memory):
+    table = pd.DataFrame({"size": X[:, 0], "colour": [f"shade {k}" for k in Y], "label": Y})
+    table.loc[::7, "size"] = None
+    model = Classifier(budget="64KiB", memory=memory)
+    learn_on_cluster(model, dd.from_pandas(table, 3), client, label="label")
+    assert model.digest() == Classifier.like(model).fit(table.iloc[:, :2], Y).digest()
+    table[:150].to_csv("a.csv", index=False)
+    table[150:].to_csv("b.csv", index=False)
+    for name, flags in [("one", []), ("many", ["--cluster", client.scheduler.address])]:
+        cli("learn", name, "a.csv", "b.csv", "--budget", "64KiB", "--memory", memory, *flags)
+    assert Path("many").read_bytes() == Path("one").read_bytes()

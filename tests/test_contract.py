@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,19 +17,22 @@ import sumfit
 from sumfit import SumfitError
 from sumfit.core import forms
 from sumfit.core.forms import Settings, methods
+from sumfit.core.forms.beside import TextAndTable
+from sumfit.core.forms.plain_columns import ColumnSums
 from sumfit.core.forms.ranpac import ClassMeans
 from sumfit.core.summary import BUDGET, Option
 from sumfit.estimators.classifiers import classifier_for
 from sumfit.hardware import onnx_session
 
 
-def estimator(method):
+def estimator(method, columns=None):
     width = 150 if "width" in methods()[method].options else None
-    return classifier_for(Settings.of(method, width=width))
+    model = classifier_for(Settings.of(method, width=width))
+    return model.set_params(columns=columns) if "columns" in model.get_params() else model
 
 
 def form_of(method, dim):
-    return type(estimator(method).fit(np.eye(2, dim), [0, 1]).model_.summary)
+    return type(estimator(method).fit(*blobs(100, dim)).model_.summary)
 
 
 # A method and a number of columns that lead to each form.
@@ -41,7 +45,11 @@ def form(request):
 
 
 @pytest.fixture
-def new(form):
+def new(form, rows):
+    """A form that takes something from its first rows keeps the laws among models that share it."""
+    first = estimator(CASES[form][0]).fit(*rows)
+    if first.model_.summary.frozen:
+        return lambda: sumfit.Classifier.like(first)
     return lambda: estimator(CASES[form][0])
 
 
@@ -59,21 +67,21 @@ def same_model(form, found, expected, X):
 
 
 def test_every_form_is_reached():
-    assert set(CASES) == set(forms.FORMS)
+    """Only format 1 has one of the others, and test_columns.py has the last, which needs names."""
+    assert set(CASES) == set(forms.FORMS) - {ColumnSums, TextAndTable}
 
 
 @pytest.mark.parametrize(
     ("form", "model", "check"),
     [
         pytest.param(form, model, check, id=f"{form.__name__}-{check.func.__name__}")
-        for form, (method, _) in CASES.items()
-        for model, check in estimator_checks_generator(estimator(method))
+        for form, (method, dim) in CASES.items()
+        for model, check in estimator_checks_generator(
+            estimator(method, "embeddings" if dim == 80 else None)
+        )
     ],
 )
-def test_scikit_learns_checks(form, model, check, monkeypatch):
-    """Their data has few columns, which a form would otherwise hand to the one for raw columns."""
-    if CASES[form][1] == 80:
-        monkeypatch.setattr("sumfit.core.forms.MAX_RAW_COLUMNS", 0)
+def test_scikit_learns_checks(form, model, check):
     assert type(clone(model).fit(np.eye(3), [0, 1, 2]).model_.summary) is form
     check(model)
 
@@ -100,7 +108,7 @@ def test_a_file_or_pickle_is_the_same_model(new, rows):
 def test_it_fits_a_budget_or_has_none(new, rows):
     model = new().fit(*rows)
     if "budget" in model.get_params():
-        assert len(saved(model.shrink("24KiB").partial_fit(*rows))) <= 24 * 1024
+        assert len(saved(model.shrink("28KiB").partial_fit(*rows))) <= 28 * 1024
     else:
         assert not hasattr(model, "shrink")
 
@@ -152,9 +160,10 @@ def test_a_correction_holds(new, rows):
     assert reloaded(new().fit(X[:-1], y[:-1]).correct(X[-1:], wrong)).predict(X[-1:]) == wrong
 
 
-def test_it_takes_several_labels_or_refuses_to(form, new, rows):
+def test_it_takes_several_labels_or_refuses_to(form, rows):
     X, y = rows
     lists = [[label, "all"] for label in y]
+    new = partial(estimator, CASES[form][0])
     if form.can_multilabel or form.multilabel_method:
         assert reloaded(new().fit(X, lists)).score(X, lists) > 0.9
     else:

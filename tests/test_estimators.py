@@ -1,5 +1,7 @@
 """The estimators as scikit-learn and its users meet them."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,6 +13,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import sumfit
 from sumfit import Classifier, ParetoClassifier, ParetoRegressor, SumfitError
 
 
@@ -84,8 +87,11 @@ def test_answers_agree_with_each_other():
 
 
 def test_numbers_too_large_to_score_are_refused():
-    with pytest.raises(SumfitError, match="row 1 are too large"):
+    with pytest.raises(SumfitError, match=r"1e\+200 at row 1, column 0. The limit is 1e\+48"):
         Classifier().fit([[0], [1]], [0, 1]).predict([[0], [1e200]])
+    earlier = sumfit.load(Path(__file__).parent / "saved" / "1" / "columns.sumfit")
+    with pytest.raises(SumfitError, match="row 1 are too large"):
+        earlier.predict(np.outer([0, 1e200], np.ones(earlier.n_features_in_)))
 
 
 def test_an_untrained_model_raises(tmp_path):

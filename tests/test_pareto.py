@@ -171,7 +171,7 @@ def test_ridge_is_on_the_scale_of_the_mean_loss():
 )
 def test_a_transformer_is_fitted_once_and_survives_saving(basis, tmp_path):
     tasks = conflicting(0, dim=2)
-    model, (X, y) = fitted(tasks, ParetoRegressor(basis)), stacked(tasks)
+    model, (X, y) = fitted(tasks, ParetoRegressor(basis, ridge=0)), stacked(tasks)
     fixed = clone(basis).fit(tasks["a"][0])
     assert np.allclose(model.predict(X), least_squares(fixed.transform(X), y)[1])
     model.save(tmp_path / "m")

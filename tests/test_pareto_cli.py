@@ -89,8 +89,7 @@ def test_classes_from_a_threshold_or_a_label(cli, sites):
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        ("learn m gap.csv", "gap.csv line 3, column 'b', is empty"),
-        ("learn new word.csv --target z", "word.csv line 2, column 'a', is 'high'"),
+        ("learn m word.csv", "word.csv line 2, column 'a', is 'high'"),
         ("learn new north.csv", "--target"),
         ("learn m north.csv --basis poly:2", "basis is None"),
         ("learn m north.csv --loss huber", "loss is squared"),
@@ -104,7 +103,6 @@ def test_classes_from_a_threshold_or_a_label(cli, sites):
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(cli, sites, arguments, why):
-    Path("gap.csv").write_text("a,b,y,z\n1,2,3,4\n1,,3,4\n")
     Path("word.csv").write_text("a,b,y,z\nhigh,2,3,4\n")
     sumfit.Classifier().fit([[0], [1]], [0, 1]).save("plain")
     cli("pareto", "learn", "m", "north.csv", "--target", "z")

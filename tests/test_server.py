@@ -189,7 +189,7 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
         ('{"inputs": ["a"], "labels": []}', "1 inputs but 0 labels"),
         ('{"inputs": ["a"], "labels": [null]}', "body.labels"),
         ('{"inputs": ["\\ud800"], "labels": ["a"]}', "nicode"),
-        ('{"inputs": [[1, NaN]], "labels": ["a"]}', "NaN at input 0"),
+        ('{"inputs": [[1, Infinity]], "labels": ["a"]}', "infinity at input 0"),
         ('{"inputs": [[1], [1, 2]], "labels": ["a", "b"]}', "differ in length"),
         ('{"inputs": ["a", "b"], "labels": ["Yes", "yes"]}', "differ only in case"),
         ('{"inputs": ["a"], "labels": ["a"], "budget": "1GiB"}', "up to 512 KiB"),
@@ -299,3 +299,26 @@ def test_writers_that_retry_through_kills_count_once(tmp_path):
     same, batches, _ = write_through_kills(tmp_path / "streams", 4)
     assert same
     assert batches >= 8
+
+
+def test_records_are_read_as_a_table(http):
+    rows = [
+        {"id": n, "spend": None if n == 3 else n * 1.5, "plan": "ab"[n % 2], "member": n > 9}
+        for n in range(20)
+    ]
+    labels, kinds = [row["plan"].upper() for row in rows], {"spend": "category"}
+    assert "Left out as IDs: 'id'" in post(http, "t/learn", inputs=rows, labels=labels)["notes"][0]
+    with pytest.warns(UserWarning, match="IDs"):
+        assert http.get("/streams/t/model").content == saved(
+            Classifier(budget="512KiB").fit(rows, labels)
+        )
+    found = post(http, "t/predict", inputs=[{"plan": "b"}, {"plan": "A", "spend": "3"}])
+    assert [answer["label"] for answer in found["predictions"]] == ["B", "A"]
+    assert post(http, "t/erase", inputs=rows[:2])["erased"] == 2
+    refused = http.post(
+        "/streams/t/learn", json={"inputs": rows, "labels": labels, "columns": kinds}
+    )
+    assert "cannot change" in refused.json()["detail"]
+    tickets = [{"body": "My parcel is late", "tier": tier} for tier in ("free", "vip")] * 3
+    post(http, "mixed/learn", inputs=tickets, labels=["queue", "desk"] * 3)
+    assert post(http, "mixed/predict", inputs=tickets[1:2])["predictions"][0]["label"] == "desk"

@@ -139,7 +139,7 @@ def test_fields_give_one_model_from_any_source(cli):
     table.assign(label=Y, id=range(32)).to_csv("t.csv", index=False)
     cli("learn", "named", "t.csv", "--text", "subject", "--text", "body")
     assert "text from 'subject', 'body'" in cli.run("learn", "found", "t.csv").err
-    assert Path("named").read_bytes() == Path("found").read_bytes()
+    assert cli.json("info", "named")["digest"] == cli.json("info", "found")["digest"]
     sources = [rows, table, table[["body", "subject"]], pl.DataFrame(rows), table.to_numpy()]
     assert {Classifier().fit(own, Y).digest() for own in sources} == {
         cli.json("info", "named")["digest"]
@@ -149,20 +149,17 @@ def test_fields_give_one_model_from_any_source(cli):
     assert cli.json("forget", "named", "t.csv")["rows"] == 0
 
 
-def test_a_field_that_is_unknown_or_not_text_is_refused():
+def test_a_field_that_is_unknown_or_blank_is_refused():
     model = reloaded(Classifier().fit([{"subject": t, "body": "Hello there"} for t in X], Y))
     assert np.array_equal(model.predict_proba([{"body": X[0]}, X[1]]), model.predict_proba(X[:2]))
     assert np.array_equal(model.predict_proba([(X[0], ""), X[1]]), model.predict_proba(X[:2]))
     for row, why in [
         ({"subject": "a", "customer": "b"}, "no text field 'customer'"),
         ({"id": "A-123"}, "no text field 'id'"),
-        ({"subject": "a", "body": 3}, "row 0, field 'body', is 3, not a text"),
         ({"subject": " ", "body": None}, "row 0 is blank"),
     ]:
         with pytest.raises(SumfitError, match=why):
             model.partial_fit([row], ["login"])
-    with pytest.raises(SumfitError, match="rows of numbers"):
-        Classifier().fit(pd.DataFrame({"size": ["S", "L"], "colour": ["dark red", "blue"]}), [0, 1])
 
 
 def test_english_raises_no_warning():

@@ -1,7 +1,7 @@
 """Learning on Dask: each worker sums its own rows, and only summaries travel."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -9,11 +9,12 @@ from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sumfit.data.opening import Dataset, check_distinct, open_source
+from sumfit.data.opening import Dataset, check_distinct
 from sumfit.data.source import ReadOptions, choose_columns
 from sumfit.errors import SumfitError, listed, quoted, require_extra
 from sumfit.inputs.arguments import examples_of
-from sumfit.inputs.examples import Examples, names_in_role
+from sumfit.inputs.columns import IGNORE, TEXT_FIELD, all_kinds, names_in_role
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import COLUMN_KINDS
 from sumfit.inputs.labels import is_several, labels_of, printed_list
 from sumfit.model import learning
@@ -59,11 +60,20 @@ def learn_on_cluster(
     """
 
     def operation(model: Model) -> Outcome[Model]:
-        columns = choose_columns(model.columns, label, text=text, image=image, features=features)
+        columns = choose_columns(
+            model.columns, label=label, text=text, image=image, features=features
+        )
         if hasattr(data, "to_delayed"):
             return _learn_frame(model, data, columns, cluster)
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
-        options = ReadOptions(columns, separator=model.columns.get("separator"))
+        options = ReadOptions(
+            columns,
+            model.asked_columns if isinstance(model.asked_columns, Mapping) else {},
+            is_new=model.blank,
+            mixes=model.mixes,
+            usual_decimal=model.columns.get("decimal"),
+            separator=model.columns.get("separator"),
+        )
         return learn_files(model, paths, options, cluster, as_typed=labels_as_typed, force=force)
 
     estimator._change(operation, creates=True)
@@ -89,7 +99,7 @@ def learn_files(
         roles, blank = client.submit(itemgetter(0), first).result(), model.without_rows()
         if model.blank:
             blank = _settled(client, blank, [client.submit(itemgetter(1), first)])
-        how = blank, replace(options, columns={**options.columns, **roles}), model.labels, as_typed
+        how = blank, options.after(roles), model.labels, as_typed
         shards = [client.submit(_file_shard, path.absolute(), *how, pure=False) for path in paths]
         ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
         root, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
@@ -138,7 +148,8 @@ def connected(cluster: Any) -> Iterator[Any]:
 
 def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any) -> Outcome[Model]:
     label, role = columns.get("label"), next((r for r in COLUMN_KINDS if r in columns), None)
-    inputs = names_in_role(columns[role]) if role else columns.get("features")
+    inputs = [name for name, kind in all_kinds(columns).items() if kind != IGNORE]
+    inputs = [columns["image"]] if role == "image" else inputs
     inputs = inputs or [name for name in frame.columns if name != label]
     if missing := [name for name in [*inputs, label] if name not in frame.columns]:
         raise SumfitError(
@@ -151,10 +162,18 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
             lists = client.map(_has_lists, client.compute(frame[label].to_delayed()), pure=False)
             blank = replace(blank, multilabel=any(client.gather(lists)))
         parts = client.compute(frame[[*inputs, label]].to_delayed())
+        texts = dict.fromkeys(names_in_role(columns.get(TEXT_FIELD, [])), TEXT_FIELD)
+        if model.blank:  # lazily, since the first partition that has rows settles all the others
+            asked = blank.asked_columns if isinstance(blank.asked_columns, Mapping) else {}
+            first = blank.with_asked_columns({**texts, **asked}) if texts else blank
+            batches = (
+                client.submit(_frame_rows, p, n, first, role, pure=False)
+                for n, p in enumerate(parts)
+            )
+            blank = _settled(client, blank, batches)
         rows = [
             client.submit(_frame_rows, p, n, blank, role, pure=False) for n, p in enumerate(parts)
         ]
-        blank = _settled(client, blank, rows) if model.blank else blank
         shards = [client.submit(_frame_shard, own, blank, pure=False) for own in rows]
         del parts, rows  # so that each partition is freed once it is summed
         total = _merge_in_tree(client, shards).result()
@@ -163,20 +182,21 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
     return learning.learn_shard(model, total, as_typed=True)
 
 
-def _settled(client: Any, blank: Model, batches: list[Any]) -> Model:
-    """Let the first batch that has rows choose the encoder, so that all workers use the same."""
+def _settled(client: Any, blank: Model, batches: Iterable[Any]) -> Model:
+    """Let the first batch that has rows choose the encoder, columns and form for all workers."""
     for rows in batches:
         if client.submit(bool, rows).result():
             found = client.submit(learning.settled_by, blank, rows, pure=False).result()
-            encoder = None if callable(blank.backbone) else found.encoder
-            return replace(blank, encoder=encoder, multilabel=found.multilabel)
+            function = blank.backbone if callable(blank.backbone) else None
+            encoder = found.encoder and replace(found.encoder, function=function)
+            return replace(found, encoder=encoder, backbone=blank.backbone)
     return blank
 
 
 def _first_rows(path: Path, options: ReadOptions) -> tuple[dict[str, Any], Examples | None]:
     """The first file's columns, which the others must have, and its first batch."""
-    source = open_source(path, options)
-    return dict(source.roles), next(iter(source), None)
+    rows = Dataset([path], options)
+    return dict(rows.sources[0].roles), next(iter(rows))
 
 
 def _file_shard(
@@ -189,7 +209,8 @@ def _file_shard(
 def _frame_rows(frame: Any, number: int, blank: Model, role: str | None) -> Examples | None:
     if not len(frame):
         return None
-    examples = examples_of(frame.iloc[:, :-1], blank.reads or COLUMN_KINDS.get(role or ""))
+    reading = blank.reading._replace(kind=blank.reads or COLUMN_KINDS.get(role or ""))
+    examples = examples_of(frame.iloc[:, :-1], reading)
     labels = labels_of(frame.iloc[:, -1])
     return replace(
         examples,

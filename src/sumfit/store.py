@@ -5,6 +5,7 @@ import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, is_dataclass, replace
+from datetime import date
 from functools import wraps
 from hashlib import sha256
 from pathlib import Path, PurePath
@@ -336,6 +337,6 @@ def _content(value: Any) -> bytes:
         if all(isinstance(item, int | float | np.number) for item in value):
             return sha256(np.array(value, float).data).digest()
         return sha256(b"".join(map(_content, value))).digest()
-    if isinstance(value, str | bytes | int | float | PurePath | None):
+    if isinstance(value, str | bytes | int | float | PurePath | date | None):
         return sha256(ascii(str(value)).encode()).digest()
     return sha256(pickle.dumps(value)).digest()  # whatever a user's own backbone takes

@@ -10,14 +10,13 @@ import typer
 
 from sumfit import __version__
 from sumfit.cli import changes, deployment, pareto_commands, predictions, reports, studies, words
+from sumfit.cli.options import Commands
 from sumfit.cli.screen import note
 from sumfit.errors import SumfitError
 
-app = typer.Typer(
+app = Commands(
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,  # they would print local variables, users' text among them
-    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 

@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 from sumfit.cli import options
 from sumfit.cli.model_files import merge_files, open_model, save_outcome, starting_model
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
-from sumfit.cli.screen import progress_bar, result, table, tracked
+from sumfit.cli.screen import note, progress_bar, result, table, tracked
 from sumfit.errors import SumfitError, listed
 from sumfit.plaintext import counted
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from sumfit.model.model import Model
     from sumfit.model.shell import Outcome
 
-labels = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List and change labels.")
+labels = options.Commands(help="List and change labels.")
 Labels = Annotated[list[str], Argument(metavar="LABEL...")]
 
 
@@ -48,6 +47,7 @@ def learn(
         str | None,
         Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
     ] = None,
+    embeddings: options.Embeddings = None,
     force: options.Again = False,
     as_json: options.Json = False,
 ) -> None:
@@ -62,14 +62,18 @@ def learn(
 
     def work() -> "Outcome[Model]":
         before = starting_model(model, flags, method, like, **asked)
+        before = before.with_asked_columns(options.asked_reading(embeddings))
         if cluster:
             with progress_bar(len(data), "Learning files") as advance:
-                reading = flags.read_options(before.columns)
+                reading = flags.read_options(before, mixes=before.mixes)
                 return learn_files(before, data, reading, cluster, advance=advance, **guards)
-        rows = flags.dataset(data, before)
-        return learning.learn(
+        rows = flags.dataset(data, before, mixes=before.mixes)
+        done = learning.learn(
             before, tracked(rows, "Learning", rows.rows), coming=rows.labels, **guards
         )
+        if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:
+            _say_how_numbers_were_read(done.model)
+        return done
 
     done = save_outcome(model, work)
     rows, classes = done.facts["learned"], len(done.facts["new_classes"])
@@ -305,6 +309,15 @@ def prior(
     chosen = choice[0] if len(choice) == 1 and choice[0] in PRIORS else options.weights_in(choice)
     _change(model, lambda before: set_prior(before, chosen))
     result({"prior": chosen}, as_json, f"The prior is now {' '.join(choice)}.")
+
+
+def _say_how_numbers_were_read(model: "Model") -> None:
+    from sumfit.inputs.columns import FEWEST_EMBEDDED
+
+    if not model.takes_cells:
+        note("Rows are read as embeddings, by their direction. If they are a table's, pass --raw.")
+    elif model.dim >= FEWEST_EMBEDDED and not model.columns.keys() & {"kinds", "beside"}:
+        note("Rows are read as raw columns. If they are embeddings, pass --embeddings.")
 
 
 def _change(

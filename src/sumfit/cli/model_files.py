@@ -44,8 +44,7 @@ def starting_model(
         if like:
             model.check_addable(open_model(Model, like), "use --like for")
     elif like:
-        other = open_model(Model, like, flags)
-        model = other.without_rows().started(other.dim)
+        model = open_model(Model, like, flags).without_rows()
     else:
         settings = Settings.of().overridden(method, **asked)
         return Model(settings=settings, backbone=flags.backbone, device=flags.device)

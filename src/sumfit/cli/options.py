@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
+from typer.core import TyperCommand
 
 from sumfit.cli.screen import note
 from sumfit.errors import SumfitError, quoted
@@ -18,9 +19,13 @@ if TYPE_CHECKING:
     from sumfit.data.source import ReadOptions
     from sumfit.inputs.examples import Examples
     from sumfit.model.model import Model
+    from sumfit.model.shell import BaseModel
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
+DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", ".zst", ".zip")
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The model file.")]
 MergeTarget = Annotated[Path, Argument(metavar="MODEL", help="The model to add to, or to create.")]
@@ -53,7 +58,34 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw a plot to a .png, .svg or .pdf.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+Embeddings = Annotated[
+    bool | None,
+    Option(
+        "--embeddings/--raw",
+        help="What rows of numbers are.  [default: by their values]",
+        show_default=False,
+    ),
+]
 Again = Annotated[bool, Option("--force", help="Learn a file even if it was learned before.")]
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in given:
+            if given.count(flag) > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
+                ctx.fail(f"{flag.opts[0]} is given twice, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)
+
+
+class Commands(Typer):
+    """Commands that refuse a repeated flag, of which Typer would silently keep the last."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(no_args_is_help=True, rich_markup_mode=None, **settings)
+
+    def command(self, name: str | None = None, **settings: Any) -> Callable[[F], F]:
+        return super().command(name, cls=_Command, **settings)
 
 
 @dataclass(frozen=True)
@@ -66,6 +98,14 @@ class FileFlags:
     ] = None
     decimal: Annotated[
         str | None, Option(metavar="CHAR", help="The decimal mark, if it is ambiguous.")
+    ] = None
+    has_header: Annotated[
+        bool | None,
+        Option(
+            "--header/--no-header",
+            help="With none, name columns by number, from 1.",
+            show_default=False,
+        ),
     ] = None
     sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")] = None
     no_quoting: Annotated[
@@ -85,32 +125,68 @@ class InputFlags(FileFlags):
         list[str] | None, Option(metavar="COL", help="A column of texts. Repeat it for several.")
     ] = None
     image: Annotated[str | None, Option(metavar="COL", help="The column of image paths.")] = None
-    features: Annotated[str | None, Option(metavar="COL,COL", help="The columns of numbers.")] = (
-        None
-    )
+    features: Annotated[
+        list[str] | None,
+        Option(metavar="COL,COL", help="The only columns to read, besides any --text."),
+    ] = None
+    number: Annotated[
+        list[str] | None, Option(metavar="COL,COL", help="Read these as numbers.")
+    ] = None
+    category: Annotated[
+        list[str] | None, Option(metavar="COL,COL", help="Read these as categories.")
+    ] = None
+    date: Annotated[
+        list[str] | None,
+        Option(metavar="COL[=FORMAT]", help="Read this as dates, as in day=%d/%m/%Y."),
+    ] = None
+    ignore: Annotated[list[str] | None, Option(metavar="COL,COL", help="Leave these out.")] = None
 
-    def read_options(self, recorded: Any, more_columns: Any = (), **more: Any) -> "ReadOptions":
-        """From these flags and, where they are silent, the columns that a model ``recorded``."""
+    @property
+    def kinds(self) -> dict[str, str]:
+        """What the flags say that columns hold."""
+        named = [
+            (name, kind)
+            for kind in ("number", "category", "ignore")
+            for name in names_in(getattr(self, kind))
+        ]
+        for given in self.date or []:
+            names, _, form = given.partition("=")
+            named += [(name, f"date:{form}" if form else "date") for name in names_in([names])]
+        if len(dict(named)) < len(set(named)):
+            twice = next(name for name, kind in named if dict(named)[name] != kind)
+            raise SumfitError(f"The column {quoted(twice)} is given two kinds. Give it one.")
+        return dict(named)
+
+    def read_options(
+        self, model: "BaseModel | None", more_columns: Any = (), **more: Any
+    ) -> "ReadOptions":
+        """From these flags and, where they are silent, the columns that a model recorded."""
         from sumfit.data.source import ReadOptions, choose_columns
 
+        recorded = model.columns if model else {}
         inputs = {"text": self.text, "image": self.image, "features": names_in(self.features)}
-        columns = choose_columns(recorded, getattr(self, "label", None), **inputs)
-        separator = getattr(self, "separator", None) or recorded.get("separator")
-        own = {flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}
-        return ReadOptions(columns | dict(more_columns), separator=separator, **own, **more)
+        columns = choose_columns(recorded, label=getattr(self, "label", None), **inputs)
+        more["separator"] = getattr(self, "separator", None) or recorded.get("separator")
+        more |= {flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}
+        more |= {"usual_decimal": recorded.get("decimal"), "is_new": model is None or model.blank}
+        return ReadOptions(columns | dict(more_columns), self.kinds, **more)
 
     def dataset(self, paths: list[Path], model: "Model | None", **how: Any) -> "Dataset":
         """Data for a classifier. ``how`` is the further arguments of ``read_options``."""
-        options = self.read_options(model.columns if model else {}, **how)
         as_typed = getattr(self, "labels_as_typed", False)
-        return open_dataset(paths, options, model.labels if model else (), as_typed)
+        return open_dataset(
+            paths, self.read_options(model, **how), model.labels if model else (), as_typed
+        )
 
 
 @dataclass(frozen=True)
 class DataFlags(InputFlags):
     """For commands that read inputs with their labels."""
 
-    label: Annotated[str | None, Option(metavar="COL", help="The column of labels.")] = None
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="The column of labels. Repeat it for a column of 0 and 1 each."),
+    ] = None
     separator: Annotated[
         str | None,
         Option(
@@ -182,8 +258,15 @@ def data_paths(arguments: list[str]) -> list[Path]:
     return list(map(Path, arguments)) if any(named) else []
 
 
-def names_in(given: str | None) -> list[str]:
-    return [name.strip() for name in given.split(",")] if given else []
+def names_in(given: list[str] | None) -> list[str]:
+    """From a flag that may be repeated, and may list several names each time."""
+    return [name.strip() for names in given or [] if names for name in names.split(",")]
+
+
+def asked_reading(embeddings: bool | None) -> str | None:
+    from sumfit.inputs.columns import EMBEDDINGS, RAW
+
+    return None if embeddings is None else EMBEDDINGS if embeddings else RAW
 
 
 def weights_in(given: list[str]) -> dict[str, float]:

@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 from sumfit.cli import options
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from sumfit.model.shell import Outcome
     from sumfit.pareto.pareto_model import ParetoModel
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Fit tasks that conflict.")
+app = options.Commands(help="Fit tasks that conflict.")
 Apply = Annotated[bool, Option("--apply", help="Save these preferences in the model.")]
 MOST_PLOTTED_TASKS = 4
 
@@ -31,13 +30,15 @@ def learn(
     model: options.ModelPath,
     data: options.DataPaths,
     flags: InputFlags,
-    target: Annotated[str | None, Option(metavar="COL,COL", help="The numbers to predict.")] = None,
+    target: Annotated[
+        list[str] | None, Option(metavar="COL,COL", help="The numbers to predict.")
+    ] = None,
     label: Annotated[str | None, Option(metavar="COL", help="Or the classes to predict.")] = None,
     at_least: Annotated[
         float | None, Option(metavar="X", help="Predict whether the target is at least this.")
     ] = None,
     classes: Annotated[
-        str | None, Option(metavar="A,B", help="Every class.  [default: those in DATA]")
+        list[str] | None, Option(metavar="A,B", help="Every class.  [default: those in DATA]")
     ] = None,
     task: Annotated[
         str | None,
@@ -55,7 +56,10 @@ def learn(
     loss: Annotated[
         str | None, Option(metavar="NAME", help="squared, logistic or huber:DELTA.")
     ] = None,
-    ridge: Annotated[float | None, Option(metavar="X", help="The ridge penalty.")] = None,
+    ridge: Annotated[
+        float | None,
+        Option(metavar="X", help="The ridge penalty.  [default: only as a basis needs]"),
+    ] = None,
     decay: Annotated[
         float | None, Option(metavar="X", help="Multiplies the weight of earlier unnamed files.")
     ] = None,
@@ -93,7 +97,7 @@ def learn(
             replace(before, settings=settings) if before.blank else before.with_settings(settings)
         )
         reading = flags.read_options(
-            recorded, reader.columns, labelled=bool(reader.label), numeric=True
+            before, reader.columns, labelled=bool(reader.label), mixes=True
         )
         rows = open_dataset(data, reading, () if before.blank else before.space.classes, False)
         known = [False, True] if reader.at_least is not None else names_in(classes) or None
@@ -119,7 +123,7 @@ def predict(
     from sumfit.core.arrays import softmax
 
     opened = _open(model, flags)
-    reading = flags.read_options(opened.columns, labelled=False, split="test", numeric=True)
+    reading = flags.read_options(opened, labelled=False, split="test")
     answers: list[Any] = []
     for batch in open_dataset(data, reading):
         if classes := opened.space.classes:
@@ -136,6 +140,52 @@ def predict(
             say(line)
     if as_json:
         print(json.dumps({"predictions": answers}))
+
+
+@app.command()
+@with_flags
+def evaluate(
+    model: options.ModelPath,
+    data: options.DataPaths,
+    flags: InputFlags,
+    target: Annotated[list[str] | None, Option(metavar="COL,COL", help="The true numbers.")] = None,
+    label: Annotated[str | None, Option(metavar="COL", help="Or the true classes.")] = None,
+    task_column: Annotated[str | None, Option(metavar="COL", help="Each row's task.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure the fit on rows with known answers: all together, and for each file or task."""
+    from sumfit.data.task_batches import TaskReader
+    from sumfit.evaluation.report import evaluate_tasks
+
+    opened = _open(model, flags)
+    reader = TaskReader.of(
+        opened.columns, names_in(target), label, None, None, task_column, named=False
+    )
+    if reader.classifies != opened.settings.classifies:
+        raise SumfitError("Name the kind of column that the model predicts: --target or --label.")
+    reading = flags.read_options(opened, reader.columns, labelled=bool(reader.label), split="test")
+    rows = open_dataset(data, reading, opened.space.classes)
+    found = evaluate_tasks(opened, chain(*map(reader.batches, rows.sources, map(str, data))))
+    if as_json:
+        print(json.dumps(found))
+        return
+    tasks = found.pop("tasks")
+    lines = [*tasks.items(), *([("all", found)] if len(tasks) > 1 else [])]
+    shown = {"rows": "{:,}", "accuracy": "{:.2%}", "baseline": "{:.2%}", "r2": "{:.4f}"}
+    titles = {"baseline": "commonest class", "r2": "R²", "rmse": "RMSE", "mae": "MAE"}
+    table(
+        ["task", *(titles.get(name, name) for name in found)],
+        [
+            [
+                task,
+                *(
+                    "none" if v is None else shown.get(k, "{:.6g}").format(v)
+                    for k, v in own.items()
+                ),
+            ]
+            for task, own in lines
+        ],
+    )
 
 
 @app.command()
@@ -163,7 +213,8 @@ def prefer(
 def front(
     model: options.ModelPath,
     tasks: Annotated[
-        str | None, Option(metavar="TASK,TASK", help="The tasks to trade off.  [default: all]")
+        list[str] | None,
+        Option(metavar="TASK,TASK", help="The tasks to trade off.  [default: all]"),
     ] = None,
     points: Annotated[int, Option(metavar="N", help="The most points to trace.")] = 21,
     plot: options.Plot = None,

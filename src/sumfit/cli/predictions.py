@@ -83,7 +83,7 @@ def predict(
         parts = [options.typed_inputs(opened, inputs or [])]
         if opened.encoder and opened.reads is parts[0].kind:  # so that it loads beside the solve
             ThreadPoolExecutor(1).submit(opened.encoder.network, opened.device)
-    found: Iterable[Prediction] = _predictions(opened, parts, top, abstain, coverage)
+    found: Iterable[Prediction] = _predictions(opened, parts, top, abstain, coverage, bool(output))
     if worth_labelling:
         found = _least_certain(found, worth_labelling)
     if output:
@@ -100,19 +100,28 @@ def _predictions(
     top: int,
     abstain: float | None,
     coverage: float | None,
+    with_cells: bool,
 ) -> Iterator[Prediction]:
-    from sumfit.inputs.kinds import VECTOR
+    from sumfit.inputs.kinds import CELLS, VECTOR
     from sumfit.model.answers import Predictor
 
     predictor = Predictor.of(model)
     for part in noted(predictor, parts):
         answers = predictor.answers(part)
         records = zip(answers.records(top, abstain, coverage), answers.margins(), strict=True)
+        cells = _whole_rows(part) if with_cells else None
         for row, (record, margin) in enumerate(records):
-            shown = part.where(row) if part.kind is VECTOR else part.kind.shown(part.inputs[row])
-            yield Prediction(
-                {"input": shown, **record}, part.cells[row] if part.cells else [shown], margin
-            )
+            is_table = part.kind in (VECTOR, CELLS)
+            shown = part.where(row) if is_table else part.kind.shown(part.inputs[row])
+            yield Prediction({"input": shown, **record}, cells[row] if cells else [shown], margin)
+
+
+def _whole_rows(part: "Examples") -> list[Any] | None:
+    if part.whole_rows is None:
+        return None
+    from sumfit.inputs.parsing import texts_of, whole_column
+
+    return list(zip(*(texts_of(whole_column(c)) for c in part.whole_rows.columns), strict=True))
 
 
 def noted(predictor: "Predictor", parts: Iterable["Examples"]) -> Iterator["Examples"]:
@@ -190,7 +199,7 @@ def _added_cells(prediction: Prediction) -> dict[str, Any]:
 
 def _inert(value: object) -> str:
     """Text that a spreadsheet would run gets a leading apostrophe. Numbers stay numbers."""
-    from sumfit.data.table import marks_fitting
+    from sumfit.inputs.parsing import marks_fitting
 
     text = "" if value is None else str(value)
     risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))

@@ -10,8 +10,11 @@ from sumfit.cli.model_files import open_model
 from sumfit.cli.options import DataFlags, with_flags
 from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table, tracked
-from sumfit.errors import SumfitError, listed
+from sumfit.errors import SumfitError, listed, quoted
 from sumfit.plaintext import counted
+
+NOTABLY_LEARNED = 0.05
+"""A smaller share of learned rows is common by chance, and changes the figures little."""
 
 
 @with_flags
@@ -57,7 +60,6 @@ def evaluate(
 def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     """Show what a model has learned, and how it was made."""
     from sumfit.core.budget import format_size
-    from sumfit.inputs.examples import names_in_role
     from sumfit.model.model import Model
 
     known: dict[str, Any] = open_model(Model, model).info() | {"bytes": model.stat().st_size}
@@ -65,18 +67,16 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         print(json.dumps(known))
         return
     budget = f"of a {format_size(known['budget'])} budget" if known["budget"] else "(no budget)"
-    columns = [
-        f"{role} {listed(names_in_role(names), 6)}" for role, names in known["columns"].items()
-    ]
     lines = {
         "rows": f"{known['rows']:,}",
         "classes": f"{len(known['classes']):,}"
         + (f"; retired, not erased: {listed(known['retired'])}" if known["retired"] else ""),
         "size": f"{format_size(known['bytes'])} {budget}",
         "method": f"{known['method']}, width {known['width']:,}, seed {known['seed']}",
-        "input": f"{known['input']}, {known['dim']:,} numbers a row",
+        "input": f"{known['input']}, {known['dim']:,} numbers a row"
+        + ("" if known["encoder"] else f", read as {known['numbers']}"),
         "encoder": known["encoder"] or "none",
-        "columns": "; ".join(columns) or "none recorded",
+        "columns": "; ".join(_columns(known["columns"])) or "none recorded",
         "laws": "; ".join(known["laws"]),
         "forget": known["forget"],
         "answers": "; ".join(_answering(known)),
@@ -86,6 +86,19 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     table([], lines.items(), left=2)
     say()
     table(["label", "rows"], [(label, f"{rows:,}") for label, rows in known["classes"].items()])
+
+
+def _columns(columns: dict[str, Any]) -> list[str]:
+    from sumfit.inputs.columns import all_kinds, names_in_role
+
+    names: dict[str, list[str]] = {
+        role: names_in_role(columns[role])
+        for role in ("label", "separator", "image")
+        if role in columns
+    }
+    for name, kind in all_kinds(columns).items():
+        names.setdefault(kind, []).append(name)
+    return [f"{role} {listed(own, 6)}" for role, own in names.items()]
 
 
 def _estimate(accuracy: float | None, why_not: str | None, like_chance: bool) -> str:
@@ -117,6 +130,13 @@ def _show(found: dict[str, Any], most: int | None) -> None:
         say(
             f"Accuracy {found['accuracy']:.2%}, macro-F1 {found['macro_f1']:.3f} and calibration "
             f"error {found['calibration_error']:.1%} on {rows}."
+        )
+    label, accuracy = found["baseline"].values()
+    say(f"Always answering {quoted(label)}, the model's largest class, would get {accuracy:.2%}.")
+    if found["learned_share"] >= NOTABLY_LEARNED:
+        say(
+            f"The model has learned {found['learned_share']:.0%} of these rows, which flatters it. "
+            "Evaluate on rows that it has not learned."
         )
     if found["unknown_labels"]:
         say(f"Counted as wrong, since the model lacks them: {listed(found['unknown_labels'])}.")

@@ -75,7 +75,7 @@ def stream(
     from sumfit.evaluation import comparison
     from sumfit.evaluation.plots import check_plot_path
 
-    names = names_in(",".join(method or []))
+    names = names_in(method)
     makers = comparison.makers_of(names or comparison.DEFAULT_METHODS)
     if plot:
         check_plot_path(plot)
@@ -113,26 +113,30 @@ def plan(
         list[str] | None,
         Option(metavar="SIZE,SIZE", help="The budgets to try.  [default: 256KiB,1MiB,4MiB,16MiB]"),
     ] = None,
+    embeddings: options.Embeddings = None,
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Recommend a memory and a budget for your own data."""
     from sumfit.core.budget import format_size, parse_size
-    from sumfit.core.forms import memories, methods
+    from sumfit.core.forms import methods
     from sumfit.evaluation import planning
-    from sumfit.evaluation.comparison import embed_splits
     from sumfit.evaluation.plots import check_plot_path, plan_plot
+    from sumfit.inputs.examples import Embedder
 
-    budgets = sorted(set(map(parse_size, names_in(",".join(budget or ["256KiB,1MiB,4MiB,16MiB"])))))
+    budgets = sorted(set(map(parse_size, names_in(budget or ["256KiB,1MiB,4MiB,16MiB"]))))
     if plot:
         check_plot_path(plot)
-    dataset = flags.dataset(data, None)
-    batches = tracked(dataset, "Embedding", dataset.rows)
-    (rows,) = embed_splits(batches, backbone=flags.backbone, device=flags.device)
-    held, trials = planning.held_out(rows.y), []
-    with progress_bar(len(memories()) * len(budgets), "Trying") as advance:
-        for memory, size in product(memories(), budgets):
-            found = planning.trial(rows, held, memory, size)
+    dataset = flags.dataset(data, None, mixes=True)
+    embedder, asked = (
+        Embedder(flags.backbone, flags.device, takes_cells=True),
+        options.asked_reading(embeddings),
+    )
+    train, test = planning.split(tracked(dataset, "Embedding", dataset.rows), embedder)
+    memories, trials = planning.memories_for(train, asked), []
+    with progress_bar(len(memories) * len(budgets), "Trying") as advance:
+        for memory, size in product(memories, budgets):
+            found = planning.trial(train, test, memory, size, asked)
             if isinstance(found, planning.Trial):
                 trials.append(found)
             else:
@@ -140,7 +144,7 @@ def plan(
             advance(1)
     if not trials:
         raise SumfitError("No budget is large enough. Give a larger --budget.")
-    count = int(held.sum())
+    count = len(test)
     best = planning.recommended(trials, count)
     tried = list(map(asdict, trials))
     if plot:

@@ -88,6 +88,13 @@ class Value:
         """The rows of a table at these indices."""
         return self.graph.constant(table, np.float32).op("Gather", self)
 
+    def columns(self, places: Any) -> "Value":
+        return self.op("Gather", self.graph.constant(places, np.int64), axis=1)
+
+    def equals(self, other: Any) -> "Value":
+        """1 where it does, and 0 elsewhere."""
+        return self.op("Equal", other, gives=np.bool_).cast(self.dtype)
+
     def __getitem__(self, where: tuple[slice, slice]) -> "Value":
         """A run of columns, as in ``value[:, start:stop]``."""
         ends = where[1].start or 0, where[1].stop, 1

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 OPSETS = {"": 18, "com.microsoft": 1}
-ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "float64": 11}
+ELEMENT_TYPES = {
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float64": 11,
+}
 
 
 class Node(NamedTuple):

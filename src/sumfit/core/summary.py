@@ -115,8 +115,8 @@ class Summary(ABC):
     multilabel_method: ClassVar[str | None] = None
     """The method that takes its place for rows with several labels, if one does."""
 
-    batch_rows: ClassVar[int] = 8192
-    """How many rows to gather before each ``update``."""
+    takes_cells: ClassVar[bool] = False
+    """Whether its rows may hold gaps, categories and dates, as ``core.cells`` codes them."""
 
     tally: Tally
 
@@ -124,6 +124,10 @@ class Summary(ABC):
     @abstractmethod
     def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
         """A summary of no rows, for inputs of ``dim`` columns."""
+
+    def emptied(self, options: Mapping[str, Any], room: int | None) -> Self:
+        """A summary of no rows that can be added to this one."""
+        return self.empty(self.dim, options, room)
 
     @classmethod
     @abstractmethod
@@ -150,6 +154,16 @@ class Summary(ABC):
     def detail(self) -> int:
         """A number that falls whenever the summary is narrowed."""
         return self.width
+
+    @property
+    def frozen(self) -> str | None:
+        """A hash of what it took from its first rows, if anything. Only equal ones can be added."""
+        return None
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows to gather before each ``update``."""
+        return 8192
 
     def is_much_narrower(self, earlier: Self) -> bool:
         """Whether it has lost enough since an earlier state to spoil a calibration of that."""

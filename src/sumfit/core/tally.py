@@ -24,7 +24,7 @@ def union(*groups: Sequence[Label]) -> tuple[Label, ...]:
 def positions(labels: Sequence[Label], among: Sequence[Label]) -> Array:
     """The index in ``among`` of each label."""
     index = {label: place for place, label in enumerate(among)}
-    return np.fromiter((index[label] for label in labels), np.intp, len(labels))
+    return np.fromiter(map(index.__getitem__, labels), np.intp, len(labels))
 
 
 def spread(values: Array, labels: Sequence[Label], among: Sequence[Label]) -> Array:

@@ -18,14 +18,15 @@ from sumfit.core.arrays import Array
 from sumfit.data.sheets import unreadable
 from sumfit.data.source import ReadOptions, Source
 from sumfit.errors import SumfitError, listed
+from sumfit.inputs.columns import check_saved_columns
 from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.examples import Examples, check_saved_columns
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import VECTOR
-from sumfit.inputs.labels import is_several
+from sumfit.inputs.labels import any_several
 from sumfit.storage.format import parse_json, reporting_damage
 from sumfit.storage.places import replacing
 
-CHUNK_ROWS = VECTOR.chunk_rows
+CHUNK_ROWS = 1024
 _FAULTS = (BadZipFile, EOFError, KeyError, ValueError, zlib.error)
 
 
@@ -96,7 +97,7 @@ class NpzSource(Source):
 def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
     """Stream embeddings to a file, with the encoder that made them and the columns they had."""
     first, labels = next(parts), []
-    if any(map(is_several, first.labels or [])):
+    if any_several(first.labels or []):
         raise SumfitError("An .npz holds one label for each row. Learn the table itself instead.")
     dtype = np.result_type(first.inputs.dtype, np.float32)
     header = {"descr": dtype.str, "fortran_order": False, "shape": (rows, first.inputs.shape[1])}

@@ -1,31 +1,33 @@
 """From the paths that a user names to examples, checked in full before any is embedded."""
 
-import atexit
 import re
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from tempfile import mkdtemp
 
 from sumfit.core.tally import Label
-from sumfit.data import sheets
+from sumfit.data import documents, sheets
 from sumfit.data.folders import FolderSource
 from sumfit.data.npz import NpzSource
-from sumfit.data.sheets import Sheet, TextFile
+from sumfit.data.roles import LIKELY_NAMES, needed_columns
+from sumfit.data.sheets import DELIMITERS, QuotingError, Sheet, TextFile
 from sumfit.data.source import ReadOptions, Source, chunked
-from sumfit.data.table_source import LIKELY_NAMES, TableSource, named_columns
-from sumfit.errors import SumfitError, listed
+from sumfit.data.table import ArrowTable, SheetTable
+from sumfit.data.table_source import TableSource
+from sumfit.data.unpacking import plain_file
+from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import IMAGE, TEXT
-from sumfit.inputs.labels import LabelCounter, folded, is_several
+from sumfit.inputs.labels import LabelCounter, any_several, folded, is_several
+from sumfit.plaintext import counted
 from sumfit.storage.format import VERSION_BYTES, is_model
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _ZIP = b"PK\x03\x04"
+_JSON = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*[\[{]\s*$')
 
 
 class Dataset:
@@ -51,9 +53,8 @@ class Dataset:
             self.sources.append(open_source(path, options))
             for remark in self.sources[-1].notes:
                 say(remark)
-            # Later files must have the columns that were found in the first.
-            options = replace(options, columns={**options.columns, **self.sources[-1].roles})
-        self.rows, multilabel = 0, False
+            options = options.after(self.sources[-1].roles)
+        self.rows, self.multilabel = 0, False
         counter = LabelCounter(Counter(dict.fromkeys(known, 0)), as_typed)
         for source in self.sources:
             before = self.rows
@@ -62,17 +63,26 @@ class Dataset:
                 batch.check()
                 batch.kind.check_files(batch.inputs, batch.where)
                 if batch.labels is not None:
-                    multilabel = multilabel or any(map(is_several, batch.labels))
-                    counter.add(batch, multilabel)
+                    self.multilabel = self.multilabel or any_several(batch.labels)
+                    counter.add(batch, self.multilabel)
                 if options.split == "train" and not as_typed:
                     _check_not_ids(source.name, len(counter.counts) - len(known), self.rows)
             if self.rows == before:
-                raise SumfitError(f"{source.name} has no rows. Add some, or leave it out.")
+                kind = "labelled rows" if source.unlabelled else "rows"
+                raise SumfitError(f"{source.name} has no {kind}. Add some, or leave it out.")
+            if source.unlabelled:
+                say(f"{source.name}: passed over {counted(source.unlabelled, 'row')} with no label")
+            if options.split == "train" and not as_typed:
+                _check_not_joined(source.name, counter.counts, known)
         self.labels = +counter.counts
         """The rows of each label."""
 
     def __iter__(self) -> Iterator[Examples]:
-        return chain(*self.sources)
+        """If any row has several labels, all come as lists, so that the first batch shows it."""
+        for batch in chain(*self.sources):
+            if self.multilabel and batch.labels:
+                batch = replace(batch, labels=[k if is_several(k) else [k] for k in batch.labels])
+            yield batch
 
 
 class LinesSource(Source):
@@ -91,23 +101,26 @@ class LinesSource(Source):
 def open_source(given: Path, options: ReadOptions) -> Source:
     if given.is_dir():
         return FolderSource(given, options)
-    path, name = _local_file(given)
+    path, name = plain_file(given)
     suffix = path.suffix.lower()
     with path.open("rb") as file:
         opening = file.read(VERSION_BYTES)
         if suffix == ".npz" or (opening.startswith(_ZIP) and b".npy" in opening):
             return NpzSource(path, name, file, options)
         _check_is_table(name, suffix, opening)
-        if suffix == ".parquet" or opening.startswith(b"PAR1"):
-            found = [sheets.parquet(path, name)]
-        elif suffix in _WORKBOOKS or opening.startswith(_ZIP):
-            found = sheets.workbook(file, name)
-        else:
-            text = TextFile(path, name, file, options.encoding)
-            if (suffix == ".txt" or given != path) and _is_plain(text, options):
-                return LinesSource(text)
-            found = [_text_sheet(text, suffix, options)]
-    return _only_table(found, name, given.parent, options)
+        if suffix == ".parquet" or opening.startswith((b"PAR1", b"ARROW1")):
+            table = ArrowTable(path, name, not opening.startswith(b"ARROW1"))
+            return TableSource(table, given.parent, options)
+        if suffix in _WORKBOOKS or opening.startswith(_ZIP):
+            return _only_sheet(sheets.workbook(file, name), name, given.parent, options)
+        text = TextFile(path, name, file, options.encoding)
+    if suffix in (".txt", "") and (given != path or suffix) and _is_plain(text, options):
+        return LinesSource(text)
+    *likelier, last = _text_sheets(text, suffix, options)
+    for sheet in likelier:
+        with suppress(QuotingError):
+            return _sheet_source(sheet, name, given.parent, options)
+    return _sheet_source(last, name, given.parent, options)
 
 
 def check_distinct(paths: list[Path]) -> None:
@@ -119,58 +132,75 @@ def check_distinct(paths: list[Path]) -> None:
             )
 
 
-def _local_file(given: Path) -> tuple[Path, str]:
-    """A file that can be read twice, and its name for messages. A pipe is copied to one."""
-    if str(given) != "-" and given.is_file():
-        return given, str(given)
-    if str(given) != "-" and not given.exists():
-        raise SumfitError(f"{given} does not exist. Check the path.")
-    folder = mkdtemp(prefix="sumfit-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    copy = Path(folder, "input")
-    with (
-        copy.open("wb") as sink,
-        sys.stdin.buffer if str(given) == "-" else given.open("rb") as pipe,
-    ):
-        shutil.copyfileobj(pipe, sink)
-    return copy, "standard input" if str(given) == "-" else str(given)
-
-
 def _check_is_table(name: str, suffix: str, opening: bytes) -> None:
     if is_model(opening):
         raise SumfitError(f"{name} is a model, not data. To add it to another, use merge.")
     if IMAGE.is_file_name(suffix):
         raise SumfitError(f"{name} is one image. Name its folder, or to predict leave --input out.")
-    if suffix in {".gz", ".bz2", ".xz", ".zst", ".npy", ".pkl"}:
+    if suffix in {".npy", ".pkl", ".tar", ".tgz", ".7z", ".rar"}:
         raise SumfitError(f"{name} is a {suffix} file. Unpack it, or save it as a table or .npz.")
+    if opening.startswith(b"\x1f\x8b"):
+        raise SumfitError(f"{name} is compressed. Unpack it, or give it a name that ends in .gz.")
 
 
 def _is_plain(file: TextFile, options: ReadOptions) -> bool:
-    """Whether it is texts to predict, with no header that names a column of inputs."""
-    if options.labelled or "features" in options.columns:
+    """Whether it is texts to predict. Only the first line may say otherwise, by being a header."""
+    is_table = options.columns.keys() & {"features", "embedding", "values"} or options.delimiter
+    if options.labelled or is_table or options.has_header:
         return False
-    lines = islice(file.lines(), 20)
-    cells = {folded(cell) for line in lines for cell in re.split(r'[,;\t|"{}:]', line)}
-    return cells.isdisjoint(map(folded, named_columns(options.columns) or LIKELY_NAMES))
+    first, *others = [
+        line.strip("\r\n") for line in islice(filter(str.strip, file.lines()), 20)
+    ] or [""]
+    if _JSON.match(first) or documents.FASTTEXT_LABEL.match(first):
+        return False
+    wanted = set(map(folded, needed_columns({**options.columns, "label": []}) or LIKELY_NAMES))
+    for delimiter in DELIMITERS if options.has_header is None else []:
+        cells = first.split(delimiter)
+        is_regular = all(line.count(delimiter) >= len(cells) - 1 for line in others[:1])
+        if (
+            is_regular
+            and any(folded(cell.strip('"')) in wanted for cell in cells)
+            and ", " not in first
+        ):
+            return False
+    return True
 
 
-def _text_sheet(file: TextFile, suffix: str, options: ReadOptions) -> Sheet:
-    first = next((line for line in file.lines() if line.strip()), "")
-    if suffix in {".jsonl", ".ndjson", ".json"} or first.lstrip().startswith('{"'):
-        return sheets.json_lines(file)
-    delimiter = {"tab": "\t", "\\t": "\t"}.get(options.delimiter or "", options.delimiter)
+def _text_sheets(file: TextFile, suffix: str, options: ReadOptions) -> list[Sheet]:
+    first = next(filter(str.strip, file.lines()), "")
+    if suffix in {".jsonl", ".ndjson", ".json"} or _JSON.match(first):
+        return [documents.json_sheet(file)]
+    if suffix in {".yml", ".yaml"}:
+        return [documents.rasa_sheet(file)]
+    if documents.FASTTEXT_LABEL.search(first) and suffix != ".csv":
+        return [documents.fasttext_sheet(file)]
+    named = {"tab": "\t", "\\t": "\t", "space": " "}
+    delimiter = named.get(options.delimiter or "", options.delimiter)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise SumfitError(f"The delimiter is {delimiter!r}. Give one character, or 'tab'.")
+        raise SumfitError(f"The delimiter is {delimiter!r}. Give one character, 'tab' or 'space'.")
     return sheets.delimited(file, delimiter, not options.no_quoting)
 
 
-def _only_table(found: list[Sheet], name: str, folder: Path, options: ReadOptions) -> Source:
-    """The file's table. In a workbook, that is the one sheet that has the columns."""
+def _sheet_source(sheet: Sheet, name: str, folder: Path, options: ReadOptions) -> Source:
+    named = list(
+        needed_columns(options.columns if options.labelled else {**options.columns, "label": []})
+    )
+    # A model that learned from a file with no header knows its columns by number.
+    is_numbered = bool(named) and any(re.fullmatch(r"column \d+", name) for name in named)
+    has_header = not is_numbered if options.has_header is None else options.has_header
+    source = TableSource(SheetTable(sheet, name, has_header, named, LIKELY_NAMES), folder, options)
+    if options.encoding is None and not sheet.encoding.lower().startswith("utf"):
+        source.notes.append(f"{name}: read as {sheet.encoding}; if that is wrong, give --encoding")
+    return source
+
+
+def _only_sheet(found: list[Sheet], name: str, folder: Path, options: ReadOptions) -> Source:
+    """The one sheet of a workbook that has the columns."""
     tables, refusals = [], []
     for sheet in found:
-        if not sheet.name or options.sheet in (None, sheet.name):
+        if options.sheet in (None, sheet.name):
             try:
-                tables.append(TableSource(sheet, name, folder, options))
+                tables.append(_sheet_source(sheet, name, folder, options))
             except SumfitError as refusal:
                 refusals.append(refusal)
     if len(tables) == 1:
@@ -182,6 +212,17 @@ def _only_table(found: list[Sheet], name: str, folder: Path, options: ReadOption
     raise SumfitError(
         f"{name} has the sheets {listed(sheet.name for sheet in found)}. Name one with --sheet."
     )
+
+
+def _check_not_joined(name: str, labels: Counter[Label], known: tuple[Label, ...]) -> None:
+    """Refuse a new label that is other labels with a mark between them."""
+    for label in (own for own in labels.keys() - set(known) if isinstance(own, str)):
+        for mark in ",;|":
+            if mark in label and all(part.strip() in labels for part in label.split(mark)):
+                raise SumfitError(
+                    f"The label {quoted(label)} in {name} looks like several of the others. If it "
+                    f"is, give --label-separator '{mark}'. If not, pass --labels-as-typed."
+                )
 
 
 def _check_not_ids(name: str, new_labels: int, rows: int) -> None:

@@ -1,19 +1,19 @@
-"""The rows of a table file of any format, as numbered lists of text cells."""
+"""The rows of a delimited file or a workbook, numbered, before it is known which is the header."""
 
 import csv
 import io
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import date, time, timedelta
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from sumfit.errors import SumfitError
 
-Record: TypeAlias = tuple[int, list[str]]
+Record: TypeAlias = tuple[int, list[Any]]
 
 DELIMITERS = [",", ";", "\t", "|"]
 ENCODINGS = [
@@ -33,19 +33,12 @@ class Sheet:
     name: str = ""
     delimiter: str = ""
     encoding: str = "utf"
+    header: list[str] | None = None
+    """Where the format itself names the columns."""
 
 
-def cell_text(value: Any) -> str:
-    """A typed value as a person would type it, so that 1, 1.0 and "1" are one label."""
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:
-        return ""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return str(int(value))
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+class QuotingError(SumfitError):
+    """A file's quotes do not pair up as was assumed."""
 
 
 class TextFile:
@@ -93,100 +86,93 @@ def _encoding_of(file: BinaryIO) -> str:
     return chardet.detect(telling, include_encodings=ENCODINGS)["encoding"] or "utf-8"
 
 
-def delimited(file: TextFile, delimiter: str | None, quotes: bool) -> Sheet:
+def delimited(file: TextFile, delimiter: str | None, quotes: bool) -> list[Sheet]:
+    """The ways to read a file, likeliest first. A later one is for when the quotes do not pair."""
     from clevercsv import Detector
 
-    if delimiter is None:
-        sample = "".join(line[:2000] for line in islice(file.lines(), 100))
-        dialect = Detector().detect(sample.replace("\0", ""), delimiters=DELIMITERS)
-        delimiter = (dialect and dialect.delimiter) or ","
-
-    def records() -> Iterator[Record]:
-        csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
-        lines = file.lines()
-        # Strict, because a lenient reader lets one stray quote swallow the rows after it.
-        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-        reader = csv.reader(
-            lines, delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting
+    head = [line[:2000] for line in islice(file.lines(), 100)]
+    delimiter = delimiter or (" " if _is_spaced(head) else None)
+    among = [delimiter] if delimiter else DELIMITERS
+    dialect = Detector().detect("".join(head).replace("\0", ""), delimiters=among)
+    delimiter = delimiter or (dialect and dialect.delimiter) or ","
+    marks = ["'"] if dialect and dialect.quotechar == "'" else []
+    marks += ['"', *([""] if delimiter == "\t" else [])]  # many programs write TSV with no quoting
+    return [
+        Sheet(
+            f"{file.name} line",
+            partial(_parsed, file, delimiter, mark),
+            "",
+            delimiter,
+            file.encoding,
         )
-        start = 1
-        try:
-            for cells in reader:
-                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    raise csv.Error("a quote runs on over what look like other rows")
-                yield start, cells
-                start = reader.line_num + 1
-        except csv.Error as error:
-            raise SumfitError(
-                f"Cannot read the row at {file.name} line {start}: {error}. A cell that starts "
-                'with a quote must end with one, and quotes inside it are doubled (""). If quotes '
-                "in this file are plain text, pass --no-quoting."
-            ) from None
-
-    return Sheet(f"{file.name} line", records, delimiter=delimiter, encoding=file.encoding)
+        for mark in (marks if quotes else [""])
+    ]
 
 
-def json_lines(file: TextFile) -> Sheet:
-    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, line in enumerate(file.lines(), 1):
-            if not line.strip():
-                continue
-            try:
-                value = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                value = error
-            if not isinstance(value, dict):
-                raise SumfitError(
-                    f"{file.name} line {number} is not a JSON object. JSON Lines has one whole "
-                    'object on each line, such as {"text": "...", "label": "..."}.'
-                )
-            yield number, value
-
-    keys = list({key: None for _, value in objects() for key in value})
-
-    def records() -> Iterator[Record]:
-        yield 0, keys
-        for number, value in objects():
-            yield number, [cell_text(value.get(key)) for key in keys]
-
-    return Sheet(f"{file.name} line", records)
+def _is_spaced(lines: list[str]) -> bool:
+    """Whether they are columns of numbers with nothing but spaces between them."""
+    rows = [line.split() for line in lines if line.strip()]
+    if not rows or any(mark in "".join(lines[:1]) for mark in DELIMITERS):
+        return False
+    cells = [cell for row in rows[1:] for cell in row]
+    numbers = sum(cell.lstrip("-+.")[:1].isdigit() for cell in cells)
+    return len({*map(len, rows)}) == 1 and len(rows[0]) > 1 and 2 * numbers >= len(cells) > 0
 
 
-def parquet(path: Path, name: str) -> Sheet:
-    import pyarrow.parquet
-
-    def records() -> Iterator[Record]:
-        with unreadable(name, "Parquet", pyarrow.ArrowException, OSError):
-            file = pyarrow.parquet.ParquetFile(path, pre_buffer=False)
-            yield 0, file.schema_arrow.names
-            batches = file.iter_batches(1024)
-            rows = (
-                r for batch in batches for r in zip(*(c.to_pylist() for c in batch), strict=True)
-            )
-            for number, row in enumerate(rows, 1):
-                yield number, [cell_text(value) for value in row]
-
-    return Sheet(f"{name} row", records)
+def _parsed(file: TextFile, delimiter: str, quote: str) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
+    lines = (line.strip() + "\n" for line in file.lines()) if delimiter == " " else file.lines()
+    quoting: Any = {"quotechar": quote} if quote else {"quoting": csv.QUOTE_NONE}
+    # Strict, because a lenient reader lets one stray quote swallow the rows after it.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, **quoting)
+    start, fault = 1, None
+    try:
+        for cells in reader:
+            swallows = reader.line_num > start and (delimiter == "\t" or quote == "'")
+            if swallows and any(delimiter in cell and "\n" in cell for cell in cells):
+                fault = "a quote runs on over what look like other rows"
+                break
+            yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        fault = str(error)
+    if fault:
+        # Only a cell that goes on after its closing quote shows that quotes are plain text.
+        is_clear = quote == "'" or (reader.line_num == start and "expected after" in fault)
+        raise (QuotingError if is_clear else SumfitError)(
+            f"Cannot read the row at {file.name} line {start}: {fault}. A cell that starts "
+            'with a quote must end with one, and quotes inside it are doubled (""). If quotes '
+            "in this file are plain text, pass --no-quoting."
+        )
 
 
 def workbook(file: BinaryIO, name: str) -> list[Sheet]:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    def records(sheet: Any) -> Iterator[Record]:
-        for number, row in enumerate(sheet.iter_rows(), 1):
-            yield number, [cell_text(value) for value in row]
-
     with unreadable(name, "spreadsheet", CalamineError):
         file.seek(0)
         book = CalamineWorkbook.from_filelike(file)
-        sheets = [
-            book.get_sheet_by_name(title, load_merged_cells=False) for title in book.sheet_names
-        ]
+        sheets = [book.get_sheet_by_name(title) for title in book.sheet_names]
     return [
-        Sheet(f"{name} sheet {sheet.name!r} row", partial(records, sheet), sheet.name)
+        Sheet(f"{name} sheet {sheet.name!r} row", partial(enumerate, _cells(sheet), 1), sheet.name)
         for sheet in sheets
         if sheet.height
     ]
+
+
+def _cells(sheet: Any) -> list[list[Any]]:
+    """Cells that are merged down a column all get its value. Those merged across are a title."""
+    rows = [list(map(_plain, row)) for row in sheet.to_python(skip_empty_area=False)]
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+        for row, column in product(rows[top : bottom + 1], range(len(rows[0]))[left : left + 1]):
+            row[column] = rows[top][column]
+    return rows
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, date | time | timedelta):
+        return str(value)  # a column may mix days with moments
+    return None if value == "" else value
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from unicodedata import normalize
 
 from sumfit.errors import SumfitError
+from sumfit.inputs.columns import EMPTY, INPUT_ROLES, cell_kinds
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import INPUT_ROLES
 
 T = TypeVar("T")
 
@@ -19,6 +19,17 @@ class ReadOptions:
     """How to read data. What is left at None is worked out from the file."""
 
     columns: Mapping[str, Any] = field(default_factory=dict)
+    """Names by role, as in ``inputs.columns``."""
+
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    """What the user says that some columns hold."""
+
+    is_new: bool = True
+    """Whether the model is yet to settle what it reads."""
+
+    mixes: bool = False
+    """Whether a new model takes the other columns beside a text, unasked."""
+
     labelled: bool = True
     split: str = "train"
     """Which arrays to take from an ``.npz`` that has both ``train`` and ``test``."""
@@ -26,13 +37,18 @@ class ReadOptions:
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    usual_decimal: str | None = None
+    """That of the model's earlier files, for one that does not show its own."""
+
+    has_header: bool | None = None
     sheet: str | None = None
     no_quoting: bool = False
     separator: str | None = None
     """The character between labels in one cell, if a row may have several."""
 
-    numeric: bool = False
-    """Whether every column without a role is a feature, unless an input column is named."""
+    def after(self, roles: Mapping[str, Any]) -> Self:
+        """For later files, which must have the columns that were found in the first."""
+        return replace(self, columns=roles, kinds={}, is_new=False) if roles else self
 
 
 class Source(ABC):
@@ -44,6 +60,9 @@ class Source(ABC):
     roles: Mapping[str, Any] = {}
     """A table's column names by role."""
 
+    unlabelled = 0
+    """How many rows the latest pass over it left out for want of a label."""
+
     has_test_rows = False
     """Whether it holds a second split, to test on."""
 
@@ -52,20 +71,27 @@ class Source(ABC):
 
 
 def choose_columns(
-    recorded: Mapping[str, Any], label: str | None, **inputs: str | Sequence[str] | None
+    recorded: Mapping[str, Any], **named: str | Sequence[str] | None
 ) -> dict[str, Any]:
     """The columns that a user named, by role, and for the other roles those a model recorded."""
-    named: dict[str, Any] = {role: name for role, name in inputs.items() if name}
-    if len(named) > 1:
-        raise SumfitError(f"Name only one kind of input column, not {' and '.join(named)}.")
-    if not isinstance(texts := named.get("text", ""), str):
-        named["text"] = list(texts) if len(texts) > 1 else texts[0]
-    if "features" in named:
-        spelled = {str(name).casefold(): name for name in recorded.get("features", [])}
-        named["features"] = [spelled.get(str(name).casefold(), name) for name in named["features"]]
-    named = named or {role: recorded[role] for role in INPUT_ROLES if role in recorded}
-    label = label or recorded.get("label")
-    return named | ({"label": label} if label else {})
+    lists = {
+        role: [own] if isinstance(own, str) else list(own) for role, own in named.items() if own
+    }
+    features: Any = lists.pop("features", None)
+    roles: dict[str, Any] = {role: own[0] if len(own) == 1 else own for role, own in lists.items()}
+    if "image" in roles and (features or "text" in roles):
+        raise SumfitError("An image is read with no other column. Name only its own.")
+    if not (features or roles.keys() & set(INPUT_ROLES)):
+        kept = (*INPUT_ROLES, "beside", "kinds", "ignored")
+        if recorded.keys() & set(INPUT_ROLES):
+            roles |= {role: recorded[role] for role in kept if role in recorded}
+    elif features := features or ("text" in roles and recorded.get("beside")):
+        kinds = cell_kinds(recorded)
+        spelled = {name.casefold(): name for name in kinds}
+        features = [spelled.get(str(name).casefold(), name) for name in features]
+        roles["beside" if "text" in roles else "features"] = features
+        roles["kinds"] = [kinds.get(name, EMPTY) for name in features]
+    return ({"label": recorded["label"]} if "label" in recorded else {}) | roles
 
 
 def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:

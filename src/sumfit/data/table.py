@@ -1,21 +1,143 @@
-"""A table: its header, wherever that is, its rows, and their numbers as people write them."""
+"""A table of any format: its header, wherever that is, and its rows in chunks of Arrow columns."""
 
-import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from sumfit.core.arrays import Array
-from sumfit.data.sheets import Record, Sheet
+from sumfit.data.sheets import Record, Sheet, unreadable
 from sumfit.errors import SumfitError, listed, quoted
+from sumfit.inputs.columns import numbered
 from sumfit.inputs.labels import folded
+from sumfit.inputs.parsing import Column, cell_text, column_from, texts_of
 
 HEAD_ROWS = 200
+CHUNK_CELLS, CHUNK_CHARS = 2**18, 2**24
+SAMPLE_CELLS, SAMPLE_ROWS = 2**20, 8192
 
 
-class Table:
+class Chunk(NamedTuple):
+    numbers: Array
+    """What names each row in a message."""
+
+    columns: list[Column]
+
+    def only(self, rows: Array) -> "Chunk":
+        places = pa.array(np.flatnonzero(rows))
+        return Chunk(self.numbers[rows], [column.take(places) for column in self.columns])
+
+
+class Table(ABC):
+    name: str
+    place: str
+    """With a row's number, it names the row in a message."""
+
+    header: list[str]
+    notes: Sequence[str] = ()
+    delimiter = ""
+
+    @abstractmethod
+    def chunks(self) -> Iterator[Chunk]: ...
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.header if name]
+
+    @property
+    def chunk_rows(self) -> int:
+        return min(max(CHUNK_CELLS // len(self.header), 64), 16384)
+
+    def find(self, name: str) -> list[int]:
+        """The columns of this name. Where there is no header, a number names one too."""
+        for same in (str, folded, lambda own: own.removeprefix("column ")):
+            if found := [at for at, cell in enumerate(self.header) if same(cell) == same(name)]:
+                return found
+        return []
+
+    def column(self, name: str, flag: str) -> int:
+        found = self.find(name)
+        if not found:
+            raise SumfitError(
+                f"{self.name} has no column {quoted(name)}. Its columns are {listed(self.names)}. "
+                f"Name one with {flag}; if those are data, pass --no-header."
+            )
+        if len(found) > 1:
+            raise SumfitError(f"{self.name} has {len(found)} columns {quoted(name)}. Rename one.")
+        return found[0]
+
+    def sample(self) -> Chunk:
+        """Evenly spaced rows of the whole table, which may well be sorted."""
+        most = min(max(SAMPLE_CELLS // len(self.header), 64), SAMPLE_ROWS)
+        parts: list[tuple[Array, Chunk]] = []
+        step, seen = 1, 0
+        for chunk in self.chunks():
+            parts.append((np.arange(seen, seen := seen + len(chunk.numbers)), chunk))
+            unchecked = len(parts) - 1
+            while seen > most * step:
+                step, unchecked = 2 * step, 0
+            parts[unchecked:] = [
+                (at[at % step == 0], own.only(at % step == 0)) for at, own in parts[unchecked:]
+            ]
+            parts = [part for part in parts if len(part[0])]
+        if not parts:
+            raise SumfitError(f"{self.name} has no rows. Add some, or leave it out.")
+        columns = zip(*(chunk.columns for _, chunk in parts), strict=True)
+        return Chunk(
+            np.concatenate([chunk.numbers for _, chunk in parts]), list(map(_joined, columns))
+        )
+
+
+def _joined(parts: Sequence[Column]) -> Column:
+    if len({part.type for part in parts}) == 1:
+        return pa.concat_arrays(parts)
+    return pa.array([text for part in parts for text in texts_of(part)], pa.string())
+
+
+class ArrowTable(Table):
+    """A Parquet or Arrow file, whose columns keep their types."""
+
+    def __init__(self, path: Path, name: str, is_parquet: bool) -> None:
+        self._path, self._is_parquet, self.name, self.place = path, is_parquet, name, f"{name} row"
+        self._refusing = partial(
+            unreadable, name, "Parquet" if is_parquet else "Arrow", pa.ArrowException, OSError
+        )
+        with self._refusing():
+            file = self._open()
+            self.header = (file.schema_arrow if is_parquet else file.schema).names
+        if not self.header:
+            raise SumfitError(f"{name} is empty. It needs columns and at least one row.")
+
+    def chunks(self) -> Iterator[Chunk]:
+        with self._refusing():
+            file, start = self._open(), 1
+            if self._is_parquet:
+                is_heavy = any(pa.types.is_nested(kind) for kind in file.schema_arrow.types)
+                batches = file.iter_batches(
+                    min(self.chunk_rows, 1024) if is_heavy else self.chunk_rows
+                )
+            else:
+                batches = map(file.get_batch, range(file.num_record_batches))
+            for batch in batches:
+                for at in range(0, len(batch), self.chunk_rows):
+                    piece = batch.slice(at, self.chunk_rows)
+                    yield Chunk(np.arange(start, start := start + len(piece)), piece.columns)
+
+    def _open(self) -> Any:
+        import pyarrow.parquet
+
+        if self._is_parquet:
+            return pyarrow.parquet.ParquetFile(self._path, buffer_size=2**16, pre_buffer=False)
+        return pa.ipc.open_file(self._path)
+
+
+class SheetTable(Table):
     """The header is the first row with all the ``named`` columns.
 
     With none named, it is the first full row, and one with a ``likely`` name is preferred. Rows
@@ -23,77 +145,100 @@ class Table:
     """
 
     def __init__(
-        self, sheet: Sheet, name: str, named: Sequence[str] = (), likely: Collection[str] = ()
+        self,
+        sheet: Sheet,
+        name: str,
+        has_header: bool,
+        named: Sequence[str],
+        likely: Collection[str],
     ) -> None:
-        self.sheet, self.name = sheet, name
+        self._sheet, self.name, self.place, self.delimiter = (
+            sheet,
+            name,
+            sheet.place,
+            sheet.delimiter,
+        )
         head = list(islice(_filled(sheet.records()), HEAD_ROWS))
         if not head:
             raise SumfitError(f"{name} is empty. It needs a header and at least one row.")
-        at = _header_row([cells for _, cells in head], named, likely)
-        self.header_number, header = head[at]
-        self.title_rows = at
-        above = [
-            number
-            for number, cells in head[:at]
-            if all(map(str.strip, cells)) and len(cells) == len(header)
-        ]
-        if len(header) > 1 and len(above) > 1 and above[-1] == self.header_number - 1:
+        self._header_number = 0
+        if sheet.header or not has_header:
+            self.header = sheet.header or numbered(max(len(cells) for _, cells in head))
+            return
+        rows = [[cell_text(cell).strip() for cell in cells] for _, cells in head]
+        at = _header_row(rows, named, likely)
+        self._header_number, self.header = head[at][0], rows[at]
+        above = [n for n, row in enumerate(rows[:at]) if all(row) and len(row) == len(self.header)]
+        if (
+            len(self.header) > 1
+            and len(above) > 1
+            and head[above[-1]][0] == self._header_number - 1
+        ):
             raise SumfitError(
-                f"The header is at {sheet.place} {self.header_number}, but {len(above)} rows above "
-                "it look like data. Give them the same header, or remove them."
+                f"The header is at {self.place} {self._header_number}, but {len(above)} rows above "
+                "it look like data. Give them the same header or remove them, or pass --no-header."
             )
-        self.header = [cell.strip() for cell in header]
-        self.sample = [self._padded(cells) for _, cells in head[at + 1 :]]
+        if at:
+            self.notes = [
+                f"header at {self.place} {self._header_number}; rows above: {at} taken for a title"
+            ]
 
-    @property
-    def names(self) -> list[str]:
-        return [name for name in self.header if name]
-
-    def column(self, name: str, flag: str) -> int:
-        found = [at for at, cell in enumerate(self.header) if cell == name] or [
-            at for at, cell in enumerate(self.header) if folded(cell) == folded(name)
-        ]
-        if not found:
-            raise SumfitError(
-                f"{self.name} has no column {quoted(name)}. Its columns are {listed(self.names)}. "
-                f"Name one with {flag}."
+    def chunks(self) -> Iterator[Chunk]:
+        rows = self._rows()
+        # The first few rows show how heavy a row is, as one with an embedding or an essay may be.
+        size = 64
+        while records := list(islice(rows, size)):
+            numbers = [number for number, _ in records]
+            columns = zip(*(cells for _, cells in records), strict=True)
+            chunk = [column_from(own, partial(self._where, numbers)) for own in columns]
+            yield Chunk(np.array(numbers), chunk)
+            size = min(
+                self.chunk_rows,
+                CHUNK_CHARS * len(records) // (sum(c.nbytes for c in chunk) + 1) + 1,
             )
-        if len(found) > 1:
-            raise SumfitError(f"{self.name} has {len(found)} columns {quoted(name)}. Rename one.")
-        return found[0]
 
-    def rows(self) -> Iterator[Record]:
+    def _where(self, numbers: list[int], row: int) -> str:
+        return f"{self.place} {numbers[row]}"
+
+    def _rows(self) -> Iterator[Record]:
         """Every row below the header but blank ones and, as in joined files, the header again."""
-        names = [folded(name) for name in self.header]
-        for number, cells in _filled(self.sheet.records()):
-            if number <= self.header_number:
+        names, width = [folded(name) for name in self.header], len(self.header)
+        for number, cells in _filled(self._sheet.records()):
+            if number <= self._header_number:
                 continue
-            if any(cell.strip() for cell in cells[len(self.header) :]):
-                raise SumfitError(
-                    f"{self.sheet.place} {number} has {len(cells)} cells, but the header has "
-                    f"{len(self.header)}. Put quotes around a text that holds the delimiter."
-                )
-            cells = self._padded(cells)
-            like_header = len(cells) > 1 and len(cells[-1]) < 99 and folded(cells[-1]) in names
-            if not (like_header and sorted(map(folded, cells)) == sorted(names)):
+            if len(cells) != width:
+                cells = self._fitted(number, cells)
+            last = cells[-1] if self._header_number and width > 1 else None
+            like_header = isinstance(last, str) and len(last) < 99 and folded(last) in names
+            if not (
+                like_header
+                and sorted(own := [folded(cell_text(c)) for c in cells]) == sorted(names)
+            ):
                 yield number, cells
-            elif [folded(cell) for cell in cells] != names:
+            elif own != names:
                 raise SumfitError(
-                    f"{self.sheet.place} {number} repeats the header in another order. Give the "
+                    f"{self.place} {number} repeats the header in another order. Give the "
                     "rows from there on as a file of their own."
                 )
 
-    def _padded(self, cells: list[str]) -> list[str]:
-        return cells[: len(self.header)] + [""] * (len(self.header) - len(cells))
+    def _fitted(self, number: int, cells: list[Any]) -> list[Any]:
+        width = len(self.header)
+        # Between spaces, nothing shows which cell is the missing one.
+        if any(cell_text(cell).strip() for cell in cells[width:]) or self.delimiter == " ":
+            raise SumfitError(
+                f"{self.place} {number} has {len(cells)} cells, but the header has {width}. Put "
+                "quotes around a text that holds the delimiter, and write NA in a gap."
+            )
+        return cells[:width] + [""] * (width - len(cells))
 
 
 def _filled(records: Iterator[Record]) -> Iterator[Record]:
     # Old Windows programs end a file with Ctrl-Z.
-    return (record for record in records if any(cell.strip().strip("\x1a") for cell in record[1]))
+    return (r for r in records if any(cell_text(cell).strip().strip("\x1a") for cell in r[1]))
 
 
 def _header_row(rows: list[list[str]], named: Sequence[str], likely: Collection[str]) -> int:
-    names = [[folded(cell) for cell in cells if cell.strip()] for cells in rows]
+    names = [[folded(cell) for cell in cells if cell] for cells in rows]
     usual = Counter(map(len, reversed(names))).most_common(1)[0][0]
     # The header may leave one column unnamed, as pandas does for its index.
     full = [at for at, row in enumerate(names) if len(row) >= max(usual - 1, min(usual, 2))]
@@ -103,81 +248,3 @@ def _header_row(rows: list[list[str]], named: Sequence[str], likely: Collection[
     else:
         with_names = [at for at in full[:4] if len(set(names[at]) & set(likely)) > (at != full[0])]
     return (with_names or full)[0]
-
-
-_GROUPERS = " \u00a0\u202f'\u2019"
-
-
-def _pattern(mark: str, other: str) -> re.Pattern[str]:
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPERS}][0-9]{{3}})+)"
-    return re.compile(rf"[-+\u2212]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?\d+)?")
-
-
-_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-
-
-_PLAIN = {
-    ".": str.maketrans("\u2212", "-", "," + _GROUPERS),
-    ",": str.maketrans("\u2212,", "-.", "." + _GROUPERS),
-}
-
-
-def marks_fitting(cell: str) -> list[str]:
-    """The decimal marks under which a cell is a number."""
-    return [mark for mark, pattern in _PATTERNS.items() if pattern.fullmatch(cell.strip())]
-
-
-class Numbers:
-    """Reads some columns of a table. One decimal mark holds for the whole file."""
-
-    def __init__(self, table: Table, columns: Sequence[int], mark: str | None = None) -> None:
-        self.table, self.columns = table, columns
-        if mark not in (None, ".", ","):
-            raise SumfitError(f"The decimal mark is {quoted(mark)}. Give --decimal '.' or ','.")
-        self.mark = mark or self._find_mark()
-
-    def read(self, records: Sequence[Record]) -> Array:
-        pattern, plain = _PATTERNS[self.mark], _PLAIN[self.mark]
-        values = np.empty((len(records), len(self.columns)))
-        for row, (number, cells) in enumerate(records):
-            texts = [cells[column].strip() for column in self.columns]
-            for column, text in zip(self.columns, texts, strict=True):
-                if not pattern.fullmatch(text):
-                    raise self._not_a_number(number, column, text)
-            values[row] = [float(text.translate(plain)) for text in texts]
-        return values
-
-    def _find_mark(self) -> str:
-        """From the first cell that can be read only one way."""
-        doubt = None
-        for number, cells in self.table.rows() if self.columns else []:
-            for column in self.columns:
-                cell = cells[column]
-                marks = marks_fitting(cell) if "." in cell or "," in cell else []
-                if len(marks) == 1:
-                    return marks[0]
-                if marks and ("," in cell or self.table.sheet.delimiter == ";"):
-                    doubt = doubt or f"{self._place(number, column)} is {quoted(cell)}"
-        if doubt:
-            raise SumfitError(
-                f"{doubt}, and nothing in the file shows whether that mark sets off decimals or "
-                "thousands. Give --decimal ',' or --decimal '.'."
-            )
-        return "."
-
-    def _place(self, number: int, column: int) -> str:
-        return f"{self.table.sheet.place} {number}, column {quoted(self.table.header[column])},"
-
-    def _not_a_number(self, number: int, column: int, text: str) -> SumfitError:
-        place = self._place(number, column)
-        if not text:
-            return SumfitError(f"{place} is empty. Fill it in or remove the row.")
-        if marks_fitting(text):
-            return SumfitError(
-                f"{place} is {quoted(text)}, but the decimal mark elsewhere is {self.mark!r}. "
-                "Write all numbers one way."
-            )
-        return SumfitError(
-            f"{place} is {quoted(text)}, not a number. Correct it, or leave the column out by "
-            "naming the others with --features."
-        )

@@ -1,199 +1,199 @@
-"""Examples from a table: which of its columns hold the input and the label, and their rows."""
+"""Examples from a table's rows, and what to tell the user of how they were read."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
-from operator import itemgetter
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from sumfit.data.sheets import Record, Sheet, cell_text
-from sumfit.data.source import ReadOptions, Source, chunked, label_text
-from sumfit.data.table import Numbers, Table, marks_fitting
+from sumfit.core.arrays import Array
+from sumfit.data.roles import find_roles, needed_columns
+from sumfit.data.source import ReadOptions, Source, label_text
+from sumfit.data.table import Chunk, Table
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import LIST_ROLES, Examples, names_in_role
-from sumfit.inputs.kinds import COLUMN_KINDS, IMAGE, INPUT_ROLES, TEXT, VECTOR
-from sumfit.inputs.labels import folded, printed_list
-
-FLAGS = {role: f"--{role}" for role in (*INPUT_ROLES, "label")}
-FLAGS |= {"task": "--task-column", "values": "--target or --weight-column"}
-
-# By rank: a column named as in the first group wins over those named as in the second.
-_LABEL_NAMES = (
-    {"label", "labels"},
-    {"category", "categories", "class", "intent", "intents", "target", "tag", "tags", "topic", "y"},
+from sumfit.inputs.columns import NUMBER, all_kinds, cell_kinds, names_in_role
+from sumfit.inputs.examples import Examples
+from sumfit.inputs.frames import frame_examples
+from sumfit.inputs.kinds import IMAGE, Where
+from sumfit.inputs.labels import printed_list
+from sumfit.inputs.parsing import (
+    Column,
+    cell_text,
+    each_distinct,
+    is_written,
+    marks_fitting,
+    number_column,
+    texts_of,
 )
 
-
-_TEXT_NAMES = (
-    {"text"},
-    {"body", "comment", "content", "description", "message", "query", "question", "review"}
-    | {"sentence", "ticket", "tweet", "utterance"},
-)
-
-
-_TITLE_NAMES = {"title", "subject", "headline", "summary"}
-"""Beside a column of text, one of these is read too."""
-
-LIKELY_NAMES = set().union(*_LABEL_NAMES, *_TEXT_NAMES, {"path", "image", "file"})
-
-
-ID_NAMES = {"id", "index", "row", "unnamed: 0", "index level 0"}
+_HEADINGS = {"number": "numbers", "category": "categories", "date": "dates", "empty": "only gaps"}
 
 
 class TableSource(Source):
-    def __init__(self, sheet: Sheet, name: str, folder: Path, options: ReadOptions) -> None:
-        given = {k: v for k, v in options.columns.items() if options.labelled or k != "label"}
-        self.name, self._folder = name, folder
-        self.table = table = Table(sheet, name, named_columns(given), LIKELY_NAMES)
-        self.header, self._separator = table.header, options.separator
-        self.roles = roles = _find_roles(table, given, options.labelled, options.numeric)
-        self._kind = next((kind for role, kind in COLUMN_KINDS.items() if role in roles), VECTOR)
-        self._at = {
-            role: [table.column(name, FLAGS[role]) for name in names_in_role(roles[role])]
-            for role in roles
-            if role not in LIST_ROLES
-        }
-        features, values = (
-            [table.column(name, FLAGS[role]) for name in roles.get(role, [])] for role in LIST_ROLES
+    def __init__(self, table: Table, folder: Path, options: ReadOptions) -> None:
+        self.name, self.header, self._table, self._folder = table.name, table.header, table, folder
+        sample = table.sample()
+        self.roles = roles = find_roles(table, sample, options)
+        names = [*needed_columns(roles), *roles.get("beside", [])]
+        self._at = {name: table.column(name, "--features") for name in names if table.find(name)}
+        self._separator, self._labels = options.separator, names_in_role(roles.get("label", []))
+        self._mark = self._decimal_mark(sample, options)
+        self._is_one_hot = len(self._labels) == 1 and _is_one_hot(
+            self._column(sample, self._labels[0])
         )
-        used = [*chain(*self._at.values()), *features, *values]
-        if len(set(used)) < len(used):
-            twice = table.header[max(used, key=used.count)]
-            raise SumfitError(f"The column {quoted(twice)} of {name} is named twice. Name another.")
-        self._numbers = Numbers(table, features + values, options.decimal)
-        self.notes = [
-            f"{name}: {role} from {listed(names_in_role(names))}"
-            for role, names in sorted(roles.items(), reverse=True)
-            if role not in given
-        ]
-        if table.title_rows:
-            title = f"{table.title_rows} taken for a title"
-            self.notes.append(f"header at {sheet.place} {table.header_number}; rows above: {title}")
-        if options.encoding is None and not sheet.encoding.lower().startswith("utf"):
-            self.notes.append(
-                f"{name}: read as {sheet.encoding}; if that is wrong, give --encoding"
+        self._recorded = {**roles, **({"separator": self._separator} if self._separator else {})}
+        self._recorded |= {"decimal": ","} if self._mark == "," else {}
+        self._sample = None
+        if cell_kinds(roles):
+            labels = self._targets(sample)[0]
+            self._sample = replace(
+                self._inputs(sample), labels=None if labels is None else labels.tolist()
             )
+        self.notes = [*self._remarks(options), *table.notes]
 
     def __iter__(self) -> Iterator[Examples]:
-        return map(self._examples, chunked(self.table.rows(), self._kind.chunk_rows))
+        self.unlabelled = 0
+        for chunk in self._table.chunks():
+            labels, values = self._targets(chunk)
+            # A regression's label is its first target, and rows to predict have neither.
+            known: Any = ~np.isnan(values[:, :1]).any(axis=1) if labels is None else labels != ""
+            if not known.all():
+                self.unlabelled += int((~known).sum())
+                chunk, values = chunk.only(known), values[known]
+            if not known.any():
+                continue
+            task = self.roles.get("task")
+            examples = replace(
+                self._inputs(chunk),
+                labels=None if labels is None else labels[known].tolist(),
+                typed=False,
+                file=self.name,
+                source=self._table.place,
+                numbers=chunk.numbers.tolist(),
+                whole_rows=pa.table(chunk.columns, self.header),
+                sample=self._sample,
+                values=values,
+                tasks=list(map(label_text, texts_of(self._column(chunk, task)))) if task else None,
+            )
+            yield from examples.pieces(examples.kind.chunk_rows)
 
-    def _examples(self, records: list[Record]) -> Examples:
-        cells = {
-            role: [itemgetter(*at)(row) for _, row in records] for role, at in self._at.items()
-        }
-        numbers, values = np.hsplit(
-            self._numbers.read(records), [len(self.roles.get("features", []))]
-        )
-        items = [
-            self._kind.from_cell(cell, self._folder) for cell in cells.get(self._kind.name, [])
+    def _column(self, chunk: Chunk, name: str) -> Column:
+        return chunk.columns[self._at[name]]
+
+    def _where(self, chunk: Chunk, name: str | None = None) -> Where:
+        column = f", column {quoted(name)}," if name else ""
+        return lambda row: f"{self._table.place} {chunk.numbers[row]}{column}"
+
+    def _inputs(self, chunk: Chunk) -> Examples:
+        if IMAGE.name in self.roles:
+            paths = texts_of(self._column(chunk, self.roles[IMAGE.name]))
+            return Examples(
+                IMAGE, [IMAGE.from_cell(p, self._folder) for p in paths], columns=self._recorded
+            )
+        frame = {name: chunk.columns[at] for name, at in self._at.items()}
+        return frame_examples(frame, self._recorded, self._mark, self._where(chunk))
+
+    def _numbers(self, chunk: Chunk, names: list[str]) -> Array:
+        columns = [
+            number_column(self._column(chunk, n), self._mark, self._where(chunk, n)) for n in names
         ]
-        return Examples(
-            self._kind,
-            items or numbers,
-            list(map(self._labels, cells["label"])) if "label" in cells else None,
-            {**self.roles, **({"separator": self._separator} if self._separator else {})},
-            typed=False,
-            file=self.name,
-            source=self.table.sheet.place,
-            numbers=[number for number, _ in records],
-            cells=[row for _, row in records],
-            values=values,
-            tasks=list(map(label_text, cells["task"])) if "task" in cells else None,
-        )
+        return np.reshape(columns, (len(names), len(chunk.numbers))).T
 
-    def _labels(self, cell: str) -> str | list[str]:
+    def _targets(self, chunk: Chunk) -> tuple[Array | None, Array]:
+        """Each row's label or list of labels, which is "" if it has none, and its numbers."""
+        values = self._numbers(chunk, self.roles.get("values", []))
+        if len(self._labels) == 1:
+            column = self._column(chunk, self._labels[0])
+            return each_distinct(column, partial(map, self._labels_in)), values
+        return self._flagged(chunk) if self._labels else None, values
+
+    def _flagged(self, chunk: Chunk) -> Array:
+        """The labels of rows that have a column of 0 and 1 for each."""
+        flags, names = self._numbers(chunk, self._labels), np.array(self._labels, object)
+        for row, column in np.argwhere((flags != 0) & (flags != 1) & ~np.isnan(flags))[:1]:
+            raise SumfitError(
+                f"{self._where(chunk, names[column])(row)} is {flags[row, column]:g}. With several "
+                "--label columns, each holds 1 where a row has that label, and 0 where not."
+            )
+        rows = (
+            "" if np.isnan(row).all() else _one_or_list(names[row == 1].tolist()) for row in flags
+        )
+        return np.fromiter(rows, object, len(flags))
+
+    def _labels_in(self, cell: str) -> str | list[str]:
         """A cell's label, or its labels if it has the separator or is written as a list."""
-        items = printed_list(cell)
+        items = printed_list(cell.strip())
+        if items is not None and self._is_one_hot:
+            return _one_or_list([str(place) for place, item in enumerate(items) if item])
         if items is not None:
             return [label_text(cell_text(item)) for item in items]
         if self._separator:
             return [label_text(part) for part in cell.split(self._separator) if part.strip()]
         return label_text(cell)
 
+    def _decimal_mark(self, sample: Chunk, options: ReadOptions) -> str:
+        """One for the whole file, from the first number that can be read only one way."""
+        if options.decimal not in (None, ".", ","):
+            raise SumfitError(
+                f"The decimal mark is {quoted(options.decimal)}. Give --decimal '.' or ','."
+            )
+        names = [name for name, kind in cell_kinds(self.roles).items() if kind == NUMBER]
+        doubt, delimiter = None, self._table.delimiter
+        for name in filter(
+            self._at.__contains__,
+            [] if options.decimal else [*names, *self.roles.get("values", [])],
+        ):
+            column = self._column(sample, name)
+            cells = [cell.strip() for cell in texts_of(column)] if is_written(column) else []
+            # Where a program writes 950, it does not write 1.200 for a number just over one.
+            is_suspect = delimiter == ";" or (
+                delimiter not in ("", ",")
+                and any(re.fullmatch("-?[1-9][0-9]{0,2}", c) for c in cells)
+            )
+            for row, cell in enumerate(cells):
+                marks = marks_fitting(cell) if "." in cell or "," in cell else []
+                if len(marks) == 1:
+                    return marks[0]
+                if marks and ("," in cell or is_suspect):
+                    doubt = doubt or f"{self._where(sample, name)(row)} is {quoted(cell)}"
+        if doubt and not options.usual_decimal:
+            raise SumfitError(
+                f"{doubt}, and nothing in the file shows whether that mark sets off decimals or "
+                "thousands. Give --decimal ',' or --decimal '.'."
+            )
+        return options.decimal or options.usual_decimal or "."
 
-def named_columns(roles: Mapping[str, Any]) -> list[str]:
-    used = (*COLUMN_KINDS, "label", "task", *LIST_ROLES)
-    return [name for role in used if role in roles for name in names_in_role(roles[role])]
+    def _remarks(self, options: ReadOptions) -> Iterator[str]:
+        """How each column was read, unless the user or the model had said so."""
+        given, found = all_kinds(options.columns), defaultdict[str, list[str]](list)
+        for role in self.roles.keys() & {"label", IMAGE.name} - options.columns.keys():
+            found[f"{role} from"] = names_in_role(self.roles[role])
+        for name, kind in all_kinds(self.roles).items():
+            kind, _, form = kind.partition(":")
+            if name not in self._at and kind != "ignore":
+                found["gaps in place of"].append(name)
+            elif given.get(name, "").partition(":")[0] != kind:
+                heading = f"{_HEADINGS.get(kind, kind)}{f' ({form})' if form else ''} from"
+                found["left out" if kind == "ignore" else heading].append(name)
+        for heading in sorted(found, key=lambda heading: heading == "left out"):
+            yield f"{self.name}: {heading} {listed(found[heading], 40)}"
+        if self._is_one_hot:
+            yield f"{self.name}: each list of 0 and 1 gives the labels at its positions, from 0"
 
 
-def _find_roles(
-    table: Table, given: Mapping[str, Any], labelled: bool, numeric: bool
-) -> dict[str, Any]:
-    """Complete the given column names with those that are obvious, or else list the columns."""
-    roles = dict(given)
-    taken = {folded(name) for name in named_columns(roles)}
-    free = {
-        name: [row[column].strip() for row in table.sample]
-        for column, name in enumerate(table.header)
-        if name and folded(name) not in taken | ID_NAMES
+def _one_or_list(labels: list[str]) -> Any:
+    """A file in which every row has one label makes a model with one label to a row."""
+    return labels[0] if len(labels) == 1 else labels
+
+
+def _is_one_hot(column: Column) -> bool:
+    lists = [printed_list(text.strip()) for text in set(texts_of(column)) if text.strip()]
+    lengths = {
+        len(own) if own is not None and all(v in (0, 1) for v in own) else 0 for own in lists
     }
-    if "label" not in roles and not numeric:
-        label = _by_name(free, _LABEL_NAMES) or (_by_repeats(free) if labelled else None)
-        if label:
-            roles["label"] = label
-            del free[label]
-        elif labelled:
-            raise _unclear(table, "label", "--label")
-    if not labelled:
-        roles.pop("label", None)
-    if not any(role in roles for role in INPUT_ROLES):
-        roles |= (
-            {"features": list(free)}
-            if numeric and free and not any(map(marks_fitting, free))
-            else _find_input(table, free)
-        )
-    return roles
-
-
-def _find_input(table: Table, free: dict[str, list[str]]) -> dict[str, Any]:
-    images = [name for name, cells in free.items() if _mostly(cells, IMAGE.is_file_name)]
-    worded = [name for name, cells in free.items() if _mostly(cells, _is_worded)]
-    prose = [name for name in worded if _mostly(free[name], lambda cell: len(cell.split()) > 2)]
-    if len(images) == 1 and not prose:
-        return {IMAGE.name: images[0]}
-    if not images:
-        if text := _by_name(free, _TEXT_NAMES):
-            varied = [n for n in worded if n in prose or 2 * len(set(free[n])) > len(free[n])]
-            titles = [name for name in varied if folded(name) in _TITLE_NAMES]  # not Mr or Ms
-            return {TEXT.name: [*titles, text] if titles else text}
-        if len(prose) == 1 or len(worded) == len(free) == 1:
-            return {TEXT.name: (prose or worded)[0]}
-        if free and not worded and not any(map(marks_fitting, free)):
-            return {"features": list(free)}
-    raise _unclear(table, "input", "--text, --image or --features")
-
-
-def _by_name(free: Mapping[str, Any], ranks: tuple[set[str], ...]) -> str | None:
-    for names in ranks:
-        if found := [name for name in free if folded(name) in names]:
-            return found[0] if len(found) == 1 else None
-    return None
-
-
-def _by_repeats(free: dict[str, list[str]]) -> str | None:
-    """The one column of a few repeated words. If its name is among them, there is no header."""
-    found = [
-        name
-        for name, cells in free.items()
-        if len(set(cells)) <= len(cells) / 2 and (_mostly(cells, _is_worded) or len(free) <= 2)
-    ]
-    headed = all(len(name.split()) <= 3 and name not in cells for name, cells in free.items())
-    return found[0] if len(found) == 1 and headed else None
-
-
-def _mostly(cells: list[str], test: Callable[[str], bool]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return 2 * sum(map(test, filled)) > len(filled)
-
-
-def _is_worded(cell: str) -> bool:
-    return not marks_fitting(cell)
-
-
-def _unclear(table: Table, role: str, flags: str) -> SumfitError:
-    return SumfitError(
-        f"Cannot tell which column of {table.name} holds the {role}. Its columns are "
-        f"{listed(table.names, 40)}. Name it with {flags}; if those are data, add a header row."
-    )
+    return len(lengths) == 1 and lengths.pop() > 1

@@ -9,15 +9,14 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
-from sumfit.data.source import Source, chunked
+from sumfit.data.source import Source
 from sumfit.errors import SumfitError
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import VECTOR
 from sumfit.limits import MAX_TASKS
 from sumfit.pareto.tasks import TaskRows
 
-BATCH_CHUNKS = 64
-"""How many chunks are held at once, since a bound is tighter when anchored on many rows."""
+BATCH_ROWS = 2**16
+"""About how many rows are held at once, since a bound is tighter when anchored on many rows."""
 
 
 def task_names(
@@ -86,7 +85,7 @@ class TaskReader:
     def batches(self, source: Source, name: Label | None) -> Iterator[TaskRows]:
         """``name`` is the task of all the rows, unless a column gives theirs."""
         seen: set[Label] = set()
-        for parts in chunked(source, BATCH_CHUNKS):
+        for parts in _held_together(source):
             rows: dict[Label | None, list[tuple[Examples, int]]] = {}
             for part in parts:
                 for row, task in enumerate(part.tasks or [name] * len(part)):
@@ -116,7 +115,12 @@ class TaskReader:
         own = {"values": self.targets, "weight": self.weight, "at_least": self.at_least}
         examples = replace(
             first,
-            inputs=np.array(inputs) if first.kind is VECTOR else inputs,
+            inputs=inputs if isinstance(first.inputs, list) else np.array(inputs),
+            beside=None
+            if first.beside is None
+            else np.array([p.beside[r] for p, r in rows if p.beside is not None]),
+            whole_rows=None,
+            sample=None,
             labels=labels or None,
             values=values[:, : len(self.targets)],
             numbers=[part.numbers[row] for part, row in rows if part.numbers],
@@ -124,3 +128,14 @@ class TaskReader:
             tasks=None,
         )
         return examples, values[:, -1] if self.weight else np.ones(len(rows))
+
+
+def _held_together(source: Source) -> Iterator[list[Examples]]:
+    parts: list[Examples] = []
+    for part in source:
+        parts.append(part)
+        if sum(map(len, parts)) >= BATCH_ROWS:
+            yield parts
+            parts = []
+    if parts:
+        yield parts

@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sumfit.core.arrays import Array
 from sumfit.errors import SumfitError
 from sumfit.estimators.methods import warn_of
+from sumfit.inputs.columns import EMBEDDINGS
 from sumfit.model.shell import M, Outcome
 from sumfit.storage.format import version_of
 from sumfit.storage.places import Files, PathLike
@@ -78,7 +79,13 @@ class ModelEstimator(BaseEstimator, Generic[M]):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = hasattr(self, "columns") and self.columns != EMBEDDINGS
         return tags
+
+    @property
+    def _asked_columns(self) -> Any:
+        """A paper's head has no such parameter."""
+        return getattr(self, "columns", None)
 
     def _settings(self) -> Any:
         """The estimator's present parameters, checked."""
@@ -94,15 +101,20 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         return self.model_
 
     def _blank_model(self) -> M:
-        return self._model_type(
+        model = self._model_type(
             settings=self._settings(), backbone=self.backbone, device=self.device
         )
+        return model.with_asked_columns(self._asked_columns)
 
     def _model_to_change(self) -> M:
         """The model or a blank one. Refuses parameters that no longer match what it learned."""
         if not hasattr(self, "model_"):
             return self._blank_model()
-        return self._model().with_settings(self._settings()).with_backbone(self.backbone)
+        return self._under_parameters(self._model())
+
+    def _under_parameters(self, model: M) -> M:
+        model = model.with_settings(self._settings()).with_backbone(self.backbone)
+        return model.with_asked_columns(self._asked_columns)
 
     def _change(
         self, operation: Callable[[M], Outcome[M]], creates: bool = False

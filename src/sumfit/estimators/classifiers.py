@@ -16,6 +16,7 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn_of
 from sumfit.inputs.arguments import examples_of
+from sumfit.inputs.columns import Asked
 from sumfit.inputs.encoder import BackboneSpec
 from sumfit.model import learning
 from sumfit.model.answers import PREDICT_ROWS
@@ -36,7 +37,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         """Start again, and learn these rows.
 
         Args:
-            X: Texts, images, or rows of numbers.
+            X: Texts, images, a table, or rows of numbers.
             y: A label for each, or a list of labels for each.
 
         Returns:
@@ -56,7 +57,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
             like = model._model()
         else:
             like = Model.from_bytes(Path(model).read_bytes(), str(model))
-        empty = like.without_rows().started(like.dim)
+        empty = like.without_rows()
         shard = classifier_for(empty.settings)
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
         shard._template = empty
@@ -65,8 +66,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
     def _blank_model(self) -> Model:
         if self._template is None:
             return super()._blank_model()
-        model = replace(self._template, device=self.device)
-        return model.with_settings(self._settings()).with_backbone(self.backbone)
+        return self._under_parameters(replace(self._template, device=self.device))
 
 
 class Classifier(IncrementalClassifier):
@@ -77,11 +77,14 @@ class Classifier(IncrementalClassifier):
             list of inputs to rows of numbers. None picks the default for the input.
         budget: The most that the saved file may take, in bytes or as text such as ``"1MiB"``.
         width: Fixes how much is kept of the rows. The budget then does not apply.
-        memory: ``"exact"`` merges and forgets to the byte. So does ``"wide"``, which takes over for
-            rows with several labels. ``"compact"`` is more accurate in a small budget, but cannot
-            forget rows.
+        memory: ``"exact"`` merges and forgets to the byte. So does ``"wide"``, which learns curved
+            boundaries in a table, and takes over for embeddings with several labels. ``"compact"``
+            is more accurate in a small budget, but cannot forget rows.
         seed: Picks the random features. Only models of one seed can be merged.
         device: Where torch does its work, such as ``"cuda"``.
+        columns: What some of a table's columns hold, as in ``{"zip": "category"}``: ``"number"``,
+            ``"category"``, ``"date"``, ``"text"``, ``"embedding"`` or ``"ignore"``. Or that rows of
+            numbers are ``"raw"`` columns, or ``"embeddings"``. None goes by the first rows.
 
     >>> clf = Classifier().fit([[0.1], [0.3], [5.0], [5.4]], ["low", "low", "mid", "mid"])
     >>> clf.partial_fit([[9.8]], ["high"]).predict([[0.0], [9.0]]).tolist()
@@ -98,7 +101,9 @@ class Classifier(IncrementalClassifier):
         memory: str = "exact",
         seed: int = 0,
         device: str | None = None,
+        columns: Asked = None,
     ) -> None:
+        self.columns = columns
         self.backbone = backbone
         self.budget = budget
         self.width = width
@@ -133,7 +138,7 @@ class _PaperHead(TransformerMixin, IncrementalClassifier):
     def transform(self, X: Any) -> Array:
         """The features ``H`` that the head is linear in, a row for each input of ``X``."""
         model, features = self._model(), self._head().features
-        pieces = examples_of(X, model.reads).pieces(PREDICT_ROWS)
+        pieces = examples_of(X, model.reading).pieces(PREDICT_ROWS)
         parts = (features(model.embed(piece)) for piece in pieces)
         return np.concatenate([np.zeros((0, self.width_)), *parts])
 

@@ -37,7 +37,7 @@ def warn(notes: Sequence[str]) -> None:
 
 
 class ClassifierMethods:
-    """``X`` is always texts, images or rows of numbers, and ``y`` a label or a list for each.
+    """``X`` is always texts, images or a table, and ``y`` a label or a list for each row.
 
     A method that changes the model returns the classifier, unless it says otherwise. If it raises,
     nothing has changed.
@@ -119,7 +119,7 @@ class ClassifierMethods:
         >>> clf.erase([[1.0]]), clf.class_count_.tolist()
         (2, [1, 1])
         """
-        facts = self._change(lambda model: erasure.erase(model, [examples_of(X, model.reads)]))
+        facts = self._change(lambda model: erasure.erase(model, [examples_of(X, model.reading)]))
         return facts.get("erased")
 
     def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
@@ -191,7 +191,7 @@ class ClassifierMethods:
         """
 
         def operation(model: Model) -> Outcome[Model]:
-            sample = [examples_of(X, model.reads)] if y is None else _rows(model, X, y)
+            sample = [examples_of(X, model.reading)] if y is None else _rows(model, X, y)
             return calibration.calibrate(model, sample)
 
         self._change(operation)
@@ -201,8 +201,8 @@ class ClassifierMethods:
         """Choose how likely each class is before the input is seen.
 
         Args:
-            prior: ``"tempered"`` (the default), ``"balanced"``, ``"observed"``, or positive weights
-                by label.
+            prior: ``"tempered"`` (the default), ``"balanced"``, ``"observed"`` (the default for
+                tables), or positive weights by label.
         """
         self._change(lambda model: calibration.set_prior(model, prior))
         return self
@@ -259,7 +259,7 @@ class ClassifierMethods:
         """
         predictor, single = self._predictor(), isinstance(text, str | Mapping)
         found = explanations.explain(
-            predictor, examples_of([text] if single else text, predictor.reads)
+            predictor, examples_of([text] if single else text, predictor.reading)
         )
         return found[0] if single else found
 
@@ -281,7 +281,7 @@ class ClassifierMethods:
             sample_weight: How much each row counts.
         """
         predictor = self._predictor()
-        examples = replace(examples_of(X, predictor.reads), labels=labels_of(y))
+        examples = replace(examples_of(X, predictor.reading), labels=labels_of(y))
         truths = labelled(examples, predictor.classes.tolist(), predictor.multilabel).labels or []
         warn(predictor.notes_on(examples))
         pairs = zip(truths, predictor.answers(examples).best().tolist(), strict=True)
@@ -326,7 +326,7 @@ class ClassifierMethods:
 
     def _answers(self, X: Any) -> Answers:
         predictor = self._predictor()
-        examples = examples_of(X, predictor.reads)
+        examples = examples_of(X, predictor.reading)
         warn(predictor.notes_on(examples))
         return predictor.answers(examples)
 
@@ -337,7 +337,7 @@ def learn_rows(model: Model, X: Any, y: Any) -> Outcome[Model]:
 
 def _rows(model: Model, X: Any, y: Any) -> list[Examples]:
     labels = labels_of(y)
-    return [replace(examples_of(X, model.reads), labels=labels)]
+    return [replace(examples_of(X, model.reading), labels=labels)]
 
 
 def _model_of(other: Any) -> Model:

@@ -14,6 +14,7 @@ from sumfit.core.tally import Label
 from sumfit.errors import SumfitError
 from sumfit.estimators.base import ModelEstimator
 from sumfit.inputs.arguments import column_names, examples_of
+from sumfit.inputs.columns import Asked
 from sumfit.inputs.encoder import BackboneSpec
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import label_array, labels_of
@@ -34,12 +35,13 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
     def __init__(
         self,
         basis: Any = None,
-        ridge: float = 0.0,
+        ridge: float | None = None,
         loss: str | Loss = "squared",
         decay: float = 1.0,
         anchor: str = "joint",
         backbone: BackboneSpec | None = None,
         device: str | None = None,
+        columns: Asked = None,
     ) -> None:
         self.basis = basis
         self.ridge = ridge
@@ -48,6 +50,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         self.anchor = anchor
         self.backbone = backbone
         self.device = device
+        self.columns = columns
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, task: Label | None = None) -> Self:
         """Start again, and learn these rows. The arguments are those of ``partial_fit``."""
@@ -68,7 +71,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         """Add rows to a task.
 
         Args:
-            X: Rows of numbers, texts or images.
+            X: A table, rows of numbers, texts or images.
             y: Their targets or labels.
             sample_weight: How much each row counts.
             task: The task's name. Batches without one fold into one summary of fixed size.
@@ -194,7 +197,8 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
     @property
     def basis_(self) -> Basis:
         """The basis as it was fixed. Give it as ``basis`` to models that will be merged."""
-        return self._model().space.basis
+        space = self._model().space
+        return replace(space.basis, dummies=space.dummies if space.basis.name else None)
 
     @property
     def coef_(self) -> Array:
@@ -220,14 +224,14 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         raise NotImplementedError
 
     def _inputs(self, X: Any) -> Examples:
-        return examples_of(X, self._model().reads)
+        return examples_of(X, self._model().reading)
 
     def _rows(
         self, model: ParetoModel, X: Any, y: Any, sample_weight: Any, task: Label | None
     ) -> operations.TaskRows:
         if y is None:
             raise SumfitError("This call requires y to be passed, but the target y is None.")
-        examples = self._with_targets(examples_of(X, model.reads), y)
+        examples = self._with_targets(examples_of(X, model.reading), y)
         weights = (
             np.ones(len(examples)) if sample_weight is None else np.asarray(sample_weight, float)
         )
@@ -240,12 +244,13 @@ class ParetoRegressor(RegressorMixin, ParetoEstimator):
     Args:
         basis: None, ``"poly:DEGREE"``, ``"fourier:COUNT"``, ``"radial:COUNT"`` or a scikit-learn
             transformer. One that is not fitted is fitted on the first rows, and then stays fixed.
-        ridge: Adds ``ridge |coef|^2`` to each output's mean loss. It may change at any time.
+        ridge: Adds ``ridge |coef|^2`` to each output's mean loss. It may change at any time. None
+            is no ridge, unless a basis or categories would overfit without one.
         loss: ``"squared"``, ``"huber:DELTA"`` or a ``sumfit.Loss``.
         decay: Multiplies the weight of earlier unnamed batches whenever another arrives.
         anchor: Where a bound touches its loss: at the ``"joint"`` minimiser of the batch and the
             past, or at the batch's ``"own"``.
-        backbone, device: As in ``Classifier``.
+        backbone, device, columns: As in ``Classifier``.
 
     >>> X = [[0], [1], [2]]
     >>> reg = ParetoRegressor().fit(X, [0, 1, 2], task="up").partial_fit(X, [2, 1, 0], task="down")
@@ -281,14 +286,15 @@ class ParetoClassifier(ClassifierMixin, ParetoEstimator):
     def __init__(
         self,
         basis: Any = None,
-        ridge: float = 0.0,
+        ridge: float | None = None,
         loss: str | Loss = "logistic",
         decay: float = 1.0,
         anchor: str = "joint",
         backbone: BackboneSpec | None = None,
         device: str | None = None,
+        columns: Asked = None,
     ) -> None:
-        super().__init__(basis, ridge, loss, decay, anchor, backbone, device)
+        super().__init__(basis, ridge, loss, decay, anchor, backbone, device, columns)
 
     @property
     def classes_(self) -> Array:

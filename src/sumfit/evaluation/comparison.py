@@ -18,7 +18,7 @@ from sumfit.estimators.classifiers import IncrementalClassifier, classifier_for
 from sumfit.evaluation.references import JointLogistic, SequentialSGD
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import Embedder, Examples
+from sumfit.inputs.examples import Embedder, Examples, Reading
 from sumfit.inputs.kinds import ANY
 from sumfit.inputs.labels import label_array, labelled, labels_of
 from sumfit.plaintext import aligned
@@ -214,11 +214,11 @@ def stream(
     Returns:
         The figures of every run, with ``table()``, ``plot(path)`` and ``to_dict()``.
     """
-    makers, reads = makers_of(methods), ANY if callable(backbone) else None
+    makers, reading = makers_of(methods), Reading(ANY if callable(backbone) else None)
     parts = [
         [
             replace(
-                examples_of(X, reads), labels=labels_of(y), tasks=t if t is None else labels_of(t)
+                examples_of(X, reading), labels=labels_of(y), tasks=t if t is None else labels_of(t)
             )
         ]
         for X, y, t in [(X_train, y_train, task_train), (X_test, y_test, task_test)]

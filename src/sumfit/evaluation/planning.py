@@ -1,22 +1,21 @@
 """Trying each form of memory at each budget on a user's own rows."""
 
 import tracemalloc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import sqrt
 
 import numpy as np
 
-from sumfit.core.arrays import Array, random_words
-from sumfit.core.forms import Settings, memories
+from sumfit.core.arrays import Array, dense, random_words
+from sumfit.core.forms import Settings, memories, methods
 from sumfit.core.tally import Targets
 from sumfit.errors import BudgetError, SumfitError
-from sumfit.evaluation.comparison import Rows
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import VECTOR
-from sumfit.inputs.labels import label_array
+from sumfit.inputs.columns import Asked
+from sumfit.inputs.examples import Embedder, Examples
+from sumfit.inputs.labels import label_array, labelled
 from sumfit.model.answers import Predictor
-from sumfit.model.learning import learn
+from sumfit.model.learning import learn, settled_by
 from sumfit.model.model import Model
 
 
@@ -29,6 +28,27 @@ class Trial:
     peak_bytes: int
 
 
+def split(batches: Iterable[Examples], embed: Embedder) -> tuple[Examples, Examples]:
+    """The rows, embedded once: those to learn, and those that are held out."""
+    parts = [embed(labelled(batch, ())) for batch in batches]
+    x, y = (
+        np.concatenate([dense(p.inputs, p.inputs.dtype) for p in parts]),
+        [k for p in parts for k in p.labels or []],
+    )
+    beside = (
+        None
+        if parts[0].beside is None
+        else np.concatenate([p.beside for p in parts if p.beside is not None])
+    )
+    held, first = held_out(y), parts[0]
+
+    def only(rows: Array) -> Examples:
+        labels, own = label_array(y)[rows].tolist(), None if beside is None else beside[rows]
+        return Examples(first.kind, x[rows], labels, first.columns, first.encoder, beside=own)
+
+    return only(~held), only(held)
+
+
 def held_out(y: list[object]) -> Array:
     """A fixed random fifth of each class that has two rows or more."""
     held, keys = np.zeros(len(y), bool), random_words(0, "plan", len(y))
@@ -39,18 +59,23 @@ def held_out(y: list[object]) -> Array:
     return held
 
 
-def trial(rows: Rows, held: Array, memory: str, budget: int) -> Trial | BudgetError:
+def memories_for(train: Examples, asked: Asked) -> list[str]:
+    """Those that differ on these rows. For a table, compact memory is the default."""
+    model = settled_by(Model(settings=Settings.of(), asked_columns=asked), train)
+    return [name for name in memories() if methods()[name].can_forget or not model.takes_cells]
+
+
+def trial(
+    train: Examples, test: Examples, memory: str, budget: int, asked: Asked
+) -> Trial | BudgetError:
     """Learn, save and predict once. The peak is of arrays made meanwhile, not of the input."""
-    y = label_array(rows.y)
-    train, test = Examples(VECTOR, rows.x[~held], y[~held].tolist()), Examples(VECTOR, rows.x[held])
     tracemalloc.start()
     try:
-        model = learn(
-            Model(settings=Settings.of(memory, budget=budget)), [train], as_typed=True
-        ).model
+        blank = Model(settings=Settings.of(memory, budget=budget), asked_columns=asked)
+        model = learn(blank, [train], as_typed=True, is_shard=True).model
         size, predictor = len(model.to_bytes()), Predictor.of(model)
         right = [predictor.answers(piece).best() for piece in test.pieces(1024)]
-        accuracy = float((np.concatenate(right) == y[held]).mean())
+        accuracy = float((np.concatenate(right) == label_array(test.labels or [])).mean())
         return Trial(memory, budget, accuracy, size, tracemalloc.get_traced_memory()[1])
     except BudgetError as error:
         return error

@@ -6,12 +6,12 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from sumfit.core.arrays import Array, softmax
-from sumfit.limits import MAX_RAW_COLUMNS
+from sumfit.inputs.columns import are_embeddings
 
 
 def _scale(x: Array) -> tuple[Array, Array]:
     """An origin and a divisor that give rows unit length on average. Raw columns get their own."""
-    variance = x.var(axis=0) if x.shape[1] <= MAX_RAW_COLUMNS else x.var(axis=0).mean(keepdims=True)
+    variance = x.var(axis=0).mean(keepdims=True) if are_embeddings(x[:1000]) else x.var(axis=0)
     return x.mean(axis=0), np.sqrt(np.where(variance > 0, variance, 1) * x.shape[1])
 
 

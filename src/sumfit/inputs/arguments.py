@@ -1,7 +1,8 @@
 """From whatever a Python caller passes as ``X`` to ``Examples``."""
 
-import re
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -9,32 +10,38 @@ from scipy import sparse
 
 from sumfit.core.arrays import Matrix
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, Kind, kind_of
+from sumfit.inputs.columns import CATEGORY, EMPTY, IGNORE, all_kinds, names_in_role, numbered
+from sumfit.inputs.examples import Examples, Reading
+from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, kind_of
 
 MISSING = ("None", "nan", "<NA>", "NaT")
 """How Python, NumPy and pandas print a missing value."""
 
-_SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
-"""Three words, or a run in a script that has no spaces."""
+NUMERIC = np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"
 
 
-def examples_of(X: Any, reads: Kind | None) -> Examples:
-    """Whatever a Python caller passes as ``X``. ``reads`` is the kind that the model takes."""
+def examples_of(X: Any, reading: Reading) -> Examples:
+    """Whatever a Python caller passes as ``X``, for a model that reads as described."""
     X = as_rows(X, "X")
     names, is_list = column_names(X), isinstance(X, list | tuple)
-    if reads is ANY:
+    if reading.kind is ANY:
         rows = np.asarray(X) if hasattr(X, "columns") else X
         return Examples(ANY, X if isinstance(X, np.ndarray) else list(rows))
     if (is_list or isinstance(X, np.ndarray)) and len(X) and IMAGE.is_pixels(X[0]):
         return Examples(IMAGE, list(X))
-    if texts := _text_fields(X, names, reads):
-        return texts
-    if kind := kind_of(items := _single_column(X), reads):
-        return Examples(kind, items, columns={kind.name: names[0]} if names else {})
     if len(set(names)) < len(names):
         twice = sorted({name for name in names if names.count(name) > 1})
         raise SumfitError(f"X has more than one column named {listed(twice)}. Rename them.")
+    if is_list and any(isinstance(row, Mapping) for row in X):
+        return records_of(X, reading)
+    items = _single_column(X)
+    is_cell = "features" in reading.columns or isinstance(reading.asked, Mapping)
+    if (kind := kind_of(items, reading.kind)) and not (
+        is_cell and np.ndim(X[:1]) == 2 and not reading.kind
+    ):
+        return Examples(kind, items, columns={kind.name: names[0]} if names else {})
+    if not _are_plain_numbers(X, names, reading):
+        return _table(X, names, reading)
     x = np.zeros((0, 1)) if is_list and not X else _numbers(X)
     return Examples(VECTOR, x, columns={"features": names} if names else {})
 
@@ -53,43 +60,80 @@ def as_rows(values: Any, name: str) -> Any:
 
 
 def column_names(table: Any) -> list[str]:
-    names = list(getattr(table, "columns", []))
+    names = list(getattr(table, "column_names", None) or getattr(table, "columns", []))
     return names if all(isinstance(name, str) for name in names) else []
 
 
-def records_of(records: Sequence[Any]) -> Examples:
-    """Rows of text with named fields. A field that a row lacks is blank."""
-    names = list({name: None for row in records if isinstance(row, Mapping) for name in row})
-    if not all(isinstance(name, str) for name in names):
-        raise SumfitError(f"The fields are named {listed(names)}. Name each with a text.")
-    rows = [list(map(row.get, names)) if isinstance(row, Mapping) else row for row in records]
-    return _with_fields(rows, names)
+def records_of(records: Sequence[Any], reading: Reading) -> Examples:
+    """Rows with named fields. A field that a row lacks is a gap, and a plain text is the first."""
+    from sumfit.inputs import frames  # Arrow is slow to import, and only tables need it
+
+    if not all(isinstance(row, Mapping) for row in records):
+        field = next(name for row in records if isinstance(row, Mapping) for name in row)
+        field = next(iter(names_in_role(reading.columns.get(TEXT.name, []))), field)
+        records = [row if isinstance(row, Mapping) else {field: row} for row in records]
+    return frames.given_examples(frames.frame_of_records(records), reading, sparse=True)
 
 
-def _text_fields(X: Any, names: list[str], reads: Kind | None) -> Examples | None:
-    """``X`` as rows with several fields of text, if that is what it holds."""
-    numeric = getattr(getattr(X, "dtype", None), "kind", "O") in "biuf"
-    if numeric or not len(X) or reads not in (None, TEXT):
-        return None
-    is_list = isinstance(X, list | tuple)
-    if is_list and any(isinstance(row, Mapping) for row in X):
-        return records_of(X)
-    first = X[:100] if is_list else np.asarray(X[:100], object).tolist()
-    rows = [row for row in first if isinstance(row, list | tuple) and len(row) > 1]
-    texts = [value for row in rows for value in row if isinstance(value, str)]
-    # With no sentence among them, they are more likely categories, or numbers as text.
-    if texts and (reads or any(map(_SENTENCE.search, texts))):
-        return _with_fields(X if is_list else np.asarray(X, object).tolist(), names)
-    return None
+def _are_plain_numbers(X: Any, names: list[str], reading: Reading) -> bool:
+    """Whether no column needs a closer look. What is not rows at all is refused as numbers."""
+    if sparse.issparse(X) or not len(X) or not _has_rows(X):
+        return True
+    if not _holds_only_numbers(X):
+        return False
+    if not names if "beside" in reading.columns else reading.kind:
+        return True  # embeddings, with none of the columns that may stand beside them
+    is_settled = not names or set(names) == set(reading.columns.get("features", []))
+    return is_settled and not ("kinds" in reading.columns or isinstance(reading.asked, Mapping))
 
 
-def _with_fields(rows: Sequence[Any], names: list[str]) -> Examples:
-    def filled(value: Any) -> Any:
-        return "" if not isinstance(value, str) and str(value) in MISSING else value
+def _has_rows(X: Any) -> bool:
+    if isinstance(X, list | tuple):
+        return any(isinstance(row, list | tuple | np.ndarray) for row in X)
+    return len(X.shape) == 2
 
-    items = [tuple(map(filled, row)) if isinstance(row, list | tuple) else row for row in rows]
-    columns = {TEXT.name: names if len(names) > 1 else names[0]} if names else {}
-    return Examples(TEXT, items, columns=columns)
+
+def _holds_only_numbers(X: Any) -> bool:
+    """Or a dict, which is no kind of cell, and which scikit-learn's own check then names."""
+    if hasattr(X, "columns"):
+        return all(getattr(kind, "char", "O") in NUMERIC for kind in getattr(X, "dtypes", [None]))
+    if getattr(getattr(X, "dtype", None), "kind", "O") != "O":
+        return bool(X.dtype.char in NUMERIC)
+    rows = (row[:1] if getattr(row, "dtype", object) != np.dtype(object) else row for row in X)
+    kinds = {type(value) for row in rows for value in (row if np.iterable(row) else [None])}
+    return all(issubclass(kind, Number | np.bool_ | dict) for kind in kinds)
+
+
+def _table(X: Any, names: list[str], reading: Reading) -> Examples:
+    """Columns with no names are the model's, in order, or else are numbered.
+
+    Beside a text, with no names to go by, columns of nothing but words are its other fields.
+    """
+    from sumfit.inputs import frames
+
+    is_frame = hasattr(X, "columns")
+    count = (
+        X.shape[1]
+        if is_frame
+        else max(len(row) for row in X if isinstance(row, list | tuple | np.ndarray))
+    )
+    known = [name for name, kind in all_kinds(reading.columns).items() if kind != IGNORE]
+    is_ordered = len(known) == count and "beside" not in reading.columns
+    own = names or (known if is_ordered else numbered(count))
+    frame = frames.frame_of_table(X, own) if is_frame else frames.frame_of_rows(X, own)
+    examples = frames.given_examples(
+        frame, reading._replace(counts_rows=reading.counts_rows and bool(names))
+    )
+    are_fields = examples.kind is TEXT and set(examples.columns.get("kinds", [""])) <= {
+        CATEGORY,
+        EMPTY,
+    }
+    if are_fields and not (names or reading.asked or "beside" in reading.columns):
+        examples = frames.given_examples(
+            frame, reading._replace(asked=dict.fromkeys(own, TEXT.name))
+        )
+    is_plain = examples.columns.keys() <= {TEXT.name, "features"}
+    return replace(examples, columns={}) if is_plain and not names else examples
 
 
 def _single_column(X: Any) -> list[Any]:
@@ -109,7 +153,7 @@ def _numbers(X: Any) -> Matrix:
         x = check_array(X, accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=0)
     except (ValueError, np.exceptions.DTypePromotionError) as error:
         raise SumfitError(
-            f"X must be one column of inputs, or rows of numbers (dates as seconds): {error}"
+            f"X must be one column of inputs, a table, or rows of numbers: {error}"
         ) from None
     if sparse.issparse(x):
         x = sparse.csr_array(x.astype(np.float64))

@@ -2,17 +2,30 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from sumfit.core.arrays import Array, Matrix, blocks
-from sumfit.errors import SumfitError, expect, listed
+import numpy as np
+
+from sumfit.core.arrays import Array, Matrix, blocks, dense
+from sumfit.errors import SumfitError, listed
+from sumfit.inputs.columns import NUMBER, Asked, cell_kinds, in_column_order, names_in_role
 from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes, shown_name
-from sumfit.inputs.kinds import ANY, TEXT, VECTOR, Kind
+from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_sizes, check_no_gaps
 from sumfit.inputs.languages import MULTILINGUAL, Languages
 from sumfit.inputs.texts import count_cut, cut_notes
 
-LIST_ROLES = ("features", "values")
-"""The roles that several columns share."""
+
+class Reading(NamedTuple):
+    """What a front end must know of a model to read a caller's inputs for it."""
+
+    kind: Kind | None = None
+    """That which its encoder takes, if it has one."""
+
+    columns: Mapping[str, Any] = {}
+    asked: Asked = None
+    is_new: bool = True
+    counts_rows: bool = True
+    """Whether a first column that runs 1, 2, 3 is a row number. In a regression it may be time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +34,7 @@ class Examples:
     inputs: Any
     labels: list[Any] | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """Column names by role, such as ``text`` and ``label``, and a list of ``features``.
-    Several fields of text are a list too."""
+    """Column names by role, such as ``text`` and ``label``: see ``inputs.columns``."""
 
     encoder: Encoder | None = None
     """What made the vectors, if that is known, or else what made ``embedded``."""
@@ -41,8 +53,17 @@ class Examples:
     """With ``source``, what names each row in a message. By default that is its position."""
 
     tasks: list[Any] | None = None
-    cells: list[list[str]] | None = None
-    """A table's whole rows."""
+    whole_rows: Any = None
+    """A file's rows with all their columns, as an Arrow table."""
+
+    beside: Array | None = None
+    """The cells of the columns that stand beside each text or embedding."""
+
+    sample: "Examples | None" = None
+    """Rows from all over the file that these rows begin."""
+
+    notes: Sequence[str] = ()
+    """What to tell the user of how they were read."""
 
     values: Any = None
     """Numbers that go with the rows, such as a regression's targets."""
@@ -67,7 +88,8 @@ class Examples:
             labels=None if self.labels is None else self.labels[rows],
             tasks=None if self.tasks is None else self.tasks[rows],
             values=None if self.values is None else self.values[rows],
-            cells=None if self.cells is None else self.cells[rows],
+            whole_rows=None if self.whole_rows is None else self.whole_rows[rows],
+            beside=None if self.beside is None else self.beside[rows],
             numbers=(range(len(self)) if self.numbers is None else self.numbers)[rows],
         )
 
@@ -76,6 +98,16 @@ class Examples:
 
     def check(self) -> None:
         self.kind.check(self.inputs, self.where, self.columns.get("features") or self.fields)
+
+    def check_sizes(self) -> None:
+        """For a table's sums. Coded cells were checked as they were read."""
+        if self.kind is VECTOR:
+            check_cell_sizes(self.inputs, self.where, self.columns.get("features"))
+
+    def check_learnable(self) -> None:
+        """Beside other columns, a text may be blank."""
+        if self.beside is None:
+            self.kind.check_learnable(self.inputs, self.where)
 
     @property
     def fields(self) -> list[str]:
@@ -126,10 +158,16 @@ class Examples:
         device: str | None,
         columns: Mapping[str, Any],
         dim: int | None = None,
+        takes_cells: bool = False,
     ) -> Matrix:
-        """Finite rows, which suit a model's ``columns`` and ``dim`` where those are known."""
+        """Rows that suit a model's ``columns`` and ``dim``, where those are known.
+
+        They are finite numbers unless it ``takes_cells``. Any cells beside an embedding come first.
+        """
         self.check()
-        if self.kind is VECTOR:
+        if not takes_cells or (self.beside is not None and dim and "beside" not in columns):
+            self.check_no_cells()
+        if self.kind in (VECTOR, CELLS):
             if self.encoder not in (None, encoder):
                 raise SumfitError(
                     f"The embeddings at {self.where(0)} are by "
@@ -147,12 +185,31 @@ class Examples:
             ready = self.embedded is not None and self.encoder == encoder
             x = self.embedded if ready else encoder.embed(self.inputs, device, self.where)
             VECTOR.check(x, self.where)
+        if not takes_cells or "beside" in columns:
+            check_no_gaps(x, self.where, columns.get("features"))
+        if "beside" in columns:
+            gaps = np.full((len(self), len(columns["beside"])), np.nan)
+            cells = gaps if self.beside is None else self.beside
+            x = np.hstack(
+                [in_column_order(cells, self.columns.get("beside"), columns["beside"]), dense(x)]
+            )
         if dim is not None and x.shape[1] != dim:
             raise SumfitError(
                 f"X has {x.shape[1]} features, but sumfit is expecting {dim} features as input "
                 f"(at {self.where(0)}). Give rows like the earlier ones."
             )
         return x
+
+    def check_no_cells(self) -> None:
+        if self.kind is not CELLS and self.beside is None:
+            return
+        kinds = cell_kinds(self.columns).items()
+        names = [name for name, kind in kinds if kind != NUMBER or self.beside is not None]
+        raise SumfitError(
+            f"The rows at {self.where(0)} have the columns {listed(names)}, and only embeddings, "
+            "texts, images or numbers can be taken here. Leave those columns out, or learn a new "
+            "model with the default memory."
+        )
 
     def _check_fields(self, recorded: str | list[str] | None) -> None:
         """A further column, such as an ID, must not be read as text. In a file, flags name them."""
@@ -174,6 +231,8 @@ class Embedder:
     encoder: Encoder | None = None
     """That of a model, if the embeddings are to suit one."""
 
+    takes_cells: bool = False
+
     _languages: Languages = field(default_factory=Languages)
     _first: Examples | None = None
     _cut: int = 0
@@ -192,40 +251,17 @@ class Embedder:
         )
         batch.check_language(first.encoder, self._languages)
         dim = first.inputs.shape[1] if self._first else None
-        x = batch.embed(first.encoder, self.device, first.columns, dim)
-        done = replace(batch, kind=VECTOR, inputs=x, encoder=first.encoder, columns=first.columns)
+        x = batch.embed(first.encoder, self.device, first.columns, dim, self.takes_cells)
+        kind = CELLS if batch.kind is CELLS else VECTOR
+        done = replace(
+            batch, sample=None, kind=kind, inputs=x, encoder=first.encoder, columns=first.columns
+        )
         self._first = self._first or done
         self._cut += batch.count_cut(first.encoder, self.device)
-        return done
-
-
-def in_column_order(x: Matrix, given: Sequence[str] | None, known: Sequence[str] | None) -> Matrix:
-    """Put named columns in the order in which a model knows them."""
-    if not given or not known or list(given) == list(known):
-        return x
-    position = {name: column for column, name in enumerate(given)}
-    missing, extra = [n for n in known if n not in position], sorted(set(given) - set(known))
-    if missing or extra or len(given) != len(known):
-        raise SumfitError(
-            f"The columns are not those of the model. Missing: {listed(missing) or 'none'}. "
-            f"Unknown: {listed(extra) or 'none'}. Pass exactly the columns {listed(known)}."
-        )
-    return x[:, [position[name] for name in known]]
-
-
-def check_saved_columns(columns: Any) -> dict[str, Any]:
-    """Check the ``columns`` that a file holds."""
-    for role, value in columns.items():
-        if role in LIST_ROLES or (role == TEXT.name and type(value) is list):
-            expect(type(value) is list and all(type(n) is str for n in value), "column names")
-        else:
-            expect(type(value) in ((float,) if role == "at_least" else (str, int)), "a column name")
-    return columns
-
-
-def names_in_role(names: Any) -> list[Any]:
-    """The columns that have one role, whether that is one or several."""
-    return names if isinstance(names, list) else [names]
+        if "beside" not in first.columns:
+            return done
+        beside, x = np.hsplit(x, [len(first.columns["beside"])])
+        return replace(done, inputs=x, beside=beside)
 
 
 def pieces_of(batches: Iterable[Examples], size: int) -> Iterator[Examples]:

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from sumfit.core.arrays import Matrix
 from sumfit.errors import SumfitError, quoted
 from sumfit.inputs.texts import all_fields, fields_of
-from sumfit.limits import MAX_COLUMNS
+from sumfit.limits import MAX_COLUMNS, MAX_TABLE_VALUE
 
 Where: TypeAlias = Callable[[int], str]
 """Names a row of a batch for a message, as in ``train.csv line 7``."""
@@ -25,8 +26,8 @@ class Kind:
 
     default_encoder: ClassVar[str | None] = None
 
-    chunk_rows: ClassVar[int] = 1024
-    """How many rows to read from a file at a time."""
+    chunk_rows: ClassVar[int] = 16384
+    """The most rows of a file to pass on at a time."""
 
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
         """Refuse inputs that cannot be embedded. ``names`` are their columns, if they have any."""
@@ -152,16 +153,13 @@ class Vectors(Kind):
                 f"The input at {where(0)} has {inputs.shape[1]:,} columns. "
                 f"It must have from 1 to {MAX_COLUMNS:,}."
             )
-        if np.isfinite(inputs.data if sparse.issparse(inputs) else inputs).all():
-            return
-        entries = sparse.coo_array(inputs.astype(np.float64))
-        first = np.flatnonzero(~np.isfinite(entries.data))[0]
-        row, column = int(entries.row[first]), int(entries.col[first])
-        raise SumfitError(
-            f"The input has {'NaN' if np.isnan(entries.data[first]) else 'infinity'} at "
-            f"{where(row)}, column {quoted(names[column]) if names else column}. "
-            "Fill in the value or remove the row."
-        )
+        _refuse_any(inputs, np.isinf, where, names, "Correct it or remove the row")
+
+
+class Cells(Kind):
+    """A table's rows with categories or dates among their numbers, as ``core.cells`` codes them."""
+
+    name = "columns"
 
 
 class Anything(Kind):
@@ -170,17 +168,14 @@ class Anything(Kind):
     name = "any"
 
 
-TEXT, IMAGE, VECTOR, ANY = Texts(), Images(), Vectors(), Anything()
+TEXT, IMAGE, VECTOR, CELLS, ANY = Texts(), Images(), Vectors(), Cells(), Anything()
 
 COLUMN_KINDS: dict[str, Kind] = {kind.name: kind for kind in (TEXT, IMAGE)}
 """The kinds that one column of a table can hold, and that an encoder can read."""
 
-INPUT_ROLES = (*COLUMN_KINDS, "features")
-"""The roles of the columns that hold a row's input. ``features`` is a list of columns."""
-
 
 def kind_named(name: str) -> Kind:
-    return {**COLUMN_KINDS, VECTOR.name: VECTOR, ANY.name: ANY}[name]
+    return {kind.name: kind for kind in (TEXT, IMAGE, VECTOR, CELLS, ANY)}[name]
 
 
 def kind_of(items: list[Any], reads: Kind | None) -> Kind | None:
@@ -197,6 +192,37 @@ def kind_of(items: list[Any], reads: Kind | None) -> Kind | None:
     named = all(map(IMAGE.is_file_name, items))
     # A sentence may end in ".png" too.
     return IMAGE if named and any(" " not in i or os.path.isfile(i) for i in items) else TEXT  # noqa: PTH113
+
+
+def check_no_gaps(x: Matrix, where: Where, names: Sequence[str] | None = None) -> None:
+    remedy = "This model takes no gaps, so fill in the value or remove the row"
+    _refuse_any(x, np.isnan, where, names, remedy)
+
+
+def check_cell_sizes(x: Matrix, where: Where, names: Sequence[str] | None) -> None:
+    remedy = f"The limit is {MAX_TABLE_VALUE:g}. Rescale it, or empty it if it stands for a gap"
+    _refuse_any(
+        x, lambda values: np.abs(values) > np.float64(MAX_TABLE_VALUE), where, names, remedy
+    )
+
+
+def _refuse_any(
+    x: Matrix,
+    is_wrong: Callable[[Any], Any],
+    where: Where,
+    names: Sequence[str] | None,
+    remedy: str,
+) -> None:
+    if not is_wrong(x.data if sparse.issparse(x) else x).any():
+        return
+    entries = sparse.coo_array(x.astype(np.float64))
+    first = np.flatnonzero(is_wrong(entries.data))[0]
+    row, column = int(entries.row[first]), int(entries.col[first])
+    value = f"{entries.data[first]:.3g}".replace("nan", "NaN").replace("inf", "infinity")
+    raise SumfitError(
+        f"The input has {value} at {where(row)}, column "
+        f"{quoted(names[column]) if names else column}. {remedy}."
+    )
 
 
 def is_unicode(text: str) -> bool:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from ast import literal_eval
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -21,6 +21,7 @@ from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import Where, is_unicode
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 
+_SEVERAL = (list, tuple, set, frozenset, np.ndarray)
 _TYPE_NAMES = {str: "texts", int: "integers", bool: "Booleans"}
 _GIVE_LISTS = "Give each row a label, or a list of the labels that it has, such as ['a', 'c']."
 
@@ -37,7 +38,7 @@ def labels_of(y: Any) -> list[Any]:
         raise SumfitError("This call requires y to be passed, but the target y is None.")
     y = as_rows(y, "y")
     shape = np.shape(y[:0] if isinstance(y, list | tuple) else y)
-    if len(shape) == 1 and any(map(is_several, y)):
+    if len(shape) == 1 and any_several(y):
         # A list of labels has no repeats, so three or more of 0 and 1 are something else.
         if all(is_several(row) and len(row) > 2 and all(v in (0, 1) for v in row) for row in y):
             raise SumfitError(f"y looks like a matrix of 0 and 1. {_GIVE_LISTS}")
@@ -57,7 +58,11 @@ def printed_list(text: str) -> list[Any] | None:
 
 
 def is_several(value: Any) -> bool:
-    return isinstance(value, list | tuple | set | frozenset | np.ndarray)
+    return isinstance(value, _SEVERAL)
+
+
+def any_several(values: Iterable[Any]) -> bool:
+    return any(issubclass(kind, _SEVERAL) for kind in set(map(type, values)))
 
 
 def as_label(value: Any, where: str) -> Label:
@@ -98,16 +103,16 @@ def as_labels(
     Unless the values are ``typed``, they are converted to that type where that loses nothing.
     """
     kind = type(known[0]) if known else None
-    seen: dict[tuple[type, Any], Label] = {}
-    labels = []
-    for row, value in enumerate(values):
-        key = (type(value), value if isinstance(value, str | int) else repr(value))
-        if key not in seen:
-            label = as_label(value, where(row))
-            kind = kind or type(label)
-            seen[key] = _in_type(label, kind, typed, where(row))
-        labels.append(seen[key])
-    return labels
+    keys: Sequence[Any] = values
+    if set(map(type, values)) not in ({str}, {int}):  # 1, 1.0 and True are equal, but not one label
+        keys = [(type(v), v if isinstance(v, str | int) else repr(v)) for v in values]
+    first_rows = dict(zip(keys[::-1], range(len(keys) - 1, -1, -1), strict=True))
+    labels = {}
+    for row in sorted(first_rows.values()):
+        label = as_label(values[row], where(row))
+        kind = kind or type(label)
+        labels[keys[row]] = _in_type(label, kind, typed, where(row))
+    return list(map(labels.__getitem__, keys))
 
 
 def labelled(examples: Examples, known: Sequence[Label], multilabel: bool = False) -> Examples:
@@ -134,7 +139,7 @@ class LabelCounter:
     def add(self, examples: Examples, multilabel: bool) -> Examples:
         """Returns the examples with their labels checked."""
         examples = labelled(examples, list(islice(self.counts, 1)), multilabel)
-        examples.kind.check_learnable(examples.inputs, examples.where)
+        examples.check_learnable()
         rows = examples.labels or []
         own = Counter(chain(*rows) if multilabel else rows)
         new = own.keys() - self.counts.keys()

@@ -16,7 +16,7 @@ from sumfit.core.ledger import ALL, Correction
 from sumfit.core.priors import PRIORS
 from sumfit.core.tally import Label, Tally
 from sumfit.errors import SumfitError, expect, whole_number
-from sumfit.inputs.examples import check_saved_columns
+from sumfit.inputs.columns import check_saved_columns
 from sumfit.inputs.labels import check_saved_labels
 from sumfit.limits import MAX_CLASSES, MAX_DESCRIPTION_CHARS, MAX_ROWS
 from sumfit.storage.format import canonical, parse_json

@@ -1,7 +1,7 @@
 """What a model says about inputs."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +14,8 @@ from sumfit.core.summary import CLEAR_LEAD, Readout, sharpened
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, fraction, whole_number
 from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import VECTOR, Kind
+from sumfit.inputs.examples import Examples, Reading
+from sumfit.inputs.kinds import Kind, Where
 from sumfit.inputs.labels import label_array
 from sumfit.inputs.languages import Languages
 from sumfit.model.annex import Calibration
@@ -42,6 +42,7 @@ class Predictor:
     device: str | None
     columns: Mapping[str, Any]
     dim: int
+    takes_cells: bool
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -56,11 +57,16 @@ class Predictor:
             device=model.device,
             columns=model.columns,
             dim=model.dim,
+            takes_cells=model.takes_cells,
         )
 
     @property
     def reads(self) -> Kind | None:
         return self.encoder.kind if self.encoder else None
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.reads, self.columns, is_new=False)
 
     @property
     def sharpening(self) -> Sequence[float] | None:
@@ -70,22 +76,28 @@ class Predictor:
         return replace(self, readout=self.readout.without_cache())
 
     def answers(self, examples: Examples) -> "Answers":
-        how = self.encoder, self.device, self.columns, self.dim
-        parts = [self.readout.read(p.embed(*how), self.live) for p in examples.pieces(PREDICT_ROWS)]
+        if self.takes_cells:
+            examples.check_sizes()
+        how = self.encoder, self.device, self.columns, self.dim, self.takes_cells
+        return self._answers((p.embed(*how) for p in examples.pieces(PREDICT_ROWS)), examples.where)
+
+    def answer_vectors(self, x: Matrix, where: Where = "row {}".format) -> "Answers":
+        """For rows that the model has embedded."""
+        return self._answers([x], where)
+
+    def _answers(self, pieces: Iterable[Matrix], where: Where) -> "Answers":
+        parts = [self.readout.read(x, self.live) for x in pieces]
         evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
         familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
         if not np.isfinite(familiarity).all():
-            where = examples.where(int(np.isfinite(familiarity).argmin()))
-            raise SumfitError(f"The numbers at {where} are too large to score. Correct them.")
+            place = where(int(np.isfinite(familiarity).argmin()))
+            raise SumfitError(f"The numbers at {place} are too large to score. Correct them.")
         logits = sharpened(evidence, self.sharpening) if self.sharpening else evidence
         return Answers(self, evidence, logits + self.log_prior, familiarity)
 
     def notes_on(self, examples: Examples) -> list[str]:
         """What the user should know of these inputs. They are answered all the same."""
         return list(filter(None, [examples.language_complaint(self.encoder, Languages())]))
-
-    def answer_vectors(self, x: Matrix) -> "Answers":
-        return self.answers(Examples(VECTOR, x))
 
     def export(self, path: PathLike) -> None:
         """Write what ``answers`` does to embeddings as an ONNX graph."""

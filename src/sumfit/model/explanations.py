@@ -39,11 +39,11 @@ def explain(predictor: Predictor, examples: Examples) -> list[dict[str, Any]]:
         raise SumfitError("The model has one class, so no runner-up. Learn another first.")
     TEXT.check(examples.inputs, examples.where)
     logits = predictor.answers(examples).logits
-    rows = zip(examples.inputs, logits, strict=True)
-    return [_explained(predictor, *row, examples.fields) for row in rows]
+    return [_explained(predictor, *row) for row in zip(examples.pieces(1), logits, strict=True)]
 
 
-def _explained(predictor: Predictor, item: Text, logits: Any, names: list[str]) -> dict[str, Any]:
+def _explained(predictor: Predictor, row: Examples, logits: Any) -> dict[str, Any]:
+    (item,), names = row.inputs, row.fields
     fields = all_fields(item)
     spans, classes = _spans(fields), predictor.classes.tolist()
     best, *rival = np.argsort(-logits, kind="stable")[: 1 if predictor.multilabel else 2]
@@ -53,7 +53,11 @@ def _explained(predictor: Predictor, item: Text, logits: Any, names: list[str]) 
         own[span.field] = f"{text[: span.start].rstrip()} {text[span.end :].lstrip()}".strip()
         return own[0] if isinstance(item, str) else tuple(own)
 
-    losses = logits - predictor.answers(Examples(TEXT, list(map(without, spans)))).logits
+    beside = None if row.beside is None else row.beside.repeat(len(spans), axis=0)
+    shortened = Examples(
+        TEXT, list(map(without, spans)), columns=row.columns, file=row.file, beside=beside
+    )
+    losses = logits - predictor.answers(shortened).logits
     weights = losses[:, best] - losses[:, rival].sum(axis=1)
     words = [
         {"word": fields[span.field][span.start : span.end], "weight": weight, **span._asdict()}

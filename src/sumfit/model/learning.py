@@ -8,15 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.core.arrays import Matrix, stack_rows
+from sumfit.core.arrays import Matrix, dense, stack_rows
 from sumfit.core.budget import format_size, parse_size
+from sumfit.core.cells import Sample
 from sumfit.core.ledger import Ledger
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Targets
 from sumfit.errors import SumfitError, listed
+from sumfit.inputs.columns import are_embeddings, joined_columns
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import TEXT, VECTOR
-from sumfit.inputs.labels import LabelCounter, as_labels, check_spelling, is_several, lookalikes
+from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR
+from sumfit.inputs.labels import (
+    LabelCounter,
+    any_several,
+    as_labels,
+    check_spelling,
+    lookalikes,
+)
 from sumfit.inputs.languages import Languages
 from sumfit.inputs.texts import cut_notes
 from sumfit.model.annex import Annex
@@ -25,6 +33,11 @@ from sumfit.model.shell import Outcome, encoder_notes
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
+
+SAMPLED_CELLS, SAMPLED_CALLS = 2**20, 64
+"""How much of the first batch shows what its rows hold: of numbers, and through a function."""
+
+LEAST_FROZEN = 100
 
 LEAST_JUDGED = 128
 """With fewer rows, even good labels can look like chance."""
@@ -48,7 +61,7 @@ def learn(
             small for them is refused at the start.
         is_shard: Whether ``learn_shard`` will finish the work, and judge the labels.
     """
-    before, summary, ledger, notes = model, None, model.ledger, []
+    before, summary, ledger, notes = model, None, model.ledger, list[str]()
     labels, cut = LabelCounter(Counter(model.counts), as_typed), 0
     expected = labels.counts + coming if coming else labels.counts
     waiting_rows: list[Matrix] = []
@@ -58,10 +71,10 @@ def learn(
         for batch in group:
             model = _with_columns(model if summary else settled_by(model, batch), batch)
             batch.check_language(model.encoder, languages)
+            notes += batch.notes
             for piece in labels.add(batch, model.multilabel).pieces(EMBED_ROWS):
                 x = model.embed(piece)
                 cut += piece.count_cut(model.encoder, model.device)
-                model = model.started(x.shape[1]) if model.blank else model
                 summary = _reserve(model, summary or model.learned, expected)
                 if len(waiting_labels) >= summary.batch_rows:
                     summary = _add_rows(model, summary, waiting_rows, waiting_labels)
@@ -94,11 +107,12 @@ def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) 
 
 
 def settled_by(model: Model, first: Examples) -> Model:
-    """A model with no rows takes its encoder, and one or several labels, from its first batch."""
-    several = any(map(is_several, first.labels or []))
+    """A model with no rows takes its encoder, columns and form from its first batch."""
+    several = any_several(first.labels or [])
     if model.blank:
         encoder = model.encoder or first.new_encoder(model.backbone, model.device)
-        return replace(model, encoder=encoder, multilabel=model.multilabel or several)
+        model = replace(model, encoder=encoder, multilabel=model.multilabel or several)
+        return _started(_with_columns(model, first), first)
     if model.rows or not model.annex.descriptions:
         return model
     # Descriptions are kept as text, so they bind the model to neither.
@@ -110,12 +124,43 @@ def settled_by(model: Model, first: Examples) -> Model:
     changed = replace(
         model, summary=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
     )
-    return changed if first.kind is TEXT else changed.started(model.dim)
+    return changed.started(
+        changed.embed(first.take(slice(1))).shape[1] if first.kind is TEXT else model.dim
+    )
+
+
+def _started(blank: Model, first: Examples) -> Model:
+    """Rows of numbers are a table's unless an encoder made them, or they look as if one had."""
+    x = blank.embed(first.take(slice(SAMPLED_CALLS if first.kind is ANY else 1)))
+    sample = first.sample or first
+    step = (
+        len(sample) * (x if sample.beside is None else sample.beside).shape[1] // SAMPLED_CELLS + 1
+    )
+    if sample.beside is not None:
+        return blank.started(
+            x.shape[1] - sample.beside.shape[1], _sample(sample.beside, sample, step)
+        )
+    if blank.reads not in (None, ANY) or not blank.takes_cells:
+        return blank.started(x.shape[1])
+    rows, step = (x, 1) if first.kind is ANY else (sample.inputs, step)
+    if blank.asked_columns or first.kind is CELLS or not are_embeddings(rows[::step]):
+        return blank.started(0, _sample(rows, sample, step))
+    return blank.started(x.shape[1])
+
+
+def _sample(cells: Matrix, examples: Examples, step: int) -> Sample:
+    labels = list(map(str, (examples.labels or [])[: cells.shape[0] : step]))
+    return Sample(dense(cells[::step]), np.unique(labels, return_inverse=True)[1])
 
 
 def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
     notes, rows = [*encoder_notes(before, outcome.model), *outcome.notes], outcome.model.rows
     notes += cut_notes(outcome.facts["cut"])
+    if before.blank and outcome.model.learned.frozen and rows < LEAST_FROZEN:
+        notes.append(
+            f"Wide memory has fixed where it cuts each column from only {rows} rows. It learns "
+            f"finer boundaries if its first batch has {LEAST_FROZEN} or more, like those to come."
+        )
     # Judging the labels takes a solve, so it is done only when the rows have doubled.
     doubled = rows >= LEAST_JUDGED and rows.bit_length() > before.rows.bit_length()
     if doubled and outcome.model.estimate().like_chance:
@@ -166,7 +211,7 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
                 "they are two classes, pass force=True (--force)."
             )
         check_not_narrowed(model, other)
-    columns = {**other.columns, **model.columns}
+    columns = joined_columns(model.columns, other.columns)
     corrections = model.annex.corrections + other.annex.corrections
     descriptions = {**other.annex.descriptions, **model.annex.descriptions}
     return model.commit(
@@ -219,9 +264,14 @@ def _with_columns(model: Model, batch: Examples) -> Model:
             f"{batch.file} does not say which encoder made it, and the model's is {encoder.name}. "
             "If that is the one, say so with --backbone."
         )
-    if batch.columns.keys() <= model.columns.keys():
-        return model
-    return replace(model, annex=replace(model.annex, columns={**batch.columns, **model.columns}))
+    if not model.blank and not model.takes_cells:
+        batch.check_no_cells()
+    columns = joined_columns(model.columns, batch.columns)
+    return (
+        model
+        if columns == model.columns
+        else replace(model, annex=replace(model.annex, columns=columns))
+    )
 
 
 def _reserve(model: Model, summary: Summary, counts: Counter[Label]) -> Summary:
@@ -249,7 +299,8 @@ def _learned_facts(before: Model, summary: Summary, cut: int) -> dict[str, Any]:
 def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     """The other model, with a blank one's settings."""
     own = replace(blank, backbone=None, encoder=other.encoder, multilabel=other.multilabel)
-    own = own.started(other.dim).with_backbone(blank.backbone)
+    own = own.started_like(other).with_backbone(blank.backbone)
+    own = own.with_asked_columns(blank.asked_columns)
     own.check_addable(other, "merge")
     kept = {name: getattr(own, name) for name in ("settings", "encoder", "backbone", "device")}
     annex = replace(other.annex, keys=blank.annex.keys)

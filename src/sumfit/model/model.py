@@ -1,15 +1,17 @@
 """A classifier as an immutable value: a summary, and all that goes with it into a file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 from typing import Any, Self
 
 import numpy as np
 
 from sumfit.core import budget as budgets
-from sumfit.core.arrays import Array, State
+from sumfit.core.arrays import Array, Matrix, State
+from sumfit.core.cells import Sample
 from sumfit.core.forms import Settings, methods
 from sumfit.core.kernels import Kernel, kernel_for
 from sumfit.core.ledger import ALL, Ledger
@@ -17,10 +19,11 @@ from sumfit.core.priors import log_prior
 from sumfit.core.summary import Estimate, Readout, Summary
 from sumfit.core.tally import Label, Tally, Targets, never_learned, union
 from sumfit.errors import BudgetError, SumfitError, expect, listed, whole_number
+from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT, VECTOR
 from sumfit.inputs.labels import check_class_count, check_saved_labels
-from sumfit.limits import MAX_ROWS
+from sumfit.limits import MAX_ROWS, MAX_TABLE_COLUMNS
 from sumfit.model.annex import Annex
 from sumfit.model.shell import BaseModel, Outcome
 from sumfit.storage.format import digest, from_json, to_json
@@ -49,8 +52,6 @@ class Model(BaseModel):
     """The descriptions and encoder of the latest solve, and their embeddings."""
 
     def __post_init__(self) -> None:
-        if self.multilabel:
-            object.__setattr__(self, "settings", self.settings.for_several_labels())
         if self.solved and self.solved[0] is not self.summary:
             object.__setattr__(self, "solved", (None, self.solved[1]))  # let the old sums go
 
@@ -74,6 +75,28 @@ class Model(BaseModel):
     @property
     def columns(self) -> Mapping[str, Any]:
         return self.annex.columns
+
+    @property
+    def takes_cells(self) -> bool:
+        if self.summary is None:
+            return self.settings.takes_tables and self.asked_columns != EMBEDDINGS
+        return self.summary.takes_cells
+
+    @property
+    def mixes(self) -> bool:
+        """Whether it should take a file's other columns beside a text, unasked. A form that cannot
+        forget was chosen for its size, which those would undo."""
+        return self.takes_cells and self.settings.form.can_forget
+
+    @property
+    def numbers_are(self) -> str:
+        """How it reads a row of numbers."""
+        return RAW if self.learned.method is None else EMBEDDINGS
+
+    def embed(self, examples: Examples) -> Matrix:
+        if self.summary and self.takes_cells:
+            examples.check_sizes()
+        return super().embed(examples)
 
     @property
     def rows(self) -> int:
@@ -154,19 +177,55 @@ class Model(BaseModel):
         return self.tuned().readout().estimate(self.log_prior)
 
     def with_settings(self, asked: Settings) -> Self:
-        return super().with_settings(asked.for_several_labels() if self.multilabel else asked)
+        return super().with_settings(self._like_own(asked, self.settings))
+
+    def _like_own(self, asked: Settings, own: Settings) -> Settings:
+        """Under the method that takes over for several labels, if that is what ``own`` has."""
+        switches = self.multilabel and asked.form.multilabel_method == own.method
+        return asked.for_several_labels() if switches else asked
+
+    def with_asked_columns(self, asked: Any) -> Self:
+        model = super().with_asked_columns(asked)
+        if self.summary and asked in (RAW, EMBEDDINGS) and asked != self.numbers_are:
+            raise SumfitError(
+                f"The model reads rows of numbers as {self.numbers_are}, and that cannot change. "
+                "Leave it as it is, or start a new model."
+            )
+        return model
 
     def without_rows(self) -> Self:
-        """A blank model with all that a shard must share with this one to be merged."""
-        shared = ("settings", "encoder", "backbone", "device", "multilabel")
-        return type(self)(
-            **{name: getattr(self, name) for name in shared}, annex=Annex(self.columns)
-        )
+        """A model with all that a shard must share with this one to be merged, and no more."""
+        shared = ("settings", "encoder", "backbone", "device", "asked_columns", "multilabel")
+        blank = type(self)(**{n: getattr(self, n) for n in shared}, annex=Annex(self.columns))
+        return blank if self.blank else blank.started_like(self)
 
-    def started(self, dim: int) -> Self:
-        """This blank model with an empty summary, for rows of ``dim`` numbers."""
+    def started(self, dim: int, table: Sample | None = None) -> Self:
+        """This blank model with an empty summary.
+
+        A row has cells like those of the ``table``, if any, then an embedding of ``dim`` numbers.
+        """
+        if table is not None and table.cells.shape[1] > MAX_TABLE_COLUMNS:
+            raise SumfitError(
+                f"The table has {table.cells.shape[1]:,} columns, and the limit is "
+                f"{MAX_TABLE_COLUMNS:,}. Use fewer, or pass --embeddings (columns='embeddings')."
+            )
+        settings = self.settings.for_several_labels() if self.multilabel and dim else self.settings
+        empty: Any = partial(settings.form.empty, dim, settings.options)
+        if table is not None:
+            empty = partial(self.settings.empty_table, table)
+            empty = partial(settings.empty_beside, empty, dim) if dim else empty
+        return replace(self, settings=settings)._started(empty)
+
+    def started_like(self, other: Self) -> Self:
+        """Likewise, in the form that another model has."""
+        if other.numbers_are == EMBEDDINGS:
+            return self.started(other.dim)
+        model = replace(self, settings=self._like_own(self.settings, other.settings))
+        return model._started(partial(other.learned.emptied, self.settings.options))
+
+    def _started(self, empty: Callable[[int | None], Summary]) -> Self:
         with self.room((), np.zeros(0), 0) as room:
-            summary = self.settings.form_for(dim).empty(dim, self.settings.options, room)
+            summary = empty(room)
         if self.multilabel and not summary.can_multilabel:
             able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
             raise SumfitError(f"Only {able} memory takes several labels to a row. Use it instead.")
@@ -275,10 +334,12 @@ class Model(BaseModel):
         mine, theirs = self.settings.record(), other.settings.record()
         # Where there is a budget, the wider of the two is narrowed to the other.
         free = ("budget", "width") if "budget" in mine else ()
-        features = [model.columns.get("features") for model in (self, other)]
+        features = [list(cell_kinds(model.columns)) for model in (self, other)]
         return {
             **{f"{name}s": (mine[name], theirs.get(name)) for name in mine if name not in free},
+            "readings of numbers": (self.numbers_are, other.numbers_are),
             "forms": (self.learned.form, other.learned.form),
+            "column encoders": (self.learned.frozen, other.learned.frozen),
             "numbers of labels to a row": [
                 "several" if m.multilabel else "one" for m in (self, other)
             ],
@@ -310,6 +371,7 @@ class Model(BaseModel):
             "dim": self.dim,
             "encoder": self.encoder and self.encoder.name,
             "input": (self.reads or VECTOR).name,
+            "numbers": self.numbers_are,
             "columns": self.columns,
             "forget": checks if self.learned.can_forget else "refused",
             "multilabel": self.multilabel,

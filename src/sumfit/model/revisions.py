@@ -164,7 +164,7 @@ def _checked_batches(model: Model, batches: Iterable[Examples]) -> list[Examples
     if not checked:
         raise SumfitError("There are no inputs. Give at least one, with its label.")
     for batch in checked:
-        batch.kind.check_learnable(batch.inputs, batch.where)
+        batch.check_learnable()
         check_not_retired(model, batch.labels or [])
     return checked
 

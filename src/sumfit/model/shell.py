@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from sumfit.core.arrays import Matrix, State
 from sumfit.core.budget import format_size
 from sumfit.errors import ModelFileError, SumfitError, expect, quoted
+from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, shown_name
-from sumfit.inputs.examples import Examples
+from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import ANY, Kind
 from sumfit.storage.format import decode, encode, reporting_damage
 
@@ -50,6 +51,8 @@ class BaseModel(ABC):
     """The encoder that the user named, if any. Like the device, it is not saved."""
 
     device: str | None = None
+    asked_columns: Asked = None
+    """How the user wants rows read. What comes of it is saved, in the columns and the form."""
 
     @property
     @abstractmethod
@@ -86,9 +89,18 @@ class BaseModel(ABC):
             return self.encoder.kind
         return ANY if callable(self.backbone) else None
 
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.reads, self.columns, self.asked_columns, self.blank)
+
+    @property
+    def takes_cells(self) -> bool:
+        """Whether its rows may hold gaps, categories and dates."""
+        return True
+
     def embed(self, examples: Examples) -> Matrix:
         dim = None if self.blank else self.dim
-        return examples.embed(self.encoder, self.device, self.columns, dim)
+        return examples.embed(self.encoder, self.device, self.columns, dim, self.takes_cells)
 
     def adjusted(self, asked: Any) -> Self:
         """With those of the asked settings that may change. The others are ignored."""
@@ -120,6 +132,10 @@ class BaseModel(ABC):
             return replace(self, backbone=backbone)
         encoder = check_backbone(self.encoder, backbone, self.device)
         return replace(self, encoder=encoder, backbone=backbone)
+
+    def with_asked_columns(self, asked: Any) -> Self:
+        asked = checked_request(asked)
+        return self if asked == self.asked_columns else replace(self, asked_columns=asked)
 
     def check_addable(self, other: Self, action: str) -> None:
         """Refuse two models whose sums do not mean the same."""
@@ -157,6 +173,8 @@ class BaseModel(ABC):
             model = cls.from_own_state(state, encoder=encoder, device=device)
             names = model.columns.get("features")
             expect(not names or len(names) == model.dim, "a name for each column")
+            is_table = model.columns.keys() & {"kinds", "beside"}
+            expect(model.takes_cells or not is_table, "a form for its kinds of column")
             return model
 
     @classmethod

@@ -13,6 +13,9 @@ from scipy.special import ndtri
 from sumfit.core.arrays import Array, State, dense, random_uniform
 from sumfit.errors import SumfitError, expect, quoted
 from sumfit.limits import MAX_PARETO_FEATURES
+from sumfit.pareto.dummies import Dummies
+
+MANY_FEATURES = 100
 
 
 class Stage(NamedTuple):
@@ -46,6 +49,8 @@ class Basis:
     stages: tuple[Stage, ...] = ()
     probe: Stage | None = None
     transformer: Any = field(default=None, repr=False)
+    dummies: Dummies | None = None
+    """How a table's columns became its input, for a model that is to share it."""
 
     @classmethod
     def of(cls, spec: Any, x: Array, names: list[str] | None) -> "Basis":
@@ -72,6 +77,12 @@ class Basis:
         if spec is None or isinstance(spec, str):
             return spec
         return spec.name if isinstance(spec, Basis) else type(spec).__name__
+
+    def needs_ridge(self, features: int) -> bool:
+        """Random features, or very many, are nearly collinear. Least squares on them swings widely
+        between the rows and beyond them, however many rows there are."""
+        is_random = any(stage.kind in ("cosines", "bumps") for stage in self.stages)
+        return is_random or (self.name is not None and features > MANY_FEATURES)
 
     def __call__(self, x: Array) -> Array:
         if self.probe and self.transformer is None:

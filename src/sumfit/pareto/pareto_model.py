@@ -14,11 +14,14 @@ from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.core.pareto.tradeoffs import Problem
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, expect, listed, non_negative, quoted, whole_number
-from sumfit.inputs.examples import Examples, check_saved_columns
+from sumfit.inputs.columns import cell_kinds, check_saved_columns
+from sumfit.inputs.examples import Examples, Reading
+from sumfit.inputs.kinds import check_no_gaps
 from sumfit.inputs.labels import as_label, check_saved_labels
 from sumfit.limits import MAX_CLASSES, MAX_PARETO_FEATURES, MAX_ROWS
 from sumfit.model.shell import BaseModel
 from sumfit.pareto.basis import Basis, check_feature_count
+from sumfit.pareto.dummies import Dummies
 from sumfit.storage.format import from_json, to_json
 
 UNNAMED = "(unnamed)"
@@ -33,7 +36,7 @@ class ParetoSettings:
     classifies: bool
     loss: str
     basis: str | None
-    ridge: float
+    ridge: float | None
     decay: float
     anchor: str
     given_loss: Any = field(default=None, compare=False)
@@ -46,7 +49,7 @@ class ParetoSettings:
         classifies: bool,
         loss: Any = None,
         basis: Any = None,
-        ridge: Any = 0.0,
+        ridge: Any = None,
         decay: Any = 1.0,
         anchor: Any = "joint",
     ) -> Self:
@@ -57,7 +60,7 @@ class ParetoSettings:
         name = _loss_name(("logistic" if classifies else "squared") if loss is None else loss)
         if name == "logistic" and not classifies:
             raise SumfitError("The logistic loss is for classes. Use ParetoClassifier.")
-        numbers = non_negative("ridge", ridge), float(decay)
+        numbers = None if ridge is None else non_negative("ridge", ridge), float(decay)
         return cls(classifies, name, Basis.name_of(basis), *numbers, anchor, loss, basis)
 
     @property
@@ -95,7 +98,9 @@ class ParetoSettings:
 class Space:
     """How embeddings become features, and what the outputs mean. The first rows settle it."""
 
-    dim: int
+    dummies: Dummies
+    """Under a basis they are fixed with it. Otherwise they grow as categories and gaps come."""
+
     basis: Basis
     outputs: int
     classes: tuple[Label, ...]
@@ -103,6 +108,14 @@ class Space:
     """Whether a regressor's targets came as a vector, and not as one column."""
 
     columns: Mapping[str, Any]
+
+    @property
+    def dim(self) -> int:
+        return len(self.dummies.fills)
+
+    @property
+    def is_coded(self) -> bool:
+        return "kinds" in self.columns
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -144,8 +157,25 @@ class ParetoModel(BaseModel):
             model if basis is space.basis else replace(model, settled=replace(space, basis=basis))
         )
 
-    def features(self, examples: Examples) -> Array:
-        features = self.space.basis(dense(self.embed(examples)))
+    @property
+    def reading(self) -> Reading:
+        return super().reading._replace(counts_rows=self.settings.classifies)
+
+    @property
+    def usual(self) -> Array:
+        """What a gap is taken for in a column that has had none: the mean, where that is kept."""
+        if self.space.basis.name or not self.tasks:
+            return np.full(self.dim, np.nan if self.space.basis.name else 0.0)
+        means = [task.bound.origin[: self.dim] for task in self.tasks.values()]
+        return np.average(means, 0, [task.mass for task in self.tasks.values()])
+
+    def features(self, examples: Examples, x: Array | None = None) -> Array:
+        """``x`` is the examples embedded, if that has been done."""
+        space, x = self.space, dense(self.embed(examples)) if x is None else x
+        if space.is_coded or len(space.dummies.keys) or np.isnan(x).any():
+            x = space.dummies(x, space.is_coded, self.usual)
+            check_no_gaps(x, examples.where)
+        features = space.basis(x)
         check_feature_count(features.shape[1])
         check_size(features, examples, "feature")
         return features
@@ -181,11 +211,12 @@ class ParetoModel(BaseModel):
             )
         return self.own_name(name)
 
-    def penalties(self, pooled: Quadratic, mass: float) -> list[Quadratic]:
-        """What is added to the summed loss of rows with this total weight.
+    def penalties(self, pooled: Quadratic, mass: float, rows: int) -> list[Quadratic]:
+        """What is added to the summed loss of this many rows with this total weight.
 
         A classifier has a unit ridge on standardised columns, or a separable task would send its
-        weights to infinity. That fades as rows arrive, and the user's ridge does not.
+        weights to infinity. That fades as rows arrive, and the user's ridge does not. Where
+        there is none, features that the user did not give one by one get a ridge if they need it.
         """
         origin, outputs, settings, roots = (
             pooled.origin[: pooled.dim],
@@ -195,6 +226,11 @@ class ParetoModel(BaseModel):
         )
         if settings.ridge:
             roots.append(np.append(0, np.full(pooled.dim, settings.ridge * mass / outputs)) ** 0.5)
+        chooses = settings.ridge is None and (self.space.basis.name or self.space.is_coded)
+        if chooses and (
+            chosen := pooled.best_ridge(rows, self.space.basis.needs_ridge(pooled.dim))
+        ):
+            roots.append(np.append(0, pooled.spreads) * chosen**0.5)
         if settings.classifies and not settings.exact and settings.anchor == "joint":
             roots.append(np.append(1, pooled.spreads) / 2**0.5)
         return [Quadratic.penalty(origin, own, outputs) for own in roots]
@@ -207,7 +243,9 @@ class ParetoModel(BaseModel):
         losses = [task.bound.scaled(1 / task.mass).minimal() for task in tasks]
         floors = [q.rest if exact else t.floor / t.mass for q, t in zip(losses, tasks, strict=True)]
         mass = sum(task.mass for task in tasks)
-        penalties = self.penalties(Quadratic.sum(task.bound for task in tasks), mass)
+        penalties = self.penalties(
+            Quadratic.sum(t.bound for t in tasks), mass, sum(t.rows for t in tasks)
+        )
         return Problem(losses, np.array(floors), [p.scaled(1 / mass) for p in penalties])
 
     @cached_property
@@ -216,9 +254,9 @@ class ParetoModel(BaseModel):
 
     def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
         mine, theirs = self.space, other.space
-        features, targets, thresholds = (
-            [space.columns.get(role) for space in (mine, theirs)]
-            for role in ("features", "values", "at_least")
+        features = [list(cell_kinds(space.columns)) for space in (mine, theirs)]
+        targets, thresholds = (
+            [space.columns.get(role) for space in (mine, theirs)] for role in ("values", "at_least")
         )
         if not mine.basis.name and not theirs.basis.name:  # plain columns can be reordered
             features = [names and sorted(names) for names in features]
@@ -233,6 +271,7 @@ class ParetoModel(BaseModel):
 
     def own_state(self) -> State:
         space, (basis, arrays) = self.space, self.space.basis.state()
+        arrays |= space.dummies.arrays()
         for number, task in enumerate(self.tasks.values()):
             figures = [task.bound.rest, task.mass, task.rows, task.floor]
             arrays[f"task.{number}.root"] = task.bound.root
@@ -250,7 +289,8 @@ class ParetoModel(BaseModel):
         names, shape = from_json(state.arrays["names"]), state.fields["shape"]
         dim = whole_number("number of columns", shape["dim"], 1, MAX_PARETO_FEATURES)
         outputs = whole_number("number of outputs", shape["outputs"], 1, 10 * MAX_CLASSES)
-        basis, count = Basis.from_state(State(state.fields["basis"], state.arrays), dim)
+        dummies = Dummies.from_state(state, dim)
+        basis, count = Basis.from_state(State(state.fields["basis"], state.arrays), dummies.size)
         settings = ParetoSettings.of(**state.fields["settings"], basis=basis.name)
         classes, flat = check_saved_labels(names["classes"]), shape["flat"]
         expect(settings.classifies is (len(classes) > 1), "classes for a classifier alone")
@@ -268,7 +308,7 @@ class ParetoModel(BaseModel):
         chosen = {
             as_label(k, "a task"): non_negative("preference", v) for k, v in names["chosen"] or ()
         }
-        space = Space(dim, basis, outputs, classes, flat, columns)
+        space = Space(dummies, basis, outputs, classes, flat, columns)
         return cls(settings=settings, settled=space, tasks=tasks, chosen=chosen or None, **runtime)
 
 

@@ -12,12 +12,13 @@ from sumfit.core.pareto.bounds import Batch, Task
 from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.core.tally import Label, positions, union
 from sumfit.errors import SumfitError, listed, non_negative, quoted
-from sumfit.inputs.examples import Examples, in_column_order
-from sumfit.inputs.kinds import VECTOR
+from sumfit.inputs.columns import cell_kinds, in_column_order, joined_columns
+from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import as_label, as_labels, check_class_count, labelled
 from sumfit.inputs.languages import Languages
 from sumfit.model.shell import Outcome, encoder_notes
 from sumfit.pareto.basis import Basis, check_feature_count
+from sumfit.pareto.dummies import Dummies
 from sumfit.pareto.pareto_model import UNNAMED, ParetoModel, Space, check_size, class_outputs
 from sumfit.storage.format import decode, encode
 
@@ -49,29 +50,30 @@ def learn(
         force: Learn a file even if the model's tasks are already made of just its rows.
         as_shard: Return a model of the new rows alone, to be merged into this one later.
     """
-    given, weight, notes = model, non_negative("weight", weight), []
+    given, weight, notes = model, non_negative("weight", weight), list[str]()
     shard = replace(model, tasks={}, chosen=None) if as_shard else None
     for file, group in groupby(batches, lambda rows: rows.examples.file):
-        before = model
-        own: dict[Label, Task] = {}
+        before, own = model, replace(model, tasks={})
         languages = Languages()
         for number, (name, examples, weights) in enumerate(group):
             examples.check_language(model.encoder, languages)
             model, batch = _batch(model, examples, weights * weight, classes)
+            shard, own = shard and _in_space(shard, model.space), _in_space(own, model.space)
+            notes += examples.notes
             name, task = _task_name(name), _summarise(model, batch)
             decays = name == UNNAMED and number == 0
             model = _with_task(_decayed(model) if decays else model, name, task)
             shard = shard and _with_task(_decayed(shard) if decays else shard, name, task)
-            own[name] = own[name].plus(task) if name in own else task
+            own = _with_task(own, name, task)
         if file and not as_shard:
-            if not force and _has_already(before, own):
+            if not force and _has_already(_in_space(before, model.space), own.tasks):
                 raise SumfitError(
                     f"The model has already learned the rows of {file}, so they would count twice. "
                     "Leave the file out, or if that is meant, pass --force."
                 )
             notes += [
                 f"{file}: {POOLING.format(name)}"
-                for name in own
+                for name in own.tasks
                 if name != UNNAMED and before.own_name(name) in before.tasks
             ]
     return Outcome(shard or model, notes=[*encoder_notes(given, model), *notes])
@@ -85,13 +87,21 @@ def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Out
     """
     model = _start_like(model, other) if model.blank else model
     model.check_addable(other, "merge")
-    if not model.space.basis.matches(other.space.basis):
+    mine, theirs = model.space, other.space
+    if not mine.basis.matches(theirs.basis) or (
+        mine.basis.name and not mine.dummies.matches(theirs.dummies)
+    ):
         raise SumfitError(
             f"Cannot merge models with different bases: {model.settings.basis} and "
             f"{other.settings.basis}. One that is fitted to its first rows must be shared: use "
             "basis=first.basis_ (--like)."
         )
-    tasks = {name: _in_order(task, other.space, model.space) for name, task in other.tasks.items()}
+    other = _in_order(other, list(cell_kinds(mine.columns)))
+    dummies = mine.dummies.joined(other.space.dummies)
+    model = _in_space(
+        model, replace(mine, dummies=dummies, columns=_with_kinds(mine, theirs.columns))
+    )
+    tasks = _in_space(other, model.space).tasks
     if not force and _has_already(model, tasks):
         raise SumfitError(
             "The model already has every task of this shard, with the same rows, so they would "
@@ -158,7 +168,7 @@ def _start_like(blank: ParetoModel, like: ParetoModel) -> ParetoModel:
 
 def _start(
     blank: ParetoModel, first: Examples, classes: Iterable[Any] | None
-) -> tuple[ParetoModel, Examples]:
+) -> tuple[ParetoModel, Array]:
     """A model with no tasks, shaped by its first rows, and those rows embedded."""
     if not len(first):
         raise SumfitError("X has no rows. Give at least one.")
@@ -177,11 +187,17 @@ def _start(
         values = np.asarray(first.values)
         outputs, flat = int(np.prod(values.shape[1:])), values.ndim == 1
     encoder = first.new_encoder(blank.backbone, blank.device)
-    x = first.embed(encoder, blank.device, {})
+    x = first.embed(encoder, blank.device, first.columns, takes_cells=True)
     check_feature_count(x.shape[1])
-    basis = Basis.of(blank.settings.given_basis, dense(x), first.columns.get("features"))
-    space = Space(x.shape[1], basis, outputs, known, flat, first.columns)
-    return replace(blank, encoder=encoder, settled=space), replace(first, kind=VECTOR, inputs=x)
+    x, spec = dense(x), blank.settings.given_basis
+    space = Space(Dummies.none(x.shape[1]), Basis(), outputs, known, flat, first.columns)
+    if spec is not None:
+        usual, is_coded = np.zeros(x.shape[1]), space.is_coded
+        dummies = getattr(spec, "dummies", None) or space.dummies.covering(x, is_coded, usual, True)
+        check_feature_count(dummies.size)
+        basis = Basis.of(spec, dummies(x, is_coded, usual), first.columns.get("features"))
+        space = replace(space, dummies=dummies, basis=basis)
+    return replace(blank, encoder=encoder, settled=space), x
 
 
 def _batch(
@@ -190,15 +206,16 @@ def _batch(
     """The rows checked and in features, and the model, which they start if it is blank."""
     if classes is not None and not model.settings.classifies:
         raise SumfitError("A regression has no classes. Leave them out.")
+    x = None
     if model.blank:
-        model, examples = _start(model, examples, classes)
+        model, x = _start(model, examples, classes)
     elif classes is not None:
         own = model.space.classes
         if new := set(as_labels(list(classes), own, False, "class {}".format)) - set(own):
             raise SumfitError(
                 f"The model's classes are fixed, and lack {listed(new)}. Start a new model."
             )
-    targets = (_one_hot if model.settings.classifies else _target_values)(model.space, examples)
+    targets = targets_of(model, examples)
     if weights.shape != (len(examples),):
         raise SumfitError(f"The weights have the shape {weights.shape}. Give one for each row.")
     check_size(weights[:, None], examples, "weight")
@@ -207,7 +224,27 @@ def _batch(
         raise SumfitError(f"The weight at {where} is negative. Correct it.")
     if not weights.any():
         raise SumfitError("No row has a weight above zero. Give at least one that does.")
-    return model, Batch(model.features(examples), targets, weights, model.settings.loss_function)
+    x = dense(model.embed(examples)) if x is None else x
+    space = replace(model.space, columns=_with_kinds(model.space, examples.columns))
+    if not space.basis.name:
+        space = replace(space, dummies=space.dummies.covering(x, space.is_coded, model.usual))
+        check_feature_count(space.dummies.size)
+    model = _in_space(model, space)
+    return model, Batch(model.features(examples, x), targets, weights, model.settings.loss_function)
+
+
+def _with_kinds(space: Space, columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A column that had only gaps takes the kind that it now shows."""
+    if not cell_kinds(space.columns) and "kinds" not in columns:
+        return space.columns
+    return joined_columns(
+        space.columns, {k: v for k, v in columns.items() if k in ("features", "beside", "kinds")}
+    )
+
+
+def targets_of(model: ParetoModel, examples: Examples) -> Array:
+    """A column for each of the model's outputs."""
+    return (_one_hot if model.settings.classifies else _target_values)(model.space, examples)
 
 
 def _one_hot(space: Space, examples: Examples) -> Array:
@@ -241,7 +278,8 @@ def _summarise(model: ParetoModel, batch: Batch, anchor: Fit | None = None) -> T
     if anchor is None and model.settings.anchor == "joint":
         past = [task.bound for task in model.tasks.values()]
         mass = batch.mass + sum(task.mass for task in model.tasks.values())
-        plus = [*past, *model.penalties(Quadratic.sum([batch.squares(), *past]), mass)]
+        rows = len(batch.x) + sum(task.rows for task in model.tasks.values())
+        plus = [*past, *model.penalties(Quadratic.sum([batch.squares(), *past]), mass, rows)]
         anchor = batch.minimise([Quadratic.sum(plus)] if past else plus)[0]
     return Task(batch.bound(anchor or own), batch.mass, len(batch.x), floor)
 
@@ -283,13 +321,27 @@ def _with_task(model: ParetoModel, name: Label, task: Task) -> ParetoModel:
     return replace(model, tasks={**model.tasks, name: task})
 
 
-def _in_order(task: Task, given: Space, known: Space) -> Task:
-    """A task whose named columns came in another order."""
-    names, wanted = given.columns.get("features"), known.columns.get("features")
+def _in_space(model: ParetoModel, space: Space) -> ParetoModel:
+    """The same tasks, in features with further indicators, which are zero in all their rows."""
+    own = model.settled.dummies if model.settled and model.tasks else space.dummies
+    if own is space.dummies or space.basis.name:
+        return replace(model, settled=space)
+    return _mapped(model, own.into(space.dummies), space)
+
+
+def _in_order(model: ParetoModel, wanted: list[str]) -> ParetoModel:
+    """A model whose named columns came in another order."""
+    space, names = model.space, list(cell_kinds(model.columns))
     if not names or not wanted or names == wanted:
-        return task
-    order = np.append(positions(wanted, names), given.dim + np.arange(given.outputs))
-    bound = task.bound
-    return replace(
-        task, bound=replace(bound, origin=bound.origin[order], root=bound.root[:, [0, *order + 1]])
+        return model
+    dummies, places = space.dummies.reordered(
+        np.append(positions(names, wanted), np.arange(len(names), space.dim))
     )
+    return _mapped(model, np.eye(dummies.size)[places], replace(space, dummies=dummies))
+
+
+def _mapped(model: ParetoModel, matrix: Array, space: Space) -> ParetoModel:
+    tasks = {
+        name: replace(task, bound=task.bound.mapped(matrix)) for name, task in model.tasks.items()
+    }
+    return replace(model, settled=space, tasks=tasks)

@@ -8,10 +8,15 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from sumfit.errors import SumfitError
-from sumfit.inputs.arguments import records_of
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
-from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_FIELDS, MAX_REQUEST_INPUTS
+from sumfit.inputs.arguments import examples_of, records_of
+from sumfit.inputs.examples import Examples, Reading
+from sumfit.inputs.kinds import IMAGE, TEXT
+from sumfit.limits import (
+    MAX_REQUEST_CELLS,
+    MAX_REQUEST_COLUMNS,
+    MAX_REQUEST_FIELDS,
+    MAX_REQUEST_INPUTS,
+)
 
 Label = str | int | bool
 
@@ -20,22 +25,28 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-Vector = Annotated[list[float], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)]
+Vector = Annotated[list[float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)]
 
-Fields = Annotated[dict[str, str | None], Field(min_length=1, max_length=MAX_REQUEST_FIELDS)]
+Fields = Annotated[
+    dict[str, str | bool | int | float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)
+]
 
 
 class Inputs(Message):
     inputs: list[str] | list[Vector] | list[Fields] = Field(
         min_length=1,
         max_length=MAX_REQUEST_INPUTS,
-        description='All texts, vectors, objects of named texts, or images as {"image": BASE64}.',
+        description='All texts, vectors, records of named values, or images as {"image": BASE64}.',
     )
 
-    def examples(self) -> Examples:
+    @property
+    def are_records(self) -> bool:
+        return isinstance(self.inputs[0], dict)
+
+    def examples(self, reading: Reading) -> Examples:
         """A string is only ever a text: never a path or an address."""
         labels = getattr(self, "labels", None)
-        return replace(_examples(self.inputs), labels=labels, typed=False, source="input")
+        return replace(_examples(self.inputs, reading), labels=labels, typed=False, source="input")
 
 
 class Predict(Inputs):
@@ -52,6 +63,9 @@ class Labelled(Inputs):
 class Learn(Labelled):
     budget: int | str | None = Field(None, description="For a new stream, up to the server's.")
     memory: str | None = Field(None, description="For a new stream, such as exact or compact.")
+    columns: dict[str, str] | Literal["raw", "embeddings"] | None = Field(
+        None, description="For a new stream: what some fields hold, or what vectors are."
+    )
     labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
 
 
@@ -125,26 +139,34 @@ class Predictions(BaseModel):
     notes: list[str] | None = None
 
 
-def _examples(items: Any) -> Examples:
+def _examples(items: Any, reading: Reading) -> Examples:
     if isinstance(items[0], str):
         return Examples(TEXT, items)
     if isinstance(items[0], list):
         if len(set(map(len, items))) > 1:
             raise SumfitError("The vectors differ in length. Give them all the same.")
-        return Examples(VECTOR, np.array(items))
+        return examples_of(np.array(items, float), reading._replace(kind=None))
     names = {name for item in items for name in item}
     if names == {IMAGE.name}:
         return Examples(IMAGE, [_decoded(item[IMAGE.name], n) for n, item in enumerate(items)])
-    if IMAGE.name in names or len(names) > MAX_REQUEST_FIELDS:
+    if IMAGE.name in names:
+        raise SumfitError("Give every input as an image alone, or as a record of other fields.")
+    if len(names) > MAX_REQUEST_COLUMNS or len(names) * len(items) > MAX_REQUEST_CELLS:
         raise SumfitError(
-            f"Give every input as an image alone, or as up to {MAX_REQUEST_FIELDS} other fields."
+            f"The records have {len(names):,} fields among them. Send at most "
+            f"{MAX_REQUEST_COLUMNS:,}, and {MAX_REQUEST_CELLS:,} for records times fields."
         )
-    return records_of(items)
+    examples = records_of(items, reading)
+    if len(examples.fields) > MAX_REQUEST_FIELDS:
+        raise SumfitError(f"Give a record at most {MAX_REQUEST_FIELDS} fields of text.")
+    return examples
 
 
-def _decoded(image: str | None, row: int) -> bytes:
+def _decoded(image: object, row: int) -> bytes:
     try:
-        return base64.b64decode("".join((image or "?").split()), validate=True)
+        return base64.b64decode(
+            "".join(image.split()) if isinstance(image, str) else "?", validate=True
+        )
     except ValueError:
         raise SumfitError(
             f"The image at input {row} is not base64. Encode the file's bytes as that."

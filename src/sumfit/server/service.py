@@ -17,9 +17,10 @@ from sumfit.core.budget import format_size
 from sumfit.core.forms import Settings
 from sumfit.errors import SumfitError
 from sumfit.hardware import cores
+from sumfit.inputs.columns import checked_request
 from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import TEXT, VECTOR, Kind
+from sumfit.inputs.examples import Examples, Reading
+from sumfit.inputs.kinds import CELLS, TEXT, VECTOR, Kind
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_EXPLANATIONS
 from sumfit.model import learning
 from sumfit.model.answers import Predictor
@@ -114,7 +115,7 @@ class Service:
 
     async def predict(self, name: str, body: Predict) -> dict[str, Any]:
         predictor = self.store.cached(name) or await self._load(name)
-        examples = self._examples(body)
+        examples = await self._examples(body, predictor.reading)
         if body.explain and len(examples) > MAX_REQUEST_EXPLANATIONS:
             raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
         if predictor.encoder and predictor.reads is examples.kind:
@@ -157,7 +158,7 @@ class Service:
         examples = await self._embedded(write.name, body, creates=True)
 
         def operation(model: Model) -> Outcome[Model]:
-            model = self._with_backbone(model, examples.kind)
+            model = self._with_backbone(model, examples.kind).with_asked_columns(body.columns)
             model = model.with_settings(model.settings.overridden(body.memory, budget=body.budget))
             return learning.learn(model, [examples], as_typed=body.labels_as_typed)
 
@@ -189,8 +190,13 @@ class Service:
 
         return await self.change(write, operation, other.settings)
 
-    def _examples(self, body: Inputs) -> Examples:
-        examples = body.examples()
+    async def _examples(self, body: Inputs, reading: Reading) -> Examples:
+        if body.are_records:  # whose columns take a while to read
+            examples = await to_thread.run_sync(
+                body.examples, reading, limiter=self._pools["answer"]
+            )
+        else:
+            examples = body.examples(reading)
         self.metrics.inputs.inc(len(examples))
         examples.check()
         return examples
@@ -202,8 +208,12 @@ class Service:
 
     async def _embedded(self, name: str, body: Inputs, creates: bool = False) -> Examples:
         """A write's inputs, embedded by the stream's encoder or by the one that it will take."""
-        examples = self._examples(body)
-        if examples.kind is VECTOR:
+        reading = Reading(asked=checked_request(getattr(body, "columns", None)))
+        if not isinstance(body.inputs[0], str) and (name in self.store or not creates):
+            own = await self.in_turn("load", name, lambda: self.store.model(name).reading)
+            reading = own._replace(asked=reading.asked)
+        examples = await self._examples(body, reading)
+        if examples.kind in (VECTOR, CELLS):
             return examples
         backbone = self.encoders.backbone_for(examples.kind)
         encoder = await self._encoder_of(name, creates)

@@ -1,21 +1,34 @@
 """The forms of memory, and the settings that choose among them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from sumfit.core.forms import acil, columns, compact, exact, ranpac, wide
+from sumfit.core.cells import Sample
+from sumfit.core.forms import (
+    acil,
+    beside,
+    compact,
+    exact,
+    linear_table,
+    plain_columns,
+    ranpac,
+    wide,
+    wide_table,
+)
 from sumfit.core.summary import Option, Summary
 from sumfit.errors import SumfitError, listed, quoted, whole_number
-from sumfit.limits import MAX_RAW_COLUMNS
 
 FORMS: list[type[Summary]] = [
     exact.ClassSums,
     wide.WideSums,
     compact.ClassFactors,
-    columns.ColumnSums,
+    linear_table.TermSums,
+    wide_table.WideTableSums,
+    beside.TextAndTable,
+    plain_columns.ColumnSums,
     acil.InverseGram,
     ranpac.RidgeSums,
     ranpac.LinearRidgeSums,
@@ -94,15 +107,27 @@ class Settings:
         method = self.form.multilabel_method
         return self.of(method, **self.options) if method else self
 
-    def form_for(self, dim: int) -> type[Summary]:
-        """The form for rows of this many numbers. To a memory, short ones are raw columns."""
-        is_raw = self.method in memories() and dim <= MAX_RAW_COLUMNS
-        return columns.ColumnSums if is_raw else self.form
+    @property
+    def takes_tables(self) -> bool:
+        """Whether it has forms for raw columns. A paper's head takes all rows as embeddings."""
+        return self.method in memories()
+
+    def empty_table(self, sample: Sample, room: int | None) -> Summary:
+        """For a table with rows like those of the ``sample``."""
+        form = wide_table.WideTableSums if self.form is wide.WideSums else linear_table.TermSums
+        return form.for_table(sample, self.options, room)
+
+    def empty_beside(
+        self, table: Callable[[int | None], Summary], dim: int, room: int | None
+    ) -> Summary:
+        """For a table beside a text whose embedding has ``dim`` numbers. Both are kept exactly."""
+        form = self.form if self.form.can_forget else exact.ClassSums
+        return beside.TextAndTable.of(table, partial(form.empty, dim, self.options), room)
 
     def saved_form(self, name: str) -> type[Summary]:
         """The form that a file with these settings calls by this name."""
         # A form with no method of its own is one that the memories hand some inputs to.
-        own = (self.method, None) if self.method in memories() else (self.method,)
+        own = (self.method, None) if self.takes_tables else (self.method,)
         return {form.form: form for form in FORMS if form.method in own}[name]
 
 

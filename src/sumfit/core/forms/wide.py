@@ -41,9 +41,9 @@ class WideSums(Summary):
     """
 
     form = "exact"  # as format 1 has it, and so every digest
-    method = "wide"
+    method: ClassVar[str | None] = "wide"
     options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
-    laws = EXACT_LAWS
+    laws: ClassVar[tuple[str, ...]] = EXACT_LAWS
     default_prior = "tempered"
     can_multilabel = tests_itself = True
 
@@ -54,15 +54,22 @@ class WideSums(Summary):
 
     @classmethod
     def empty(cls, dim: int, options: Mapping[str, Any], room: int | None) -> Self:
-        width = options["width"] or _planned_width(0, np.zeros(0), room or 0, MAX_WIDTH)
-        expansion = Expansion(dim, width, options["seed"])
+        return cls._empty(Expansion(dim, 0, options["seed"]), options, room)
+
+    @classmethod
+    def _empty(cls, expansion: Any, options: Mapping[str, Any], room: int | None) -> Self:
+        width = options.get("width") or _planned_width(0, np.zeros(0), room or 0, MAX_WIDTH)
+        expansion = replace(expansion, width=width)
         return cls(expansion, Tally.empty(width, np.int64), Gram.zeros(width, np.float32))
 
     @classmethod
     def from_state(
         cls, state: State, labels: tuple[Label, ...], options: Mapping[str, Any]
     ) -> Self:
-        expansion = Expansion.from_fields(state.fields, options["seed"])
+        return cls._loaded(Expansion.from_fields(state.fields, options["seed"]), state, labels)
+
+    @classmethod
+    def _loaded(cls, expansion: Any, state: State, labels: tuple[Label, ...]) -> Self:
         tally = Tally.from_state(state, labels, expansion.width, np.int64)
         triangle = state.array("gram", int, triangle_size(expansion.width))
         most = PEAK**2 * max(tally.rows, YOUNG_ROWS)
@@ -71,9 +78,16 @@ class WideSums(Summary):
         return cls(expansion, tally, gram)._check_consistent()
 
     def state(self) -> State:
+        return State(dict(vars(self.expansion)), self._arrays())
+
+    def _arrays(self) -> dict[str, Array]:
         integers = np.int32 if 2 * PEAK**2 * self.tally.rows < 2**31 else np.int64
-        triangle = self.gram().triangle().astype(integers)
-        return State(dict(vars(self.expansion)), {"gram": triangle, **self.tally.arrays()})
+        return {"gram": self.gram().triangle().astype(integers), **self.tally.arrays()}
+
+    @property
+    def _own_bytes(self) -> int:
+        """What it saves besides the sums."""
+        return 0
 
     @property
     def dim(self) -> int:
@@ -121,8 +135,10 @@ class WideSums(Summary):
         """Narrowing ahead of the rows gives the same sums, for less work and memory."""
         if room is None:
             return self
-        require_room(_planned_bytes(min(MIN_WIDTH, self.width), rows, counts), room)
-        return self._leading(_planned_width(rows, counts, room, self.width))
+        require_room(
+            _planned_bytes(min(MIN_WIDTH, self.width), rows, counts) + self._own_bytes, room
+        )
+        return self._leading(_planned_width(rows, counts, room - self._own_bytes, self.width))
 
     def narrow(self, room: int | None) -> Self:
         return self.reserve(self.tally.rows, self.tally.counts, room)

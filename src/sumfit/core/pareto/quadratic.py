@@ -18,6 +18,19 @@ RANK_TOLERANCE = 1e-12
 OFFSET_SHARE = 1e-3
 """A column's rounding grows with its offset, so this much of that counts towards its size."""
 
+FREEDOM_COST = 1.4
+"""Each degree of freedom counts as this many, the usual guard against too light a choice."""
+
+TOLERANCE = 0.5
+
+MOST_SIGNAL = 5
+"""A ridge stands for a belief in how widely the fit varies. Where one is always due, that is at
+most this many times the targets' variance. These constants were chosen on held-out rows."""
+
+FEW_FEATURES, ROWS_A_FEATURE, WORTH_A_RIDGE = 20, 10, 1.1
+"""A fit is well posed if it has few features or rows enough for each, and its error is expected to
+be less than this many times that with a ridge."""
+
 
 @dataclass(frozen=True, eq=False)
 class Fit:
@@ -87,6 +100,44 @@ class Quadratic:
         """The same quadratic, with its columns measured from another origin."""
         root = self.root + np.outer(self.root[:, 0], np.append(0, self.origin - origin))
         return type(self)(self.dim, origin, root, self.rest)
+
+    def mapped(self, matrix: Array) -> Self:
+        """The same rows, in features that are the present ones times a matrix."""
+        dim = self.dim
+        origin = np.append(self.origin[:dim] @ matrix, self.origin[dim:])
+        root = np.hstack([self.root[:, :1], self.root[:, 1 : dim + 1] @ matrix, self.targets])
+        return type(self)(matrix.shape[1], origin, root, self.rest)
+
+    def best_ridge(self, rows: int, always: bool) -> float:
+        """The penalty on standardised slopes with the least generalised cross-validation error.
+
+        It is zero for a well-posed fit, unless one is ``always`` due.
+        """
+        varies = np.flatnonzero(self.spreads)
+        if rows < 3 or not len(varies):
+            return 0.0
+        left, singular, _ = np.linalg.svd(
+            self.design[1:, 1 + varies] / self.spreads[varies], full_matrices=False
+        )
+        used = singular > RANK_TOLERANCE * singular.max()
+        along = left[:, used].T @ self.targets[1:]
+        floor = max(self.rest, 0) + _squares(self.targets[1:] - left[:, used] @ along)
+        ridges = np.append(0, self.constant_norm**2 * np.logspace(-10, 4, 57))[:, None]
+        shrunk = ridges / (singular[used] ** 2 + ridges)
+        freedom = (1 - shrunk).sum(axis=1)
+        residuals = floor + shrunk**2 @ np.square(along).sum(axis=1)
+        plain, guarded = (
+            residuals / np.where(spare > 0, spare, np.nan) ** 2
+            for spare in (rows - 1 - freedom, rows - 1 - FREEDOM_COST * freedom)
+        )
+        has_rows = used.sum() <= max(FEW_FEATURES, rows / ROWS_A_FEATURE)
+        if has_rows and not always and plain[0] <= WORTH_A_RIDGE * np.nanmin(plain):
+            return 0.0
+        # The heaviest that is as good, within the error's own uncertainty, is safest off the rows.
+        chosen = np.flatnonzero(guarded <= np.nanmin(guarded) * (1 + TOLERANCE / rows**0.5))[-1]
+        unexplained = residuals[chosen] / max(residuals[-1], 1e-300)
+        least = self.constant_norm**2 / rows * len(varies) * unexplained / MOST_SIGNAL
+        return max(float(ridges[chosen, 0]), least * always)
 
     def scaled(self, factor: float, plus: float = 0.0) -> Self:
         return type(self)(

@@ -1,8 +1,6 @@
-"""Memory for tables of a few raw columns: exact fixed-point sums, read out by LDA.
+"""The form that format 1 gave tables of a few numbers: exact sums of the columns, read out by LDA.
 
-Such columns have units, and classes may lie along a line, so rows are neither normalised nor
-expanded. Sums are Python integers: float sums would let one huge value, learned and then
-forgotten, wipe out the digits of its column.
+Only saved models have it, and shards that are started like them.
 """
 
 from collections.abc import Mapping
@@ -15,8 +13,9 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import cholesky, solve, solve_triangular
 
-from sumfit.core.arrays import Array, Matrix, State, blocks, dense
+from sumfit.core.arrays import Array, Matrix, State, dense
 from sumfit.core.budget import require_room
+from sumfit.core.fixed_point import UNIT, digits_of, from_bytes, products_of, shifted
 from sumfit.core.forms.multilabel import multilabel_readout
 from sumfit.core.gram import triangle_size
 from sumfit.core.kernels import CPU, Kernel
@@ -24,15 +23,9 @@ from sumfit.core.linear import Affine, Linear
 from sumfit.core.summary import EXACT_LAWS, Readout, Summary
 from sumfit.core.tally import Label, Tally, Targets, never_learned
 from sumfit.errors import SumfitError, expect, whole_number
-from sumfit.limits import MAX_RAW_COLUMNS
+from sumfit.limits import MAX_TABLE_VALUE
 
-DIGIT_BITS = 20
-FRACTION_DIGITS = 8
-UNIT = 1 << (DIGIT_BITS * FRACTION_DIGITS)
-"""The integer that stands for 1. What lies below 1 / UNIT, about 1e-48, is dropped."""
-
-LARGEST = 1e48
-EXACT_ROWS = 2 ** (53 - 2 * DIGIT_BITS)
+MOST_COLUMNS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,16 +56,15 @@ class ColumnSums(Summary):
     def update(self, rows: Matrix, targets: Targets, weight: int = 1, kernel: Kernel = CPU) -> Self:
         sums = np.zeros((len(targets.labels) + 1, self.dim), object)
         products = np.zeros_like(self.products)
-        for block in blocks(targets.rows, EXACT_ROWS):
-            digits = _digits(dense(rows[block]))
-            by_place: dict[int, Array] = {}
-            for place, digit in digits.items():
-                sums += _shifted(targets.sums(digit, block), place)
-                for other_place, other in digits.items():
-                    product = (digit.T @ other).astype(np.int64)
-                    by_place[place + other_place] = by_place.get(place + other_place, 0) + product
-            for place, product in by_place.items():
-                products += _shifted(product, place)
+        if (largest := abs(rows).max()) > MAX_TABLE_VALUE:
+            raise SumfitError(
+                f"A value is {largest:.3g}, and the limit is {MAX_TABLE_VALUE:g}. Rescale it."
+            )
+        digits = digits_of(dense(rows))
+        for bits, digit in digits.items():
+            sums += shifted(targets.sums(digit), bits)
+            for other_bits, other in digits.items():
+                products += shifted(products_of(digit, other), bits + other_bits)
         return self.add(type(self)(Tally.of(targets, sums), products), weight)
 
     def add(self, other: Self, weight: int = 1) -> Self:
@@ -129,7 +121,7 @@ class ColumnSums(Summary):
     def from_state(
         cls, state: State, labels: tuple[Label, ...], options: Mapping[str, Any]
     ) -> Self:
-        dim = whole_number("number of columns", state.fields["dim"], 1, MAX_RAW_COLUMNS)
+        dim = whole_number("number of columns", state.fields["dim"], 1, MOST_COLUMNS)
 
         def integers(name: str, count: int) -> Array:
             return _from_bytes(
@@ -172,28 +164,6 @@ def _lda(origin: Array, means: Array, scatter: Array, counts: Array) -> Linear:
     return Linear(Affine(origin, whitener), centres, bias, 1.0, whitened=True)
 
 
-def _digits(x: Array) -> dict[int, Array]:
-    """``x UNIT`` as signed base-2^20 digits by place, whose products add exactly in float64."""
-    largest = np.abs(x).max()
-    if largest > LARGEST:
-        raise SumfitError(
-            f"Column {np.abs(x).max(axis=0).argmax()} holds {largest:.3g}, and the limit is "
-            f"{LARGEST:g}. Rescale it, or remove the value if it stands for a missing one."
-        )
-    digits = {}
-    for place in range(int(np.frexp(largest)[1]) // DIGIT_BITS + FRACTION_DIGITS, -1, -1):
-        worth = 2.0 ** (DIGIT_BITS * (place - FRACTION_DIGITS))
-        digit = np.trunc(x / worth)
-        if digit.any():
-            digits[place] = digit
-            x = x - digit * worth
-    return digits
-
-
-def _shifted(integers: Array, place: int) -> Array:
-    return integers.astype(np.int64).astype(object) << (DIGIT_BITS * place)
-
-
 def _to_bytes(integers: Array) -> tuple[int, Array]:
     """The zero bits that all the integers end in, and the rest of each as a row of bytes."""
     bits = reduce(or_, map(abs, integers), 0)
@@ -204,6 +174,5 @@ def _to_bytes(integers: Array) -> tuple[int, Array]:
 
 
 def _from_bytes(shift: int, rows: Array) -> Array:
-    expect(type(shift) is int and 0 <= shift <= 720 - 8 * rows.shape[1], "sums within the limit")
-    integers = [int.from_bytes(row.tobytes(), "little", signed=True) << shift for row in rows]
-    return np.array(integers, object)
+    expect(type(shift) is int, "a shift")
+    return from_bytes(np.full(len(rows), shift), np.full(len(rows), rows.shape[1]), rows.ravel())

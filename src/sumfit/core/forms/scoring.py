@@ -1,0 +1,220 @@
+"""How tables are solved: ridge regression of the classes, then discriminant analysis of that.
+
+Each group of features, such as one column's categories, gets the penalty with the best evidence,
+so columns of noise fade out. The scores are weighed as they would be for rows left out.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.linalg import cholesky, eigh, get_lapack_funcs, solve, solve_triangular
+
+from sumfit.core.arrays import Array, inner
+from sumfit.core.forms.trial import CHANCE_NATS, LEAST_TESTED
+
+# The constants were chosen on held-out training rows of a dozen tables.
+ROUNDS = 8
+SETTLED = 0.3
+"""The penalties are settled when a round moves fewer degrees of freedom than this share of one, or
+than a hundredth of them all."""
+
+POOLING = 3.0
+"""A group's weights are taken to vary like those of its kind, as if by this many more of them."""
+
+GUESS_ROWS = 2.0
+"""Rows' worth of belief that half of what tells classes apart is noise. It steadies tiny tables."""
+
+LEAST_NOISE = 0.02
+"""As a share of the spread between classes, so that a perfect fit does not claim certainty."""
+
+PENALTY_RANGE = 1e6
+
+
+class Inverse(NamedTuple):
+    """The matrix ``diag(diagonal) + sign root' root``."""
+
+    diagonal: Array
+    root: Array
+    sign: int
+
+    @classmethod
+    def of_square(cls, scatter: Array, penalties: Array) -> Self:
+        """Of ``scatter + diag(penalties)``."""
+        root = cholesky(scatter + np.diag(penalties), lower=True, overwrite_a=True)
+        if len(root):
+            root = get_lapack_funcs("trtri", (root,))(root, lower=True, overwrite_c=True)[0]
+        return cls(np.zeros(len(root)), root, 1)
+
+    @classmethod
+    def of_factor(cls, factor: Array, rest: Array, penalties: Array) -> Self:
+        """Of ``factor' factor + diag(rest + penalties)``, by Woodbury's identity."""
+        scaled = factor / (rest + penalties)
+        core = cholesky(inner(scaled, factor) + np.eye(len(factor)), lower=True)
+        return cls(1 / (rest + penalties), solve_triangular(core, scaled, lower=True), -1)
+
+    def times(self, rows: Array) -> Array:
+        return rows * self.diagonal + self.sign * inner(inner(rows, self.root), self.root.T)
+
+    def own(self) -> Array:
+        """Its diagonal."""
+        return self.diagonal + self.sign * np.einsum("ij,ij->j", self.root, self.root)
+
+    def diagonal_only(self) -> Self:
+        return type(self)(self.own(), self.root[:0].copy(), 1)
+
+    def rows(self, places: Array) -> Array:
+        rows = self.sign * inner(self.root[:, places].T, self.root.T)
+        rows[np.arange(len(places)), places] += self.diagonal[places]
+        return rows
+
+    def lengths(self, rows: Array) -> Array:
+        """Each row's squared length under this matrix."""
+        rooted = inner(rows, self.root)
+        return np.square(rows) @ self.diagonal + self.sign * np.square(rooted).sum(axis=1)
+
+
+class Ridge(NamedTuple):
+    """A regression of the classes on centred features, whose targets have unit sums of squares."""
+
+    targets: Array
+    """A row for each target: its products with the features."""
+
+    mixing: Array
+    """A row for each target: its value in each class."""
+
+    weights: Array
+    penalties: Array
+    inverse: Inverse
+    unfitted: Array
+    """The inverse's diagonal. Times a feature's penalty, it is one less its degree of freedom."""
+
+    def without(self, places: Array) -> Self:
+        """The regression on all but some features. Its ``inverse`` is not brought up to date."""
+        rows = self.inverse.rows(places)
+        moves = solve(rows[:, places], rows, assume_a="pos", check_finite=False)
+        unfitted = self.unfitted - (rows * moves).sum(axis=0)
+        unfitted[places] = 1 / self.penalties[places]
+        weights = self.weights - self.weights[:, places] @ moves
+        return self._replace(weights=weights, unfitted=unfitted)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Centred features whose sizes are about 1, as a regression of the classes needs them."""
+
+    invert: Callable[[Array], Inverse]
+    """From the features' penalties to the inverse of their penalised scatter."""
+
+    means: Array
+    counts: Array
+    rows: int
+    groups: Array
+    kinds: Array
+    """A label for each feature, like ``groups``. The features of a group are of one kind."""
+
+    is_plain: Array
+    """Which features are measurements as they came."""
+
+    def solved(self, penalties: Array) -> Ridge:
+        targets, mixing = self._targets
+        inverse = self.invert(penalties)
+        return Ridge(targets, mixing, inverse.times(targets), penalties, inverse, inverse.own())
+
+    def on_plain_features(self, ridge: Ridge) -> Ridge:
+        return self.solved(np.where(self.is_plain, ridge.penalties, PENALTY_RANGE * self.rows))
+
+    def plain_spread(self) -> Inverse:
+        """Lengths under it are Mahalanobis distances in the plain features, over the rows."""
+        inverse = self.invert(np.where(self.is_plain, 1, PENALTY_RANGE**2))
+        return inverse._replace(
+            root=inverse.root[np.square(inverse.root).sum(axis=1) > 10 / PENALTY_RANGE**2]
+        )
+
+    def tuned(self) -> Ridge:
+        """By MacKay's rule, with each group's estimate pooled with those of its kind."""
+        _, first, group = np.unique(self.groups, return_index=True, return_inverse=True)
+        kind, rows = np.unique(self.kinds, return_inverse=True)[1][first], self.rows
+        outputs = max(float((1 - self.counts / rows).sum()), 1e-9)
+        penalties, earlier = np.full(len(group), 1 + len(group) ** 0.5), np.full(len(kind), np.inf)
+        for _ in range(ROUNDS):
+            ridge = self.solved(penalties)
+            freedom = np.bincount(group, (1 - penalties * ridge.unfitted).clip(0))
+            if np.abs(freedom - earlier).sum() < max(SETTLED, freedom.sum() / 100):
+                break
+            squares = np.square(ridge.weights).sum(axis=0) / outputs
+            residual = 1 - (ridge.weights * ridge.targets).sum() / outputs - squares @ penalties
+            spare = max(rows - 1 - freedom.sum(), 0)
+            noise = (max(residual, 0) + GUESS_ROWS / 2 / rows) / (spare + GUESS_ROWS)
+            penalties = noise / _pooled(np.bincount(group, squares), freedom, kind)
+            penalties = penalties.clip(rows / PENALTY_RANGE, rows * PENALTY_RANGE)[group]
+            earlier = freedom
+        return ridge
+
+    @cached_property
+    def _targets(self) -> tuple[Array, Array]:
+        """One for each class or, if there are more classes than features, for each feature."""
+        roots = np.sqrt(self.counts)
+        targets = self.means * roots[:, None]
+        if len(targets) <= targets.shape[1]:
+            return targets, np.diag(1 / roots)
+        rotation, targets = np.linalg.qr(targets)
+        return targets, rotation.T / roots
+
+
+def _pooled(squares: Array, freedom: Array, kind: Array) -> Array:
+    """The variance of each group's weights, from their sum of squares and degrees of freedom."""
+    overall = (squares.sum() + 1e-30) / (freedom.sum() + 1e-12)
+    by_kind = (np.bincount(kind, squares) + POOLING * overall) / (
+        np.bincount(kind, freedom) + POOLING
+    )
+    return (squares + POOLING * by_kind[kind]) / (freedom + POOLING)
+
+
+@dataclass(frozen=True, eq=False)
+class Canonical:
+    """Directions in which a class's new rows have unit variance, and each class's centre there."""
+
+    directions: Array
+    centres: Array
+    like_chance: bool
+
+    @classmethod
+    def of(cls, ridge: Ridge, counts: Array) -> Self:
+        """With leverage ``h``, a row that is left out has its residual divided by ``1 - h``."""
+        rows = int(counts.sum())
+        fitted, turn = eigh(inner(ridge.weights, ridge.targets), check_finite=False)
+        used = fitted > 1e-9 * fitted.max(initial=0)
+        fitted, turn = fitted[used].clip(max=1), turn[:, used].T
+        weights, centres = turn @ ridge.weights, (turn @ ridge.mixing).T
+        within = (fitted - np.square(weights) @ ridge.penalties - fitted**2).clip(0)
+        freedom = (1 - ridge.penalties * ridge.unfitted).sum()
+        leverage = min(freedom / max(rows - 1, 1), 0.95)
+        slopes = np.maximum((fitted - leverage) / (1 - leverage), 0.05 * fitted)
+        spare = max(rows - len(counts), 0)
+        guess = GUESS_ROWS * fitted**2 / (2 * len(counts))
+        variance = (rows * within / (1 - leverage) ** 2 + guess) / (spare + GUESS_ROWS) / rows
+        variance += LEAST_NOISE * slopes**2 / rows / max(len(counts) - 1, 1)
+        explained = float((slopes**2 / variance).sum()) / 2
+        return cls(
+            weights / np.sqrt(variance)[:, None],
+            centres * slopes / np.sqrt(variance),
+            rows >= LEAST_TESTED and explained < CHANCE_NATS,
+        )
+
+    @property
+    def bias(self) -> Array:
+        return -np.square(self.centres).sum(axis=1) / 2
+
+    @cached_property
+    def separation(self) -> float:
+        """The median squared distance from a class to the nearest, among at most 500 of them."""
+        some = np.arange(len(self.centres))[:: len(self.centres) // 500 + 1]
+        squares = -2 * (inner(self.centres[some], self.centres) + self.bias + self.bias[some, None])
+        squares[np.arange(len(some)), some] = np.inf
+        return float(np.median(squares.min(axis=1)))
+
+    def logits(self, features: Array) -> Array:
+        return inner(inner(features, self.directions), self.centres) + self.bias

@@ -1,0 +1,232 @@
+"""Which columns of a file hold the label and the input, where flags and the model are silent."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sumfit.data.source import ReadOptions
+from sumfit.data.table import Chunk, Table
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.inputs.columns import (
+    CATEGORY,
+    DATE,
+    EMBEDDING,
+    EMPTY,
+    IGNORE,
+    INPUT_ROLES,
+    TEXT_FIELD,
+    all_kinds,
+    names_in_role,
+    roles_of,
+)
+from sumfit.inputs.kinds import IMAGE
+from sumfit.inputs.labels import folded
+from sumfit.inputs.parsing import Column, marks_fitting, mostly, texts_of
+from sumfit.inputs.recognition import (
+    TEXT_NAMES,
+    TITLE_NAMES,
+    kind_of_cell,
+    kind_of_column,
+    recognise,
+    words_in,
+)
+
+# By rank: a column named as in the first group wins over those named as in the second.
+_LABEL_NAMES = (
+    {"label", "labels"},
+    {"category", "categories", "class", "intent", "intents", "target", "tag", "tags", "topic", "y"},
+)
+
+LIKELY_NAMES = set().union(*_LABEL_NAMES, *TEXT_NAMES, {"path", "image", "file"})
+
+_OTHER_ROLES = {
+    "label": "--label",
+    "task": "--task-column",
+    "values": "--target or --weight-column",
+}
+
+_UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
+
+TWIN_ROWS = 50
+"""In fewer rows, a column may match the label by chance."""
+
+Frame = Mapping[str, Column]
+
+
+def needed_columns(roles: Mapping[str, Any]) -> dict[str, str]:
+    """The columns that a file must have, and the flag that names each."""
+    flags = {role: f"--{role}" for role in INPUT_ROLES} | {EMBEDDING: "--features"} | _OTHER_ROLES
+    named = [
+        (name, flag) for role, flag in flags.items() for name in names_in_role(roles.get(role, []))
+    ]
+    if len(dict(named)) < len(named):
+        names = [name for name, _ in named]
+        raise SumfitError(
+            f"The column {quoted(max(names, key=names.count))} is named twice. Name another."
+        )
+    return dict(named)
+
+
+def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, Any]:
+    """Complete the given roles with those that are obvious, or else list the columns."""
+    roles = {k: v for k, v in options.columns.items() if options.labelled or k != "label"}
+    roles = {role: _in_full(table, names) for role, names in roles.items()}
+    named = {name: table.column(name, flag) for name, flag in needed_columns(roles).items()}
+    if len(set(named.values())) < len(named):
+        raise SumfitError(f"Two of {listed(named)} are one column of {table.name}. Name another.")
+    asked = {
+        table.column(name, f"--{kind.partition(':')[0]}"): kind
+        for name, kind in options.kinds.items()
+    }
+    asked_kinds = {table.header[at]: kind for at, kind in asked.items()}
+    free = {
+        n: sample.columns[at] for at, n in enumerate(table.header) if n and at not in named.values()
+    }
+    if "label" not in roles and "values" not in roles:
+        label = _find_label(
+            {n: c for n, c in free.items() if n not in asked_kinds}, options.labelled
+        )
+        if options.labelled:
+            roles["label"] = label or _refuse_unclear(table, "label", "--label")
+        free = {name: column for name, column in free.items() if name not in names_in_role(label)}
+    if options.has_header is None:
+        _check_has_header(
+            table, sample, [*names_in_role(roles.get("label", [])), *roles.get("values", [])]
+        )
+    if any(role in roles for role in INPUT_ROLES):
+        kinds = _named_inputs(table, sample, roles, asked, options.is_new)
+        roles = {
+            role: names for role, names in roles.items() if role in (*_OTHER_ROLES, IMAGE.name)
+        }
+        return roles | roles_of(kinds)
+    images = [name for name, column in free.items() if mostly(_first(column), IMAGE.is_file_name)]
+    if not free or len(images) > 1:
+        _refuse_unclear(table, "input", "--text, --image or --features")
+    kinds = recognise(free, asked_kinds | dict.fromkeys(images, CATEGORY), "values" not in roles)
+    if images and TEXT_FIELD not in kinds.values():
+        return roles | {IMAGE.name: images[0]}
+    kinds = _with_one_input(table, kinds, asked_kinds, bool(images))
+    if TEXT_FIELD in kinds.values() or EMBEDDING in kinds.values():
+        labels = [
+            sample.columns[table.column(n, "--label")]
+            for n in names_in_role(roles.get("label", []))
+        ]
+        for name, kind in kinds.items():
+            is_cell = kind not in (TEXT_FIELD, EMBEDDING) and name not in asked_kinds
+            mixes = options.mixes and options.is_new
+            if is_cell and not (mixes and _adds_to_text(name, free[name], roles, labels)):
+                kinds[name] = IGNORE
+    return roles | roles_of(kinds)
+
+
+def _in_full(table: Table, names: Any) -> Any:
+    """With no header, ``2`` stands for ``column 2``, which a model then knows it by."""
+    if isinstance(names, list):
+        return [_in_full(table, name) for name in names]
+    return f"column {names}" if f"column {names}" in table.header else names
+
+
+def _named_inputs(
+    table: Table, sample: Chunk, roles: Mapping[str, Any], asked: Mapping[int, str], is_new: bool
+) -> dict[str, str]:
+    """The kinds of the inputs that flags or a model name, and of any others ``asked`` for."""
+    kinds, asked = all_kinds(roles), dict(asked)
+    for name, kind in kinds.items():
+        if found := table.find(name):
+            column, wanted = sample.columns[found[0]], asked.pop(found[0], None)
+            if kind == EMPTY:
+                kinds[name] = (kind_of_column if is_new else kind_of_cell)(name, column, wanted)
+            elif wanted and wanted != kind.partition(":")[0]:
+                kinds[name] = wanted
+    names = {at: table.header[at] for at in asked}
+    return kinds | {n: kind_of_column(n, sample.columns[at], asked[at]) for at, n in names.items()}
+
+
+def _with_one_input(
+    table: Table, kinds: dict[str, str], asked: Mapping[str, str], has_images: bool
+) -> dict[str, str]:
+    """A file's further prose is more likely a reply or a note than part of the input."""
+    used = [name for name, kind in kinds.items() if kind not in (IGNORE, EMPTY)]
+    if len(used) == 1 and kinds[used[0]] == CATEGORY and used[0] not in asked:
+        return kinds | {used[0]: TEXT_FIELD}  # such as job titles
+    texts, vectors = ([n for n in used if kinds[n] == kind] for kind in (TEXT_FIELD, EMBEDDING))
+    if main := _by_name(texts, TEXT_NAMES):
+        chosen = [main, *(name for name in texts if folded(name) in TITLE_NAMES)]
+    else:
+        chosen = vectors or texts
+    if has_images or (len(chosen) > 1 and not main):
+        _refuse_unclear(table, "input", "--text, --image or --features")
+    return kinds | {name: IGNORE for name in texts + vectors if name not in chosen}
+
+
+def _adds_to_text(
+    name: str, column: Column, roles: Mapping[str, Any], labels: list[Column]
+) -> bool:
+    """Not if it never varies, or is the label in another form, as ``label_text`` may be.
+
+    Nor if it is a time, which would only tell when each class came into use.
+    """
+    own = {
+        word for label in names_in_role(roles.get("label", [])) for word in words_in(label).split()
+    }
+    values = texts_of(column)
+    if kind_of_column(name, column).startswith(DATE) or mostly(values, _UNIX_TIME.fullmatch):
+        return False
+    distinct = len(set(values))
+    if distinct < 2 or set(words_in(name).split()) & set().union(
+        own - {"column", "is"}, *_LABEL_NAMES
+    ):
+        return False
+    return len(values) < TWIN_ROWS or not any(
+        len(set(zip(values, truths, strict=True))) == distinct == len(set(truths))
+        for truths in map(texts_of, labels)
+    )
+
+
+def _find_label(free: Frame, guesses: bool) -> str | list[str] | None:
+    """By its name, or else as the one column of a few repeated words, or as columns of 0 and 1."""
+    if (named := _by_name(list(free), _LABEL_NAMES)) or not guesses:
+        return named
+    cells = {name: texts for name, column in free.items() if (texts := _first(column, 2000))}
+    worded = [name for name, own in cells.items() if not mostly(own, marks_fitting)]
+    repeating = [name for name, own in cells.items() if 2 * len(set(own)) <= len(own)]
+    flags = [name for name, own in cells.items() if set(own) == {"0", "1"}]
+    found = [name for name in repeating if name in worded or len(free) <= 2]
+    has_text = any(kind_of_column(name, free[name]) == TEXT_FIELD for name in worded)
+    if has_text and not found and len(flags) > 1:
+        return flags
+    is_clear = len(found) == 1 and (has_text or not set(flags) - set(found))
+    return found[0] if is_clear and all(len(name.split()) <= 3 for name in free) else None
+
+
+def _check_has_header(table: Table, sample: Chunk, labels: list[str]) -> None:
+    for name in labels if len(labels) == 1 else []:
+        at = table.column(name, "--label")
+        own = table.header[at]
+        if own in map(str.strip, texts_of(sample.columns[at])) or (
+            marks_fitting(own) and not own.isdigit()
+        ):
+            raise SumfitError(
+                f"{table.name} seems to have no header: {quoted(own)} is like the other values of "
+                "its column. Pass --no-header and name columns by number, as in --label "
+                f"{at + 1}. If that row is a header, pass --header."
+            )
+
+
+def _by_name(names: list[str], ranks: tuple[set[str], ...]) -> str | None:
+    for rank in ranks:
+        if found := [name for name in names if folded(name) in rank]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def _first(column: Column, count: int = 100) -> list[str]:
+    """Some cells that are not blank, from all over a column."""
+    return list(filter(None, map(str.strip, texts_of(column[:: len(column) // count + 1]))))
+
+
+def _refuse_unclear(table: Table, role: str, flags: str) -> Any:
+    raise SumfitError(
+        f"Cannot tell which column of {table.name} holds the {role}. Its columns are "
+        f"{listed(table.names, 40)}. Name it with {flags}; if those are data, pass --no-header."
+    )
