@@ -147,7 +147,7 @@ def test_ids_and_row_numbers_are_left_out_unless_asked_for():
     X, y = X.iloc[order].reset_index(drop=True), y[order]
     ids = {"n": range(300), "CustomerId": range(9000, 9300), "ticket": [f"QX {n}" for n in X.index]}
     table = pd.DataFrame(ids).join(X)
-    with pytest.warns(UserWarning, match="Left out as IDs: 'n', 'CustomerId', 'ticket'"):
+    with pytest.warns(UserWarning, match="Left out as IDs or lists: 'n', 'CustomerId', 'ticket'"):
         model = Classifier().fit(table, y)
     assert model.digest() == Classifier().fit(X, y).digest()
     assert (model.predict(X) == reloaded(model).predict(table)).all()
@@ -365,3 +365,55 @@ def test_an_embedding_with_columns_keeps_the_laws_and_loses_nothing_to_noise(sev
     alone = Classifier(budget="300KiB").fit(X[:400], labels[:400]).score(X[400:], labels[400:])
     for rows in (table[400:], X[400:]):
         assert whole.score(rows, labels[400:]) == pytest.approx(alone, abs=0.02)
+
+
+@pytest.mark.parametrize("memory", ["exact", "wide"])
+@pytest.mark.parametrize("flag", [[False, True], ["home", "abroad"], [1.5, None]])
+def test_a_rare_sign_of_a_rare_class_is_not_overrated(memory, flag):
+    rng = np.random.default_rng(0)
+    on = rng.random(20_000) < 0.03
+    X = pd.DataFrame({"noise": rng.normal(size=20_000), "sign": [flag[n] for n in on.tolist()]})
+    model = Classifier(memory=memory, budget="256KiB").fit(X, rng.random(20_000) < 0.01 + 0.29 * on)
+    chances = model.predict_proba(X)[:, 1]
+    assert 0.15 < chances[on].mean() < 0.5 and 0.003 < chances[~on].mean() < 0.02
+
+
+def test_readings_in_one_unit_are_raw_columns():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 80)) + 3 * rng.normal(size=(1000, 1)) + 10
+    y = X.mean(axis=1) > 10
+    assert Classifier().fit(X[:500], y[:500]).score(X[500:], y[500:]) > 0.9
+
+
+def test_records_keep_the_order_of_their_fields():
+    X, y = customers()
+    model = Classifier().fit(X.to_dict("records"), y)
+    assert model.digest() == Classifier().fit(X, y).digest()
+
+
+def test_a_word_for_a_gap_is_one_before_and_after_its_column_has_a_kind():
+    model = Classifier().fit([{"x": 1, "level": "None"}], ["a"])
+    model.partial_fit([{"x": 2, "level": "Low"}], ["b"])
+    assert model.erase([{"x": 1, "level": "None"}]) == 1
+
+
+def test_types_that_arrow_cannot_compare_are_read():
+    X, y = customers()
+    table = pd.DataFrame({"band": pd.cut(X.spend, 5), "month": X.joined.dt.to_period("M")})
+    assert Classifier().fit(table, y).model_.columns["kinds"] == ["category", "number"]
+
+
+def test_a_removed_task_takes_its_categories_and_its_gaps_with_it():
+    X = customers()[0][["spend", "plan"]]
+    odd, y = X.assign(spend=(100 * X.spend).where(X.index > 50), plan="odd"), 2 * X.spend
+    model = ParetoRegressor().fit(odd, y, task="odd").partial_fit(X, y, task="good")
+    never, asked = ParetoRegressor().fit(X, y, task="good"), [{"spend": None, "plan": "pro"}]
+    assert np.allclose(reloaded(model.remove_task("odd")).predict(asked), never.predict(asked))
+    assert model.coef_.shape == never.coef_.shape
+
+
+def test_a_store_takes_kinds_for_its_new_streams(tmp_path):
+    stream = sumfit.Store(tmp_path, columns={"children": "category"})["s"]
+    for children in ("1", "2", "3+"):
+        stream.partial_fit([{"age": 30, "children": children}], [children])
+    assert stream.predict([{"age": 30, "children": "3+"}]) == ["3+"]

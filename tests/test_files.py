@@ -134,6 +134,7 @@ def test_numbers_in_any_notation_give_the_clean_result(cli):
         ("a,day,label\n1,01/02/2024,x\n2,03/04/2024,y\n", "--date 'day=%d/%m/%Y'"),
         ("5.1,3.5,rose\n4.9,3.0,rose\n6.2,2.9,iris\n6.0,2.2,iris\n", "--no-header"),
         ("a b label\n" + "1 2 x\n" * 120 + "3 y\n", "write NA in a gap"),
+        ("x,y,z\n1,0.5,2\n2,0.25,3\n", "holds the label"),
         ("id,label\n1,x\n2,y\n", "leave nothing to learn from"),
         ('text,label\nhi,a\nbye,b\nso,"a,b"\n', "--label-separator ','"),
         ('{"train": [{"a": 1}], "test": [{"a": 2}]}', "the lists 'train', 'test'"),
@@ -332,3 +333,40 @@ def test_a_repeated_flag_never_drops_a_value(cli):
     assert digest(cli, "t.csv", None, "--features", "a", "--features", "b") == both
     refused = cli.run("learn", "m", "t.csv", "--budget", "1MiB", "--budget", "2MiB")
     assert refused.code == 2 and "--budget is given twice" in refused.err
+
+
+def test_a_later_file_with_no_header_may_lack_the_label_and_one_with_a_header_is_refused(cli):
+    Path("t.data").write_text(written([n % 2, n % 2 + n / 99, 50.5 - n, n * 7] for n in range(9)))
+    Path("new.data").write_text(written([n % 2 + n / 99, 50.5 - n, n * 7] for n in range(4)))
+    cli("learn", "m", "t.data", "--no-header", "--label", 1, "--ignore", 4)
+    assert [p["label"] for p in cli.json("predict", "m", "-i", "new.data")["predictions"]] == [
+        *"0101"
+    ]
+    Path("headed.csv").write_text("label,a,b,c\n1,2,3,4\n")
+    assert "no column 'column" in cli.refusal("learn", "m", "headed.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "found"),
+    [
+        (
+            "name,price,label",
+            "blue parcel kit {n},{n}.5,{k}",
+            {"text": "name", "beside": ["price"]},
+        ),
+        ("name,fare,label", '"Doe{c}, Ms. Jo",{n}.5,{k}', {"features": ["fare"]}),
+        ("size,label_name,label", "{n}.5,kind{k},{k}", {"features": ["size"]}),
+        ("text,lead_time,sent,label", "hello there,{n}.5,17{n:08},{k}", {"text": "text"}),
+    ],
+)
+def test_columns_that_would_mislead_are_left_out(cli, header, row, found):
+    rows = (row.format(n=n, k=n % 2, c=chr(97 + n % 26) * (n // 26 + 1)) for n in range(60))
+    Path("t.csv").write_text("\n".join([header, *rows]))
+    cli("learn", "m", "t.csv", "--budget", "256KiB")
+    columns = cli.json("info", "m")["columns"]
+    assert {role: columns[role] for role in columns.keys() - {"label", "ignored"}} == found
+
+
+def test_a_table_as_r_writes_it(cli):
+    clean = digest(cli, "t.csv", "a,b,label\n1.2,3,x\n15,4,y\n")
+    assert digest(cli, "t.txt", '"a" "b" "label"\n"1" 1.2 3 "x"\n"2" 15 4 "y"\n') == clean

@@ -307,7 +307,10 @@ def test_records_are_read_as_a_table(http):
         for n in range(20)
     ]
     labels, kinds = [row["plan"].upper() for row in rows], {"spend": "category"}
-    assert "Left out as IDs: 'id'" in post(http, "t/learn", inputs=rows, labels=labels)["notes"][0]
+    assert (
+        "Left out as IDs or lists: 'id'"
+        in post(http, "t/learn", inputs=rows, labels=labels)["notes"][0]
+    )
     with pytest.warns(UserWarning, match="IDs"):
         assert http.get("/streams/t/model").content == saved(
             Classifier(budget="512KiB").fit(rows, labels)

@@ -71,9 +71,7 @@ def learn_on_cluster(
             model.asked_columns if isinstance(model.asked_columns, Mapping) else {},
             is_new=model.blank,
             mixes=model.mixes,
-            usual_decimal=model.columns.get("decimal"),
-            separator=model.columns.get("separator"),
-        )
+        ).as_recorded(model.columns)
         return learn_files(model, paths, options, cluster, as_typed=labels_as_typed, force=force)
 
     estimator._change(operation, creates=True)

@@ -21,6 +21,7 @@ from sumfit.core.forms import Settings
 from sumfit.errors import KeyReusedError, NoStreamError, SumfitError, quoted
 from sumfit.estimators.methods import ClassifierMethods, warn_of
 from sumfit.inputs.arguments import column_names
+from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec, Encoder
 from sumfit.inputs.kinds import IMAGE
 from sumfit.model import learning
@@ -61,7 +62,7 @@ class Store:
     Args:
         path: The folder, which is created if need be. Each stream is an ordinary model file in it.
         backbone, device: As in ``Classifier``.
-        budget, memory, seed: As in ``Classifier``, for new streams.
+        budget, memory, seed, columns: As in ``Classifier``, for new streams.
         cache: The most memory that solved readouts may take. Other streams take none.
     """
 
@@ -74,7 +75,9 @@ class Store:
         seed: int = 0,
         device: str | None = None,
         cache: int | str = "256MiB",
+        columns: Asked = None,
     ) -> None:
+        self.columns = checked_request(columns)
         self.settings = Settings.of(memory, seed=seed, budget=budget)
         self.backbone, self.device = backbone, device
         self.cache = PredictorCache(parse_size(cache))
@@ -171,6 +174,7 @@ class Store:
         def change() -> tuple[bytes | None, Outcome[Model]]:
             if create and name not in self:
                 model = Model(settings=create, backbone=self.backbone, device=self.device)
+                model = model.with_asked_columns(self.columns)
             else:
                 model = self.model(name)
             if request and request.is_retry(model):

@@ -166,10 +166,10 @@ class InputFlags(FileFlags):
         recorded = model.columns if model else {}
         inputs = {"text": self.text, "image": self.image, "features": names_in(self.features)}
         columns = choose_columns(recorded, label=getattr(self, "label", None), **inputs)
-        more["separator"] = getattr(self, "separator", None) or recorded.get("separator")
+        more["separator"] = getattr(self, "separator", None)
         more |= {flag.name: getattr(self, flag.name) for flag in fields(FileFlags)}
-        more |= {"usual_decimal": recorded.get("decimal"), "is_new": model is None or model.blank}
-        return ReadOptions(columns | dict(more_columns), self.kinds, **more)
+        more["is_new"] = model is None or model.blank
+        return ReadOptions(columns | dict(more_columns), self.kinds, **more).as_recorded(recorded)
 
     def dataset(self, paths: list[Path], model: "Model | None", **how: Any) -> "Dataset":
         """Data for a classifier. ``how`` is the further arguments of ``read_options``."""

@@ -84,6 +84,7 @@ def stream(
     if test is None and not learning.sources[0].has_test_rows:
         raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
     as_typed = replace(flags, labels_as_typed=True)
+    columns = {**learning.sources[0].roles, **columns}
     testing = as_typed.dataset([test or train], None, more_columns=columns, split="test")
     splits = (tracked(rows, "Embedding", rows.rows) for rows in (learning, testing))
     known, unseen = comparison.embed_splits(*splits, backbone=flags.backbone, device=flags.device)

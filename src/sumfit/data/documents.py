@@ -16,9 +16,6 @@ FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{.*?\}\])")
 """How Rasa marks up a stretch of text."""
 
-_TOOL_FIELDS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time"}
-"""What Label Studio's short export says of the labelling, and not of the input."""
-
 
 def json_sheet(file: TextFile) -> Sheet:
     """An object on each line, or one document: an array of objects, or something that wraps one."""
@@ -116,6 +113,8 @@ def _rows_of_columns(value: dict[str, Any]) -> list[Any]:
         ]
         if set(map(type, columns)) != {list} or len(set(map(len, columns))) > 1:
             return []
+        if all(isinstance(cell, list) for column in columns for cell in column[:1]):
+            return []  # several sets of rows
         names, rows = list(value), list(zip(*columns, strict=True))
     return [dict(zip(map(str, names), row, strict=False)) for row in rows]
 
@@ -128,7 +127,7 @@ def _fields(value: Mapping[str, Any]) -> Mapping[str, Any]:
     for key, inner in value.items():
         if isinstance(inner, dict):
             fields |= {f"{key}.{name}": own for name, own in inner.items()}
-        elif not (key in _TOOL_FIELDS and "annotation_id" in value):
+        else:
             fields[key] = inner
     return fields
 

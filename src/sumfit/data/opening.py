@@ -160,7 +160,7 @@ def _is_plain(file: TextFile, options: ReadOptions) -> bool:
         if (
             is_regular
             and any(folded(cell.strip('"')) in wanted for cell in cells)
-            and ", " not in first
+            and all(len(cell.split()) <= 2 for cell in cells)
         ):
             return False
     return True
@@ -185,10 +185,18 @@ def _sheet_source(sheet: Sheet, name: str, folder: Path, options: ReadOptions) -
     named = list(
         needed_columns(options.columns if options.labelled else {**options.columns, "label": []})
     )
-    # A model that learned from a file with no header knows its columns by number.
-    is_numbered = bool(named) and any(re.fullmatch(r"column \d+", name) for name in named)
-    has_header = not is_numbered if options.has_header is None else options.has_header
-    source = TableSource(SheetTable(sheet, name, has_header, named, LIKELY_NAMES), folder, options)
+    has_header = options.has_header
+    if has_header is None:  # a model's files are alike, unless this one plainly has a header
+        first = (
+            next((cells for _, cells in sheet.records() if cells), []) if options.unheaded else None
+        )
+        has_header = first is None or not LIKELY_NAMES.isdisjoint(
+            folded(str(cell)) for cell in first
+        )
+    table = SheetTable(sheet, name, has_header, named, LIKELY_NAMES)
+    if table.is_numbered and not options.labelled and len(table.header) == len(options.unheaded):
+        table.header = list(options.unheaded)
+    source = TableSource(table, folder, options)
     if options.encoding is None and not sheet.encoding.lower().startswith("utf"):
         source.notes.append(f"{name}: read as {sheet.encoding}; if that is wrong, give --encoding")
     return source

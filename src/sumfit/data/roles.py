@@ -45,7 +45,13 @@ _OTHER_ROLES = {
     "values": "--target or --weight-column",
 }
 
+_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 _UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
+
+_NAMING_ROLES = (*INPUT_ROLES, "beside", *_OTHER_ROLES)
+
+_LABELLING_NAMES = {"annotator", "annotation id", "lead time", "predicted", "confidence"}
+"""What labelling tools, and ``predict``, add to a row."""
 
 TWIN_ROWS = 50
 """In fewer rows, a column may match the label by chance."""
@@ -70,7 +76,7 @@ def needed_columns(roles: Mapping[str, Any]) -> dict[str, str]:
 def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, Any]:
     """Complete the given roles with those that are obvious, or else list the columns."""
     roles = {k: v for k, v in options.columns.items() if options.labelled or k != "label"}
-    roles = {role: _in_full(table, names) for role, names in roles.items()}
+    roles = {r: _in_full(table, n) if r in _NAMING_ROLES else n for r, n in roles.items()}
     named = {name: table.column(name, flag) for name, flag in needed_columns(roles).items()}
     if len(set(named.values())) < len(named):
         raise SumfitError(f"Two of {listed(named)} are one column of {table.name}. Name another.")
@@ -89,7 +95,7 @@ def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, A
         if options.labelled:
             roles["label"] = label or _refuse_unclear(table, "label", "--label")
         free = {name: column for name, column in free.items() if name not in names_in_role(label)}
-    if options.has_header is None:
+    if options.has_header is None and table.header_hint:
         _check_has_header(
             table, sample, [*names_in_role(roles.get("label", [])), *roles.get("values", [])]
         )
@@ -106,23 +112,28 @@ def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, A
     if images and TEXT_FIELD not in kinds.values():
         return roles | {IMAGE.name: images[0]}
     kinds = _with_one_input(table, kinds, asked_kinds, bool(images))
-    if TEXT_FIELD in kinds.values() or EMBEDDING in kinds.values():
-        labels = [
-            sample.columns[table.column(n, "--label")]
-            for n in names_in_role(roles.get("label", []))
-        ]
-        for name, kind in kinds.items():
-            is_cell = kind not in (TEXT_FIELD, EMBEDDING) and name not in asked_kinds
-            mixes = options.mixes and options.is_new
-            if is_cell and not (mixes and _adds_to_text(name, free[name], roles, labels)):
-                kinds[name] = IGNORE
+    names = names_in_role(roles.get("label", []))
+    labels = {name: texts_of(sample.columns[table.column(name, "--label")]) for name in names}
+    is_beside = TEXT_FIELD in kinds.values() or EMBEDDING in kinds.values()
+    for name in (
+        n
+        for n, k in kinds.items()
+        if k not in (TEXT_FIELD, EMBEDDING, IGNORE) and n not in asked_kinds
+    ):
+        if is_beside:
+            is_used = options.mixes and options.is_new and _adds_to_text(name, free[name], labels)
+        else:
+            is_used = not (_is_named_like(name, labels) and _is_twin(free[name], labels))
+        kinds[name] = kinds[name] if is_used else IGNORE
     return roles | roles_of(kinds)
 
 
 def _in_full(table: Table, names: Any) -> Any:
-    """With no header, ``2`` stands for ``column 2``, which a model then knows it by."""
+    """``a,b`` may stand for two columns. With no header, ``2`` stands for ``column 2``."""
     if isinstance(names, list):
-        return [_in_full(table, name) for name in names]
+        return [own for name in names for own in names_in_role(_in_full(table, name))]
+    if isinstance(names, str) and "," in names and not table.find(names):
+        return [_in_full(table, name.strip()) for name in names.split(",")]
     return f"column {names}" if f"column {names}" in table.header else names
 
 
@@ -159,33 +170,38 @@ def _with_one_input(
     return kinds | {name: IGNORE for name in texts + vectors if name not in chosen}
 
 
-def _adds_to_text(
-    name: str, column: Column, roles: Mapping[str, Any], labels: list[Column]
-) -> bool:
-    """Not if it never varies, or is the label in another form, as ``label_text`` may be.
+def _adds_to_text(name: str, column: Column, labels: Mapping[str, list[str]]) -> bool:
+    """Not if it never varies, or is the label in another form, or another flag beside a flag.
 
     Nor if it is a time, which would only tell when each class came into use.
     """
-    own = {
-        word for label in names_in_role(roles.get("label", [])) for word in words_in(label).split()
-    }
+    values, flag = texts_of(column), {"0", "1"}
+    is_time = kind_of_column(name, column).startswith(DATE) or mostly(values, _UNIX_TIME.fullmatch)
+    is_sibling = set(values) == flag and any(set(own) == flag for own in labels.values())
+    is_label = _is_named_like(name, labels) or _is_twin(column, labels) or is_sibling
+    return len(set(values)) > 1 and not (is_time or is_label or words_in(name) in _LABELLING_NAMES)
+
+
+def _is_named_like(name: str, labels: Mapping[str, list[str]]) -> bool:
+    """As ``label_text`` is."""
+    own = {word for label in labels for word in words_in(label).split()} - {"column", "is"}
+    return not set().union(own, *_LABEL_NAMES).isdisjoint(words_in(name).split())
+
+
+def _is_twin(column: Column, labels: Mapping[str, list[str]]) -> bool:
     values = texts_of(column)
-    if kind_of_column(name, column).startswith(DATE) or mostly(values, _UNIX_TIME.fullmatch):
-        return False
-    distinct = len(set(values))
-    if distinct < 2 or set(words_in(name).split()) & set().union(
-        own - {"column", "is"}, *_LABEL_NAMES
-    ):
-        return False
-    return len(values) < TWIN_ROWS or not any(
-        len(set(zip(values, truths, strict=True))) == distinct == len(set(truths))
-        for truths in map(texts_of, labels)
+    return len(values) >= TWIN_ROWS and any(
+        len(set(zip(values, own, strict=True))) == len(set(values)) == len(set(own))
+        for own in labels.values()
     )
 
 
 def _find_label(free: Frame, guesses: bool) -> str | list[str] | None:
     """By its name, or else as the one column of a few repeated words, or as columns of 0 and 1."""
-    if (named := _by_name(list(free), _LABEL_NAMES)) or not guesses:
+    named = _by_name(list(free), _LABEL_NAMES)
+    if named and folded(named) == "y" and mostly(_first(free[named]), _FRACTION.fullmatch):
+        return None  # a coordinate
+    if named or not guesses:
         return named
     cells = {name: texts for name, column in free.items() if (texts := _first(column, 2000))}
     worded = [name for name, own in cells.items() if not mostly(own, marks_fitting)]
@@ -193,7 +209,7 @@ def _find_label(free: Frame, guesses: bool) -> str | list[str] | None:
     flags = [name for name, own in cells.items() if set(own) == {"0", "1"}]
     found = [name for name in repeating if name in worded or len(free) <= 2]
     has_text = any(kind_of_column(name, free[name]) == TEXT_FIELD for name in worded)
-    if has_text and not found and len(flags) > 1:
+    if has_text and len(flags) > 1 and set(repeating) <= set(flags):
         return flags
     is_clear = len(found) == 1 and (has_text or not set(flags) - set(found))
     return found[0] if is_clear and all(len(name.split()) <= 3 for name in free) else None
@@ -203,6 +219,8 @@ def _check_has_header(table: Table, sample: Chunk, labels: list[str]) -> None:
     for name in labels if len(labels) == 1 else []:
         at = table.column(name, "--label")
         own = table.header[at]
+        if folded(own) in LIKELY_NAMES:
+            continue
         if own in map(str.strip, texts_of(sample.columns[at])) or (
             marks_fitting(own) and not own.isdigit()
         ):
@@ -228,5 +246,5 @@ def _first(column: Column, count: int = 100) -> list[str]:
 def _refuse_unclear(table: Table, role: str, flags: str) -> Any:
     raise SumfitError(
         f"Cannot tell which column of {table.name} holds the {role}. Its columns are "
-        f"{listed(table.names, 40)}. Name it with {flags}; if those are data, pass --no-header."
+        f"{listed(table.names, 40)}. Name it with {flags}{table.header_hint}."
     )

@@ -115,13 +115,21 @@ def _is_spaced(lines: list[str]) -> bool:
     if not rows or any(mark in "".join(lines[:1]) for mark in DELIMITERS):
         return False
     cells = [cell for row in rows[1:] for cell in row]
-    numbers = sum(cell.lstrip("-+.")[:1].isdigit() for cell in cells)
-    return len({*map(len, rows)}) == 1 and len(rows[0]) > 1 and 2 * numbers >= len(cells) > 0
+    numbers = sum(cell.lstrip('-+."')[:1].isdigit() for cell in cells)
+    return (
+        len({*map(len, rows[1:])}) == 1
+        and 1 < len(rows[0]) >= len(rows[1]) - 1
+        and 2 * numbers >= len(cells) > 0
+    )
 
 
 def _parsed(file: TextFile, delimiter: str, quote: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
-    lines = (line.strip() + "\n" for line in file.lines()) if delimiter == " " else file.lines()
+    lines = (
+        (line.replace("\t", " ").strip() + "\n" for line in file.lines())
+        if delimiter == " "
+        else file.lines()
+    )
     quoting: Any = {"quotechar": quote} if quote else {"quoting": csv.QUOTE_NONE}
     # Strict, because a lenient reader lets one stray quote swallow the rows after it.
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True, **quoting)

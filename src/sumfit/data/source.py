@@ -40,15 +40,28 @@ class ReadOptions:
     usual_decimal: str | None = None
     """That of the model's earlier files, for one that does not show its own."""
 
+    unheaded: Sequence[str] = ()
+    """If the model's files had no header: the columns that one with no label would have."""
+
     has_header: bool | None = None
     sheet: str | None = None
     no_quoting: bool = False
     separator: str | None = None
     """The character between labels in one cell, if a row may have several."""
 
+    def as_recorded(self, recorded: Mapping[str, Any]) -> Self:
+        """With what a model's earlier files showed of how they are written."""
+        separator = self.separator or recorded.get("separator")
+        notation = {
+            "usual_decimal": recorded.get("decimal"),
+            "unheaded": recorded.get("unheaded", ()),
+        }
+        return replace(self, separator=separator, **notation)
+
     def after(self, roles: Mapping[str, Any]) -> Self:
         """For later files, which must have the columns that were found in the first."""
-        return replace(self, columns=roles, kinds={}, is_new=False) if roles else self
+        changes = {"columns": roles, "kinds": {}, "unheaded": roles.get("unheaded", self.unheaded)}
+        return replace(self, is_new=False, **changes) if roles else self
 
 
 class Source(ABC):

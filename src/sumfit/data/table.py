@@ -42,6 +42,11 @@ class Table(ABC):
     header: list[str]
     notes: Sequence[str] = ()
     delimiter = ""
+    is_numbered = False
+    """Whether it has no header, so that its columns are named by number."""
+
+    header_hint = ""
+    """The end of a message about its columns, if its first row may be data."""
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]: ...
@@ -66,7 +71,7 @@ class Table(ABC):
         if not found:
             raise SumfitError(
                 f"{self.name} has no column {quoted(name)}. Its columns are {listed(self.names)}. "
-                f"Name one with {flag}; if those are data, pass --no-header."
+                f"Name one with {flag}{self.header_hint}."
             )
         if len(found) > 1:
             raise SumfitError(f"{self.name} has {len(found)} columns {quoted(name)}. Rename one.")
@@ -79,7 +84,7 @@ class Table(ABC):
         step, seen = 1, 0
         for chunk in self.chunks():
             parts.append((np.arange(seen, seen := seen + len(chunk.numbers)), chunk))
-            unchecked = len(parts) - 1
+            unchecked = len(parts) - 1  # earlier parts are thinned again only if the step doubles
             while seen > most * step:
                 step, unchecked = 2 * step, 0
             parts[unchecked:] = [
@@ -161,13 +166,24 @@ class SheetTable(Table):
         head = list(islice(_filled(sheet.records()), HEAD_ROWS))
         if not head:
             raise SumfitError(f"{name} is empty. It needs a header and at least one row.")
-        self._header_number = 0
-        if sheet.header or not has_header:
-            self.header = sheet.header or numbered(max(len(cells) for _, cells in head))
+        self._header_number, self._title_number, self._is_ragged = 0, 0, False
+        if sheet.header:
+            self.header = sheet.header
             return
+        if not has_header:
+            self.header, self.is_numbered = numbered(max(len(cells) for _, cells in head)), True
+            if len(self.header) > 2 and len(head[0][1]) == 1:
+                self._title_number = head[0][0]
+                self.notes = [f"{self.place} {self._title_number} is taken for a title"]
+            return
+        self.header_hint = "; if those are data, pass --no-header"
         rows = [[cell_text(cell).strip() for cell in cells] for _, cells in head]
         at = _header_row(rows, named, likely)
         self._header_number, self.header = head[at][0], rows[at]
+        if rows[at + 1 :] and all(len(r) == len(self.header) + 1 and r[-1] for r in rows[at + 1 :]):
+            self.header = (
+                ["", *self.header] if self.delimiter in (" ", "\t") else self.header
+            )  # R's
         above = [n for n, row in enumerate(rows[:at]) if all(row) and len(row) == len(self.header)]
         if (
             len(self.header) > 1
@@ -204,7 +220,7 @@ class SheetTable(Table):
         """Every row below the header but blank ones and, as in joined files, the header again."""
         names, width = [folded(name) for name in self.header], len(self.header)
         for number, cells in _filled(self._sheet.records()):
-            if number <= self._header_number:
+            if number <= max(self._header_number, self._title_number):
                 continue
             if len(cells) != width:
                 cells = self._fitted(number, cells)
@@ -229,6 +245,10 @@ class SheetTable(Table):
                 f"{self.place} {number} has {len(cells)} cells, but the header has {width}. Put "
                 "quotes around a text that holds the delimiter, and write NA in a gap."
             )
+        if len(cells) < width and not self._is_ragged:
+            self._is_ragged = True
+            short = f"{self.place} {number} is short of cells. They are gaps, here and in such rows"
+            self.notes = [*self.notes, short]
         return cells[:width] + [""] * (width - len(cells))
 
 
@@ -246,5 +266,6 @@ def _header_row(rows: list[list[str]], named: Sequence[str], likely: Collection[
     if wanted:
         with_names = [at for at in [*full, *range(len(rows))] if wanted <= set(names[at])]
     else:
-        with_names = [at for at in full[:4] if len(set(names[at]) & set(likely)) > (at != full[0])]
+        needed = {at: 1 if at == full[0] else 2 for at in full[:4]}  # one may be a word of the data
+        with_names = [at for at in needed if len(set(names[at]) & set(likely)) >= needed[at]]
     return (with_names or full)[0]

@@ -39,6 +39,9 @@ class TableSource(Source):
         self.name, self.header, self._table, self._folder = table.name, table.header, table, folder
         sample = table.sample()
         self.roles = roles = find_roles(table, sample, options)
+        if table.is_numbered and options.is_new:
+            answers = [*names_in_role(roles.get("label", [])), *roles.get("values", [])]
+            roles["unheaded"] = [name for name in table.header if name not in answers]
         names = [*needed_columns(roles), *roles.get("beside", [])]
         self._at = {name: table.column(name, "--features") for name in names if table.find(name)}
         self._separator, self._labels = options.separator, names_in_role(roles.get("label", []))

@@ -61,7 +61,7 @@ def as_rows(values: Any, name: str) -> Any:
 
 def column_names(table: Any) -> list[str]:
     names = list(getattr(table, "column_names", None) or getattr(table, "columns", []))
-    return names if all(isinstance(name, str) for name in names) else []
+    return list(map(str, names)) if any(isinstance(name, str) for name in names) else []
 
 
 def records_of(records: Sequence[Any], reading: Reading) -> Examples:
@@ -81,8 +81,9 @@ def _are_plain_numbers(X: Any, names: list[str], reading: Reading) -> bool:
         return True
     if not _holds_only_numbers(X):
         return False
-    if not names if "beside" in reading.columns else reading.kind:
-        return True  # embeddings, with none of the columns that may stand beside them
+    has_beside = "beside" in reading.columns
+    if (has_beside and not names) or (reading.kind and not has_beside):
+        return True  # embeddings alone
     is_settled = not names or set(names) == set(reading.columns.get("features", []))
     return is_settled and not ("kinds" in reading.columns or isinstance(reading.asked, Mapping))
 

@@ -1,7 +1,9 @@
 """The record of a model's columns: their names by role, and the kind of each that is a cell.
 
 ``features`` lists the columns of a table. Beside a ``text`` or an ``embedding``, ``beside`` does.
-``kinds`` runs parallel to either, and is left out if they are all numbers.
+``kinds`` runs parallel to either, and is left out if they are all numbers. ``ignored`` lists those
+left out, and ``values`` a regression's targets. A file adds how it was written: the labels'
+``separator``, a ``decimal`` comma, and if it had no header, the ``unheaded`` columns but the label.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +28,7 @@ RAW, EMBEDDINGS = "raw", "embeddings"
 Asked: TypeAlias = str | Mapping[Any, str] | None
 """How a user wants rows read: as ``RAW`` columns, as ``EMBEDDINGS``, or with kinds by column."""
 
-LIST_ROLES = ("features", "beside", "kinds", "ignored", "values")
+LIST_ROLES = ("features", "beside", "kinds", "ignored", "values", "unheaded")
 INPUT_ROLES = ("text", "image", EMBEDDING, "features")
 
 FEWEST_EMBEDDED = 65
@@ -48,6 +50,12 @@ def cell_kinds(columns: Mapping[str, Any]) -> dict[str, str]:
     """The kind of each column that is a cell, in the model's order."""
     names = columns.get("beside") or columns.get("features", [])
     return dict(zip(names, columns.get("kinds") or [NUMBER] * len(names), strict=True))
+
+
+def coded_columns(columns: Mapping[str, Any]) -> list[str]:
+    """Those of categories and dates."""
+    kinds = cell_kinds(columns) if "kinds" in columns else {}
+    return [name for name, kind in kinds.items() if kind not in (NUMBER, EMPTY)]
 
 
 def all_kinds(columns: Mapping[str, Any]) -> dict[str, str]:
@@ -136,6 +144,8 @@ def are_embeddings(x: Matrix) -> bool:
         if x.shape[1] >= 16 and np.allclose(np.linalg.norm(x, axis=1), 1, atol=0.01):
             return True
         x /= np.abs(filled).max()
+        if np.square(x.mean(axis=1)).sum() > 0.7 * np.square(x).mean(axis=1).sum():
+            return False  # readings in one unit, whose common level may be what matters
         # A few rows do not show how columns vary, but they do show their sizes.
         few = len(np.unique(x, axis=0)) < 16
         spreads = np.sqrt(np.square(x).mean(axis=0)) if few else x.std(axis=0)

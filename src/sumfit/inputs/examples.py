@@ -8,7 +8,13 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, blocks, dense
 from sumfit.errors import SumfitError, listed
-from sumfit.inputs.columns import NUMBER, Asked, cell_kinds, in_column_order, names_in_role
+from sumfit.inputs.columns import (
+    Asked,
+    cell_kinds,
+    coded_columns,
+    in_column_order,
+    names_in_role,
+)
 from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes, shown_name
 from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_sizes, check_no_gaps
 from sumfit.inputs.languages import MULTILINGUAL, Languages
@@ -167,6 +173,11 @@ class Examples:
         self.check()
         if not takes_cells or (self.beside is not None and dim and "beside" not in columns):
             self.check_no_cells()
+        if self.kind is VECTOR and "features" in columns and (coded := coded_columns(columns)):
+            raise SumfitError(
+                f"The rows at {self.where(0)} are plain numbers, and the model reads "
+                f"{listed(coded)} as categories or dates. Give them with their columns' names."
+            )
         if self.kind in (VECTOR, CELLS):
             if self.encoder not in (None, encoder):
                 raise SumfitError(
@@ -196,19 +207,19 @@ class Examples:
         if dim is not None and x.shape[1] != dim:
             raise SumfitError(
                 f"X has {x.shape[1]} features, but sumfit is expecting {dim} features as input "
-                f"(at {self.where(0)}). Give rows like the earlier ones."
+                f"(at {self.where(0)}). Give rows like the earlier ones"
+                + (f", less {listed(columns['ignored'])}." if "ignored" in columns else ".")
             )
         return x
 
     def check_no_cells(self) -> None:
         if self.kind is not CELLS and self.beside is None:
             return
-        kinds = cell_kinds(self.columns).items()
-        names = [name for name, kind in kinds if kind != NUMBER or self.beside is not None]
+        names = coded_columns(self.columns) or list(cell_kinds(self.columns))
         raise SumfitError(
             f"The rows at {self.where(0)} have the columns {listed(names)}, and only embeddings, "
-            "texts, images or numbers can be taken here. Leave those columns out, or learn a new "
-            "model with the default memory."
+            "texts, images or numbers can be taken here. Leave those columns out (--ignore). A new "
+            "model with the default memory can learn them."
         )
 
     def _check_fields(self, recorded: str | list[str] | None) -> None:

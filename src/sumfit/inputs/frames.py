@@ -84,7 +84,9 @@ def given_examples(frame: Frame, reading: Reading, sparse: bool = False) -> Exam
             raise SumfitError(f"There is no column {listed(unknown)}. Name one of {listed(frame)}.")
         kinds = recognise(frame, asked, reading.counts_rows)
         if left := [name for name in frame if kinds[name] == IGNORE and name not in asked]:
-            notes = [f"Left out as IDs: {listed(left)}. To use one, give its kind in columns."]
+            notes = [
+                f"Left out as IDs or lists: {listed(left)}. To use one, give its kind in columns."
+            ]
     return replace(frame_examples(frame, roles_of(kinds), ".", _ROW), notes=notes)
 
 
@@ -116,13 +118,13 @@ def frame_of_rows(rows: Any, names: list[str]) -> Frame:
 
 
 def frame_of_records(records: Sequence[Mapping[str, Any]]) -> Frame:
-    """The names are sorted, since records have no order that shards would share."""
-    names = {name for record in records for name in record}
+    """The names are in the order in which they first appear."""
+    names = {name: None for record in records for name in record}
     if not names or not all(isinstance(name, str) for name in names):
         raise SumfitError(
             f"The fields are named {listed(names) or 'nothing'}. Name each with a text."
         )
-    return {name: column_from([row.get(name) for row in records], _ROW) for name in sorted(names)}
+    return {name: column_from([row.get(name) for row in records], _ROW) for name in names}
 
 
 def _by_name(asked: Any, names: list[str]) -> dict[str, str]:

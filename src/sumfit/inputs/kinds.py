@@ -195,7 +195,7 @@ def kind_of(items: list[Any], reads: Kind | None) -> Kind | None:
 
 
 def check_no_gaps(x: Matrix, where: Where, names: Sequence[str] | None = None) -> None:
-    remedy = "This model takes no gaps, so fill in the value or remove the row"
+    remedy = "Embeddings take no gaps. Fill it in, or start a model of raw columns (columns='raw')"
     _refuse_any(x, np.isnan, where, names, remedy)
 
 

@@ -22,7 +22,7 @@ Column: TypeAlias = Any
 
 GAP_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "missing", "unknown"}
 GAP_WORDS |= {"?", "-", "--", ".", "\u2013", "\u2014", "\\n"}
-"""In a column of numbers or dates. Among categories, ``NA`` may be North America."""
+"""If ``NA`` is North America, nothing is lost: among categories, a gap is one more of them."""
 
 _GROUPERS, _CURRENCY = " \u00a0\u202f'\u2019", "[$€£¥₹]"
 
@@ -91,9 +91,7 @@ def whole_column(column: Any) -> Column:
 def each_distinct(column: Column, read: Callable[[list[str]], Any], dtype: type = object) -> Array:
     """For each cell, what ``read`` makes of its text. Repeated values are read once."""
     distinct, places = _distinct(column)
-    texts = (
-        distinct.to_pylist() if is_written(distinct) else list(map(cell_text, distinct.to_pylist()))
-    )
+    texts = list(map(cell_text, distinct.to_pylist()))
     return np.fromiter(read([*texts, ""]), dtype, len(texts) + 1)[places]
 
 
@@ -139,7 +137,7 @@ def number_column(column: Column, mark: str, where: Where) -> Array:
         plain = pc.replace_substring(plain, written, usual)
     numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
     words = {"true": 1, "false": 0} | dict.fromkeys(GAP_WORDS, np.nan)
-    for place in np.flatnonzero(np.isnan(numbers)):
+    for place in np.intersect1d(np.flatnonzero(np.isnan(numbers)), places):
         text = texts[place].as_py()
         if text.casefold() not in words:
             fault = (
@@ -159,9 +157,9 @@ def category_column(column: Column) -> Array:
     """Case, the spaces around a name and a number's leading zeros do not count."""
 
     def read(texts: list[str]) -> Array:
-        names = [normalize("NFC", text.strip().casefold()) for text in texts]
+        names = [normalize("NFKC", text).strip().casefold() for text in texts]
         plain = (re.sub(r"^0*([0-9]+)(?:\.0+)?$", r"\1", name) for name in names)
-        return np.where(list(map(bool, names)), category_cells(plain), np.nan)
+        return np.where([name in GAP_WORDS for name in names], np.nan, category_cells(plain))
 
     return each_distinct(column, read, float)
 
@@ -173,7 +171,7 @@ def date_column(column: Column, form: str, where: Where) -> Array:
         return date_cells(np.where(np.isnat(moments), np.nan, moments.astype(float)))
     texts, places = _written(column)
     seconds = seconds_of(texts, form)
-    for place in np.flatnonzero(np.isnan(seconds)):
+    for place in np.intersect1d(np.flatnonzero(np.isnan(seconds)), places):
         if (text := texts[place].as_py()).casefold() not in GAP_WORDS:
             raise SumfitError(
                 f"{where(int((places == place).argmax()))} is {quoted(text)}, not a date like the "
@@ -215,13 +213,12 @@ def vector_column(column: Column, where: Where) -> Array:
 def _distinct(column: Column) -> tuple[Column, Array]:
     """The distinct values, and each cell's place among them. A null's is just past the last."""
     if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if (
-        pa.types.is_nested(column.type)
-        or pa.types.is_null(column.type)
-        or pa.types.is_float16(column.type)
-    ):
-        return column, np.arange(len(column))
+        return column.dictionary, column.indices.cast(pa.int64()).fill_null(
+            len(column.dictionary)
+        ).to_numpy()
+    tests = (pa.types.is_nested, pa.types.is_null, pa.types.is_float16)
+    if isinstance(column.type, pa.BaseExtensionType) or any(test(column.type) for test in tests):
+        return column, np.arange(len(column))  # Arrow cannot compare these
     coded = column.dictionary_encode()
     return coded.dictionary, coded.indices.fill_null(len(coded.dictionary)).to_numpy()
 
@@ -234,7 +231,7 @@ def _written(column: Column) -> tuple[Column, Array]:
         if is_written(distinct)
         else pa.array(texts_of(distinct), pa.string())
     )
-    return pa.concat_arrays([pc.utf8_trim_whitespace(texts), pa.array([""])]), places
+    return pa.concat_arrays([pc.utf8_trim_whitespace(texts.fill_null("")), pa.array([""])]), places
 
 
 def _iso_seconds(text: str) -> float:

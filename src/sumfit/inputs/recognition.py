@@ -31,11 +31,16 @@ TEXT_NAMES = (
 TITLE_NAMES = {"title", "subject", "headline", "summary"}
 
 _ROW_NAMES = {"", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr"}
-_ROW_NAMES |= {"s no", "serial", "key", "unnamed 0", "index level 0"}
+_ROW_NAMES |= {"s no", "serial", "unnamed 0", "index level 0"}
 _PERSON_NAMES = {"surname", "last name", "first name", "full name", "email", "e mail", "phone"}
 
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 """Three words, or a run in a script that has no spaces."""
+
+_PERSON = re.compile(r"[^,\d]{1,40}, [A-Z][^\d]{1,70}|(?:[A-Z][^\s\d]* ?){1,3}")
+"""As in "Braund, Mr. Owen Harris" or "Ada King Lovelace"."""
+
+_WORDED = re.compile(r"[^\W\d]{4} ")
 
 _VECTOR = re.compile(r"\[\s*(?:[-+.\deE]++[,\s]*+){2,}\]")
 
@@ -60,7 +65,9 @@ def recognise(
         is_counter = counts_rows and not kinds and len(table) > 1 and _counts_rows(column)
         if name not in asked and (is_counter or _is_id(name, column, kind)):
             kind = IGNORE
-        elif name not in asked and kind == NUMBER and _is_named_as_id(name, column):
+        elif (
+            name not in asked and kind == NUMBER and _is_key(name) and _is_named_as_id(name, column)
+        ):
             kind = CATEGORY  # such as that of a shop, which many rows share
         kinds[name] = kind
     if all(kind == IGNORE for kind in kinds.values()):
@@ -114,17 +121,23 @@ def _filled(column: Column) -> list[str]:
 
 
 def _is_code(text: str) -> bool:
-    return bool(re.search(r"\d", text)) and not _SENTENCE.search(text)
+    """It has digits, and is neither a sentence nor a word with a number, as "TESCO 4821" is."""
+    return bool(re.search(r"\d", text)) and not (_SENTENCE.search(text) or _WORDED.search(text))
 
 
 def _is_text(name: str, texts: list[str]) -> bool:
     """Sentences that seldom repeat, or words under a name that says so."""
     words, distinct = words_in(name), len(set(texts))
-    if words in TEXT_NAMES[0] or (words in TEXT_NAMES[1] and not mostly(texts, _is_code)):
-        return True
     is_varied, is_prose = 2 * distinct > len(texts), mostly(texts, _SENTENCE.search)
-    if words in TITLE_NAMES:  # but not Mr or Ms
-        return (is_varied or is_prose) and not mostly(texts, _is_code)
+    if words in TEXT_NAMES[0]:
+        return True
+    if words in TEXT_NAMES[1] | TITLE_NAMES:  # but not Mr or Ms, nor a ticket's code
+        is_free = (
+            is_varied or is_prose or distinct > ENOUGH_ROWS or mostly(texts, re.compile(" ").search)
+        )
+        return is_free and not mostly(texts, _is_code)
+    if len(texts) >= ENOUGH_ROWS and distinct > 0.9 * len(texts) and mostly(texts, _WORDED.search):
+        return True
     return is_prose and (is_varied or distinct > MANY_ROWS) and not mostly(texts, marks_fitting)
 
 
@@ -155,22 +168,29 @@ def _date_kind(name: str, distinct: list[str]) -> str | None:
     return f"{DATE}:{best}" if best else DATE
 
 
-def _is_named_as_id(name: str, column: Column) -> bool:
+def _is_key(name: str) -> bool:
     words = words_in(name).split() or [""]
-    named = " ".join(words) in _ROW_NAMES or {words[0], words[-1]} & {"id", "uuid", "guid"}
-    return bool(named) and not any(re.fullmatch(r"-?\d*[.,]\d+", t) for t in _filled(column))
+    return bool({words[0], words[-1]} & {"id", "uuid", "guid"})
+
+
+def _is_named_as_id(name: str, column: Column) -> bool:
+    named = words_in(name) in _ROW_NAMES or _is_key(name)
+    return named and not any(re.fullmatch(r"-?\d*[.,]\d+", t) for t in _filled(column))
 
 
 def _is_id(name: str, column: Column, kind: str) -> bool:
     """Whether it tells rows or people apart, by its name and how seldom its values repeat."""
     words = words_in(name)
+    if kind == TEXT_FIELD:  # what a column holds outranks what it is called
+        is_person = words in {"name", *_PERSON_NAMES} and mostly(_filled(column), _PERSON.fullmatch)
+        return is_person or _is_key(name)
     is_named = _is_named_as_id(name, column) or (words == "name" and kind != NUMBER)
     if kind != CATEGORY and not (is_named or words.endswith("id") or words in _PERSON_NAMES):
         return False
     texts = _filled(column)
     share = len(set(texts)) / len(texts) if texts else 1
     if is_named:
-        return words in _ROW_NAMES or share > 0.5
+        return share > 0.5
     if words in _PERSON_NAMES:
         return share > 0.1
     if kind == NUMBER:  # as "customerid" is, and "amount paid" is not

@@ -146,7 +146,13 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     if absent:
         notes.append(
             f"The model has no trace of {absent:,} of the inputs. Check that they are given "
-            "as they were learned."
+            "as they were learned"
+            + (f", with {listed(model.columns['beside'])}." if "beside" in model.columns else ".")
+        )
+    if "ignored" in model.columns and model.takes_cells and copies > len(found):
+        notes.append(
+            f"Rows that differ only in {listed(model.columns['ignored'])} are copies to this "
+            "model, and all are erased. To remove one row for each that is given, use forget."
         )
     facts = {"copies": copies, "corrections": corrections, "not_found": absent}
     return removal.commit({"erased": copies + corrections, **facts}, notes)

@@ -68,6 +68,10 @@ class Dummies:
             self.fills[has_gaps], other.fills[has_gaps]
         )
 
+    def only(self, kept: Array) -> Self:
+        has_gaps = find(term_keys(np.arange(len(self.fills)), Term.GAP), self.keys[kept])[1]
+        return type(self)(self.keys[kept], np.where(has_gaps, self.fills, np.nan))
+
     def joined(self, other: Self) -> Self:
         fills = np.where(np.isnan(self.fills), other.fills, self.fills)
         return type(self)(np.union1d(self.keys, other.keys), fills)

@@ -13,6 +13,7 @@ from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, non_negative, quoted, whole_number
 from sumfit.model.shell import Outcome
 from sumfit.pareto.pareto_model import ParetoModel
+from sumfit.pareto.tasks import without_unused_indicators
 
 Point = dict[str, dict[Label, float]]
 """``preferences``, ``losses`` and ``forgetting``, each by task."""
@@ -38,7 +39,7 @@ def remove_task(model: ParetoModel, name: Label) -> Outcome[ParetoModel]:
     name = model.task_named(name)
     chosen = {key: value for key, value in (model.chosen or {}).items() if key != name}
     tasks = {key: task for key, task in model.tasks.items() if key != name}
-    return Outcome(replace(model, tasks=tasks, chosen=chosen or None))
+    return Outcome(without_unused_indicators(replace(model, tasks=tasks, chosen=chosen or None)))
 
 
 def current(model: ParetoModel) -> Point:

@@ -329,6 +329,20 @@ def _in_space(model: ParetoModel, space: Space) -> ParetoModel:
     return _mapped(model, own.into(space.dummies), space)
 
 
+def without_unused_indicators(model: ParetoModel) -> ParetoModel:
+    """Those of categories and gaps that no task has any more, and those gaps' fills."""
+    space = model.space
+    if space.basis.name or not len(space.dummies.keys):
+        return model
+    used = np.zeros(len(space.dummies.keys), bool)
+    for task in model.tasks.values():
+        used |= np.abs(task.bound.origin[space.dim : space.dummies.size]) > 1e-13
+    kept = np.append(np.ones(space.dim, bool), used)
+    return _mapped(
+        model, np.eye(len(kept))[:, kept], replace(space, dummies=space.dummies.only(used))
+    )
+
+
 def _in_order(model: ParetoModel, wanted: list[str]) -> ParetoModel:
     """A model whose named columns came in another order."""
     space, names = model.space, list(cell_kinds(model.columns))

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from sumfit.errors import SumfitError
-from sumfit.inputs.arguments import examples_of, records_of
+from sumfit.inputs.arguments import records_of
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import IMAGE, TEXT
 from sumfit.limits import (
@@ -41,7 +41,7 @@ class Inputs(Message):
 
     @property
     def are_records(self) -> bool:
-        return isinstance(self.inputs[0], dict)
+        return isinstance(self.inputs[0], dict) and IMAGE.name not in self.inputs[0]
 
     def examples(self, reading: Reading) -> Examples:
         """A string is only ever a text: never a path or an address."""
@@ -145,7 +145,7 @@ def _examples(items: Any, reading: Reading) -> Examples:
     if isinstance(items[0], list):
         if len(set(map(len, items))) > 1:
             raise SumfitError("The vectors differ in length. Give them all the same.")
-        return examples_of(np.array(items, float), reading._replace(kind=None))
+        return Examples(VECTOR, np.array(items, float))
     names = {name for item in items for name in item}
     if names == {IMAGE.name}:
         return Examples(IMAGE, [_decoded(item[IMAGE.name], n) for n, item in enumerate(items)])

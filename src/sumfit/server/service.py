@@ -209,7 +209,7 @@ class Service:
     async def _embedded(self, name: str, body: Inputs, creates: bool = False) -> Examples:
         """A write's inputs, embedded by the stream's encoder or by the one that it will take."""
         reading = Reading(asked=checked_request(getattr(body, "columns", None)))
-        if not isinstance(body.inputs[0], str) and (name in self.store or not creates):
+        if body.are_records and (name in self.store or not creates):
             own = await self.in_turn("load", name, lambda: self.store.model(name).reading)
             reading = own._replace(asked=reading.asked)
         examples = await self._examples(body, reading)

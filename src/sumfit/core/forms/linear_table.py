@@ -31,7 +31,12 @@ from sumfit.core.cells import (
 from sumfit.core.fixed_point import UNIT, products_of, shifted
 from sumfit.core.forms.scoring import Inverse, Problem
 from sumfit.core.forms.table_form import TableForm
-from sumfit.core.forms.table_readout import NOT_EXPORTED, TableReadout, several_labels_readout
+from sumfit.core.forms.table_readout import (
+    NOT_EXPORTED,
+    Levels,
+    LinearReadout,
+    several_labels_readout,
+)
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import EXACT_LAWS, Readout
@@ -131,7 +136,16 @@ class TermSums(TableForm):
         self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
     ) -> Readout:
         features, problem = self._regression()
-        return TableReadout.of(features, problem, features.unknown)
+        places = np.flatnonzero(term_of(features.keys) >= Term.GAP)
+        keys, shares, means = (
+            features.keys[places],
+            features.origin[places],
+            problem.means[:, places],
+        )
+        # A date has three indicators on at once, so each stands alone.
+        groups = np.where(term_of(keys) == Term.CALENDAR, keys, -1 - column_of(keys))
+        groups, lifts = np.unique(groups, return_inverse=True)[1], means * INDICATOR_SCALE / shares
+        return LinearReadout.of(features, problem, Levels(places, groups, shares, means, lifts))
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         return several_labels_readout(*self._regression(), self.tally)
@@ -268,12 +282,16 @@ class TermSums(TableForm):
         return replace(self, tally=tally, products=products, squares=squares)
 
     def _informative(self) -> Array:
-        """The terms that vary, less the whole numbers that a column of fractions hits by chance."""
+        """The terms that vary. Of those, whole numbers that a column of fractions hits by chance
+        are left out, and so is the value of a flag, which its indicators give."""
         keys, tally, terms = self.keys, self.tally, term_of(self.keys)
         fractional = column_of(keys[(terms == Term.VALUE) & (self.squares % UNIT**2 != 0)])
         by_chance = (terms == Term.WHOLE) & np.isin(column_of(keys), fractional)
         by_chance &= keys % 2**32 != LARGEST_WHOLE  # zero often means "none"
-        return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance]
+        is_flag = (
+            (terms == Term.VALUE) & (self.squares == tally.total * UNIT) & self.plan.detail.wholes
+        )
+        return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance & ~is_flag]
 
     def _regression(self) -> "tuple[TermFeatures, Problem]":
         """Centring is exact, so a column's offset costs no digits."""

@@ -62,9 +62,6 @@ class Inverse(NamedTuple):
         """Its diagonal."""
         return self.diagonal + self.sign * np.einsum("ij,ij->j", self.root, self.root)
 
-    def diagonal_only(self) -> Self:
-        return type(self)(self.own(), self.root[:0].copy(), 1)
-
     def rows(self, places: Array) -> Array:
         rows = self.sign * inner(self.root[:, places].T, self.root.T)
         rows[np.arange(len(places)), places] += self.diagonal[places]
@@ -90,6 +87,11 @@ class Ridge(NamedTuple):
     inverse: Inverse
     unfitted: Array
     """The inverse's diagonal. Times a feature's penalty, it is one less its degree of freedom."""
+
+    def leverage(self, rows: int) -> float:
+        """How much a row's own label counts in its estimate, on average."""
+        freedom = float((1 - self.penalties * self.unfitted).sum())
+        return float(np.clip(freedom / max(rows - 1, 1), 0, 0.95))
 
     def without(self, places: Array) -> Self:
         """The regression on all but some features. Its ``inverse`` is not brought up to date."""
@@ -190,8 +192,7 @@ class Canonical:
         fitted, turn = fitted[used].clip(max=1), turn[:, used].T
         weights, centres = turn @ ridge.weights, (turn @ ridge.mixing).T
         within = (fitted - np.square(weights) @ ridge.penalties - fitted**2).clip(0)
-        freedom = (1 - ridge.penalties * ridge.unfitted).sum()
-        leverage = min(freedom / max(rows - 1, 1), 0.95)
+        leverage = ridge.leverage(rows)
         slopes = np.maximum((fitted - leverage) / (1 - leverage), 0.05 * fitted)
         spare = max(rows - len(counts), 0)
         guess = GUESS_ROWS * fitted**2 / (2 * len(counts))
@@ -216,5 +217,8 @@ class Canonical:
         squares[np.arange(len(some)), some] = np.inf
         return float(np.median(squares.min(axis=1)))
 
-    def logits(self, features: Array) -> Array:
-        return inner(inner(features, self.directions), self.centres) + self.bias
+    def distances(self, features: Array, live: Array) -> Array:
+        """Squared, from each row to the nearest of these classes."""
+        points = inner(features, self.directions)
+        nearest = (inner(points, self.centres[live]) + self.bias[live]).max(axis=1)
+        return np.square(points).sum(axis=1) - 2 * nearest

@@ -1,9 +1,12 @@
-"""The readouts of the forms for tables, from their regression of the classes."""
+"""The readouts of the forms for tables: from their regression of the classes to logits.
 
-from collections.abc import Callable
+The constants were chosen on held-out training rows of a dozen tables.
+"""
+
 from dataclasses import dataclass
+from functools import cached_property
 from math import exp, log
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -19,95 +22,184 @@ NOT_EXPORTED = (
     "An exported graph takes only numbers, and this model also reads categories, dates or text. "
     "Serve the model itself, or learn one from the columns of numbers."
 )
+NO_ESTIMATE = "a table's sums do not keep how each class's own rows vary"
 
-SOFTENING = 1.3
+SOFTENING = 1.2
 """Indicators and logarithms have heavy tails, so a lead that rests on them is less sure than
-discriminant analysis believes, the more so among many classes. Chosen on held-out training rows."""
+discriminant analysis believes, the more so among many classes."""
 
 DOUBT = 0.04
 """Plain measurements have heavier tails than Gaussians too. That shows where the classes seem far
 apart, so the temperature rises at least by this share of their squared distance."""
 
-CURVED_TEMPERATURE = 1.4
-"""With features enough to fit probabilities themselves, that is so even between two classes."""
+FULL_LIFT = 2.0
+"""An indicator counts in full for a class that has it up to this much more often than all do."""
 
 
 class Temperature(NamedTuple):
     """What discriminant analysis's logits are divided by."""
 
-    least: float
-    softening: float = 0.0
-    doubt: float = 0.0
+    softening: float
+    doubt: float
 
     @classmethod
-    def of(cls, problem: Problem, ridge: Ridge, canonical: Canonical, least: float) -> Self:
-        shares = problem.counts / problem.counts.sum()
-        rivalry = -float(shares @ np.log(shares)) - log(2)  # the entropy beyond that of two classes
-        if rivalry <= 0:
-            return cls(least)
+    def of(cls, problem: Problem, ridge: Ridge, canonical: Canonical) -> Self:
+        if not (rivalry := _rivalry(problem.counts)):
+            return cls(0, 0)
         plain = Canonical.of(problem.on_plain_features(ridge), problem.counts)
-        gained = 1 - (shares @ plain.bias) / min(shares @ canonical.bias, -1e-9)
-        softening = SOFTENING * float(np.clip(gained, 0, 0.5)) * rivalry
-        return cls(least, softening, DOUBT * (1 - exp(-rivalry)))
+        gained = 1 - (problem.counts @ plain.bias) / min(problem.counts @ canonical.bias, -1e-9)
+        return cls(
+            SOFTENING * float(np.clip(gained, 0, 0.5)) * rivalry, DOUBT * (1 - exp(-rivalry))
+        )
 
     def __call__(self, canonical: Canonical) -> float:
-        return self.least + max(self.softening, self.doubt and self.doubt * canonical.separation)
+        return 1 + max(self.softening, self.doubt and self.doubt * canonical.separation)
+
+
+class Levels(NamedTuple):
+    """The features that are indicators.
+
+    Where a class has a rare one ``1 + lift`` times as often as all rows do, discriminant analysis
+    counts about the lift itself as evidence, and the truth is about its logarithm.
+    """
+
+    places: Array
+    groups: Array
+    """A number from 0 for each. Those of one group are never on together."""
+
+    shares: Array
+    means: Array
+    """By class, as features."""
+
+    lifts: Array
+
+    def excess(self, weights: Array) -> Array:
+        """What the classes' weights on the indicators overstate."""
+        by_group = np.zeros((self.groups.max(initial=0) + 1, len(weights)))
+        np.add.at(by_group, self.groups, (weights * self.shares).T)
+        against_others = (weights - by_group[self.groups].T) / (1 - self.shares)
+        beyond = (self.lifts - FULL_LIFT).clip(0)
+        kept = (FULL_LIFT + np.log1p(beyond / (1 + FULL_LIFT))) / (FULL_LIFT + beyond)
+        return against_others.clip(0) * (1 - kept)
+
+
+class TermMap(FeatureMap, Protocol):
+    def unknown(self, x: Matrix) -> Array:
+        """For each row, the features that it says nothing of."""
 
 
 @dataclass(frozen=True, eq=False)
-class TableReadout(Readout):
-    features: FeatureMap
+class LinearReadout(Readout):
+    """A row that says nothing of some features is answered by the regression without them."""
+
+    features: TermMap
     ridge: Ridge
     counts: Array
     canonical: Canonical
+    levels: Levels
     temperature: Temperature
     spread: Inverse
     """It measures how far a row lies from those learned."""
 
-    unknown: Callable[[Matrix], Array] | None
-    """Which features each row says nothing of. It is answered by the regression without them."""
-
     @classmethod
-    def of(
-        cls, features: FeatureMap, problem: Problem, unknown: Callable[[Matrix], Array] | None
-    ) -> Self:
-        """With no ``unknown``, the features are the curved ones of wide memory."""
+    def of(cls, features: TermMap, problem: Problem, levels: Levels) -> Self:
         ridge = problem.tuned()
         canonical = Canonical.of(ridge, problem.counts)
-        temperature = Temperature.of(
-            problem, ridge, canonical, 1 if unknown else CURVED_TEMPERATURE
+        temperature = Temperature.of(problem, ridge, canonical)
+        return cls(
+            features, ridge, problem.counts, canonical, levels, temperature, problem.plain_spread()
         )
-        if not unknown:  # the rest of the inverse is large, and would go unused
-            ridge = ridge._replace(inverse=ridge.inverse.diagonal_only())
-        spread = problem.plain_spread() if unknown else ridge.inverse
-        return cls(features, ridge, problem.counts, canonical, temperature, spread, unknown)
+
+    def weights_and_bias(self, canonical: Canonical) -> tuple[Array, Array]:
+        weights, places = inner(canonical.centres, canonical.directions.T), self.levels.places
+        excess = self.levels.excess(weights[:, places])
+        weights[:, places] -= excess
+        bias = canonical.bias + (excess * self.levels.means).sum(axis=1) / 2
+        return weights / self.temperature(canonical), bias / self.temperature(canonical)
+
+    @cached_property
+    def whole(self) -> tuple[Array, Array]:
+        return self.weights_and_bias(self.canonical)
+
+    def read(self, x: Matrix, live: Array) -> Scores:
+        features, unknown = self.features(x), self.features.unknown(x)
+        logits = inner(features, self.whole[0]) + self.whole[1]
+        alike: dict[bytes, list[int]] = {}
+        for row in np.flatnonzero(unknown.any(axis=1)).tolist():
+            alike.setdefault(unknown[row].tobytes(), []).append(row)
+        for rows in alike.values():
+            ridge = self.ridge.without(np.flatnonzero(unknown[rows[0]]))
+            weights, bias = self.weights_and_bias(Canonical.of(ridge, self.counts))
+            logits[rows] = inner(features[rows], weights) + bias
+        distances = self.canonical.distances(features, live)
+        return Scores(
+            logits[:, live], -distances - self.spread.lengths(features) * self.counts.sum()
+        )
+
+    def export(self, x: Value, live: Array) -> Value:
+        weights, bias = self.whole
+        return (self.features.export(x) @ weights[live].T + bias[live]).cast(np.float32)
+
+    def estimate(self, log_prior: Array) -> Estimate:
+        return Estimate(None, NO_ESTIMATE, self.canonical.like_chance)
+
+
+@dataclass(frozen=True, eq=False)
+class CurvedReadout(Readout):
+    """With features enough, a regression's estimates are the classes' probabilities.
+
+    They are kept above zero by their own error, and raised to a power that grows with the share of
+    the labels that they explain, since a ridge pulls sure cases towards the middle.
+    """
+
+    features: FeatureMap
+    weights: Array
+    shares: Array
+    errors: Array
+    power: float
+    canonical: Canonical
+    spread: Array
+
+    @classmethod
+    def of(cls, features: FeatureMap, problem: Problem) -> Self:
+        ridge, counts, rows = problem.tuned(), problem.counts, problem.rows
+        fitted = float((ridge.weights * ridge.targets).sum()) / max(len(counts) - 1, 1)
+        explained = float(
+            np.clip((fitted - ridge.leverage(rows)) / (1 - ridge.leverage(rows)), 0, 1)
+        )
+        variance = (
+            counts * (rows - counts + 1) * (1.01 - explained) * (ridge.leverage(rows) + 1 / rows)
+        )
+        return cls(
+            features,
+            inner((ridge.mixing * counts).T, ridge.weights.T),
+            counts / rows,
+            np.sqrt(variance) / rows,
+            1 + explained**2 * (1.3 + 3.5 * min(_rivalry(counts), 1)),
+            Canonical.of(ridge, counts),
+            ridge.unfitted * rows,
+        )
 
     def read(self, x: Matrix, live: Array) -> Scores:
         features = self.features(x)
-        points = inner(features, self.canonical.directions)
-        logits = inner(points, self.canonical.centres) + self.canonical.bias
-        distances = np.square(points).sum(axis=1) - 2 * logits[:, live].max(axis=1)
-        distances += self.spread.lengths(features) * self.counts.sum()
-        logits /= self.temperature(self.canonical)
-        if self.unknown:
-            alike: dict[bytes, list[int]] = {}
-            unknown = self.unknown(x)
-            for row in np.flatnonzero(unknown.any(axis=1)).tolist():
-                alike.setdefault(unknown[row].tobytes(), []).append(row)
-            for rows in alike.values():
-                ridge = self.ridge.without(np.flatnonzero(unknown[rows[0]]))
-                canonical = Canonical.of(ridge, self.counts)
-                logits[rows] = canonical.logits(features[rows]) / self.temperature(canonical)
-        return Scores(logits[:, live], -distances / 2)
+        halves = (inner(features, self.weights[live]) + self.shares[live]) / 2
+        logits = self.power * np.log(halves + np.hypot(halves, self.errors[live]) + 1e-300)
+        distances = self.canonical.distances(features, live) + np.square(features) @ self.spread
+        return Scores(logits - np.log(self.shares[live]), -distances)
 
     def export(self, x: Value, live: Array) -> Value:
-        weights = self.canonical.centres[live] @ self.canonical.directions
-        logits = self.features.export(x) @ weights.T + self.canonical.bias[live]
-        return (logits / self.temperature(self.canonical)).cast(np.float32)
+        halves = (self.features.export(x) @ self.weights[live].T + self.shares[live]) / 2
+        chances = halves + (halves * halves + self.errors[live] ** 2).op("Sqrt") + 1e-300
+        return (chances.op("Log") * self.power - np.log(self.shares[live])).cast(np.float32)
 
     def estimate(self, log_prior: Array) -> Estimate:
-        why = "a table's sums do not keep how each class's own rows vary"
-        return Estimate(None, why, self.canonical.like_chance)
+        return Estimate(None, NO_ESTIMATE, self.canonical.like_chance)
+
+
+def _rivalry(counts: Array) -> float:
+    """The classes' entropy beyond that of two equal ones."""
+    shares = counts / counts.sum()
+    return max(-float(shares @ np.log(shares)) - log(2), 0)
 
 
 def several_labels_readout(features: FeatureMap, problem: Problem, tally: Tally) -> Linear:

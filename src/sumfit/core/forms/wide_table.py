@@ -14,7 +14,7 @@ from sumfit.core.column_encoder import ColumnEncoder, Waves
 from sumfit.core.expansion import PEAK
 from sumfit.core.forms.scoring import Inverse, Problem
 from sumfit.core.forms.table_form import TableForm
-from sumfit.core.forms.table_readout import NOT_EXPORTED, TableReadout, several_labels_readout
+from sumfit.core.forms.table_readout import NOT_EXPORTED, CurvedReadout, several_labels_readout
 from sumfit.core.forms.wide import WideSums
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
@@ -113,7 +113,7 @@ class WideTableSums(TableForm, WideSums):
     def solve(
         self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
     ) -> Readout:
-        return TableReadout.of(*self._regression(), None)
+        return CurvedReadout.of(*self._regression())
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         return several_labels_readout(*self._regression(), self.tally)
