@@ -355,6 +355,11 @@ def test_a_later_file_with_no_header_may_lack_the_label_and_one_with_a_header_is
             {"text": "name", "beside": ["price"]},
         ),
         ("name,fare,label", '"Doe{c}, Ms. Jo",{n}.5,{k}', {"features": ["fare"]}),
+        (
+            "body,label_of_day,day_part,label",
+            "hello there,{n}.5,{c},{k}",
+            {"text": "body", "beside": ["day_part"], "kinds": ["category"]},
+        ),
         ("size,label_name,label", "{n}.5,kind{k},{k}", {"features": ["size"]}),
         ("text,lead_time,sent,label", "hello there,{n}.5,17{n:08},{k}", {"text": "text"}),
     ],
@@ -370,3 +375,13 @@ def test_columns_that_would_mislead_are_left_out(cli, header, row, found):
 def test_a_table_as_r_writes_it(cli):
     clean = digest(cli, "t.csv", "a,b,label\n1.2,3,x\n15,4,y\n")
     assert digest(cli, "t.txt", '"a" "b" "label"\n"1" 1.2 3 "x"\n"2" 15 4 "y"\n') == clean
+
+
+def test_a_large_file_is_judged_by_rows_from_all_over_it(cli):
+    """Every second or fourth row would show one shade, and the first rows no note."""
+    rows = [[n, "ab"[n % 2], "late" * (n > 19_000), "xy"[n % 2]] for n in range(20_000)]
+    Path("t.csv").write_text(written([["n", "shade", "note", "label"], *rows]))
+    cli("learn", "m", "t.csv", "--memory", "wide", "--budget", "128KiB")
+    columns = cli.json("info", "m")["columns"]
+    assert (columns["ignored"], columns["kinds"]) == (["n"], ["category"] * 2)
+    assert cli.json("evaluate", "m", "t.csv")["accuracy"] == 1

@@ -235,6 +235,8 @@ def typed_inputs(model: "Model", inputs: list[str]) -> "Examples":
     from sumfit.inputs.examples import Examples
     from sumfit.inputs.kinds import COLUMN_KINDS, TEXT
 
+    if model.summary and not model.reads:
+        raise SumfitError("This model reads rows of a table or numbers. Give a file, with --input.")
     kind = model.reads if model.reads and model.reads.name in COLUMN_KINDS else TEXT
     for number, argument in enumerate(inputs, 1):
         if not argument.strip():

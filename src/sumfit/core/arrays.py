@@ -54,6 +54,17 @@ def blocks(count: int, size: int) -> Iterator[slice]:
         yield slice(count * piece // pieces, count * (piece + 1) // pieces)
 
 
+def scatter_keys(places: Array) -> Array:
+    """Numbers below 1. The places whose number is under any bound are spread evenly, and fall in
+    step with no pattern of the rows, as every second one would."""
+    return places * ((5**0.5 - 1) / 2) % 1
+
+
+def scattered(count: int, most: int) -> Array:
+    """About ``most`` places from all over ``range(count)``, or all of them."""
+    return np.flatnonzero(scatter_keys(np.arange(count)) * count < most)
+
+
 def random_words(seed: int, purpose: str, count: int) -> Array:
     """Random 64-bit words that no library version can change. Asking for more extends them."""
     stream = hashlib.shake_256(f"sumfit/{purpose}/{seed}".encode())

@@ -21,13 +21,14 @@ from sumfit.inputs.columns import (
 )
 from sumfit.inputs.kinds import IMAGE
 from sumfit.inputs.labels import folded
-from sumfit.inputs.parsing import Column, marks_fitting, mostly, texts_of
+from sumfit.inputs.parsing import Column, is_numeric, marks_fitting, mostly, texts_of
 from sumfit.inputs.recognition import (
     TEXT_NAMES,
     TITLE_NAMES,
     kind_of_cell,
     kind_of_column,
     recognise,
+    some_texts,
     words_in,
 )
 
@@ -47,8 +48,6 @@ _OTHER_ROLES = {
 
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 _UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
-
-_NAMING_ROLES = (*INPUT_ROLES, "beside", *_OTHER_ROLES)
 
 _LABELLING_NAMES = {"annotator", "annotation id", "lead time", "predicted", "confidence"}
 """What labelling tools, and ``predict``, add to a row."""
@@ -74,9 +73,8 @@ def needed_columns(roles: Mapping[str, Any]) -> dict[str, str]:
 
 
 def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, Any]:
-    """Complete the given roles with those that are obvious, or else list the columns."""
-    roles = {k: v for k, v in options.columns.items() if options.labelled or k != "label"}
-    roles = {r: _in_full(table, n) if r in _NAMING_ROLES else n for r, n in roles.items()}
+    """Complete the given roles, as ``inputs.columns`` has them, with those that are obvious."""
+    roles = _given_roles(table, options)
     named = {name: table.column(name, flag) for name, flag in needed_columns(roles).items()}
     if len(set(named.values())) < len(named):
         raise SumfitError(f"Two of {listed(named)} are one column of {table.name}. Name another.")
@@ -84,14 +82,16 @@ def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, A
         table.column(name, f"--{kind.partition(':')[0]}"): kind
         for name, kind in options.kinds.items()
     }
-    asked_kinds = {table.header[at]: kind for at, kind in asked.items()}
     free = {
         n: sample.columns[at] for at, n in enumerate(table.header) if n and at not in named.values()
     }
     if "label" not in roles and "values" not in roles:
-        label = _find_label(
-            {n: c for n, c in free.items() if n not in asked_kinds}, options.labelled
+        unasked = (
+            {name: free[name] for name in free if table.header.index(name) not in asked}
+            if asked
+            else free
         )
+        label = _find_label(unasked, options.labelled)
         if options.labelled:
             roles["label"] = label or _refuse_unclear(table, "label", "--label")
         free = {name: column for name, column in free.items() if name not in names_in_role(label)}
@@ -99,42 +99,65 @@ def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, A
         _check_has_header(
             table, sample, [*names_in_role(roles.get("label", [])), *roles.get("values", [])]
         )
-    if any(role in roles for role in INPUT_ROLES):
-        kinds = _named_inputs(table, sample, roles, asked, options.is_new)
-        roles = {
-            role: names for role, names in roles.items() if role in (*_OTHER_ROLES, IMAGE.name)
-        }
-        return roles | roles_of(kinds)
-    images = [name for name, column in free.items() if mostly(_first(column), IMAGE.is_file_name)]
+    if not any(role in roles for role in INPUT_ROLES):
+        return roles | _obvious_inputs(
+            table, sample, free, roles, asked, options.mixes and options.is_new
+        )
+    kept = {role: names for role, names in roles.items() if role in (*_OTHER_ROLES, IMAGE.name)}
+    return kept | roles_of(_named_inputs(table, sample, roles, asked, options.is_new))
+
+
+def _given_roles(table: Table, options: ReadOptions) -> dict[str, Any]:
+    """With no header, ``2`` stands for ``column 2``. The label ``a,b`` may be two columns."""
+
+    def in_full(names: Any) -> Any:
+        if isinstance(names, list):
+            return list(map(in_full, names))
+        return f"column {names}" if table.is_numbered and str(names).isdigit() else names
+
+    roles = {
+        role: names
+        for role, names in options.columns.items()
+        if options.labelled or role != "label"
+    }
+    if "," in str(label := roles.get("label")) and isinstance(label, str) and not table.find(label):
+        roles["label"] = [name.strip() for name in label.split(",")]
+    return {role: in_full(names) for role, names in roles.items()}
+
+
+def _obvious_inputs(
+    table: Table,
+    sample: Chunk,
+    free: Frame,
+    roles: Mapping[str, Any],
+    asked_at: Mapping[int, str],
+    mixes: bool,
+) -> dict[str, Any]:
+    """The roles of the ``free`` columns. Unless it ``mixes``, a text is read with no others."""
+    asked = {table.header[at]: kind for at, kind in asked_at.items()}
+    images = [name for name, column in free.items() if _holds_images(column)]
     if not free or len(images) > 1:
         _refuse_unclear(table, "input", "--text, --image or --features")
-    kinds = recognise(free, asked_kinds | dict.fromkeys(images, CATEGORY), "values" not in roles)
+    kinds = recognise(free, asked | dict.fromkeys(images, CATEGORY), "values" not in roles)
     if images and TEXT_FIELD not in kinds.values():
-        return roles | {IMAGE.name: images[0]}
-    kinds = _with_one_input(table, kinds, asked_kinds, bool(images))
+        return {IMAGE.name: images[0]}
+    kinds = _with_one_input(table, kinds, asked, bool(images))
     names = names_in_role(roles.get("label", []))
     labels = {name: texts_of(sample.columns[table.column(name, "--label")]) for name in names}
     is_beside = TEXT_FIELD in kinds.values() or EMBEDDING in kinds.values()
-    for name in (
-        n
-        for n, k in kinds.items()
-        if k not in (TEXT_FIELD, EMBEDDING, IGNORE) and n not in asked_kinds
-    ):
+
+    def is_used(name: str) -> bool:
+        if name in asked or kinds[name] in (TEXT_FIELD, EMBEDDING, IGNORE):
+            return True
         if is_beside:
-            is_used = options.mixes and options.is_new and _adds_to_text(name, free[name], labels)
-        else:
-            is_used = not (_is_named_like(name, labels) and _is_twin(free[name], labels))
-        kinds[name] = kinds[name] if is_used else IGNORE
-    return roles | roles_of(kinds)
+            return mixes and _adds_to_text(name, free[name], labels)
+        return not (_is_named_like(name, labels) and _is_twin(free[name], labels))
+
+    return roles_of({name: kind if is_used(name) else IGNORE for name, kind in kinds.items()})
 
 
-def _in_full(table: Table, names: Any) -> Any:
-    """``a,b`` may stand for two columns. With no header, ``2`` stands for ``column 2``."""
-    if isinstance(names, list):
-        return [own for name in names for own in names_in_role(_in_full(table, name))]
-    if isinstance(names, str) and "," in names and not table.find(names):
-        return [_in_full(table, name.strip()) for name in names.split(",")]
-    return f"column {names}" if f"column {names}" in table.header else names
+def _holds_images(column: Column) -> bool:
+    return not is_numeric(column) and mostly(some_texts(column, 100), IMAGE.is_file_name)
 
 
 def _named_inputs(
@@ -183,9 +206,10 @@ def _adds_to_text(name: str, column: Column, labels: Mapping[str, list[str]]) ->
 
 
 def _is_named_like(name: str, labels: Mapping[str, list[str]]) -> bool:
-    """As ``label_text`` is."""
-    own = {word for label in labels for word in words_in(label).split()} - {"column", "is"}
-    return not set().union(own, *_LABEL_NAMES).isdisjoint(words_in(name).split())
+    """As ``label_text`` is, or ``queue_id`` beside ``queue``, or ``category`` beside ``intent``."""
+    words = words_in(name).split()
+    is_general = not set().union(*_LABEL_NAMES).isdisjoint(words[:1])
+    return is_general or any(set(words_in(label).split()) < set(words) for label in labels)
 
 
 def _is_twin(column: Column, labels: Mapping[str, list[str]]) -> bool:
@@ -199,11 +223,11 @@ def _is_twin(column: Column, labels: Mapping[str, list[str]]) -> bool:
 def _find_label(free: Frame, guesses: bool) -> str | list[str] | None:
     """By its name, or else as the one column of a few repeated words, or as columns of 0 and 1."""
     named = _by_name(list(free), _LABEL_NAMES)
-    if named and folded(named) == "y" and mostly(_first(free[named]), _FRACTION.fullmatch):
+    if named and folded(named) == "y" and mostly(some_texts(free[named]), _FRACTION.fullmatch):
         return None  # a coordinate
     if named or not guesses:
         return named
-    cells = {name: texts for name, column in free.items() if (texts := _first(column, 2000))}
+    cells = {name: texts for name, column in free.items() if (texts := some_texts(column))}
     worded = [name for name, own in cells.items() if not mostly(own, marks_fitting)]
     repeating = [name for name, own in cells.items() if 2 * len(set(own)) <= len(own)]
     flags = [name for name, own in cells.items() if set(own) == {"0", "1"}]
@@ -236,11 +260,6 @@ def _by_name(names: list[str], ranks: tuple[set[str], ...]) -> str | None:
         if found := [name for name in names if folded(name) in rank]:
             return found[0] if len(found) == 1 else None
     return None
-
-
-def _first(column: Column, count: int = 100) -> list[str]:
-    """Some cells that are not blank, from all over a column."""
-    return list(filter(None, map(str.strip, texts_of(column[:: len(column) // count + 1]))))
 
 
 def _refuse_unclear(table: Table, role: str, flags: str) -> Any:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sumfit.core.arrays import Array
+from sumfit.core.arrays import Array, scatter_keys
 from sumfit.data.sheets import Record, Sheet, unreadable
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.columns import numbered
 from sumfit.inputs.labels import folded
 from sumfit.inputs.parsing import Column, cell_text, column_from, texts_of
+from sumfit.inputs.recognition import COUNTING_ROWS
 
 HEAD_ROWS = 200
 CHUNK_CELLS, CHUNK_CHARS = 2**18, 2**24
@@ -78,17 +79,18 @@ class Table(ABC):
         return found[0]
 
     def sample(self) -> Chunk:
-        """Evenly spaced rows of the whole table, which may well be sorted."""
+        """The first rows, and others from all over the table, which may well be sorted."""
         most = min(max(SAMPLE_CELLS // len(self.header), 64), SAMPLE_ROWS)
         parts: list[tuple[Array, Chunk]] = []
-        step, seen = 1, 0
+        share, seen = 1.0, 0
         for chunk in self.chunks():
-            parts.append((np.arange(seen, seen := seen + len(chunk.numbers)), chunk))
-            unchecked = len(parts) - 1  # earlier parts are thinned again only if the step doubles
-            while seen > most * step:
-                step, unchecked = 2 * step, 0
-            parts[unchecked:] = [
-                (at[at % step == 0], own.only(at % step == 0)) for at, own in parts[unchecked:]
+            places = np.arange(seen, seen := seen + len(chunk.numbers))
+            parts.append((scatter_keys(places) * (places >= COUNTING_ROWS), chunk))
+            start = len(parts) - 1  # earlier parts are thinned again only if the share halves
+            while seen * share > most:
+                share, start = share / 2, 0
+            parts[start:] = [
+                (keys[keys < share], own.only(keys < share)) for keys, own in parts[start:]
             ]
             parts = [part for part in parts if len(part[0])]
         if not parts:

@@ -10,7 +10,15 @@ from scipy import sparse
 
 from sumfit.core.arrays import Matrix
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import CATEGORY, EMPTY, IGNORE, all_kinds, names_in_role, numbered
+from sumfit.inputs.columns import (
+    CATEGORY,
+    EMPTY,
+    IGNORE,
+    all_kinds,
+    cell_kinds,
+    names_in_role,
+    numbered,
+)
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, kind_of
 
@@ -35,10 +43,9 @@ def examples_of(X: Any, reading: Reading) -> Examples:
     if is_list and any(isinstance(row, Mapping) for row in X):
         return records_of(X, reading)
     items = _single_column(X)
-    is_cell = "features" in reading.columns or isinstance(reading.asked, Mapping)
-    if (kind := kind_of(items, reading.kind)) and not (
-        is_cell and np.ndim(X[:1]) == 2 and not reading.kind
-    ):
+    is_table = "features" in reading.columns or isinstance(reading.asked, Mapping)
+    is_cell = is_table and not reading.kind and bool(items) and np.ndim(X[:1]) == 2
+    if not is_cell and (kind := kind_of(items, reading.kind)):
         return Examples(kind, items, columns={kind.name: names[0]} if names else {})
     if not _are_plain_numbers(X, names, reading):
         return _table(X, names, reading)
@@ -113,26 +120,18 @@ def _table(X: Any, names: list[str], reading: Reading) -> Examples:
     from sumfit.inputs import frames
 
     is_frame = hasattr(X, "columns")
-    count = (
-        X.shape[1]
-        if is_frame
-        else max(len(row) for row in X if isinstance(row, list | tuple | np.ndarray))
-    )
+    rows = (row for row in X if isinstance(row, list | tuple | np.ndarray))
+    count = X.shape[1] if is_frame else max(map(len, rows))
     known = [name for name, kind in all_kinds(reading.columns).items() if kind != IGNORE]
-    is_ordered = len(known) == count and "beside" not in reading.columns
-    own = names or (known if is_ordered else numbered(count))
+    has_beside = "beside" in reading.columns
+    own = names or (known if len(known) == count and not has_beside else numbered(count))
     frame = frames.frame_of_table(X, own) if is_frame else frames.frame_of_rows(X, own)
-    examples = frames.given_examples(
-        frame, reading._replace(counts_rows=reading.counts_rows and bool(names))
-    )
-    are_fields = examples.kind is TEXT and set(examples.columns.get("kinds", [""])) <= {
-        CATEGORY,
-        EMPTY,
-    }
-    if are_fields and not (names or reading.asked or "beside" in reading.columns):
-        examples = frames.given_examples(
-            frame, reading._replace(asked=dict.fromkeys(own, TEXT.name))
-        )
+    reading = reading if names else reading._replace(counts_rows=False)
+    examples = frames.given_examples(frame, reading)
+    are_words = set(cell_kinds(examples.columns).values()) <= {CATEGORY, EMPTY}
+    if examples.beside is not None and are_words and not (names or reading.asked or has_beside):
+        reading = reading._replace(asked=dict.fromkeys(own, TEXT.name))
+        examples = frames.given_examples(frame, reading)
     is_plain = examples.columns.keys() <= {TEXT.name, "features"}
     return replace(examples, columns={}) if is_plain and not names else examples
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from sumfit.core.arrays import scattered
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
 from sumfit.inputs.parsing import (
@@ -15,6 +15,7 @@ from sumfit.inputs.parsing import (
     Column,
     is_dated,
     is_numeric,
+    is_written,
     marks_fitting,
     mostly,
     seconds_of,
@@ -37,10 +38,13 @@ _PERSON_NAMES = {"surname", "last name", "first name", "full name", "email", "e 
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 """Three words, or a run in a script that has no spaces."""
 
-_PERSON = re.compile(r"[^,\d]{1,40}, [A-Z][^\d]{1,70}|(?:[A-Z][^\s\d]* ?){1,3}")
+_PERSON = re.compile(r"[^,\d]{1,40}, [A-Z][^\d]{1,70}|(?:[A-Z][^\s\d]{0,30} ?){1,3}")
 """As in "Braund, Mr. Owen Harris" or "Ada King Lovelace"."""
 
 _WORDED = re.compile(r"[^\W\d]{4} ")
+"""A word, and more after it."""
+
+_DATE_LIKE = re.compile(r"(?=.{6,40}$).*\d.*[-/. ].*\d\d.*")
 
 _VECTOR = re.compile(r"\[\s*(?:[-+.\deE]++[,\s]*+){2,}\]")
 
@@ -48,7 +52,11 @@ ENOUGH_ROWS = 10
 """With fewer, that values are all different, or in step with the rows, says nothing."""
 
 MANY_ROWS = 100
-JUDGED_CELLS = 2000
+COUNTING_ROWS = 50
+"""How many first rows show that a column counts them."""
+
+JUDGED_CELLS, COUNTED_CELLS = 2000, 100_000
+"""How many cells show what a column holds, and how often its values repeat."""
 
 
 def recognise(
@@ -65,9 +73,7 @@ def recognise(
         is_counter = counts_rows and not kinds and len(table) > 1 and _counts_rows(column)
         if name not in asked and (is_counter or _is_id(name, column, kind)):
             kind = IGNORE
-        elif (
-            name not in asked and kind == NUMBER and _is_key(name) and _is_named_as_id(name, column)
-        ):
+        elif name not in asked and kind == NUMBER and _is_key(name) and _is_whole(column):
             kind = CATEGORY  # such as that of a shop, which many rows share
         kinds[name] = kind
     if all(kind == IGNORE for kind in kinds.values()):
@@ -86,7 +92,7 @@ def kind_of_column(name: str, column: Column, asked: str | None = None) -> str:
         return DATE
     if is_numeric(column) and not asked:
         return NUMBER if column.null_count < len(column) else EMPTY
-    texts = _filled(column)
+    texts = some_texts(column)
     distinct = [text for text in dict.fromkeys(texts) if text.casefold() not in GAP_WORDS]
     if asked or not distinct:
         return _date_kind(name, distinct) or asked or EMPTY
@@ -113,11 +119,16 @@ def words_in(name: str) -> str:
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
 
 
-def _filled(column: Column) -> list[str]:
+def some_texts(column: Column, most: int = JUDGED_CELLS) -> list[str]:
     """The trimmed texts of cells from all over a column, less the blank ones."""
     column = column.drop_null()
-    step = len(column) // (20 if pa.types.is_nested(column.type) else JUDGED_CELLS) + 1
-    return list(filter(None, map(str.strip, texts_of(column[::step]))))
+    column = column.take(
+        scattered(len(column), 20 if pa.types.is_nested(column.type) else COUNTED_CELLS)
+    )
+    if not is_written(column):  # which has no blanks, and is slow to turn into texts
+        column = column.take(scattered(len(column), most))
+    texts = list(filter(None, map(str.strip, texts_of(column))))
+    return [texts[place] for place in scattered(len(texts), most)]
 
 
 def _is_code(text: str) -> bool:
@@ -132,9 +143,7 @@ def _is_text(name: str, texts: list[str]) -> bool:
     if words in TEXT_NAMES[0]:
         return True
     if words in TEXT_NAMES[1] | TITLE_NAMES:  # but not Mr or Ms, nor a ticket's code
-        is_free = (
-            is_varied or is_prose or distinct > ENOUGH_ROWS or mostly(texts, re.compile(" ").search)
-        )
+        is_free = is_varied or is_prose or distinct > ENOUGH_ROWS or " " in "".join(texts[:1])
         return is_free and not mostly(texts, _is_code)
     if len(texts) >= ENOUGH_ROWS and distinct > 0.9 * len(texts) and mostly(texts, _WORDED.search):
         return True
@@ -150,7 +159,7 @@ def _are_numbers(distinct: list[str]) -> bool:
 
 def _date_kind(name: str, distinct: list[str]) -> str | None:
     """With the format that fits the most, if that is nearly all."""
-    if not mostly(distinct, re.compile(r"\d.*[-/. ].*\d\d").search):
+    if not mostly(distinct, _DATE_LIKE.fullmatch):
         return None
     texts = pa.array(distinct)
     read = {form: seconds_of(texts, form) for form in ["", *DATE_FORMATS]}
@@ -173,21 +182,23 @@ def _is_key(name: str) -> bool:
     return bool({words[0], words[-1]} & {"id", "uuid", "guid"})
 
 
-def _is_named_as_id(name: str, column: Column) -> bool:
-    named = words_in(name) in _ROW_NAMES or _is_key(name)
-    return named and not any(re.fullmatch(r"-?\d*[.,]\d+", t) for t in _filled(column))
+def _is_whole(column: Column) -> bool:
+    return not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text) for text in some_texts(column))
 
 
 def _is_id(name: str, column: Column, kind: str) -> bool:
     """Whether it tells rows or people apart, by its name and how seldom its values repeat."""
     words = words_in(name)
     if kind == TEXT_FIELD:  # what a column holds outranks what it is called
-        is_person = words in {"name", *_PERSON_NAMES} and mostly(_filled(column), _PERSON.fullmatch)
+        is_person = words in {"name", *_PERSON_NAMES} and mostly(
+            some_texts(column), _PERSON.fullmatch
+        )
         return is_person or _is_key(name)
-    is_named = _is_named_as_id(name, column) or (words == "name" and kind != NUMBER)
+    is_named = (words in _ROW_NAMES or _is_key(name)) and _is_whole(column)
+    is_named |= words == "name" and kind != NUMBER
     if kind != CATEGORY and not (is_named or words.endswith("id") or words in _PERSON_NAMES):
         return False
-    texts = _filled(column)
+    texts = some_texts(column, COUNTED_CELLS)
     share = len(set(texts)) / len(texts) if texts else 1
     if is_named:
         return share > 0.5
@@ -196,19 +207,15 @@ def _is_id(name: str, column: Column, kind: str) -> bool:
     if kind == NUMBER:  # as "customerid" is, and "amount paid" is not
         is_serial = all(map(str.isdigit, texts)) and len(set(map(len, texts))) == 1
         return is_serial and share == 1 and len(texts) >= MANY_ROWS
-    are_codes = len(texts) >= ENOUGH_ROWS and mostly(texts, _is_code) and share > 0.7
+    are_codes = len(texts) >= ENOUGH_ROWS and share > 0.7 and mostly(texts, _is_code)
     return kind == CATEGORY and (are_codes or (len(texts) >= MANY_ROWS and share > 0.9))
 
 
 def _counts_rows(column: Column) -> bool:
-    """The column may be an evenly spaced sample of the rows."""
-    texts: Any = [text.strip() for text in texts_of(column[:JUDGED_CELLS])]
-    if len(texts) < ENOUGH_ROWS or not all(re.fullmatch("[0-9]{1,15}", text) for text in texts):
-        return False
-    numbers = np.array(texts, np.int64)
-    steps = np.unique(np.diff(numbers))
-    return bool(
-        numbers[0] <= 1
-        and len(steps) == 1
-        and (steps[0] == 1 or (steps[0] > 1 and len(column) >= 1000))
+    first = [text.strip() for text in texts_of(column[:COUNTING_ROWS])]
+    counts = ([str(n) for n in range(start, start + len(first))] for start in (0, 1))
+    return (
+        len(first) >= ENOUGH_ROWS
+        and first in counts
+        and len(set(own := some_texts(column))) == len(own)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.core.arrays import Matrix, dense, stack_rows
+from sumfit.core.arrays import Array, Matrix, dense, scattered, stack_rows
 from sumfit.core.budget import format_size, parse_size
 from sumfit.core.cells import Sample
 from sumfit.core.ledger import Ledger
@@ -133,24 +133,24 @@ def _started(blank: Model, first: Examples) -> Model:
     """Rows of numbers are a table's unless an encoder made them, or they look as if one had."""
     x = blank.embed(first.take(slice(SAMPLED_CALLS if first.kind is ANY else 1)))
     sample = first.sample or first
-    step = (
-        len(sample) * (x if sample.beside is None else sample.beside).shape[1] // SAMPLED_CELLS + 1
-    )
     if sample.beside is not None:
-        return blank.started(
-            x.shape[1] - sample.beside.shape[1], _sample(sample.beside, sample, step)
-        )
+        return blank.started(x.shape[1] - sample.beside.shape[1], _sample(sample.beside, sample))
     if blank.reads not in (None, ANY) or not blank.takes_cells:
         return blank.started(x.shape[1])
-    rows, step = (x, 1) if first.kind is ANY else (sample.inputs, step)
-    if blank.asked_columns or first.kind is CELLS or not are_embeddings(rows[::step]):
-        return blank.started(0, _sample(rows, sample, step))
+    rows = x if first.kind is ANY else sample.inputs
+    if blank.asked_columns or first.kind is CELLS or not are_embeddings(rows[_some(rows)]):
+        return blank.started(0, _sample(rows, sample))
     return blank.started(x.shape[1])
 
 
-def _sample(cells: Matrix, examples: Examples, step: int) -> Sample:
-    labels = list(map(str, (examples.labels or [])[: cells.shape[0] : step]))
-    return Sample(dense(cells[::step]), np.unique(labels, return_inverse=True)[1])
+def _some(rows: Matrix) -> Array:
+    return scattered(rows.shape[0], max(SAMPLED_CELLS // rows.shape[1], 32))
+
+
+def _sample(cells: Matrix, examples: Examples) -> Sample:
+    rows = _some(cells)
+    labels = [str((examples.labels or [])[row]) for row in rows]
+    return Sample(dense(cells[rows]), np.unique(labels, return_inverse=True)[1])
 
 
 def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:

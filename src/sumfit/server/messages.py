@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sumfit.errors import SumfitError
 from sumfit.inputs.arguments import records_of
 from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import IMAGE, TEXT
+from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
 from sumfit.limits import (
     MAX_REQUEST_CELLS,
     MAX_REQUEST_COLUMNS,

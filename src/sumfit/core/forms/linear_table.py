@@ -8,19 +8,15 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
-from scipy.linalg import eigh
 
 from sumfit.core import fixed_point
-from sumfit.core.arrays import Array, Matrix, State, blocks, dense
+from sumfit.core.arrays import Array, Matrix, State, blocks
 from sumfit.core.budget import require_room
 from sumfit.core.cells import (
     LARGEST_WHOLE,
-    LOG_STEPS,
-    Indicators,
     Sample,
     Term,
     column_of,
@@ -28,21 +24,20 @@ from sumfit.core.cells import (
     term_keys,
     term_of,
 )
-from sumfit.core.fixed_point import UNIT, products_of, shifted
-from sumfit.core.forms.scoring import Inverse, Problem
+from sumfit.core.fixed_point import UNIT
+from sumfit.core.forms.scoring import Inverse, Problem, nystrom
 from sumfit.core.forms.table_form import TableForm
 from sumfit.core.forms.table_readout import (
-    NOT_EXPORTED,
-    Levels,
     LinearReadout,
     several_labels_readout,
 )
-from sumfit.core.graph import Value
+from sumfit.core.forms.term_features import TermFeatures
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import EXACT_LAWS, Readout
 from sumfit.core.tally import Label, Tally, Targets, check_counts, never_learned, union
+from sumfit.core.term_products import exact_sums
 from sumfit.core.terms import DETAILS, Plan, Terms
-from sumfit.errors import SumfitError, expect, whole_number
+from sumfit.errors import expect, whole_number
 from sumfit.hardware import cores
 
 MOST_BYTES = 24 * 2**20
@@ -99,18 +94,18 @@ class TermSums(TableForm):
             terms = Terms.of(rows[block], self.plan.detail)
             keys = np.union1d(terms.measure_keys, np.unique(terms.indicators.keys))
             plan = self.plan.fitting(keys, len(targets.labels), MOST_BYTES)
-            own = Targets(targets.labels, targets.member[block])
-            return self._zeros(self.dim, plan, plan.kept(keys))._filled(terms, own)
+            own, keys = Targets(targets.labels, targets.member[block]), plan.kept(keys)
+            sums, products, squares = exact_sums(terms, plan, keys, own)
+            tally = Tally.empty(len(keys), object).plus(Tally.of(own, sums))  # less absent classes
+            return type(self)(self.dim, plan, keys, tally, products, squares)
 
         with ThreadPoolExecutor(min(cores(), THREADS)) as pool:
             shards = pool.map(sums_of, blocks(targets.rows, self.batch_rows // THREADS))
             return self.add(reduce(type(self).add, shards), weight)
 
     def add(self, other: Self, weight: int = 1) -> Self:
-        keys, classes = (
-            np.union1d(self.keys, other.keys),
-            union(self.tally.labels, other.tally.labels),
-        )
+        keys = np.union1d(self.keys, other.keys)
+        classes = union(self.tally.labels, other.tally.labels)
         plan = self.plan.joined(other.plan).fitting(keys, len(classes), MOST_BYTES)
         mine, theirs = (part._in_terms(plan, plan.kept(keys)) for part in (self, other))
         total = replace(
@@ -136,16 +131,7 @@ class TermSums(TableForm):
         self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
     ) -> Readout:
         features, problem = self._regression()
-        places = np.flatnonzero(term_of(features.keys) >= Term.GAP)
-        keys, shares, means = (
-            features.keys[places],
-            features.origin[places],
-            problem.means[:, places],
-        )
-        # A date has three indicators on at once, so each stands alone.
-        groups = np.where(term_of(keys) == Term.CALENDAR, keys, -1 - column_of(keys))
-        groups, lifts = np.unique(groups, return_inverse=True)[1], means * INDICATOR_SCALE / shares
-        return LinearReadout.of(features, problem, Levels(places, groups, shares, means, lifts))
+        return LinearReadout.of(features, problem, features.levels(problem.means))
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         return several_labels_readout(*self._regression(), self.tally)
@@ -198,11 +184,10 @@ class TermSums(TableForm):
 
     @classmethod
     def _zeros(cls, dim: int, plan: Plan, keys: Array) -> Self:
-        products, squares = (
-            np.zeros((plan.paired(keys), len(keys)), object),
-            np.zeros(len(keys), object),
+        products = np.zeros((plan.paired(keys), len(keys)), object)
+        return cls(
+            dim, plan, keys, Tally.empty(len(keys), object), products, np.zeros(len(keys), object)
         )
-        return cls(dim, plan, keys, Tally.empty(len(keys), object), products, squares)
 
     def _saved_parts(self) -> tuple[Array, Array]:
         """Of the products, squares, class sums and total, stacked: what is saved, and is large."""
@@ -210,31 +195,6 @@ class TermSums(TableForm):
         rows = np.arange(paired + len(self.tally.labels) + 2)[:, None]
         saved = (rows <= np.arange(self.width)) | (rows > paired)
         return saved, is_value | np.isin(rows, np.flatnonzero(is_value[:paired]))
-
-    def _filled(self, terms: Terms, targets: Targets) -> Self:
-        """These zeros with the sums of some rows, taken a digit of each value at a time."""
-        parts, paired = _parts(terms, self.plan, self.keys), len(self.products)
-        everyone = sparse.hstack([targets.member, np.ones((targets.rows, 1))], "csr", np.float64)
-        sums = np.zeros((everyone.shape[1], self.width), object)
-        for number, left in enumerate(parts):
-            sums[:, left.places] += shifted(products_of(everyone, left.digits), left.bits)
-            for right in parts[number:]:
-                self._add_products(left, right)
-        self.squares[:paired] = self.products.diagonal()
-        return replace(self, tally=self.tally.plus(Tally.of(targets, sums)))
-
-    def _add_products(self, left: "_Part", right: "_Part") -> None:
-        """In place, and both ways round."""
-        paired, bits = len(self.products), left.bits + right.bits
-        for rows, columns in [(left, right), (right, left)][: 1 if left is right else 2]:
-            if rows is left or paired < self.width:
-                own = rows.only(rows.places < paired)
-                block = shifted(products_of(own.digits, columns.digits), bits)
-            else:
-                own, block = rows, block.T
-            self.products[np.ix_(own.places, columns.places)] += block
-            if len(both := np.intersect1d(rows.places[rows.places >= paired], columns.places)):
-                self.squares[both] += _squares(rows, columns, both)
 
     def _in_terms(self, plan: Plan, keys: Array) -> Self:
         """The same sums under a plan that is no wider. Terms that are not among ``keys`` go."""
@@ -288,12 +248,11 @@ class TermSums(TableForm):
         fractional = column_of(keys[(terms == Term.VALUE) & (self.squares % UNIT**2 != 0)])
         by_chance = (terms == Term.WHOLE) & np.isin(column_of(keys), fractional)
         by_chance &= keys % 2**32 != LARGEST_WHOLE  # zero often means "none"
-        is_flag = (
-            (terms == Term.VALUE) & (self.squares == tally.total * UNIT) & self.plan.detail.wholes
-        )
+        is_flag = (terms == Term.VALUE) & (self.squares == tally.total * UNIT)
+        is_flag &= self.plan.detail.wholes
         return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance & ~is_flag]
 
-    def _regression(self) -> "tuple[TermFeatures, Problem]":
+    def _regression(self) -> tuple[TermFeatures, Problem]:
         """Centring is exact, so a column's offset costs no digits."""
         keys = self._informative()
         used = self._with_gaps_filled()._in_terms(self.plan, keys)
@@ -309,105 +268,8 @@ class TermSums(TableForm):
         invert = partial(Inverse.of_square, scatter)
         if paired < len(keys):
             between = means * np.sqrt(tally.counts)[:, None]
-            invert = partial(Inverse.of_factor, *_nystrom(scatter, squares / scale**2, between))
+            invert = partial(Inverse.of_factor, *nystrom(scatter, squares / scale**2, between))
         units = np.where(terms == Term.VALUE, float(UNIT), 1)
         features = TermFeatures(self.plan, keys, total.astype(float) / rows / units, scale / units)
         is_plain = terms == Term.VALUE
         return features, Problem(invert, means, tally.counts, rows, keys >> 32, terms, is_plain)
-
-
-class _Part(NamedTuple):
-    """One digit of some terms, for each row."""
-
-    places: Array
-    digits: Matrix
-    bits: int
-
-    def only(self, chosen: Array) -> Self:
-        return (
-            self
-            if chosen.all()
-            else self._replace(places=self.places[chosen], digits=self.digits[:, chosen])
-        )
-
-
-def _parts(terms: Terms, plan: Plan, keys: Array) -> list[_Part]:
-    places, kept = find(terms.measure_keys, keys)
-    is_value = term_of(terms.measure_keys) == Term.VALUE
-    parts = [_Part(places, terms.measures, 0).only(kept & ~is_value)]
-    for bits, digits in fixed_point.digits_of(terms.measures[:, is_value]).items():
-        parts.append(
-            _Part(places[is_value], digits, bits).only(np.einsum("ij,ij->j", digits, digits) > 0)
-        )
-    own = np.flatnonzero(term_of(keys) >= Term.GAP)
-    columns, kept = find(plan.apply(terms.indicators.keys), keys[own])
-    entries = np.ones(kept.sum()), (terms.indicators.rows[kept], columns[kept])
-    marks = sparse.csr_array(entries, shape=(len(terms.measures), len(own)))
-    return [_Part(own, dense(marks) if 20 * marks.nnz > np.prod(marks.shape) else marks, 0), *parts]
-
-
-def _squares(left: _Part, right: _Part, places: Array) -> Array:
-    a, b = (part.digits[:, np.isin(part.places, places)] for part in (left, right))
-    ones = np.ones((a.shape[0], 1))
-    return shifted(products_of(ones, a * b)[0], left.bits + right.bits)
-
-
-def _nystrom(scatter: Array, squares: Array, between: Array) -> tuple[Array, Array]:
-    """From a scatter's first rows and its diagonal: a factor, and what that leaves of the diagonal.
-
-    Within a class, the other terms are taken to vary together only as far as the first explain.
-    """
-    within = scatter - between[:, : len(scatter)].T @ between
-    sizes, directions = eigh(within[:, : len(within)])
-    used = sizes > 1e-8 * sizes.max(initial=0) + 1e-8
-    factor = np.vstack([(directions[:, used] / np.sqrt(sizes[used])).T @ within, between])
-    return factor, (squares - np.square(factor).sum(axis=0)).clip(0)
-
-
-@dataclass(frozen=True, eq=False)
-class TermFeatures:
-    """The terms of rows, centred and scaled."""
-
-    plan: Plan
-    keys: Array
-    origin: Array
-    scale: Array
-
-    def __call__(self, x: Matrix) -> Array:
-        cells = dense(x)
-        terms = Terms.of(cells, self.plan.detail).matrix(self.plan, self.keys)
-        is_measure = np.isin(term_of(self.keys), [Term.VALUE, Term.LOG])
-        gaps = np.isnan(cells)[:, column_of(self.keys)] & is_measure
-        return np.where(gaps, 0, (terms - self.origin) / self.scale)
-
-    def unknown(self, x: Matrix) -> Array:
-        """For each row, the terms that it says nothing of: those of a gap, or of a new category."""
-        cells, columns = dense(x), column_of(self.keys)
-        rows, keys = Indicators.of(cells, False)
-        terms, unknown = term_of(keys), np.zeros(cells.shape, bool)
-        new = ~find(self.plan.apply(keys), self.keys)[1] & (terms != Term.CALENDAR)
-        # Among categories, a gap that the model has met is one more of them.
-        measured = np.isin(column_of(keys), columns[term_of(self.keys) == Term.VALUE])
-        blank = new | (terms == Term.GAP) & measured
-        unknown[rows[blank], column_of(keys[blank])] = True
-        return unknown[:, columns] & (term_of(self.keys) != Term.GAP)
-
-    def export(self, x: Value) -> Value:
-        terms = term_of(self.keys)
-        if np.isin(terms, [Term.CATEGORY, Term.CALENDAR]).any():
-            raise SumfitError(NOT_EXPORTED)
-        values = x.cast(np.float64).columns(column_of(self.keys))
-        sizes = abs(values) + values.equals(0)
-        # The nudge puts an exact power of two on the right side of the floor.
-        exponents = (sizes.op("Log") / np.log(2) + 1e-11).op("Floor")
-        logs = (
-            (exponents + sizes / x.graph.constant(2, np.float64).op("Pow", exponents) - 1)
-            * LOG_STEPS
-        ).round()
-        wholes = values.equals(self.keys % 2**32 - LARGEST_WHOLE)
-        found = (
-            values * (terms == Term.VALUE)
-            + logs * (terms == Term.LOG)
-            + wholes * (terms == Term.WHOLE)
-        )
-        return (found - self.origin) / self.scale

@@ -73,6 +73,18 @@ class Inverse(NamedTuple):
         return np.square(rows) @ self.diagonal + self.sign * np.square(rooted).sum(axis=1)
 
 
+def nystrom(scatter: Array, squares: Array, between: Array) -> tuple[Array, Array]:
+    """From a scatter's first rows and its diagonal: a factor, and what that leaves of the diagonal.
+
+    Within a class, the other terms are taken to vary together only as far as the first explain.
+    """
+    within = scatter - between[:, : len(scatter)].T @ between
+    sizes, directions = eigh(within[:, : len(within)])
+    used = sizes > 1e-8 * sizes.max(initial=0) + 1e-8
+    factor = np.vstack([(directions[:, used] / np.sqrt(sizes[used])).T @ within, between])
+    return factor, (squares - np.square(factor).sum(axis=0)).clip(0)
+
+
 class Ridge(NamedTuple):
     """A regression of the classes on centred features, whose targets have unit sums of squares."""
 
