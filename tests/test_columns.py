@@ -21,7 +21,9 @@ from sumfit.core.terms import Terms
 from sumfit.inputs.arguments import examples_of
 
 seeds = st.integers(0, 2**32)
-pytestmark = pytest.mark.filterwarnings("ignore:Left out as IDs|Wide memory has fixed")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Left out as IDs|Wide memory has fixed|The column enc"
+)
 
 
 def customers(rows=600, seed=0, shops=30):
@@ -93,6 +95,8 @@ def test_wide_memory_keeps_the_laws_among_models_that_share_its_encoder(seed):
         merged.merge(reloaded(Classifier.like(whole).fit(X.iloc[batch], y[batch])))
     assert saved(merged) == saved(whole)
     assert saved(whole.shrink("90KiB")) == saved(Classifier.like(whole).fit(X, y))
+    with pytest.warns(UserWarning, match="some values from the model's first rows"):
+        whole.erase(X[:1])
     with pytest.raises(SumfitError, match=r"different column encoders.*Classifier.like"):
         whole.merge(Classifier(memory="wide", budget="90KiB").fit(*customers(200, seed + 1)))
 
@@ -269,6 +273,7 @@ def test_a_mistake_in_a_table_is_named_and_changes_nothing(tmp_path):
         (lambda: model.partial_fit(X.assign(joined="soon"), y), "'soon', not a date"),
         (lambda: model.partial_fit(X.assign(spend=1e300), y), "column 'spend'. The limit is"),
         (lambda: model.predict(X.drop(columns="plan")), "Missing: 'plan'"),
+        (lambda: model.predict(X.iloc[0]), "Pass even one as"),
         (lambda: model.predict([{"plna": "basic"}]), "Unknown: 'plna'"),
         (lambda: model.merge(Classifier(columns={"calls": "category"}).fit(X, y)), "'calls' as a"),
         (lambda: model.export(tmp_path / "m.onnx"), "takes only numbers"),

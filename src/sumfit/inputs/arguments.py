@@ -44,7 +44,9 @@ def examples_of(X: Any, reading: Reading) -> Examples:
         return records_of(X, reading)
     items = _single_column(X)
     is_table = "features" in reading.columns or isinstance(reading.asked, Mapping)
-    is_cell = is_table and not reading.kind and bool(items) and np.ndim(X[:1]) == 2
+    is_cell = is_table and not reading.kind and bool(items) and _has_rows(X)
+    if "features" in reading.columns and items and not (reading.kind or _has_rows(X)):
+        raise SumfitError("X is a flat list, and this model reads rows. Pass even one as [row].")
     if not is_cell and (kind := kind_of(items, reading.kind)):
         return Examples(kind, items, columns={kind.name: names[0]} if names else {})
     if not _are_plain_numbers(X, names, reading):

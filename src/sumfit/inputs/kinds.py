@@ -195,7 +195,7 @@ def kind_of(items: list[Any], reads: Kind | None) -> Kind | None:
 
 
 def check_no_gaps(x: Matrix, where: Where, names: Sequence[str] | None = None) -> None:
-    remedy = "Embeddings take no gaps. Fill it in, or start a model of raw columns (columns='raw')"
+    remedy = "Fill it in. Gaps need a new model that reads raw columns (--raw; columns='raw')"
     _refuse_any(x, np.isnan, where, names, remedy)
 
 

@@ -239,6 +239,11 @@ def _what_remains(model: Model, ledger: Ledger, copies: bool) -> Iterator[str]:
             "Some of these inputs are still in the model, as further copies or under other "
             "labels. To remove every one, use erase."
         )
+    if model.learned.frozen:
+        yield (
+            "The column encoder stays as it is, with some values from the model's first rows. To "
+            "be rid of those too, start a new model."
+        )
     on_record = model.ledger.size + sum(c.weight for c in model.annex.corrections)
     if not ledger.complete:
         yield (

@@ -131,7 +131,8 @@ class Service:
             notes = predictor.notes_on(examples)
             return {"predictions": records} | ({"notes": notes} if notes else {})
 
-        if len(examples) * max(len(predictor.classes), 32) <= INLINE_SCORES and not body.explain:
+        is_small = len(examples) * max(len(predictor.classes), 32) <= INLINE_SCORES
+        if is_small and not (body.explain or predictor.takes_cells):  # a gap takes a solve
             return answer()
         return await to_thread.run_sync(answer, limiter=self._pools["answer"])
 
