@@ -385,3 +385,13 @@ def test_a_large_file_is_judged_by_rows_from_all_over_it(cli):
     columns = cli.json("info", "m")["columns"]
     assert (columns["ignored"], columns["kinds"]) == (["n"], ["category"] * 2)
     assert cli.json("evaluate", "m", "t.csv")["accuracy"] == 1
+
+
+def test_a_late_row_with_several_labels_starts_such_a_model_or_is_named(cli):
+    rows = [["x", "a", "b"], *([n + 0.5, n % 2, 1 - n % 2] for n in range(200))]
+    Path("single.csv").write_text(written(rows))
+    Path("late.csv").write_text(written([*rows, [0.25, 1, 1]]))
+    for name in ("single", "late"):
+        cli("learn", name, f"{name}.csv", "--label", "a,b")
+        assert cli.json("info", name)["multilabel"] == (name == "late")
+    assert "late.csv line 202" in cli.refusal("learn", "single", "late.csv")

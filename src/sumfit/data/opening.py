@@ -54,7 +54,7 @@ class Dataset:
             for remark in self.sources[-1].notes:
                 say(remark)
             options = options.after(self.sources[-1].roles)
-        self.rows, self.multilabel = 0, False
+        self.rows, multilabel = 0, False
         counter = LabelCounter(Counter(dict.fromkeys(known, 0)), as_typed)
         for source in self.sources:
             before = self.rows
@@ -63,8 +63,8 @@ class Dataset:
                 batch.check()
                 batch.kind.check_files(batch.inputs, batch.where)
                 if batch.labels is not None:
-                    self.multilabel = self.multilabel or any_several(batch.labels)
-                    counter.add(batch, self.multilabel)
+                    multilabel = multilabel or any_several(batch.labels)
+                    counter.add(batch, multilabel)
                 if options.split == "train" and not as_typed:
                     _check_not_ids(source.name, len(counter.counts) - len(known), self.rows)
             if self.rows == before:
@@ -74,13 +74,14 @@ class Dataset:
                 say(f"{source.name}: passed over {counted(source.unlabelled, 'row')} with no label")
             if options.split == "train" and not as_typed:
                 _check_not_joined(source.name, counter.counts, known)
+        self._starts_multilabel = multilabel and not known
         self.labels = +counter.counts
         """The rows of each label."""
 
     def __iter__(self) -> Iterator[Examples]:
-        """If any row has several labels, all come as lists, so that the first batch shows it."""
+        """A new model goes by its first batch, so if any row has several labels, all are lists."""
         for batch in chain(*self.sources):
-            if self.multilabel and batch.labels:
+            if self._starts_multilabel and batch.labels:
                 batch = replace(batch, labels=[k if is_several(k) else [k] for k in batch.labels])
             yield batch
 
@@ -182,17 +183,10 @@ def _text_sheets(file: TextFile, suffix: str, options: ReadOptions) -> list[Shee
 
 
 def _sheet_source(sheet: Sheet, name: str, folder: Path, options: ReadOptions) -> Source:
-    named = list(
-        needed_columns(options.columns if options.labelled else {**options.columns, "label": []})
-    )
-    has_header = options.has_header
-    if has_header is None:  # a model's files are alike, unless this one plainly has a header
-        first = (
-            next((cells for _, cells in sheet.records() if cells), []) if options.unheaded else None
-        )
-        has_header = first is None or not LIKELY_NAMES.isdisjoint(
-            folded(str(cell)) for cell in first
-        )
+    roles = options.columns if options.labelled else {**options.columns, "label": []}
+    has_header, named = options.has_header, list(needed_columns(roles))
+    if has_header is None:
+        has_header = not options.unheaded or _plainly_has_header(sheet)
     table = SheetTable(sheet, name, has_header, named, LIKELY_NAMES)
     if table.is_numbered and not options.labelled and len(table.header) == len(options.unheaded):
         table.header = list(options.unheaded)
@@ -200,6 +194,11 @@ def _sheet_source(sheet: Sheet, name: str, folder: Path, options: ReadOptions) -
     if options.encoding is None and not sheet.encoding.lower().startswith("utf"):
         source.notes.append(f"{name}: read as {sheet.encoding}; if that is wrong, give --encoding")
     return source
+
+
+def _plainly_has_header(sheet: Sheet) -> bool:
+    first: list[object] = next((cells for _, cells in sheet.records() if cells), [])
+    return any(folded(str(cell)) in LIKELY_NAMES for cell in first)
 
 
 def _only_sheet(found: list[Sheet], name: str, folder: Path, options: ReadOptions) -> Source:

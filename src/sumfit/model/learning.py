@@ -38,6 +38,7 @@ SAMPLED_CELLS, SAMPLED_CALLS = 2**20, 64
 """How much of the first batch shows what its rows hold: of numbers, and through a function."""
 
 LEAST_FROZEN = 100
+"""A column encoder that is frozen on fewer rows is coarse."""
 
 LEAST_JUDGED = 128
 """With fewer rows, even good labels can look like chance."""
@@ -124,9 +125,8 @@ def settled_by(model: Model, first: Examples) -> Model:
     changed = replace(
         model, summary=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
     )
-    return changed.started(
-        changed.embed(first.take(slice(1))).shape[1] if first.kind is TEXT else model.dim
-    )
+    dim = changed.embed(first.take(slice(1))).shape[1] if first.kind is TEXT else model.dim
+    return changed.started(dim)
 
 
 def _started(blank: Model, first: Examples) -> Model:
@@ -267,11 +267,9 @@ def _with_columns(model: Model, batch: Examples) -> Model:
     if not model.blank and not model.takes_cells:
         batch.check_no_cells()
     columns = joined_columns(model.columns, batch.columns)
-    return (
-        model
-        if columns == model.columns
-        else replace(model, annex=replace(model.annex, columns=columns))
-    )
+    if columns == model.columns:
+        return model
+    return replace(model, annex=replace(model.annex, columns=columns))
 
 
 def _reserve(model: Model, summary: Summary, counts: Counter[Label]) -> Summary:
