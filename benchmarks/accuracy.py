@@ -1,7 +1,5 @@
 """Accuracy and confidence at the defaults, beside what a user might do instead."""
 
-import argparse
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,6 +16,7 @@ from common import (
     header,
     load,
     row,
+    run_part,
     with_rare_classes,
 )
 from sklearn.base import clone
@@ -150,10 +149,4 @@ def awkward(validation: bool) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (forms, rivals, rare, awkward)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--validation", action="store_true", help="leave the test rows alone")
-    given = parser.parse_args()
-    parts[given.part](given.validation)
+    run_part(__doc__, forms, rivals, rare, awkward)

@@ -1,8 +1,10 @@
 """The public data that the benchmarks share, and how they print."""
 
+import argparse
 import csv
 import os
 import timeit
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,3 +118,14 @@ def header(*cells: str) -> None:
 def row(*cells: object) -> None:
     texts = (f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
     print("| " + " | ".join(texts) + " |", flush=True)
+
+
+def run_part(about: str | None, *parts: Callable[[bool], None]) -> None:
+    """Run the part that the command line names. Each takes whether to score validation rows."""
+    warnings.simplefilter("ignore")
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("part", choices=by_name)
+    parser.add_argument("--validation", action="store_true", help="leave the test rows alone")
+    given = parser.parse_args()
+    by_name[given.part](given.validation)

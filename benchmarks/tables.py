@@ -1,17 +1,15 @@
 """Tables beside scikit-learn: accuracy, columns of noise, bases, and a million rows."""
 
-import argparse
 import json
 import subprocess
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-from common import DATA, calibration_error, header, row, seconds
+from common import DATA, calibration_error, header, row, run_part, seconds
 from sklearn import datasets
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -147,10 +145,4 @@ def speed(validation: bool) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (accuracy, small, bases, speed)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--validation", action="store_true", help="leave the test rows alone")
-    given = parser.parse_args()
-    parts[given.part](given.validation)
+    run_part(__doc__, accuracy, small, bases, speed)

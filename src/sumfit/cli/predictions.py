@@ -109,9 +109,9 @@ def _predictions(
     for part in noted(predictor, parts):
         answers = predictor.answers(part)
         records = zip(answers.records(top, abstain, coverage), answers.margins(), strict=True)
+        is_table = part.kind in (VECTOR, CELLS)
         cells = _whole_rows(part) if with_cells else None
         for row, (record, margin) in enumerate(records):
-            is_table = part.kind in (VECTOR, CELLS)
             shown = part.where(row) if is_table else part.kind.shown(part.inputs[row])
             yield Prediction({"input": shown, **record}, cells[row] if cells else [shown], margin)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sumfit.core.arrays import Array
+from sumfit.errors import expect
 
 _CODE = 2.0**200
 _DATE_OFFSET = 2.0**40  # more seconds than lie between the year 1 and 1970
@@ -73,6 +74,16 @@ def column_of(keys: Array) -> Array:
 
 def term_of(keys: Array) -> Array:
     return keys >> 32 & 7
+
+
+def which_of(keys: Array) -> Array:
+    """What tells a column's terms of one kind apart, such as a category's hash."""
+    return keys % 2**32
+
+
+def check_saved_keys(keys: Array, columns: int) -> None:
+    in_range = np.isin(column_of(keys), range(columns)).all()
+    expect((np.diff(keys) > 0).all() and in_range, "sorted terms of its columns")
 
 
 def find(keys: Array, among: Array) -> tuple[Array, Array]:

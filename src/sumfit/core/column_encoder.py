@@ -17,11 +17,13 @@ from sumfit.core.cells import (
     CALENDAR_TERMS,
     Indicators,
     Term,
+    check_saved_keys,
     column_of,
     find,
     term_keys,
     term_of,
     values_in,
+    which_of,
 )
 from sumfit.core.expansion import PEAK
 from sumfit.core.graph import Value
@@ -91,7 +93,7 @@ class ColumnEncoder:
         seen, counts = np.unique(Indicators.of(cells, False).keys, return_counts=True)
         named, values = term_of(seen) == Term.CATEGORY, np.sort(values_in(cells[:, 0]))
         values = values[~np.isnan(values)]
-        commonest = seen[named][np.argsort(-counts[named], kind="stable")] % 2**32
+        commonest = which_of(seen[named][np.argsort(-counts[named], kind="stable")])
         spare = np.arange(0 if len(values) else SPARE_INDICATORS)
         categories = np.union1d(commonest[: max(int(NAMED_CATEGORIES * detail), 2)], spare)
         calendar = np.arange(CALENDAR_TERMS if (term_of(seen) == Term.CALENDAR).any() else 0)
@@ -127,9 +129,7 @@ class ColumnEncoder:
         rises, fills = array("rises", int, len(owners)), array("fills", np.float64, columns)
         expect((np.diff(owners, prepend=0, append=columns - 1) >= 0).all(), "ramps of its columns")
         expect(((lows < highs) & (rises >= 0) & (rises <= 6 * RANK_UNIT)).all(), "ramps that rise")
-        expect(
-            (np.diff(keys) > 0).all() and np.isin(column_of(keys), range(columns)).all(), "terms"
-        )
+        check_saved_keys(keys, columns)
         expect(((shares > 0) & (shares < 1000)).all(), "a share for each column")
         return cls(owners, lows, highs, rises, fills, keys, shares)
 

@@ -15,6 +15,7 @@ from sumfit.core.cells import (
     term_keys,
     term_of,
     values_in,
+    which_of,
 )
 from sumfit.limits import MAX_TABLE_COLUMNS
 
@@ -71,7 +72,7 @@ class Plan:
 
     def apply(self, keys: Array) -> Array:
         """The term that each of these is summed in, or ``DROPPED``."""
-        detail, terms, which = self.detail, term_of(keys), keys % 2**32
+        detail, terms, which = self.detail, term_of(keys), which_of(keys)
         keys = np.where(self._folds(keys), keys - which + which % detail.categories, keys)
         dropped = (terms == Term.WHOLE) & (not detail.wholes)
         dropped |= (terms == Term.LOG) & (not detail.logs)

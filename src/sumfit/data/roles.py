@@ -21,7 +21,15 @@ from sumfit.inputs.columns import (
 )
 from sumfit.inputs.kinds import IMAGE
 from sumfit.inputs.labels import folded
-from sumfit.inputs.parsing import Column, is_numeric, marks_fitting, mostly, texts_of
+from sumfit.inputs.parsing import (
+    Column,
+    Frame,
+    is_fraction,
+    is_numeric,
+    marks_fitting,
+    mostly,
+    texts_of,
+)
 from sumfit.inputs.recognition import (
     TEXT_NAMES,
     TITLE_NAMES,
@@ -46,7 +54,6 @@ _OTHER_ROLES = {
     "values": "--target or --weight-column",
 }
 
-_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 _UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
 
 _LABELLING_NAMES = {"annotator", "annotation id", "lead time", "predicted", "confidence"}
@@ -54,8 +61,6 @@ _LABELLING_NAMES = {"annotator", "annotation id", "lead time", "predicted", "con
 
 TWIN_ROWS = 50
 """In fewer rows, a column may match the label by chance."""
-
-Frame = Mapping[str, Column]
 
 
 def needed_columns(roles: Mapping[str, Any]) -> dict[str, str]:
@@ -86,11 +91,8 @@ def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, A
         n: sample.columns[at] for at, n in enumerate(table.header) if n and at not in named.values()
     }
     if "label" not in roles and "values" not in roles:
-        unasked = (
-            {name: free[name] for name in free if table.header.index(name) not in asked}
-            if asked
-            else free
-        )
+        taken = {table.header[at] for at in asked}
+        unasked = {name: column for name, column in free.items() if name not in taken}
         label = _find_label(unasked, options.labelled)
         if options.labelled:
             roles["label"] = label or _refuse_unclear(table, "label", "--label")
@@ -223,7 +225,7 @@ def _is_twin(column: Column, labels: Mapping[str, list[str]]) -> bool:
 def _find_label(free: Frame, guesses: bool) -> str | list[str] | None:
     """By its name, or else as the one column of a few repeated words, or as columns of 0 and 1."""
     named = _by_name(list(free), _LABEL_NAMES)
-    if named and folded(named) == "y" and mostly(some_texts(free[named]), _FRACTION.fullmatch):
+    if named and folded(named) == "y" and mostly(some_texts(free[named]), is_fraction):
         return None  # a coordinate
     if named or not guesses:
         return named

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,10 +62,17 @@ class Table(ABC):
 
     def find(self, name: str) -> list[int]:
         """The columns of this name. Where there is no header, a number names one too."""
-        for same in (str, folded, lambda own: own.removeprefix("column ")):
-            if found := [at for at, cell in enumerate(self.header) if same(cell) == same(name)]:
-                return found
-        return []
+        return next((at[same(name)] for same, at in self._places if same(name) in at), [])
+
+    @cached_property
+    def _places(self) -> list[tuple[Callable[[str], str], dict[str, list[int]]]]:
+        """For each way in which names may agree, strictest first, the columns by name."""
+        ways: list[Any] = [
+            (same, {}) for same in (str, folded, lambda own: own.removeprefix("column "))
+        ]
+        for (same, places), (at, name) in product(ways, enumerate(self.header)):
+            places.setdefault(same(name), []).append(at)
+        return ways
 
     def column(self, name: str, flag: str) -> int:
         found = self.find(name)

@@ -25,6 +25,7 @@ from sumfit.inputs.parsing import (
     Column,
     cell_text,
     each_distinct,
+    in_column,
     is_written,
     marks_fitting,
     number_column,
@@ -88,9 +89,11 @@ class TableSource(Source):
     def _column(self, chunk: Chunk, name: str) -> Column:
         return chunk.columns[self._at[name]]
 
-    def _where(self, chunk: Chunk, name: str | None = None) -> Where:
-        column = f", column {quoted(name)}," if name else ""
-        return lambda row: f"{self._table.place} {chunk.numbers[row]}{column}"
+    def _where(self, chunk: Chunk) -> Where:
+        return lambda row: f"{self._table.place} {chunk.numbers[row]}"
+
+    def _cell(self, chunk: Chunk, name: str) -> Where:
+        return in_column(self._where(chunk), name)
 
     def _inputs(self, chunk: Chunk) -> Examples:
         if IMAGE.name in self.roles:
@@ -103,7 +106,7 @@ class TableSource(Source):
 
     def _numbers(self, chunk: Chunk, names: list[str]) -> Array:
         columns = [
-            number_column(self._column(chunk, n), self._mark, self._where(chunk, n)) for n in names
+            number_column(self._column(chunk, n), self._mark, self._cell(chunk, n)) for n in names
         ]
         return np.reshape(columns, (len(names), len(chunk.numbers))).T
 
@@ -120,7 +123,7 @@ class TableSource(Source):
         flags, names = self._numbers(chunk, self._labels), np.array(self._labels, object)
         for row, column in np.argwhere((flags != 0) & (flags != 1) & ~np.isnan(flags))[:1]:
             raise SumfitError(
-                f"{self._where(chunk, names[column])(row)} is {flags[row, column]:g}. With several "
+                f"{self._cell(chunk, names[column])(row)} is {flags[row, column]:g}. With several "
                 "--label columns, each holds 1 where a row has that label, and 0 where not."
             )
         rows = (
@@ -163,7 +166,7 @@ class TableSource(Source):
                 if len(marks) == 1:
                     return marks[0]
                 if marks and ("," in cell or is_suspect):
-                    doubt = doubt or f"{self._where(sample, name)(row)} is {quoted(cell)}"
+                    doubt = doubt or f"{self._cell(sample, name)(row)} is {quoted(cell)}"
         if doubt and not options.usual_decimal:
             raise SumfitError(
                 f"{doubt}, and nothing in the file shows whether that mark sets off decimals or "

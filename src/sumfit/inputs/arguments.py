@@ -22,9 +22,6 @@ from sumfit.inputs.columns import (
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, kind_of
 
-MISSING = ("None", "nan", "<NA>", "NaT")
-"""How Python, NumPy and pandas print a missing value."""
-
 NUMERIC = np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"
 
 

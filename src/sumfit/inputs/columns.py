@@ -143,6 +143,8 @@ def are_embeddings(x: Matrix) -> bool:
             return False  # gaps, or counts, scores and flags
         if x.shape[1] >= 16 and np.allclose(np.linalg.norm(x, axis=1), 1, atol=0.01):
             return True
+        if x.shape[1] < FEWEST_EMBEDDED:
+            return False
         x /= np.abs(filled).max()
         if np.square(x.mean(axis=1)).sum() > 0.7 * np.square(x).mean(axis=1).sum():
             return False  # readings in one unit, whose common level may be what matters
@@ -150,7 +152,7 @@ def are_embeddings(x: Matrix) -> bool:
         few = len(np.unique(x, axis=0)) < 16
         spreads = np.sqrt(np.square(x).mean(axis=0)) if few else x.std(axis=0)
         drowned = spreads[spreads > 0] < 0.1 * np.sqrt(np.square(x).mean())
-        return x.shape[1] >= FEWEST_EMBEDDED and bool(drowned.mean() < (0.3 if few else 0.02))
+        return bool(drowned.mean() < (0.3 if few else 0.02))
 
 
 def in_column_order(x: Matrix, given: Sequence[str] | None, known: Sequence[str] | None) -> Matrix:

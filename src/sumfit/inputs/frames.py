@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.errors import SumfitError, listed, quoted
+from sumfit.errors import SumfitError, listed
 from sumfit.inputs import parsing
 from sumfit.inputs.columns import (
     CATEGORY,
@@ -27,10 +26,8 @@ from sumfit.inputs.columns import (
 )
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import CELLS, TEXT, VECTOR, Where, check_cell_sizes
-from sumfit.inputs.parsing import Column, column_from
+from sumfit.inputs.parsing import Column, Frame, column_from, in_column
 from sumfit.inputs.recognition import kind_of_cell, recognise
-
-Frame = Mapping[str, Column]
 
 _ROW = "row {}".format
 
@@ -41,14 +38,14 @@ def frame_examples(frame: Frame, columns: Mapping[str, Any], mark: str, where: W
     cells = np.full((rows, len(kinds)), np.nan, order="F")
     for place, (name, kind) in enumerate(kinds.items()):
         if name in frame:
-            cells[:, place] = _cells(frame[name], kind, mark, partial(_cell, where, name))
+            cells[:, place] = _cells(frame[name], kind, mark, in_column(where, name))
     if "kinds" in columns or "beside" in columns:  # where a huge number would pass for a code
         are_numbers = [kind == NUMBER for kind in kinds.values()]
         check_cell_sizes(np.where(are_numbers, cells, 0), where, list(kinds))
     beside = cells if "beside" in columns else None
     if EMBEDDING in columns:
         vectors = parsing.vector_column(
-            frame[columns[EMBEDDING]], partial(_cell, where, columns[EMBEDDING])
+            frame[columns[EMBEDDING]], in_column(where, columns[EMBEDDING])
         )
         return Examples(VECTOR, vectors, columns=columns, beside=beside)
     if TEXT_FIELD in columns:
@@ -133,10 +130,6 @@ def _by_name(asked: Any, names: list[str]) -> dict[str, str]:
         return {}
     positions: dict[Any, str] = dict(enumerate(names))
     return {str(positions.get(name, name)): kind for name, kind in asked.items()}
-
-
-def _cell(where: Where, name: str, row: int) -> str:
-    return f"{where(row)}, column {quoted(name)},"
 
 
 def _cells(column: Column, kind: str, mark: str, where: Where) -> Array:

@@ -16,10 +16,13 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.inputs.arguments import MISSING, as_rows
+from sumfit.inputs.arguments import as_rows
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import Where, is_unicode
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
+
+_MISSING = ("None", "nan", "<NA>", "NaT")
+"""How Python, NumPy and pandas print a missing value."""
 
 _SEVERAL = (list, tuple, set, frozenset, np.ndarray)
 _TYPE_NAMES = {str: "texts", int: "integers", bool: "Booleans"}
@@ -85,7 +88,7 @@ def as_label(value: Any, where: str) -> Label:
             f"There is a list of labels at {where}, where one label is needed. Only a Classifier "
             "whose first rows had lists takes several."
         )
-    if str(value).strip() in ("", *MISSING):
+    if str(value).strip() in ("", *_MISSING):
         raise SumfitError(
             f"The label at {where} is missing (blank, None or NaN). Fill it in or remove the row."
         )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
@@ -19,6 +19,8 @@ from sumfit.inputs.kinds import Where, is_unicode
 
 Column: TypeAlias = Any
 """An Arrow array."""
+
+Frame: TypeAlias = Mapping[str, Column]
 
 GAP_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "missing", "unknown"}
 GAP_WORDS |= {"?", "-", "--", ".", "\u2013", "\u2014", "\\n"}
@@ -65,12 +67,12 @@ def cell_text(value: Any) -> str:
         return value.decode(errors="backslashreplace")
     if isinstance(value, np.ndarray | np.number | np.bool_):
         return cell_text(value.tolist())
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=cell_text)
     if value is None or str(value) in ("nan", "<NA>", "NaT"):
         return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=cell_text)
     return str(value)
 
 
@@ -118,6 +120,15 @@ def is_dated(column: Column) -> bool:
 def marks_fitting(text: str) -> list[str]:
     """The decimal marks under which a text is a number."""
     return [mark for mark, pattern in _NUMBERS.items() if re.match(pattern, text.strip())]
+
+
+def is_fraction(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text))
+
+
+def in_column(where: Where, name: str) -> Where:
+    """Names a cell for a message, as the readers of columns take it."""
+    return lambda row: f"{where(row)}, column {quoted(name)},"
 
 
 def number_column(column: Column, mark: str, where: Where) -> Array:

@@ -13,7 +13,9 @@ from sumfit.inputs.parsing import (
     DATE_FORMATS,
     GAP_WORDS,
     Column,
+    Frame,
     is_dated,
+    is_fraction,
     is_numeric,
     is_written,
     marks_fitting,
@@ -59,9 +61,7 @@ JUDGED_CELLS, COUNTED_CELLS = 2000, 100_000
 """How many cells show what a column holds, and how often its values repeat."""
 
 
-def recognise(
-    table: Mapping[str, Column], asked: Mapping[str, str], counts_rows: bool = True
-) -> dict[str, str]:
+def recognise(table: Frame, asked: Mapping[str, str], counts_rows: bool = True) -> dict[str, str]:
     """The kind of each column, where it was not ``asked`` for. IDs and row numbers are ignored.
 
     Args:
@@ -183,7 +183,7 @@ def _is_key(name: str) -> bool:
 
 
 def _is_whole(column: Column) -> bool:
-    return not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text) for text in some_texts(column))
+    return not any(map(is_fraction, some_texts(column)))
 
 
 def _is_id(name: str, column: Column, kind: str) -> bool:

@@ -1,12 +1,20 @@
 """A table's gaps, categories and dates as numbers that a regression can take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from sumfit.core.arrays import Array, State
-from sumfit.core.cells import Indicators, Term, column_of, find, term_keys, values_in
+from sumfit.core.cells import (
+    Indicators,
+    Term,
+    check_saved_keys,
+    column_of,
+    find,
+    term_keys,
+    values_in,
+)
 from sumfit.errors import expect
 
 
@@ -29,17 +37,25 @@ class Dummies:
     def size(self) -> int:
         return len(self.fills) + len(self.keys)
 
+    @property
+    def gaps(self) -> tuple[Array, Array]:
+        """For each column, the place of its gap's indicator among the keys, and if it has one."""
+        return find(term_keys(np.arange(len(self.fills)), Term.GAP), self.keys)
+
     def covering(self, x: Array, is_coded: bool, usual: Array, every_column: bool = False) -> Self:
         """With an indicator for all that these rows hold, and fills for the columns with gaps.
 
         A column that has no value here is filled with its ``usual`` one.
         """
+        has_gaps = np.isnan(x).any(axis=0)
+        if not (is_coded or every_column or has_gaps.any()):
+            return self
         values, indicators = _split(x, is_coded)
         keys, present = np.union1d(self.keys, indicators.keys), ~np.isnan(values)
         means = np.where(
             present.any(axis=0), np.nansum(values, 0) / present.sum(axis=0).clip(1), usual
         )
-        needed = np.isnan(self.fills) & (every_column | np.isnan(x).any(axis=0))
+        needed = np.isnan(self.fills) & (every_column | has_gaps)
         if len(keys) == len(self.keys) and not needed.any():
             return self
         return type(self)(keys, np.where(needed, means, self.fills))
@@ -63,14 +79,14 @@ class Dummies:
 
     def matches(self, other: Self) -> bool:
         """Whether they made the same features of all the rows that either has covered."""
-        has_gaps = find(term_keys(np.arange(len(self.fills)), Term.GAP), self.keys)[1]
+        has_gaps = self.gaps[1]
         return np.array_equal(self.keys, other.keys) and np.array_equal(
             self.fills[has_gaps], other.fills[has_gaps]
         )
 
     def only(self, kept: Array) -> Self:
-        has_gaps = find(term_keys(np.arange(len(self.fills)), Term.GAP), self.keys[kept])[1]
-        return type(self)(self.keys[kept], np.where(has_gaps, self.fills, np.nan))
+        own = replace(self, keys=self.keys[kept])
+        return replace(own, fills=np.where(own.gaps[1], self.fills, np.nan))
 
     def joined(self, other: Self) -> Self:
         fills = np.where(np.isnan(self.fills), other.fills, self.fills)
@@ -82,7 +98,7 @@ class Dummies:
         matrix[
             np.arange(self.size), np.append(np.arange(dim), dim + find(self.keys, other.keys)[0])
         ] = 1
-        gaps, has_gaps = find(term_keys(np.arange(dim), Term.GAP), self.keys)
+        gaps, has_gaps = self.gaps
         matrix[dim + gaps[has_gaps], np.flatnonzero(has_gaps)] = (other.fills - self.fills)[
             has_gaps
         ]
@@ -99,17 +115,11 @@ class Dummies:
         if "filled" in state.arrays:
             settled = state.array("filled", int, None)
             own.fills[settled] = state.array("fills", np.float64, len(settled))
-        keys = (
-            state.array("dummies", int, None).astype(np.int64)
-            if "dummies" in state.arrays
-            else own.keys
-        )
-        expect(
-            (np.diff(keys) > 0).all() and np.isin(column_of(keys), range(dim)).all(), "indicators"
-        )
-        has_gaps = find(term_keys(np.arange(dim), Term.GAP), keys)[1]
-        expect(not np.isnan(own.fills[has_gaps]).any(), "a fill for each gap")
-        return cls(keys, own.fills)
+        if "dummies" in state.arrays:
+            own = replace(own, keys=state.array("dummies", int, None).astype(np.int64))
+        check_saved_keys(own.keys, dim)
+        expect(not np.isnan(own.fills[own.gaps[1]]).any(), "a fill for each gap")
+        return own
 
 
 def _split(x: Array, is_coded: bool) -> tuple[Array, Indicators]:

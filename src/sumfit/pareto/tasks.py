@@ -54,18 +54,19 @@ def learn(
     shard = replace(model, tasks={}, chosen=None) if as_shard else None
     for file, group in groupby(batches, lambda rows: rows.examples.file):
         before, own = model, replace(model, tasks={})
-        languages = Languages()
+        languages, is_checked = Languages(), file and not as_shard
         for number, (name, examples, weights) in enumerate(group):
             examples.check_language(model.encoder, languages)
             model, batch = _batch(model, examples, weights * weight, classes)
-            shard, own = shard and _in_space(shard, model.space), _in_space(own, model.space)
+            shard = shard and _in_space(shard, model.space)
             notes += examples.notes
             name, task = _task_name(name), _summarise(model, batch)
             decays = name == UNNAMED and number == 0
             model = _with_task(_decayed(model) if decays else model, name, task)
             shard = shard and _with_task(_decayed(shard) if decays else shard, name, task)
-            own = _with_task(own, name, task)
-        if file and not as_shard:
+            if is_checked:
+                own = _with_task(_in_space(own, model.space), name, task)
+        if is_checked:
             if not force and _has_already(_in_space(before, model.space), own.tasks):
                 raise SumfitError(
                     f"The model has already learned the rows of {file}, so they would count twice. "

@@ -23,6 +23,7 @@ from sumfit.core.cells import (
     find,
     term_keys,
     term_of,
+    which_of,
 )
 from sumfit.core.fixed_point import UNIT
 from sumfit.core.forms.scoring import Inverse, Problem, nystrom
@@ -247,7 +248,7 @@ class TermSums(TableForm):
         keys, tally, terms = self.keys, self.tally, term_of(self.keys)
         fractional = column_of(keys[(terms == Term.VALUE) & (self.squares % UNIT**2 != 0)])
         by_chance = (terms == Term.WHOLE) & np.isin(column_of(keys), fractional)
-        by_chance &= keys % 2**32 != LARGEST_WHOLE  # zero often means "none"
+        by_chance &= which_of(keys) != LARGEST_WHOLE  # zero often means "none"
         is_flag = (terms == Term.VALUE) & (self.squares == tally.total * UNIT)
         is_flag &= self.plan.detail.wholes
         return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance & ~is_flag]

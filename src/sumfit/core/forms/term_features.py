@@ -5,7 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, dense
-from sumfit.core.cells import LARGEST_WHOLE, LOG_STEPS, Indicators, Term, column_of, find, term_of
+from sumfit.core.cells import (
+    LARGEST_WHOLE,
+    LOG_STEPS,
+    Indicators,
+    Term,
+    column_of,
+    find,
+    term_of,
+    which_of,
+)
 from sumfit.core.forms.table_readout import NOT_EXPORTED, Levels
 from sumfit.core.graph import Value
 from sumfit.core.terms import Plan, Terms
@@ -58,7 +67,7 @@ class TermFeatures:
         # The nudge puts an exact power of two on the right side of the floor.
         exponents = (sizes.op("Log") / np.log(2) + 1e-11).op("Floor")
         logs = ((exponents + sizes / sizes.like(2).op("Pow", exponents) - 1) * LOG_STEPS).round()
-        wholes = values.equals(self.keys % 2**32 - LARGEST_WHOLE)
+        wholes = values.equals(which_of(self.keys) - LARGEST_WHOLE)
         found = values * (terms == Term.VALUE) + logs * (terms == Term.LOG)
         found += wholes * (terms == Term.WHOLE)
         return (found - self.origin) / self.scale
