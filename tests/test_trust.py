@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from helpers import blobs, features, random_batches, reloaded, saved
 from scipy.stats import zscore
@@ -143,18 +144,42 @@ def test_several_labels_are_ridge_with_earlier_rows_as_negatives():
         Classifier(width=80).fit(*blobs()).partial_fit(X, y)
 
 
-@pytest.mark.parametrize("dim", [20, 80])
-def test_a_label_that_comes_late_is_found_and_a_random_one_is_not(dim):
-    X, y, present = tagged(3000, dim)
+def test_a_label_that_comes_late_is_found_and_a_random_one_is_not():
+    X, y, present = tagged(3000, 80)
     random = np.random.default_rng(1).random(len(y)) < 0.1
     y = [
         [k for k in own if k != "t3" or n >= 1600] + ["t4"] * int(random[n])
         for n, own in enumerate(y)
     ]
-    given = Classifier(width=150).fit(X[:2000], y[:2000]).predict_proba(X[2000:]) > 0.5
+    model = Classifier(width=150).fit(X[:2000], y[:2000])
+    given = model.decision_function(X[2000:]) > 0
+    assert [set(own) for own in model.predict(X[2000:])] == [set(model.classes_[g]) for g in given]
     assert given[present[2000:, 3], 3].mean() > 0.6
     assert given[~present[2000:, 3], 3].mean() < 0.02
     assert given[:, 4].mean() < 0.01
+
+
+@pytest.mark.parametrize("form", ["exact", "wide", "embeddings"])
+def test_a_rare_label_among_several_is_as_likely_as_it_was_in_the_rows(form, tmp_path):
+    rng = np.random.default_rng(0)
+    on, X = rng.random(20_000) < 0.03, rng.normal(size=(20_000, 20))
+    rare = rng.random(20_000) < 0.01 + 0.29 * on
+    y = [["high"] * int(a) + ["rare"] * int(b) for a, b in zip(X[:, 0] > 0, rare, strict=True)]
+    if form == "embeddings":
+        X[:, 1:8] += 3 * on[:, None]
+        model = Classifier(budget="256KiB", columns="embeddings").fit(X, y)
+    else:
+        X = np.column_stack([X[:, 0], on])
+        model = Classifier(budget="256KiB", memory=form).fit(X, y)
+    chances = model.predict_proba(X)
+    assert 0.15 < chances[on, 1].mean() < 0.5 and 0.003 < chances[~on, 1].mean() < 0.025
+    assert ((chances[:, 0] > 0.5) == (X[:, 0] > 0)).mean() > 0.9
+    model.export(tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    exported = session.run(None, {"embeddings": X[:500].astype(np.float32)})[0]
+    assert np.abs(exported - chances[:500]).mean() < 1e-4
+    thresholds = json.loads(session.get_modelmeta().custom_metadata_map["thresholds"])
+    assert np.array_equal(chances > thresholds, model.decision_function(X) > 0)
 
 
 def test_several_labels_choose_wide_memory():

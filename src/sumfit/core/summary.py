@@ -72,6 +72,10 @@ class Readout(ABC):
     def export(self, x: Value, live: Array) -> Value:
         """The logits that ``read`` gives, as nodes of an ONNX graph."""
 
+    def thresholds(self, live: Array) -> Array:
+        """Where a row may have several labels, the logit above which each is given."""
+        return np.zeros(len(live))
+
     def estimate(self, log_prior: Array) -> Estimate:
         """Only for a form that ``tests_itself``."""
         raise NotImplementedError

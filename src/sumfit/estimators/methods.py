@@ -228,10 +228,13 @@ class ClassifierMethods:
         return self._answers(X).probabilities()
 
     def decision_function(self, X: Any) -> Array:
-        """Logits for the inputs ``X``. Two classes share one, as scikit-learn expects."""
+        """Logits for the inputs ``X``. Two classes share one, as scikit-learn expects.
+
+        With several labels to a row, each is measured from the threshold that it is given at.
+        """
         answers = self._answers(X)
         binary = len(answers.classes) == 2 and not answers.predictor.multilabel
-        return answers.logits[:, 1] - answers.logits[:, 0] if binary else answers.logits
+        return answers.logits[:, 1] - answers.logits[:, 0] if binary else answers.leads()
 
     def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
         """For each input of ``X``, its ``k`` likeliest ``(label, probability)``, best first."""
@@ -283,6 +286,8 @@ class ClassifierMethods:
         predictor = self._predictor()
         examples = replace(examples_of(X, predictor.reading), labels=labels_of(y))
         truths = labelled(examples, predictor.classes.tolist(), predictor.multilabel).labels or []
+        if not truths:
+            raise SumfitError("X has no rows. Give at least one labelled row.")
         warn(predictor.notes_on(examples))
         pairs = zip(truths, predictor.answers(examples).best().tolist(), strict=True)
         sets = [(set(a), set(b)) if predictor.multilabel else ({a}, {b}) for a, b in pairs]

@@ -118,6 +118,9 @@ class Predictor:
             "encoder": json.dumps(self.encoder and self.encoder.name),
             "features": json.dumps(self.columns.get("features")),
         }
+        if self.multilabel:
+            least = np.exp(-np.logaddexp(0, -self.readout.thresholds(self.live)))
+            about["thresholds"] = json.dumps(least.tolist())
         with replacing(path) as file:
             file.write(
                 graph.serialise([chances.output("probabilities", "rows", len(self.live))], **about)
@@ -142,7 +145,11 @@ class Answers:
         """Each input's label or, in a multi-label model, its list of labels."""
         if not self.predictor.multilabel:
             return self.classes[self.logits.argmax(axis=1)]
-        return np.fromiter(self._ranked(self.logits > 0), object, len(self.evidence))
+        return np.fromiter(self._ranked(self.leads() > 0), object, len(self.evidence))
+
+    def leads(self) -> Array:
+        """The logits, less the thresholds that a multi-label model gives its labels at."""
+        return self.logits - self.predictor.readout.thresholds(self.predictor.live)
 
     def probabilities(self) -> Array:
         if self.predictor.multilabel:
@@ -194,7 +201,7 @@ class Answers:
     def margins(self) -> Array:
         """How far each answer is from changing. Labelling the smallest teaches the most."""
         if self.predictor.multilabel:
-            return np.abs(2 * self.probabilities() - 1).min(axis=1)
+            return np.abs(np.tanh(self.leads() / 2)).min(axis=1)
         chances = np.sort(np.pad(self.probabilities(), [(0, 0), (1, 0)]), axis=1)
         return chances[:, -1] - chances[:, -2]
 

@@ -181,6 +181,9 @@ class BothReadouts(Readout):
             logits[filled] += self.table.read(cells[filled], live).logits - self.prior[live]
         return Scores(logits, familiarity)
 
+    def thresholds(self, live: Array) -> Array:
+        return self.text.thresholds(live)
+
     def export(self, x: Value, live: Array) -> Value:
         raise SumfitError(NOT_EXPORTED)
 

@@ -28,10 +28,7 @@ from sumfit.core.cells import (
 from sumfit.core.fixed_point import UNIT
 from sumfit.core.forms.scoring import Inverse, Problem, nystrom
 from sumfit.core.forms.table_form import TableForm
-from sumfit.core.forms.table_readout import (
-    LinearReadout,
-    several_labels_readout,
-)
+from sumfit.core.forms.table_readout import LinearReadout, linear_label_readout
 from sumfit.core.forms.term_features import TermFeatures
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import EXACT_LAWS, Readout
@@ -135,7 +132,8 @@ class TermSums(TableForm):
         return LinearReadout.of(features, problem, features.levels(problem.means))
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
-        return several_labels_readout(*self._regression(), self.tally)
+        features, problem = self._regression()
+        return linear_label_readout(features, problem, features.levels)
 
     def state(self) -> State:
         saved, large = self._saved_parts()

@@ -5,17 +5,21 @@ Discriminant analysis of each label's estimates turns them into logits.
 A label that came into use late is missing from earlier rows that deserve it, so its estimates stay
 far below one half. The sums show that with no record of the order: even its own rows score low.
 Such a *faint* label gets a heavier ridge, which suits noisy targets, and a threshold of its own.
+The sums cannot tell it from a label that is a matter of chance, so its probability stays low.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array
+from sumfit.core.arrays import Array, Matrix
 from sumfit.core.forms.penalty import LEAST_TEMPERATURE, PROBES, Overfit, probes, tuned_penalty
+from sumfit.core.graph import Value
 from sumfit.core.linear import FeatureMap, Linear
+from sumfit.core.summary import Readout, Scores
 from sumfit.core.tally import Tally
 
 # All chosen on held-out training rows of NLU++.
@@ -23,6 +27,9 @@ FAINT = 0.3
 """A label is faint if its own rows, each left out in turn, get a mean estimate below this."""
 
 FAINT_RIDGE = 32
+FAINT_ERROR = 0.25
+"""Of a faint label's estimates, as a share of their mean."""
+
 FAINT_DEVIATIONS = 1.3
 """A faint label is given only to rows whose estimate stands out by this many deviations."""
 
@@ -76,6 +83,47 @@ class Ridge(NamedTuple):
         return gap / spread, (within * odds - gap**2 * (0.5 - self.shares)) / spread
 
 
+def above_zero(estimates: Array, errors: Array) -> Array:
+    """Estimates of probabilities, kept above zero by about their own error."""
+    return estimates / 2 + np.hypot(estimates / 2, errors) + 1e-300
+
+
+def export_above_zero(estimates: Value, errors: Array) -> Value:
+    halves = estimates / 2
+    return halves + (halves * halves + errors**2).op("Sqrt") + 1e-300
+
+
+@dataclass(frozen=True, eq=False)
+class LabelChances(Readout):
+    """A score for each label. That is its logit or, given a power, its estimated probability."""
+
+    scores: Linear
+    errors: Array
+    powers: Array
+    """What an estimate's odds are raised to, and 0 where the score is a logit already."""
+
+    least_scores: Array
+    """A label is given to the rows that score higher."""
+
+    def read(self, x: Matrix, live: Array) -> Scores:
+        logits = self._logits(self.scores.read(x, live).logits, live)
+        return Scores(logits, (logits - self.thresholds(live)).max(axis=1))
+
+    def thresholds(self, live: Array) -> Array:
+        return self._logits(self.least_scores[live], live)
+
+    def export(self, x: Value, live: Array) -> Value:
+        scores, powers = self.scores.export(x, live).cast(np.float64), self.powers[live]
+        present, absent = (
+            export_above_zero(own, self.errors[live]).op("Log") for own in (scores, scores * -1 + 1)
+        )
+        return ((present - absent) * powers + scores * (powers == 0)).cast(np.float32)
+
+    def _logits(self, scores: Array, live: Array) -> Array:
+        present, absent = (np.log(above_zero(s, self.errors[live])) for s in (scores, 1 - scores))
+        return np.where(self.powers[live] > 0, self.powers[live] * (present - absent), scores)
+
+
 def multilabel_readout(
     features: FeatureMap,
     mean: Array,
@@ -84,7 +132,7 @@ def multilabel_readout(
     solve: Solve,
     lightest: float,
     tuned: bool,
-) -> Linear:
+) -> Readout:
     """``offsets`` are the class means less ``mean``, and ``lightest`` is the least penalty."""
 
     ridge_at = cache(lambda penalty: Ridge.of(solve, penalty, offsets, tally))
@@ -96,11 +144,15 @@ def multilabel_readout(
     slopes, bias = ridge.logits(tally.rows, rows)
     weights = ridge.weights * slopes[:, None]
     faint = light.left_out(light.overfit.excess(rows)) + light.shares < FAINT
-    if faint.any() and tally.rows >= LEAST_ROWS:
-        heavy = ridge_at(lightest * FAINT_RIDGE)
-        deviations = heavy.left_out(heavy.overfit.excess(rows)) / heavy.variance**0.5
-        # A label that the inputs say nothing of is faint too. Its rows do not stand out.
-        faint &= deviations > np.maximum(3 / np.sqrt(tally.counts), 0.5)
-        weights[faint] = (heavy.weights / heavy.variance[:, None] ** 0.5)[faint]
-        bias[faint] = -np.maximum(deviations / 2, FAINT_DEVIATIONS)[faint]
-    return Linear(features, weights, bias - weights @ mean, 1.0)
+    if not faint.any() or tally.rows < LEAST_ROWS:
+        return Linear(features, weights, bias - weights @ mean, 1.0)
+    heavy = ridge_at(lightest * FAINT_RIDGE)
+    excess, spread = heavy.overfit.excess(rows), heavy.variance**0.5
+    deviations = heavy.left_out(excess) / spread
+    # A label that the inputs say nothing of is faint too. Its rows do not stand out.
+    faint &= deviations > np.maximum(3 / np.sqrt(tally.counts), 0.5)
+    slopes = deviations.clip(1e-9) * heavy.shares / spread  # of the label, on its estimates
+    weights[faint], bias[faint] = (heavy.weights * slopes[:, None])[faint], heavy.shares[faint]
+    least = heavy.shares + np.maximum(deviations / 2, FAINT_DEVIATIONS) * spread * slopes
+    scores = Linear(features, weights, bias - weights @ mean, 1.0)
+    return LabelChances(scores, FAINT_ERROR * heavy.shares, 1.0 * faint, least * faint)

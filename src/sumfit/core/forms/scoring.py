@@ -4,8 +4,8 @@ Each group of features, such as one column's categories, gets the penalty with t
 so columns of noise fade out. The scores are weighed as they would be for rows left out.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -136,6 +136,17 @@ class Problem:
         targets, mixing = self._targets
         inverse = self.invert(penalties)
         return Ridge(targets, mixing, inverse.times(targets), penalties, inverse, inverse.own())
+
+    def for_each_label(self) -> Iterator[tuple[Self, Ridge]]:
+        """Where rows have several labels: the two classes of those without and with each."""
+        shared = self.tuned()
+        for mean, count in zip(self.means, self.counts.tolist(), strict=True):
+            others = self.rows - count or 0.5  # a label on every row is still not certain
+            means, counts = np.outer([-count / others, 1], mean), np.array([others, count])
+            pair = replace(self, means=means, counts=counts)
+            targets, mixing = pair._targets
+            weights = shared.inverse.times(targets)
+            yield pair, shared._replace(targets=targets, mixing=mixing, weights=weights)
 
     def on_plain_features(self, ridge: Ridge) -> Ridge:
         return self.solved(np.where(self.is_plain, ridge.penalties, PENALTY_RANGE * self.rows))

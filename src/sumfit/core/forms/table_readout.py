@@ -3,6 +3,7 @@
 The constants were chosen on held-out training rows of a dozen tables.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import exp, log
@@ -11,12 +12,11 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, inner
-from sumfit.core.forms.multilabel import multilabel_readout
+from sumfit.core.forms.multilabel import LabelChances, above_zero, export_above_zero
 from sumfit.core.forms.scoring import Canonical, Inverse, Problem, Ridge
 from sumfit.core.graph import Value
 from sumfit.core.linear import FeatureMap, Linear
 from sumfit.core.summary import Estimate, Readout, Scores
-from sumfit.core.tally import Tally
 
 NOT_EXPORTED = (
     "An exported graph takes only numbers, and this model also reads categories, dates or text. "
@@ -82,6 +82,13 @@ class Levels(NamedTuple):
         kept = (FULL_LIFT + np.log1p(beyond / (1 + FULL_LIFT))) / (FULL_LIFT + beyond)
         return against_others.clip(0) * (1 - kept)
 
+    def corrected(self, canonical: Canonical) -> tuple[Array, Array]:
+        """The classes' weights and biases, without that excess."""
+        weights = inner(canonical.centres, canonical.directions.T)
+        excess = self.excess(weights[:, self.places])
+        weights[:, self.places] -= excess
+        return weights, canonical.bias + (excess * self.means).sum(axis=1) / 2
+
 
 class TermMap(FeatureMap, Protocol):
     def unknown(self, x: Matrix) -> Array:
@@ -111,10 +118,7 @@ class LinearReadout(Readout):
         )
 
     def weights_and_bias(self, canonical: Canonical) -> tuple[Array, Array]:
-        weights, places = inner(canonical.centres, canonical.directions.T), self.levels.places
-        excess = self.levels.excess(weights[:, places])
-        weights[:, places] -= excess
-        bias = canonical.bias + (excess * self.levels.means).sum(axis=1) / 2
+        weights, bias = self.levels.corrected(canonical)
         return weights / self.temperature(canonical), bias / self.temperature(canonical)
 
     @cached_property
@@ -161,8 +165,8 @@ class CurvedReadout(Readout):
     spread: Array
 
     @classmethod
-    def of(cls, features: FeatureMap, problem: Problem) -> Self:
-        ridge, counts, rows = problem.tuned(), problem.counts, problem.rows
+    def of(cls, features: FeatureMap, problem: Problem, ridge: Ridge) -> Self:
+        counts, rows = problem.counts, problem.rows
         fitted = float((ridge.weights * ridge.targets).sum()) / max(len(counts) - 1, 1)
         explained = float(
             np.clip((fitted - ridge.leverage(rows)) / (1 - ridge.leverage(rows)), 0, 1)
@@ -182,14 +186,14 @@ class CurvedReadout(Readout):
 
     def read(self, x: Matrix, live: Array) -> Scores:
         features = self.features(x)
-        halves = (inner(features, self.weights[live]) + self.shares[live]) / 2
-        logits = self.power * np.log(halves + np.hypot(halves, self.errors[live]) + 1e-300)
+        estimates = inner(features, self.weights[live]) + self.shares[live]
+        logits = self.power * np.log(above_zero(estimates, self.errors[live]))
         distances = self.canonical.distances(features, live) + np.square(features) @ self.spread
         return Scores(logits - np.log(self.shares[live]), -distances)
 
     def export(self, x: Value, live: Array) -> Value:
-        halves = (self.features.export(x) @ self.weights[live].T + self.shares[live]) / 2
-        chances = halves + (halves * halves + self.errors[live] ** 2).op("Sqrt") + 1e-300
+        estimates = self.features.export(x) @ self.weights[live].T + self.shares[live]
+        chances = export_above_zero(estimates, self.errors[live])
         return (chances.op("Log") * self.power - np.log(self.shares[live])).cast(np.float32)
 
     def estimate(self, log_prior: Array) -> Estimate:
@@ -202,13 +206,21 @@ def _rivalry(counts: Array) -> float:
     return max(-float(shares @ np.log(shares)) - log(2), 0)
 
 
-def several_labels_readout(features: FeatureMap, problem: Problem, tally: Tally) -> Linear:
-    """That of embeddings, on features that are scaled to bring every penalty to 1."""
-    penalties = problem.tuned().penalties
-    root = np.sqrt(penalties)
+def linear_label_readout(
+    features: FeatureMap, problem: Problem, levels: Callable[[Array], Levels]
+) -> Readout:
+    """For several labels to a row. Each gets the logit that it would in a model of it alone."""
+    weights, biases = [], []
+    for pair, ridge in problem.for_each_label():
+        own, bias = levels(pair.means).corrected(Canonical.of(ridge, pair.counts))
+        weights.append(own[1] - own[0])
+        biases.append(np.diff(bias + np.log(pair.counts))[0])
+    return Linear(features, np.array(weights), np.array(biases), 1.0)
 
-    def solve(rows: Array, penalty: float) -> Array:
-        return problem.invert(penalties * penalty).times(rows * root) * root
 
-    scaled = multilabel_readout(features, 0 * root, problem.means / root, tally, solve, 1, True)
-    return Linear(features, scaled.weights / root, scaled.bias, scaled.sharpness)
+def curved_label_readout(features: FeatureMap, problem: Problem) -> Readout:
+    """Likewise, for wide memory."""
+    alone = (CurvedReadout.of(features, *pair) for pair in problem.for_each_label())
+    parts = [(own.weights[1], own.shares[1], own.errors[1], own.power) for own in alone]
+    weights, shares, errors, powers = map(np.array, zip(*parts, strict=True))
+    return LabelChances(Linear(features, weights, shares, 1.0), errors, powers, 0 * shares + 0.5)

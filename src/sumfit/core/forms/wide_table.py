@@ -14,7 +14,7 @@ from sumfit.core.column_encoder import ColumnEncoder, Waves
 from sumfit.core.expansion import PEAK
 from sumfit.core.forms.scoring import Inverse, Problem
 from sumfit.core.forms.table_form import TableForm
-from sumfit.core.forms.table_readout import NOT_EXPORTED, CurvedReadout, several_labels_readout
+from sumfit.core.forms.table_readout import NOT_EXPORTED, CurvedReadout, curved_label_readout
 from sumfit.core.forms.wide import WideSums
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
@@ -113,10 +113,11 @@ class WideTableSums(TableForm, WideSums):
     def solve(
         self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
     ) -> Readout:
-        return CurvedReadout.of(*self._regression())
+        features, problem = self._regression()
+        return CurvedReadout.of(features, problem, problem.tuned())
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
-        return several_labels_readout(*self._regression(), self.tally)
+        return curved_label_readout(*self._regression())
 
     @property
     def _own_bytes(self) -> int:
