@@ -63,7 +63,7 @@ def speed() -> None:
     acil = sumfit.ACIL().fit(x[:200], y[:200])
     rows = range(200, 330)  # enough to include the rewrites of the whole matrix
     ours = seconds(lambda: [acil.partial_fit(x[[n]], y[[n]]) for n in rows]) / len(rows)
-    inverse = np.triu(acil.model_.learned.inverse())
+    inverse = np.triu(acil.model_.summary.inverse())
     inverse += np.triu(inverse, 1).T
     state = inverse, acil.coef_.T, acil.transform(x[-1:]), y[-1:, None] == acil.classes_
     compare("ACIL, one row, width 8,192", lambda: literal_acil_row(*state), ours)

@@ -184,7 +184,7 @@ def rivals(folder: Path) -> None:
 
     x, y = task()
     expand = (
-        sumfit.Classifier(memory="wide", width=WIDTH).fit(x[:1], y[:1]).model_.learned.expansion
+        sumfit.Classifier(memory="wide", width=WIDTH).fit(x[:1], y[:1]).model_.summary.expansion
     )
     onehot, probe = (y[:, None] == np.unique(y)).astype(np.float32), expand(x[:1])
     jobs = {

@@ -56,7 +56,7 @@ def at_the_edges(data: Split, memory: str) -> dict[str, str]:
     for title, (call, rows) in changes.items():
         model = Classifier(memory=memory).fit(data.X[first], data.y[first])
         model.calibrate(data.X_test[held], data.y_test[held])
-        if call != "forget" or model.model_.learned.can_forget:
+        if call != "forget" or model.model_.summary.can_forget:
             getattr(model, call)(data.X[rows], data.y[rows])
             rest = ~sample & np.isin(data.y_test, model.classes_)
             X, y = data.X_test[rest], data.y_test[rest]

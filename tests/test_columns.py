@@ -64,7 +64,7 @@ def test_shards_that_agreed_on_nothing_give_the_same_file(seed, budget, shops):
 def test_the_sums_are_those_of_exact_arithmetic(seed, budget):
     X, y = customers(40, seed)
     model = Classifier(budget=budget).fit(X, y).model_
-    sums = model.learned
+    sums = model.summary
     cells = model.embed(examples_of(X, model.reading))
     matrix = Terms.of(cells, sums.plan.detail).matrix(sums.plan, sums.keys)
     units = np.where(term_of(sums.keys) == Term.VALUE, float(UNIT), 1)

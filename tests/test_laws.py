@@ -14,6 +14,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from sumfit import BudgetError, Classifier, SumfitError
+from sumfit.core.ledger import UNNAMED
 
 seeds = st.integers(0, 2**32)
 dims = st.sampled_from([7, 65, 100, 400])
@@ -127,7 +128,8 @@ def test_a_billion_rows_neither_overflow_nor_outgrow_the_budget(make, dim):
     assert model.class_count_.sum() == 2**30
     assert model.score(X, y) == 1
     once = make(width=model.width_).fit(X, y).model_.summary
-    left = replace(model.model_, summary=model.model_.summary.add(once, 1 - 2**28))
+    less = model.model_.summary.add(once, 1 - 2**28)
+    left = replace(model.model_, timeline=model.model_.learned.with_summary(UNNAMED, less))
     assert left.digest() == make(width=model.width_).fit(X, y).digest()
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sumfit.data.opening import Dataset, check_distinct
-from sumfit.data.source import ReadOptions, choose_columns
+from sumfit.data.source import ReadOptions, choose_columns, task_columns
 from sumfit.errors import SumfitError, listed, quoted, require_extra
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.columns import IGNORE, TEXT_FIELD, all_kinds, names_in_role
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import COLUMN_KINDS
 from sumfit.inputs.labels import is_several, labels_of, printed_list
+from sumfit.inputs.task_names import tasks_of
 from sumfit.model import learning
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
@@ -38,6 +39,9 @@ def learn_on_cluster(
     image: str | None = None,
     features: Sequence[str] | None = None,
     label: str | None = None,
+    task: Any = None,
+    task_column: str | None = None,
+    time_column: str | None = None,
     labels_as_typed: bool = False,
     force: bool = False,
 ) -> Estimator:
@@ -52,6 +56,8 @@ def learn_on_cluster(
         text, image, features: The column or columns of the input. In a data frame, that is by
             default all but the label.
         label: The column of labels, which a data frame needs.
+        task, task_column, time_column: The task of all the rows, or the column of each row's task
+            or time.
         labels_as_typed: In files, accept labels that look like IDs or differ only in case.
         force: Learn a file even if the model already has all its rows.
 
@@ -63,8 +69,9 @@ def learn_on_cluster(
         columns = choose_columns(
             model.columns, label=label, text=text, image=image, features=features
         )
+        columns |= task_columns(model.columns, task, task_column, time_column)
         if hasattr(data, "to_delayed"):
-            return _learn_frame(model, data, columns, cluster)
+            return _learn_frame(model, data, columns, cluster, learning.default_task(model, task))
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         options = ReadOptions(
             columns,
@@ -72,7 +79,8 @@ def learn_on_cluster(
             is_new=model.blank,
             mixes=model.mixes,
         ).as_recorded(model.columns)
-        return learn_files(model, paths, options, cluster, as_typed=labels_as_typed, force=force)
+        guards: dict[str, Any] = {"as_typed": labels_as_typed, "force": force}
+        return learn_files(model, paths, options, cluster, task=task, **guards)
 
     estimator._change(operation, creates=True)
     return estimator
@@ -84,6 +92,7 @@ def learn_files(
     options: ReadOptions,
     cluster: Any,
     *,
+    task: Any = None,
     as_typed: bool = False,
     force: bool = False,
     advance: Callable[[int], None] = lambda files: None,
@@ -97,14 +106,21 @@ def learn_files(
         roles, blank = client.submit(itemgetter(0), first).result(), model.without_rows()
         if model.blank:
             blank = _settled(client, blank, [client.submit(itemgetter(1), first)])
-        how = blank, options.after(roles), model.labels, as_typed
+        how = (
+            blank,
+            options.after(roles),
+            model.labels,
+            as_typed,
+            learning.default_task(model, task),
+        )
         shards = [client.submit(_file_shard, path.absolute(), *how, pure=False) for path in paths]
         ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
         root, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
+        most = model.allotment(model.tasks).ledger_share()
         for path in paths:
             own = ledgers.pop(0).result()
             notes += learning.check_not_learned(ledger, own, str(path), force)
-            ledger = ledger.plus(own).thinned(model.ledger_share(), len(model.labels))
+            ledger = ledger.plus(own).thinned(most, len(model.labels))
             advance(1)
         outcome = learning.learn_shard(model, root.result(), as_typed=as_typed)
     return replace(outcome, notes=[*notes, *outcome.notes])
@@ -144,12 +160,15 @@ def connected(cluster: Any) -> Iterator[Any]:
             yield client
 
 
-def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any) -> Outcome[Model]:
+def _learn_frame(
+    model: Model, frame: Any, columns: dict[str, Any], cluster: Any, task: Any
+) -> Outcome[Model]:
     label, role = columns.get("label"), next((r for r in COLUMN_KINDS if r in columns), None)
     inputs = [name for name, kind in all_kinds(columns).items() if kind != IGNORE]
     inputs = [columns["image"]] if role == "image" else inputs
-    inputs = inputs or [name for name in frame.columns if name != label]
-    if missing := [name for name in [*inputs, label] if name not in frame.columns]:
+    others = {own: columns[own] for own in ("task", "time") if own in columns} | {"label": label}
+    inputs = inputs or [name for name in frame.columns if name not in others.values()]
+    if missing := [name for name in [*inputs, *others.values()] if name not in frame.columns]:
         raise SumfitError(
             f"The data frame has no column {listed(missing)}. Name its label and input among "
             f"{listed(frame.columns)}."
@@ -159,20 +178,21 @@ def _learn_frame(model: Model, frame: Any, columns: dict[str, Any], cluster: Any
         if model.blank:  # any one partition may happen to hold only single labels
             lists = client.map(_has_lists, client.compute(frame[label].to_delayed()), pure=False)
             blank = replace(blank, multilabel=any(client.gather(lists)))
-        parts = client.compute(frame[[*inputs, label]].to_delayed())
+        parts = client.compute(frame[[*inputs, *others.values()]].to_delayed())
         texts = dict.fromkeys(names_in_role(columns.get(TEXT_FIELD, [])), TEXT_FIELD)
         if model.blank:  # lazily, since the first partition that has rows settles all the others
             asked = blank.asked_columns if isinstance(blank.asked_columns, Mapping) else {}
             first = blank.with_asked_columns({**texts, **asked}) if texts else blank
             batches = (
-                client.submit(_frame_rows, p, n, first, role, pure=False)
+                client.submit(_frame_rows, p, n, first, role, others, pure=False)
                 for n, p in enumerate(parts)
             )
             blank = _settled(client, blank, batches)
         rows = [
-            client.submit(_frame_rows, p, n, blank, role, pure=False) for n, p in enumerate(parts)
+            client.submit(_frame_rows, p, n, blank, role, others, pure=False)
+            for n, p in enumerate(parts)
         ]
-        shards = [client.submit(_frame_shard, own, blank, pure=False) for own in rows]
+        shards = [client.submit(_frame_shard, own, blank, task, pure=False) for own in rows]
         del parts, rows  # so that each partition is freed once it is summed
         total = _merge_in_tree(client, shards).result()
     if total is None:
@@ -198,28 +218,37 @@ def _first_rows(path: Path, options: ReadOptions) -> tuple[dict[str, Any], Examp
 
 
 def _file_shard(
-    path: Path, blank: Model, options: ReadOptions, known: tuple[Any, ...], as_typed: bool
+    path: Path,
+    blank: Model,
+    options: ReadOptions,
+    known: tuple[Any, ...],
+    as_typed: bool,
+    task: Any,
 ) -> Outcome[Model]:
     rows = Dataset([path], options, known, as_typed)
-    return _shard(blank, rows, coming=rows.labels)
+    return _shard(blank, rows, task=task, coming=rows.coming)
 
 
-def _frame_rows(frame: Any, number: int, blank: Model, role: str | None) -> Examples | None:
+def _frame_rows(
+    frame: Any, number: int, blank: Model, role: str | None, others: Mapping[str, Any]
+) -> Examples | None:
+    """``others`` are the columns that are no input, by role."""
     if not len(frame):
         return None
     reading = blank.reading._replace(kind=blank.reads or COLUMN_KINDS.get(role or ""))
-    examples = examples_of(frame.iloc[:, :-1], reading)
+    examples = examples_of(frame.iloc[:, : -len(others)], reading)
     labels = labels_of(frame.iloc[:, -1])
     return replace(
         examples,
         labels=list(map(_original_label, labels)) if blank.multilabel else labels,
-        columns={**examples.columns, "label": str(frame.columns[-1])},
+        tasks=tasks_of(frame.iloc[:, -2], len(frame)) if len(others) > 1 else None,
+        columns={**examples.columns, **{own: str(name) for own, name in others.items()}},
         source=f"partition {number} row",
     )
 
 
-def _frame_shard(rows: Examples | None, blank: Model) -> Outcome[Model] | None:
-    return _shard(blank, [rows]) if rows else None
+def _frame_shard(rows: Examples | None, blank: Model, task: Any) -> Outcome[Model] | None:
+    return _shard(blank, [rows], task=task) if rows else None
 
 
 def _has_lists(labels: Any) -> bool:
@@ -241,7 +270,7 @@ def _original_label(label: Any) -> Any:
 
 def _shard(blank: Model, batches: Iterable[Examples], **more: Any) -> Outcome[Model]:
     """A backbone that is a function need not travel back, nor be compared with its own copies."""
-    done = learning.learn(blank, batches, as_typed=True, is_shard=True, **more)
+    done = learning.learn(replace(blank, is_shard=True), batches, as_typed=True, **more)
     encoder = done.model.encoder and replace(done.model.encoder, function=None)
     return replace(done, model=replace(done.model, encoder=encoder, backbone=None))
 

@@ -24,9 +24,10 @@ from sumfit.inputs.arguments import column_names
 from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec, Encoder
 from sumfit.inputs.kinds import IMAGE
-from sumfit.model import learning
+from sumfit.model import ageing, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
+from sumfit.model.rules import TaskRules
 from sumfit.model.shell import Outcome
 from sumfit.storage.format import header_of, reporting_damage, version_of
 from sumfit.storage.places import Folder, PathLike, Place, file_name
@@ -62,7 +63,8 @@ class Store:
     Args:
         path: The folder, which is created if need be. Each stream is an ordinary model file in it.
         backbone, device: As in ``Classifier``.
-        budget, memory, seed, columns: As in ``Classifier``, for new streams.
+        budget, memory, seed, columns, keep, half_life, period: As in ``Classifier``, for new
+            streams.
         cache: The most memory that solved readouts may take. Other streams take none.
     """
 
@@ -76,7 +78,11 @@ class Store:
         device: str | None = None,
         cache: int | str = "256MiB",
         columns: Asked = None,
+        keep: int | None = None,
+        half_life: float | None = None,
+        period: str | None = None,
     ) -> None:
+        self.rules = TaskRules.of(keep, half_life, period)
         self.columns = checked_request(columns)
         self.settings = Settings.of(memory, seed=seed, budget=budget)
         self.backbone, self.device = backbone, device
@@ -124,7 +130,10 @@ class Store:
 
     def model(self, name: str, data: bytes | None = None) -> Model:
         """The stream of this ``name`` as it is now, or as ``data`` that was just read has it."""
-        model = Model.from_bytes(self.read(name) if data is None else data, name, self.device)
+        data = self.read(name) if data is None else data
+        model = Model.from_bytes(data, name, self.device)
+        if cached := self.cache.get(name, version_of(data)):  # which saves a solve
+            model = model.with_readout(cached.readout)
         return model.with_backbone(self.backbone) if model.encoder else model
 
     def encoder(self, name: str) -> Encoder | None:
@@ -150,10 +159,8 @@ class Store:
         return predictor
 
     def info(self, name: str) -> dict[str, Any]:
-        """The facts of the stream of this ``name``. A cached readout saves a solve."""
-        data = self.read(name)
-        model, cached = self.model(name, data), self.cache.get(name, version_of(data))
-        return replace(model, solved=(model.learned, cached.readout) if cached else None).info()
+        """The facts of the stream of this ``name``."""
+        return self.model(name).info()
 
     def update(
         self, name: str, operation: Operation, create: Settings | None, request: KeyedRequest | None
@@ -174,7 +181,7 @@ class Store:
         def change() -> tuple[bytes | None, Outcome[Model]]:
             if create and name not in self:
                 model = Model(settings=create, backbone=self.backbone, device=self.device)
-                model = model.with_asked_columns(self.columns)
+                model = replace(model, rules=self.rules).with_asked_columns(self.columns)
             else:
                 model = self.model(name)
             if request and request.is_retry(model):
@@ -226,6 +233,8 @@ class Stream(ClassifierMethods):
     forget = _keyed(ClassifierMethods.forget)
     erase = _keyed(ClassifierMethods.erase)
     subtract = _keyed(ClassifierMethods.subtract)
+    remove_task = _keyed(ClassifierMethods.remove_task)
+    set_preferences = _keyed(ClassifierMethods.set_preferences)
     correct = _keyed(ClassifierMethods.correct)
     undo_correction = _keyed(ClassifierMethods.undo_correction)
     rename_label = _keyed(ClassifierMethods.rename_label)
@@ -238,6 +247,15 @@ class Stream(ClassifierMethods):
     def shrink(self, budget: int | str) -> Self:
         """Become the stream that had this smaller ``budget`` all along."""
         self._change(lambda model: learning.shrink(model, budget))
+        return self
+
+    def set_params(self, **rules: Any) -> Self:
+        """Change the stream's ``keep``, ``half_life`` or ``period``. None removes one."""
+        if unknown := rules.keys() - TaskRules().record().keys():
+            raise SumfitError(
+                f"A stream's {min(unknown)} cannot be set. Give keep, half_life or period."
+            )
+        self._change(lambda m: ageing.set_rules(m, TaskRules.of(**m.rules.record() | rules)))
         return self
 
     @property
@@ -254,7 +272,7 @@ class Stream(ClassifierMethods):
 
         data = self.store.read(self.name)
         model = self.store.model(self.name, data)
-        return classifier_for(model.settings)._adopt(model, self.path, data)
+        return classifier_for(model.settings, model.rules)._adopt(model, self.path, data)
 
     def save(self, path: PathLike, force: bool = False) -> Self:
         """Write a copy of the stream to a file, as ``Classifier.save`` does."""

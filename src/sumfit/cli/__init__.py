@@ -9,7 +9,16 @@ from typing import Annotated
 import typer
 
 from sumfit import __version__
-from sumfit.cli import changes, deployment, pareto_commands, predictions, reports, studies, words
+from sumfit.cli import (
+    changes,
+    deployment,
+    pareto_commands,
+    predictions,
+    reports,
+    studies,
+    task_commands,
+    words,
+)
 from sumfit.cli.options import Commands
 from sumfit.cli.screen import note
 from sumfit.errors import SumfitError
@@ -27,6 +36,7 @@ for command in (
     words.explain,
     reports.evaluate,
     reports.info,
+    task_commands.history,
     changes.forget,
     changes.erase,
     changes.merge,
@@ -42,6 +52,7 @@ for command in (
     app.command()(command)
 
 app.add_typer(changes.labels, name="labels")
+app.add_typer(task_commands.app, name="tasks")
 app.add_typer(pareto_commands.app, name="pareto")
 
 
@@ -62,10 +73,10 @@ def _root(
 
 def _model_after_action(arguments: list[str]) -> list[str]:
     """``labels MODEL [ACTION ...]`` reads like the other commands, so it is accepted too."""
-    labels, model, *rest = arguments
+    group, model, *rest = arguments
     if not rest or rest[0].startswith("-"):
         rest.insert(0, "list")
-    return [labels, rest[0], model, *rest[1:]]
+    return [group, rest[0], model, *rest[1:]]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -73,7 +84,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be outside the locale
     arguments = sys.argv[1:] if arguments is None else arguments
-    if arguments[:1] == ["labels"] and len(arguments) > 1 and Path(arguments[1]).is_file():
+    is_group = arguments[:1] in (["labels"], ["tasks"])
+    if is_group and len(arguments) > 1 and Path(arguments[1]).is_file():
         arguments = _model_after_action(arguments)
     try:
         app(arguments, prog_name="sumfit")

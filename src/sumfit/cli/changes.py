@@ -1,6 +1,6 @@
 """The commands that change a classifier. Each reads its data, and calls one operation."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,13 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import merge_files, open_model, save_outcome, starting_model
+from sumfit.cli.model_files import (
+    change_model,
+    merge_files,
+    open_model,
+    report_change,
+    save_outcome,
+    starting_model,
+)
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
 from sumfit.cli.screen import note, progress_bar, result, table, tracked
 from sumfit.errors import SumfitError, listed
 from sumfit.plaintext import counted
 
 if TYPE_CHECKING:
+    from sumfit.inputs.examples import Examples
     from sumfit.model.model import Model
     from sumfit.model.shell import Outcome
 
@@ -28,6 +36,14 @@ def learn(
     model: options.ModelPath,
     data: options.DataPaths,
     flags: DataFlags,
+    task: options.Task = None,
+    task_column: options.TaskColumn = None,
+    time_column: Annotated[
+        str | None, Option(metavar="COL", help="The column of each row's time, to cut by --period.")
+    ] = None,
+    period: options.Period = None,
+    keep: options.Keep = None,
+    half_life: options.HalfLife = None,
     budget: options.Budget = None,
     width: Annotated[
         int | None, Option(metavar="N", help="Fix how much is kept, in place of a budget.")
@@ -53,33 +69,39 @@ def learn(
 ) -> None:
     """Learn labelled rows, creating the model if it is new."""
     from sumfit.cluster import learn_files
-    from sumfit.model import learning
+    from sumfit.data.source import task_columns
+    from sumfit.model import ageing, learning
 
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
     asked: dict[str, Any] = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
-    guards = {"as_typed": flags.labels_as_typed, "force": force}
+    how: dict[str, Any] = {"as_typed": flags.labels_as_typed, "force": force, "task": task}
 
     def work() -> "Outcome[Model]":
         before = starting_model(model, flags, method, like, **asked)
         before = before.with_asked_columns(options.asked_reading(embeddings))
+        rules = options.asked_rules(before, keep=keep, half_life=half_life, period=period)
+        ruled = ageing.set_rules(before, rules)
+        columns = task_columns(before.columns, task, task_column, time_column)
+        reading: dict[str, Any] = {"more_columns": columns, "mixes": before.mixes}
         if cluster:
             with progress_bar(len(data), "Learning files") as advance:
-                reading = flags.read_options(before, mixes=before.mixes)
-                return learn_files(before, data, reading, cluster, advance=advance, **guards)
-        rows = flags.dataset(data, before, mixes=before.mixes)
-        done = learning.learn(
-            before, tracked(rows, "Learning", rows.rows), coming=rows.labels, **guards
-        )
+                read = flags.read_options(before, **reading)
+                done = learn_files(ruled.model, data, read, cluster, advance=advance, **how)
+        else:
+            rows = flags.dataset(data, before, **reading)
+            batches = tracked(rows, "Learning", rows.rows)
+            done = learning.learn(ruled.model, batches, coming=rows.coming, **how)
         if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:
             _say_how_numbers_were_read(done.model)
-        return done
+        return replace(done, notes=[*ruled.notes, *done.notes])
 
     done = save_outcome(model, work)
     rows, classes = done.facts["learned"], len(done.facts["new_classes"])
-    report_change(
-        model, done, as_json, f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
-    )
+    said = f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
+    if not done.model.learned.is_plain and (names := list(done.facts["tasks_learned"])):
+        said += f" in {listed(names) if len(names) == 1 else counted(len(names), 'task')}"
+    report_change(model, done, as_json, said)
 
 
 @with_flags
@@ -90,6 +112,9 @@ def forget(
     force: Annotated[
         bool, Option("--force", help="Go on although the model has too many rows to check them.")
     ] = False,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Take them from this task.  [default: any]")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Unlearn labelled rows, as if they had never been seen."""
@@ -97,9 +122,11 @@ def forget(
 
     def operation(before: "Model") -> "Outcome[Model]":
         rows = replace(flags, labels_as_typed=True).dataset(data, before)
-        return erasure.forget(before, tracked(rows, "Forgetting", rows.rows), force=force)
+        return erasure.forget(
+            before, _in_task(tracked(rows, "Forgetting", rows.rows), task), force=force
+        )
 
-    done = _change(model, operation, flags)
+    done = change_model(model, operation, flags)
     report_change(model, done, as_json, f"Forgot {counted(done.facts['forgotten'], 'row')}")
 
 
@@ -126,7 +153,7 @@ def erase(
         rows = flags.dataset(paths, before, labelled=False)
         return erasure.erase(before, tracked(rows, "Erasing", rows.rows))
 
-    done = _change(model, operation, flags)
+    done = change_model(model, operation, flags)
     rows, corrections = done.facts["copies"], done.facts["corrections"]
     report_change(
         model,
@@ -188,6 +215,9 @@ def correct(
         Path | None, Option("--input", "-i", metavar="FILE", help="Or a file of labelled rows.")
     ] = None,
     undo: Annotated[bool, Option("--undo", help="Take these corrections back.")] = False,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="The task that they join.  [default: their own]")
+    ] = None,
     new_label: Annotated[bool, Option("--new-label", help="Allow a label that is new.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -205,9 +235,10 @@ def correct(
             rows = [replace(typed, labels=[(right or "").strip()])]
         if undo:
             return revisions.undo_correction(before, rows)
-        return revisions.correct(before, rows, new_labels=new_label, as_typed=flags.labels_as_typed)
+        guards = {"new_labels": new_label, "as_typed": flags.labels_as_typed}
+        return revisions.correct(before, _in_task(rows, task), **guards)
 
-    done = _change(model, operation, flags)
+    done = change_model(model, operation, flags)
     if undo:
         report_change(model, done, as_json, f"Undid {counted(done.facts['undone'], 'correction')}")
     else:
@@ -233,7 +264,7 @@ def calibrate(
         rows = flags.dataset(data, before, split="test", labelled=not no_labels)
         return calibration.calibrate(before, tracked(rows, "Calibrating", rows.rows))
 
-    done = _change(model, operation, flags)
+    done = change_model(model, operation, flags)
     rows, kept = done.facts["calibrated"], done.model.annex.calibration
     offered = "--abstain and --coverage" if kept and kept.truths else "--abstain"
     result(
@@ -266,7 +297,7 @@ def rename(
     """Give a label another name."""
     from sumfit.model.revisions import rename_label
 
-    done = _change(model, lambda before: rename_label(before, old, new.strip()))
+    done = change_model(model, lambda before: rename_label(before, old, new.strip()))
     report_change(model, done, as_json, f"Renamed {old} to {new}")
 
 
@@ -280,7 +311,7 @@ def merge_labels(
     """Make several labels one."""
     from sumfit.model import revisions
 
-    done = _change(model, lambda before: revisions.merge_labels(before, names, into.strip()))
+    done = change_model(model, lambda before: revisions.merge_labels(before, names, into.strip()))
     report_change(model, done, as_json, f"Merged {listed(names)} into {into}")
 
 
@@ -289,7 +320,7 @@ def retire(model: options.ModelPath, names: Labels, as_json: options.Json = Fals
     """Stop predicting labels. Exact and compact memory also erase them."""
     from sumfit.model.revisions import retire_labels
 
-    done = _change(model, lambda before: retire_labels(before, names))
+    done = change_model(model, lambda before: retire_labels(before, names))
     sentence = "Erased {}" if done.facts["erased"] else "Retired {}, which is not erasure"
     report_change(model, done, as_json, sentence.format(listed(names)))
 
@@ -307,8 +338,12 @@ def prior(
     from sumfit.model.calibration import set_prior
 
     chosen = choice[0] if len(choice) == 1 and choice[0] in PRIORS else options.weights_in(choice)
-    _change(model, lambda before: set_prior(before, chosen))
+    change_model(model, lambda before: set_prior(before, chosen))
     result({"prior": chosen}, as_json, f"The prior is now {' '.join(choice)}.")
+
+
+def _in_task(batches: "Iterable[Examples]", task: str | None) -> "Iterable[Examples]":
+    return (rows if task is None else replace(rows, tasks=[task] * len(rows)) for rows in batches)
 
 
 def _say_how_numbers_were_read(model: "Model") -> None:
@@ -318,24 +353,3 @@ def _say_how_numbers_were_read(model: "Model") -> None:
         note("Rows are read as embeddings, by their direction. If they are a table's, pass --raw.")
     elif model.dim >= FEWEST_EMBEDDED and not model.columns.keys() & {"kinds", "beside"}:
         note("Rows are read as raw columns. If they are embeddings, pass --embeddings.")
-
-
-def _change(
-    path: Path, operation: "Callable[[Model], Outcome[Model]]", flags: InputFlags | None = None
-) -> "Outcome[Model]":
-    from sumfit.model.model import Model
-
-    return save_outcome(path, lambda: operation(open_model(Model, path, flags)))
-
-
-def report_change(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
-    from sumfit.core.budget import format_size
-
-    facts = outcome.facts | outcome.model.outline()
-    result(
-        facts,
-        as_json,
-        f"{done}. {path} now has {counted(facts['rows'], 'row')} in "
-        f"{counted(len(facts['classes']), 'class')}, at width {facts['width']:,}, "
-        f"in {format_size(facts['bytes'])}.",
-    )

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sumfit.cli.options import InputFlags
-from sumfit.cli.screen import note
+from sumfit.cli.screen import note, result
 from sumfit.errors import SumfitError
+from sumfit.plaintext import counted
 
 if TYPE_CHECKING:
     from sumfit.model.model import Model
@@ -92,3 +93,25 @@ def merge_files(
 
     check_distinct([path, *shards])
     return save_outcome(path, work)
+
+
+def change_model(
+    path: Path, operation: "Callable[[Model], Outcome[Model]]", flags: InputFlags | None = None
+) -> "Outcome[Model]":
+    from sumfit.model.model import Model
+
+    return save_outcome(path, lambda: operation(open_model(Model, path, flags)))
+
+
+def report_change(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
+    from sumfit.core.budget import format_size
+
+    facts = outcome.facts | outcome.model.outline()
+    tasks = "" if outcome.model.learned.is_plain else f" and {counted(len(facts['tasks']), 'task')}"
+    result(
+        facts,
+        as_json,
+        f"{done}. {path} now has {counted(facts['rows'], 'row')} in "
+        f"{counted(len(facts['classes']), 'class')}{tasks}, at width {facts['width']:,}, "
+        f"in {format_size(facts['bytes'])}.",
+    )

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sumfit.data.source import ReadOptions
     from sumfit.inputs.examples import Examples
     from sumfit.model.model import Model
+    from sumfit.model.rules import TaskRules
     from sumfit.model.shell import BaseModel
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,6 +65,24 @@ Embeddings = Annotated[
         "--embeddings/--raw",
         help="What rows of numbers are.  [default: by their values]",
         show_default=False,
+    ),
+]
+Task = Annotated[str | None, Option(metavar="NAME", help="The task of all the rows.")]
+TaskColumn = Annotated[str | None, Option(metavar="COL", help="The column of each row's task.")]
+Preferences = Annotated[
+    list[str] | None,
+    Argument(metavar="[TASK=WEIGHT]...", help="With none, each task weighs as much as its rows."),
+]
+Keep = Annotated[
+    str | None, Option(metavar="N", help="Hold only the latest N tasks; or none, to hold all.")
+]
+HalfLife = Annotated[
+    str | None, Option(metavar="X", help="After X later tasks, a task's rows weigh half; or none.")
+]
+Period = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="Cut times, or else the clock, into tasks: day, week, month, none."
     ),
 ]
 Again = Annotated[bool, Option("--force", help="Learn a file even if it was learned before.")]
@@ -235,7 +254,7 @@ def typed_inputs(model: "Model", inputs: list[str]) -> "Examples":
     from sumfit.inputs.examples import Examples
     from sumfit.inputs.kinds import COLUMN_KINDS, TEXT
 
-    if model.summary and not model.reads:
+    if not model.blank and not model.reads:
         raise SumfitError("This model reads rows of a table or numbers. Give a file, with --input.")
     kind = model.reads if model.reads and model.reads.name in COLUMN_KINDS else TEXT
     for number, argument in enumerate(inputs, 1):
@@ -269,6 +288,16 @@ def asked_reading(embeddings: bool | None) -> str | None:
     from sumfit.inputs.columns import EMBEDDINGS, RAW
 
     return None if embeddings is None else EMBEDDINGS if embeddings else RAW
+
+
+def asked_rules(model: "Model", **flags: str | None) -> "TaskRules":
+    """The model's, with those that flags now give."""
+    from sumfit.core.forms import number_or_text
+    from sumfit.model.rules import TaskRules
+
+    given = {name: number_or_text(text) for name, text in flags.items() if text is not None}
+    given = {name: None if value == "none" else value for name, value in given.items()}
+    return TaskRules.of(**model.rules.record() | given)
 
 
 def weights_in(given: list[str]) -> dict[str, float]:

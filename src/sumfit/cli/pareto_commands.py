@@ -44,7 +44,7 @@ def learn(
         str | None,
         Option(metavar="NAME", help="The task of all rows.  [default: each file's name]"),
     ] = None,
-    task_column: Annotated[str | None, Option(metavar="COL", help="Each row's task.")] = None,
+    task_column: options.TaskColumn = None,
     unnamed: Annotated[
         bool, Option("--unnamed", help="Fold each file into one summary of fixed size.")
     ] = False,
@@ -150,7 +150,7 @@ def evaluate(
     flags: InputFlags,
     target: Annotated[list[str] | None, Option(metavar="COL,COL", help="The true numbers.")] = None,
     label: Annotated[str | None, Option(metavar="COL", help="Or the true classes.")] = None,
-    task_column: Annotated[str | None, Option(metavar="COL", help="Each row's task.")] = None,
+    task_column: options.TaskColumn = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure the fit on rows with known answers: all together, and for each file or task."""
@@ -197,12 +197,7 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
 @app.command()
 def prefer(
     model: options.ModelPath,
-    preferences: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[TASK=WEIGHT]...", help="With none, each task weighs as much as its rows."
-        ),
-    ] = None,
+    preferences: options.Preferences = None,
     as_json: options.Json = False,
 ) -> None:
     """Set the preferences. Tasks left out get zero."""
@@ -221,10 +216,11 @@ def front(
     as_json: options.Json = False,
 ) -> None:
     """Trace the Pareto front."""
+    from sumfit.inputs.task_names import known_task
     from sumfit.pareto import preferences
 
     opened = _open(model)
-    names = [opened.task_named(name) for name in names_in(tasks)] or list(opened.tasks)
+    names = [known_task(name, opened.tasks) for name in names_in(tasks)] or list(opened.tasks)
     found = preferences.front(opened, points, names)
     figure = "forgetting" if opened.settings.exact else "forgetting bound"
     if plot:

@@ -1,7 +1,7 @@
 """The commands that report on a classifier: what it has learned, and how well."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -10,8 +10,12 @@ from sumfit.cli.model_files import open_model
 from sumfit.cli.options import DataFlags, with_flags
 from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table, tracked
+from sumfit.cli.task_commands import rules_in_words
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.plaintext import counted
+
+if TYPE_CHECKING:
+    from sumfit.model.model import Model
 
 NOTABLY_LEARNED = 0.05
 """A smaller share of learned rows is common by chance, and changes the figures little."""
@@ -29,11 +33,15 @@ def evaluate(
         float | None,
         Option(metavar="SHARE", min=0, max=1, help="Fail below this accuracy (or micro-F1)."),
     ] = None,
+    suspects: Annotated[
+        bool, Option("--suspects", help="Also list the rows whose labels the model doubts most.")
+    ] = False,
+    top: Annotated[int, Option(metavar="N", min=1, help="The most suspects to list.")] = 20,
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy on labelled rows."""
-    from sumfit.evaluation import report
+    from sumfit.model import assessment
     from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
 
@@ -43,15 +51,19 @@ def evaluate(
         check_plot_path(plot)
     opened = open_model(Model, model, flags)
     rows = flags.dataset(data, opened, split="test")
-    found = report.evaluate(
+    found = assessment.evaluate(
         opened, noted(Predictor.of(opened), tracked(rows, "Evaluating", rows.rows))
     )
+    if suspects:
+        found["suspects"] = assessment.suspects(opened, tracked(rows, "Checking", rows.rows), top)
     if plot:
         report_plot(found, plot)
     if as_json:
         print(json.dumps(found))
     else:
         _show(found, None if per_class else 5)
+        if suspects:
+            _show_suspects(found["suspects"], opened)
     figure = "micro_f1" if opened.multilabel else "accuracy"
     if fail_under is not None and found[figure] < fail_under:
         raise SumfitError(f"The {figure}, {found[figure]:.4f}, is under {fail_under:g}.")
@@ -62,7 +74,8 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     from sumfit.core.budget import format_size
     from sumfit.model.model import Model
 
-    known: dict[str, Any] = open_model(Model, model).info() | {"bytes": model.stat().st_size}
+    opened = open_model(Model, model)
+    known: dict[str, Any] = opened.info() | {"bytes": model.stat().st_size}
     if as_json:
         print(json.dumps(known))
         return
@@ -71,6 +84,7 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "rows": f"{known['rows']:,}",
         "classes": f"{len(known['classes']):,}"
         + (f"; retired, not erased: {listed(known['retired'])}" if known["retired"] else ""),
+        "tasks": "; ".join([listed(known["tasks"], 4), *rules_in_words(**opened.rules.record())]),
         "size": f"{format_size(known['bytes'])} {budget}",
         "method": f"{known['method']}, width {known['width']:,}, seed {known['seed']}",
         "input": f"{known['input']}, {known['dim']:,} numbers a row"
@@ -83,6 +97,8 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "estimate": _estimate(**known["estimate"]),
         "digest": known["digest"],
     }
+    if opened.learned.is_plain and not any(opened.rules.record().values()):
+        del lines["tasks"]
     table([], lines.items(), left=2)
     say()
     table(["label", "rows"], [(label, f"{rows:,}") for label, rows in known["classes"].items()])
@@ -93,7 +109,7 @@ def _columns(columns: dict[str, Any]) -> list[str]:
 
     names: dict[str, list[str]] = {
         role: names_in_role(columns[role])
-        for role in ("label", "separator", "image")
+        for role in ("label", "separator", "task", "time", "image")
         if role in columns
     }
     for name, kind in all_kinds(columns).items():
@@ -156,3 +172,19 @@ def _show(found: dict[str, Any], most: int | None) -> None:
             [list(pair.values()) for pair in found["confused"][:most]],
             left=2,
         )
+
+
+def _show_suspects(rows: list[dict[str, Any]], model: "Model") -> None:
+    say()
+    say("Labels that the model doubts, the least likely first:" if rows else "It doubts no label.")
+    for row in rows:
+        label, answer = (
+            listed(row[key]) or "no label" if model.multilabel else quoted(row[key])
+            for key in ("label", "predicted")
+        )
+        say(f"{row['place']}: {row['input'][:200]}" if row["input"] else row["place"])
+        say(
+            f"  is {label} ({row['probability']:.1%}), but seems {answer} ({row['confidence']:.1%})"
+        )
+    if model.rows and not (model.summary.can_forget and model.lists_every_row):
+        say("This model cannot set aside the rows that it has learned, so it doubts those less.")

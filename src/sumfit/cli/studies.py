@@ -67,6 +67,13 @@ def stream(
         str | None, Option("--task-column", metavar="COL", help="Take the tasks from a column.")
     ] = None,
     seeds: Annotated[int, Option(metavar="N", help="How many class orders and seeds.")] = 3,
+    class_order: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="The classes in order, by name or by number from 0."),
+    ] = None,
+    order_seed: Annotated[
+        int | None, Option(metavar="N", help="Or shuffle them as papers do with a seed like 1993.")
+    ] = None,
     matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
     plot: options.Plot = None,
     as_json: options.Json = False,
@@ -75,6 +82,12 @@ def stream(
     from sumfit.evaluation import comparison
     from sumfit.evaluation.plots import check_plot_path
 
+    if class_order and order_seed is not None:
+        raise SumfitError("Give --class-order or --order-seed, not both.")
+    # A paper's list may be pasted with its brackets.
+    order = names_in(
+        [given.strip().removeprefix("[").removesuffix("]") for given in class_order or []]
+    )
     names = names_in(method)
     makers = comparison.makers_of(names or comparison.DEFAULT_METHODS)
     if plot:
@@ -88,7 +101,9 @@ def stream(
     testing = as_typed.dataset([test or train], None, more_columns=columns, split="test")
     splits = (tracked(rows, "Embedding", rows.rows) for rows in (learning, testing))
     known, unseen = comparison.embed_splits(*splits, backbone=flags.backbone, device=flags.device)
-    orders = comparison.task_orders(known, unseen, seeds, tasks, base, increment)
+    orders = comparison.task_orders(
+        known, unseen, seeds, order or order_seed, tasks, base, increment
+    )
     count = len(orders[0].members)
     with progress_bar(len(makers) * seeds * count, "Learning tasks") as advance:
         found = comparison.compare(known, unseen, makers, orders, advance)

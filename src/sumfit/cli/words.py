@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.changes import report_change
-from sumfit.cli.model_files import open_model, save_outcome, starting_model
+from sumfit.cli.model_files import open_model, report_change, save_outcome, starting_model
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
 from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table

@@ -64,6 +64,17 @@ def least_budget(room: int, label_bytes: int, fingerprints: int) -> int:
     )
 
 
+def task_width(own: int, most: int, ample: int, whole: int) -> int:
+    """From the widths that a task's own room and all its room allow, and its ``whole`` width.
+
+    It goes past its own room only to reach an ``ample`` width. It keeps to the steps 2, 3, 4, 6, 8,
+    12 and so on, so that tasks of about one size have one width.
+    """
+    width = max(own, min(most, ample))
+    unneeded = max(width.bit_length() - 2, 0)
+    return whole if width >= whole else width >> unneeded << unneeded
+
+
 def packed_bytes(count: int, span: int) -> int:
     """The size on disk of ``count`` integers, the largest ``span`` above the smallest."""
     return max(1, span.bit_length()) * -(-count // 8)

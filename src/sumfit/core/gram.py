@@ -57,7 +57,7 @@ class Gram:
             return self
         return self.from_triangle(order, self.triangle()[: triangle_size(order)])
 
-    def plus(self, other: Self, weight: int, dtype: DTypeLike) -> Self:
+    def plus(self, other: Self, weight: float, dtype: DTypeLike) -> Self:
         entries = np.multiply(other.entries, weight, dtype=dtype)
         entries += self.entries
         return type(self)(self.order, entries)

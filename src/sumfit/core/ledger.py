@@ -17,6 +17,9 @@ from sumfit.errors import expect
 ALL = 2**32
 """The bound under which every fingerprint lies."""
 
+UNNAMED = "(unnamed)"
+"""The task of rows that are given none."""
+
 ENOUGH_SAMPLED = 8
 """Fewer sampled rows than this say too little about the batch that they come from."""
 
@@ -29,6 +32,7 @@ class Correction(NamedTuple):
     label: Label
     fingerprint: int
     weight: int
+    task: Label = UNNAMED
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,21 @@ class Ledger:
     def of(cls, fingerprints: Array, targets: Targets) -> Self:
         return cls({label: marks for label, _, marks in _entries(fingerprints, targets)})
 
+    @classmethod
+    def pooled(cls, ledgers: Sequence[Self]) -> Self:
+        if len(ledgers) == 1:
+            return ledgers[0]
+        groups = defaultdict(list)
+        for ledger in ledgers:
+            for label, own in ledger.prints.items():
+                groups[label].append(own)
+        # A stable sort merges sorted runs in linear time.
+        prints = {
+            label: np.sort(np.concatenate(own), kind="stable") if len(own) > 1 else own[0]
+            for label, own in groups.items()
+        }
+        return cls(prints)._below(min((ledger.bound for ledger in ledgers), default=ALL))
+
     @property
     def complete(self) -> bool:
         return self.bound == ALL
@@ -56,11 +75,7 @@ class Ledger:
         return sum(map(len, self.prints.values()))
 
     def plus(self, other: Self) -> Self:
-        prints = dict(self.prints)
-        for label, theirs in other.prints.items():
-            both = np.concatenate([prints.get(label, _NONE), theirs])
-            prints[label] = np.sort(both, kind="stable")  # merges sorted runs in linear time
-        return type(self)(prints)._below(min(self.bound, other.bound))
+        return self.pooled([self, other])
 
     def minus(self, other: Self) -> Self:
         prints = dict(self.prints)
@@ -147,8 +162,8 @@ class Ledger:
     def fits(self, tally: Tally, corrections: Sequence[Correction]) -> bool:
         """Whether the sums have at least the rows that this ledger and these corrections list."""
         listed = Counter({label: len(own) for label, own in self.prints.items()})
-        for label, _, weight in corrections:
-            listed[label] += weight
+        for correction in corrections:
+            listed[correction.label] += correction.weight
         counts = dict(zip(tally.labels, tally.counts.tolist(), strict=True))
         return listed <= Counter({**counts, None: tally.rows})
 

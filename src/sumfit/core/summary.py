@@ -12,6 +12,7 @@ from sumfit.core.budget import DEFAULT_BUDGET, parse_size, require_room, stored_
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.tally import Label, Tally, Targets
+from sumfit.core.yardstick import Yardstick
 from sumfit.errors import whole_number
 from sumfit.limits import MAX_WIDTH
 
@@ -122,6 +123,12 @@ class Summary(ABC):
     takes_cells: ClassVar[bool] = False
     """Whether its rows may hold gaps, categories and dates, as ``core.cells`` codes them."""
 
+    keeps_tasks: ClassVar[bool] = False
+    """Whether it has ``weighed`` and ``yardstick``."""
+
+    solves_tasks_apart: ClassVar[bool] = False
+    """Whether a wide task keeps its detail when it is solved beside a narrow one."""
+
     tally: Tally
 
     @classmethod
@@ -165,6 +172,16 @@ class Summary(ABC):
         return None
 
     @property
+    def is_cramped(self) -> bool:
+        """Whether more room would make it much more accurate."""
+        return False
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """What it must have in common with another of its settings for the two to be added."""
+        return self.form, self.dim, self.frozen
+
+    @property
     def batch_rows(self) -> int:
         """How many rows to gather before each ``update``."""
         return 8192
@@ -202,6 +219,10 @@ class Summary(ABC):
         """Prepare to grow to this many rows in classes of these sizes, or raise ``BudgetError``."""
         return self
 
+    def reserve_as_task(self, rows: int, counts: Array, own: int, room: int) -> Self:
+        """Like ``reserve``, for a named task. Of the room, only its ``own`` is sure to last."""
+        return self.reserve(rows, counts, room)
+
     def narrow(self, room: int | None) -> Self:
         """Give up detail until the saved arrays fit, or raise ``BudgetError``."""
         if room is not None:
@@ -219,4 +240,13 @@ class Summary(ABC):
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         """The readout for rows with several labels: a logit for each label's presence."""
+        raise NotImplementedError
+
+    @classmethod
+    def weighed(cls, tasks: Sequence[Self], weights: Array) -> Self:
+        """Several tasks together, with each one's rows weighed. It serves only to be solved."""
+        raise NotImplementedError
+
+    @classmethod
+    def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
         raise NotImplementedError

@@ -121,6 +121,18 @@ class Tally:
             counts, sums = counts[counts > 0], sums[counts > 0]
         return type(self)(labels, counts, sums, rows, self.total + weight * other.total)
 
+    @classmethod
+    def weighed(cls, tallies: Sequence[Self], weights: Array) -> Self:
+        """Their weighted sum, in floats. Its counts and rows need not be whole."""
+        labels = union(*(tally.labels for tally in tallies))
+        counts, sums = np.zeros(len(labels)), np.zeros((len(labels), len(tallies[0].total)))
+        for tally, weight in zip(tallies, weights, strict=True):
+            places = positions(tally.labels, labels)
+            counts[places] += weight * tally.counts
+            sums[places] += weight * tally.sums
+        rows, total = (weights @ [getattr(t, name) for t in tallies] for name in ("rows", "total"))
+        return cls(labels, counts, sums, rows, total)
+
     def leading(self, width: int) -> Self:
         return replace(self, sums=self.sums[:, :width], total=self.total[:width])
 

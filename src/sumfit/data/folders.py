@@ -18,6 +18,8 @@ class FolderSource(Source):
 
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         self.name, self.notes, self._folder = str(folder), [], folder
+        if options.columns.keys() & {"task", "time"}:
+            raise SumfitError(f"{folder} has no column of tasks. Name its task with --task.")
         self._labelled = options.labelled
         strays, classes, loose, nested = Counter[str](), set(), [], False
         for path in _files(folder):

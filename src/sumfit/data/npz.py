@@ -39,8 +39,8 @@ class NpzSource(Source):
             self._keys = {"x": f"X{suffix}"} | ({"y": f"y{suffix}"} if options.labelled else {})
             if "values" in options.columns:
                 self._keys["values"] = options.columns["values"][0] + suffix
-            if "task" in options.columns:
-                self._keys["task"] = options.columns["task"] + suffix
+            if task := options.columns.get("task") or options.columns.get("time"):
+                self._keys["task"] = task + suffix
             if not set(self._keys.values()) <= set(keys):
                 raise SumfitError(
                     f"{name} has the arrays {listed(keys)}. It needs {listed(self._keys.values())}"
@@ -54,6 +54,7 @@ class NpzSource(Source):
                     origin = parse_json(npy.read_array(archive.open("sumfit.npy")).item())
                     self._encoder = Encoder.from_record(origin["encoder"])
                     self._columns = check_saved_columns(origin["columns"])
+            self._columns |= {k: v for k, v in options.columns.items() if k in ("task", "time")}
 
     def __iter__(self) -> Iterator[Examples]:
         with unreadable(self.name, ".npz", *_FAULTS), ZipFile(self._path) as archive:
@@ -115,6 +116,7 @@ def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
 
 
 def _labels(y: Array) -> list[Any]:
+    y = y.astype("datetime64[D]").astype(str) if y.dtype.kind == "M" else y
     return (np.char.decode(y, "utf-8") if y.dtype.kind == "S" else y).ravel().tolist()
 
 

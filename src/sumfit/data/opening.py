@@ -78,6 +78,9 @@ class Dataset:
         self.labels = +counter.counts
         """The rows of each label."""
 
+        self.coming = None if options.columns.keys() & {"task", "time"} else self.labels
+        """The same, if they are all of one task."""
+
     def __iter__(self) -> Iterator[Examples]:
         """A new model goes by its first batch, so if any row has several labels, all are lists."""
         for batch in chain(*self.sources):

@@ -1,6 +1,5 @@
 """Which columns of a file hold the label and the input, where flags and the model are silent."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from sumfit.inputs.columns import (
 from sumfit.inputs.kinds import IMAGE
 from sumfit.inputs.labels import folded
 from sumfit.inputs.parsing import (
+    UNIX_TIME,
     Column,
     Frame,
     is_fraction,
@@ -50,11 +50,10 @@ LIKELY_NAMES = set().union(*_LABEL_NAMES, *TEXT_NAMES, {"path", "image", "file"}
 
 _OTHER_ROLES = {
     "label": "--label",
-    "task": "--task-column",
+    "task": "--task-column or --task",
+    "time": "--time-column or --task",
     "values": "--target or --weight-column",
 }
-
-_UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
 
 _LABELLING_NAMES = {"annotator", "annotation id", "lead time", "predicted", "confidence"}
 """What labelling tools, and ``predict``, add to a row."""
@@ -86,6 +85,7 @@ def find_roles(table: Table, sample: Chunk, options: ReadOptions) -> dict[str, A
     asked = {
         table.column(name, f"--{kind.partition(':')[0]}"): kind
         for name, kind in options.kinds.items()
+        if name != roles.get("time")  # which --date only gives a format
     }
     free = {
         n: sample.columns[at] for at, n in enumerate(table.header) if n and at not in named.values()
@@ -201,7 +201,7 @@ def _adds_to_text(name: str, column: Column, labels: Mapping[str, list[str]]) ->
     Nor if it is a time, which would only tell when each class came into use.
     """
     values, flag = texts_of(column), {"0", "1"}
-    is_time = kind_of_column(name, column).startswith(DATE) or mostly(values, _UNIX_TIME.fullmatch)
+    is_time = kind_of_column(name, column).startswith(DATE) or mostly(values, UNIX_TIME.fullmatch)
     is_sibling = set(values) == flag and any(set(own) == flag for own in labels.values())
     is_label = _is_named_like(name, labels) or _is_twin(column, labels) or is_sibling
     return len(set(values)) > 1 and not (is_time or is_label or words_in(name) in _LABELLING_NAMES)

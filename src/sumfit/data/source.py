@@ -115,3 +115,15 @@ def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def label_text(cell: str) -> str:
     """A label as typed, less the spaces around it. Composed and decomposed accents are one."""
     return normalize("NFC", cell.strip())
+
+
+def task_columns(
+    recorded: Mapping[str, Any], task: Any, column: str | None, time_column: str | None
+) -> dict[str, str]:
+    """The column of tasks or of times, by its role. With no flag, it is the one on record."""
+    given = {role: name for role, name in [("task", column), ("time", time_column)] if name}
+    if len(given) + (task is not None) > 1:
+        raise SumfitError("Give only one of --task, --task-column and --time-column.")
+    if given or task is not None:
+        return given
+    return {role: recorded[role] for role in ("task", "time") if role in recorded}

@@ -16,7 +16,7 @@ from sumfit.data.roles import find_roles, needed_columns
 from sumfit.data.source import ReadOptions, Source, label_text
 from sumfit.data.table import Chunk, Table
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import NUMBER, all_kinds, cell_kinds, names_in_role
+from sumfit.inputs.columns import DATE, NUMBER, all_kinds, cell_kinds, names_in_role
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.frames import frame_examples
 from sumfit.inputs.kinds import IMAGE, Where
@@ -24,6 +24,7 @@ from sumfit.inputs.labels import printed_list
 from sumfit.inputs.parsing import (
     Column,
     cell_text,
+    days_of,
     each_distinct,
     in_column,
     is_written,
@@ -31,6 +32,7 @@ from sumfit.inputs.parsing import (
     number_column,
     texts_of,
 )
+from sumfit.inputs.recognition import kind_of_column
 
 _HEADINGS = {"number": "numbers", "category": "categories", "date": "dates", "empty": "only gaps"}
 
@@ -52,7 +54,10 @@ class TableSource(Source):
         )
         self._recorded = {**roles, **({"separator": self._separator} if self._separator else {})}
         self._recorded |= {"decimal": ","} if self._mark == "," else {}
-        self._sample = None
+        self._sample, self._time_format = None, ""
+        if time := roles.get("time"):
+            asked = options.kinds.get(time, DATE)
+            self._time_format = kind_of_column(time, self._column(sample, time), asked)
         if cell_kinds(roles):
             labels = self._targets(sample)[0]
             self._sample = replace(
@@ -71,7 +76,6 @@ class TableSource(Source):
                 chunk, values = chunk.only(known), values[known]
             if not known.any():
                 continue
-            task = self.roles.get("task")
             examples = replace(
                 self._inputs(chunk),
                 labels=None if labels is None else labels[known].tolist(),
@@ -82,7 +86,7 @@ class TableSource(Source):
                 whole_rows=pa.table(chunk.columns, self.header),
                 sample=self._sample,
                 values=values,
-                tasks=list(map(label_text, texts_of(self._column(chunk, task)))) if task else None,
+                tasks=self._tasks(chunk),
             )
             yield from examples.pieces(examples.kind.chunk_rows)
 
@@ -103,6 +107,20 @@ class TableSource(Source):
             )
         frame = {name: chunk.columns[at] for name, at in self._at.items()}
         return frame_examples(frame, self._recorded, self._mark, self._where(chunk))
+
+    def _tasks(self, chunk: Chunk) -> list[Any] | None:
+        """Each row's task, or its day."""
+        name = self.roles.get("task") or self.roles.get("time")
+        if not name:
+            return None
+        column, where = self._column(chunk, name), self._cell(chunk, name)
+        if "task" in self.roles:
+            tasks = each_distinct(column, partial(map, label_text))
+        else:
+            tasks = days_of(column, self._time_format.partition(":")[2], where).astype(object)
+        for row in np.flatnonzero(~tasks.astype(bool))[:1]:
+            raise SumfitError(f"{where(row)} is blank, so the row has no task. Fill it in.")
+        return tasks.tolist()
 
     def _numbers(self, chunk: Chunk, names: list[str]) -> Array:
         columns = [

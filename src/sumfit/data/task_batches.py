@@ -12,7 +12,7 @@ from sumfit.core.tally import Label
 from sumfit.data.source import Source
 from sumfit.errors import SumfitError
 from sumfit.inputs.examples import Examples
-from sumfit.limits import MAX_TASKS
+from sumfit.inputs.task_names import check_task_count
 from sumfit.pareto.tasks import TaskRows
 
 BATCH_ROWS = 2**16
@@ -89,15 +89,9 @@ class TaskReader:
             rows: dict[Label | None, list[tuple[Examples, int]]] = {}
             for part in parts:
                 for row, task in enumerate(part.tasks or [name] * len(part)):
-                    if task == "":
-                        raise SumfitError(f"The task at {part.where(row)} is blank. Fill it in.")
                     rows.setdefault(task, []).append((part, row))
             seen |= rows.keys()
-            if len(seen) > MAX_TASKS:
-                raise SumfitError(
-                    f"{source.name} has over {MAX_TASKS:,} tasks. Check that --task-column does "
-                    "not name an ID or a measurement, or fold the rows with --unnamed."
-                )
+            check_task_count(len(seen))
             for task, own in rows.items():
                 yield TaskRows(task, *self._gathered(own))
 

@@ -18,9 +18,10 @@ from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn_of
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.columns import Asked
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.model import learning
+from sumfit.model import ageing, learning
 from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model
+from sumfit.model.rules import TaskRules
 from sumfit.storage.places import PathLike
 
 
@@ -33,17 +34,18 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
     _template: Model | None = None
     """The model with no rows that ``like`` gave it to start from."""
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, task: Any = None) -> Self:
         """Start again, and learn these rows.
 
         Args:
             X: Texts, images, a table, or rows of numbers.
             y: A label for each, or a list of labels for each.
+            task: As in ``partial_fit``.
 
         Returns:
             This estimator.
         """
-        return self._start_again(lambda blank: learn_rows(blank, X, y))
+        return self._start_again(lambda blank: learn_rows(blank, X, y, task))
 
     @staticmethod
     def like(model: "ClassifierMethods | PathLike") -> "IncrementalClassifier":
@@ -58,7 +60,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         else:
             like = Model.from_bytes(Path(model).read_bytes(), str(model))
         empty = like.without_rows()
-        shard = classifier_for(empty.settings)
+        shard = classifier_for(empty.settings, empty.rules)
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
         shard._template = empty
         return shard
@@ -85,6 +87,10 @@ class Classifier(IncrementalClassifier):
         columns: What some of a table's columns hold, as in ``{"zip": "category"}``: ``"number"``,
             ``"category"``, ``"date"``, ``"text"``, ``"embedding"`` or ``"ignore"``. Or that rows of
             numbers are ``"raw"`` columns, or ``"embeddings"``. None goes by the first rows.
+        keep: How many of the latest tasks to hold. Nothing remains of older ones.
+        half_life: After this many later tasks, a task's rows weigh half.
+        period: What times are cut into, to name tasks: ``"day"``, ``"week"`` or ``"month"``. Rows
+            with no task then go by the clock.
 
     >>> clf = Classifier().fit([[0.1], [0.3], [5.0], [5.4]], ["low", "low", "mid", "mid"])
     >>> clf.partial_fit([[9.8]], ["high"]).predict([[0.0], [9.0]]).tolist()
@@ -102,7 +108,13 @@ class Classifier(IncrementalClassifier):
         seed: int = 0,
         device: str | None = None,
         columns: Asked = None,
+        keep: int | None = None,
+        half_life: float | None = None,
+        period: str | None = None,
     ) -> None:
+        self.keep = keep
+        self.half_life = half_life
+        self.period = period
         self.columns = columns
         self.backbone = backbone
         self.budget = budget
@@ -120,6 +132,23 @@ class Classifier(IncrementalClassifier):
         self.model_ = warn_of(learning.shrink(self._model(), budget)).model
         self.budget, self.width = budget, None
         return self
+
+    def _model(self) -> Model:
+        """A new ``half_life`` counts at once. A new ``keep`` waits for a change or a save."""
+        model = super()._model()
+        if self.half_life != model.rules.half_life:
+            rules = replace(model.rules, half_life=self._rules().half_life)
+            self.model_ = warn_of(ageing.set_rules(model, rules)).model
+        return self.model_
+
+    def _model_to_change(self) -> Model:
+        return warn_of(ageing.set_rules(super()._model_to_change(), self._rules())).model
+
+    def _blank_model(self) -> Model:
+        return replace(super()._blank_model(), rules=self._rules())
+
+    def _rules(self) -> TaskRules:
+        return TaskRules.of(self.keep, self.half_life, self.period)
 
     def _settings(self) -> Settings:
         offered = {name: form for name, form in methods().items() if name not in PAPER_HEADS}
@@ -214,7 +243,7 @@ class RanPAC(_PaperHead):
     @property
     def penalty_(self) -> float | None:
         """The penalty that the latest task of five or more rows chose."""
-        return getattr(self._model().learned, "penalty", None)
+        return getattr(self._model().summary, "penalty", None)
 
     def _settings(self) -> Settings:
         if self.ablation not in ABLATIONS:
@@ -232,11 +261,11 @@ PAPER_HEADS: dict[str, Callable[..., IncrementalClassifier]] = {
 """The methods that have an estimator of their own. ``Classifier`` serves every other."""
 
 
-def classifier_for(settings: Settings) -> IncrementalClassifier:
+def classifier_for(settings: Settings, rules: TaskRules | None = None) -> IncrementalClassifier:
     """The estimator whose parameters are these settings, with nothing learned."""
     given = {name: value for name, value in settings.options.items() if value is not None}
     if settings.method in PAPER_HEADS:
         return PAPER_HEADS[settings.method](**given)
     shared = {name: given.pop(name) for name in ("seed", "budget", "width") if name in given}
     own = "".join(f":{name}={value}" for name, value in given.items())
-    return Classifier(memory=settings.method + own, **shared)
+    return Classifier(memory=settings.method + own, **shared, **(rules.record() if rules else {}))

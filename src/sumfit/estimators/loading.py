@@ -45,5 +45,5 @@ def load(
         estimator: Any = (ParetoClassifier if given.pop("classifies") else ParetoRegressor)(**given)
     else:
         model = Model.from_state(state, str(path), device)
-        estimator = classifier_for(model.settings)
+        estimator = classifier_for(model.settings, model.rules)
     return estimator._adopt(model.with_backbone(backbone), path, data)

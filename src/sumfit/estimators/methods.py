@@ -16,7 +16,18 @@ from sumfit.errors import SumfitError, whole_number
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import label_array, labelled, labels_of
-from sumfit.model import calibration, descriptions, erasure, explanations, learning, revisions
+from sumfit.inputs.task_names import tasks_of
+from sumfit.model import (
+    ageing,
+    assessment,
+    calibration,
+    descriptions,
+    erasure,
+    explanations,
+    learning,
+    monitoring,
+    revisions,
+)
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
 from sumfit.model.shell import M, Outcome
@@ -54,15 +65,17 @@ class ClassifierMethods:
     def _predictor(self) -> Predictor:
         return Predictor.of(self._model())
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, task: Any = None) -> Self:
         """Learn more rows, of old classes or new ones.
 
         Args:
             X: The inputs.
             y: Their labels.
             classes: Ignored, since new classes may come at any call.
+            task: The name of their task, or a list with one for each row. A time stands for its
+                ``period``. Rows with none are one task or, given a ``period``, in the present one.
         """
-        self._change(lambda model: learn_rows(model, X, y), creates=True)
+        self._change(lambda model: learn_rows(model, X, y, task), creates=True)
         return self
 
     def describe(self, classes: Mapping[Label, str | None] | Iterable[str]) -> Self:
@@ -91,7 +104,7 @@ class ClassifierMethods:
         self._change(lambda model: learning.merge(model, theirs, force=force), creates=True)
         return self
 
-    def forget(self, X: Any, y: Any, force: bool = False) -> Self:
+    def forget(self, X: Any, y: Any, force: bool = False, task: Any = None) -> Self:
         """Unlearn rows and their corrections, as if they had never been seen.
 
         Rows that were not learned are refused. If other copies of an input remain, it warns.
@@ -101,8 +114,10 @@ class ClassifierMethods:
             y: The labels that they were learned with.
             force: Go on although the model has too many rows to check them all. A row that was
                 not learned with its label, but only corrected to it or not at all, corrupts it.
+            task: The task to take them from, as in ``partial_fit``. By default that is the latest
+                one that has each.
         """
-        self._change(lambda model: erasure.forget(model, _rows(model, X, y), force=force))
+        self._change(lambda model: erasure.forget(model, _rows(model, X, y, task), force=force))
         return self
 
     def erase(self, X: Any) -> int | None:
@@ -133,14 +148,39 @@ class ClassifierMethods:
         self._change(lambda model: erasure.subtract(model, theirs, force=force))
         return self
 
-    def correct(self, X: Any, y: Any) -> Self:
+    def remove_task(self, task: Label) -> Self:
+        """Become the model that never learned the ``task`` of this name. It needs no rows.
+
+        >>> from sumfit import Classifier
+        >>> clf = Classifier().fit([[1.0], [9.0]], ["low", "high"], task="march")
+        >>> clf.partial_fit([[5.0]], ["oops"], task="import").tasks_
+        {'march': 2, 'import': 1}
+        >>> clf.remove_task("import").classes_.tolist()
+        ['high', 'low']
+        """
+        self._change(lambda model: erasure.remove_task(model, task))
+        return self
+
+    def set_preferences(self, preferences: Mapping[Label, float] | None) -> Self:
+        """Weigh the tasks anew. The sums are not touched, so this can be changed at any time.
+
+        Args:
+            preferences: Weights by task, where those left out get zero. None restores the
+                default, which is each task's share of the rows.
+        """
+        self._change(lambda model: ageing.set_preferences(model, preferences))
+        return self
+
+    def correct(self, X: Any, y: Any, task: Any = None) -> Self:
         """Make the model give these labels for these inputs, and lean to them for similar ones.
 
         Args:
             X: The inputs, which need not have been learned.
             y: Their right labels, one each.
+            task: The task that the corrections join, as in ``partial_fit``. By default that is the
+                one that learned each input, or else the latest.
         """
-        self._change(lambda model: revisions.correct(model, _rows(model, X, y), as_typed=True))
+        self._change(lambda m: revisions.correct(m, _rows(m, X, y, task), as_typed=True))
         return self
 
     def undo_correction(self, X: Any, y: Any) -> Self:
@@ -296,6 +336,32 @@ class ClassifierMethods:
         )
         return float(2 * shared / sizes) if sizes else 1.0
 
+    def suspects(self, X: Any, y: Any, count: int = 20) -> list[dict[str, Any]]:
+        """The rows whose labels the model doubts most, whether or not it has learned them.
+
+        Args:
+            X: The inputs.
+            y: The labels to check.
+            count: The most rows to give.
+
+        Returns:
+            For each, its ``row`` in ``X``, its ``label`` with that label's ``probability``, and the
+            ``predicted`` label with its ``confidence``. The least probable comes first.
+        """
+        model = self._model()
+        return assessment.suspects(model, _rows(model, X, y), count)
+
+    def history(self) -> list[dict[str, Any]]:
+        """How each task's rows were answered before they were learned, oldest first.
+
+        Returns:
+            For each ``task``: its ``rows`` and their ``weight``; how many were ``tested``, with
+            their ``accuracy``, their mean ``confidence``, and the shares that were ``unfamiliar``
+            or had ``new_labels``; and the classes that ``moved``, each with its ``label``, its
+            ``distance``, and any class that it went ``towards``.
+        """
+        return monitoring.history(self._model())
+
     def estimate(self) -> dict[str, Any]:
         """The accuracy to expect on new rows like those learned, from the sums alone.
 
@@ -311,7 +377,7 @@ class ClassifierMethods:
         return self
 
     def digest(self) -> str:
-        """A hash of what was learned: sums, labels, features and encoder."""
+        """A hash of what was learned: sums, labels, tasks, features and encoder."""
         return self._model().digest()
 
     @property
@@ -325,9 +391,19 @@ class ClassifierMethods:
         return self._model().class_counts
 
     @property
+    def tasks_(self) -> dict[Label, int]:
+        """How many rows each task has, oldest first."""
+        return self._model().tasks
+
+    @property
+    def preferences_(self) -> dict[Label, float]:
+        """Each task's share of the weight, with any ``half_life``. They add up to one."""
+        return self._model().preferences
+
+    @property
     def width_(self) -> int:
-        """The ``width`` that the budget has left the model."""
-        return self._model().learned.width
+        """The ``width`` that the budget has left the model, or the narrowest of its tasks."""
+        return self._model().summary.width
 
     def _answers(self, X: Any) -> Answers:
         predictor = self._predictor()
@@ -336,13 +412,13 @@ class ClassifierMethods:
         return predictor.answers(examples)
 
 
-def learn_rows(model: Model, X: Any, y: Any) -> Outcome[Model]:
-    return learning.learn(model, _rows(model, X, y), as_typed=True)
+def learn_rows(model: Model, X: Any, y: Any, task: Any = None) -> Outcome[Model]:
+    return learning.learn(model, _rows(model, X, y, task), as_typed=True)
 
 
-def _rows(model: Model, X: Any, y: Any) -> list[Examples]:
-    labels = labels_of(y)
-    return [replace(examples_of(X, model.reading), labels=labels)]
+def _rows(model: Model, X: Any, y: Any, task: Any = None) -> list[Examples]:
+    labels, examples = labels_of(y), examples_of(X, model.reading)
+    return [replace(examples, labels=labels, tasks=tasks_of(task, len(examples)))]
 
 
 def _model_of(other: Any) -> Model:

@@ -1,6 +1,7 @@
 """Learning a sequence of tasks with several methods, and measuring what each forgets."""
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -20,7 +21,7 @@ from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.encoder import BackboneSpec
 from sumfit.inputs.examples import Embedder, Examples, Reading
 from sumfit.inputs.kinds import ANY
-from sumfit.inputs.labels import label_array, labelled, labels_of
+from sumfit.inputs.labels import is_several, label_array, labelled, labels_of
 from sumfit.plaintext import aligned
 from sumfit.storage.places import PathLike
 
@@ -53,14 +54,12 @@ class Tasks:
         cls,
         y_train: list[Any],
         y_test: list[Any],
-        seed: int,
+        order: list[Any],
         count: int | None,
         base: int | None,
         increment: int | None,
     ) -> Self:
-        """Classes in a seeded random order: ``base`` first, and the rest in steps."""
-        classes = sorted(set(y_train))
-        order = [classes[at] for at in np.argsort(random_words(seed, "classes", len(classes)))]
+        """Classes in this order: ``base`` first, and the rest in steps."""
         if count is not None and increment is not None:
             raise SumfitError("Give a number of tasks or an increment, not both.")
         first = 0 if base is None else whole_number("base", base, 1, len(order) - 1)
@@ -195,6 +194,7 @@ def stream(
     task_train: Any = None,
     task_test: Any = None,
     seeds: int = 3,
+    class_order: Sequence[Any] | int | None = None,
     backbone: BackboneSpec | None = None,
     device: str | None = None,
 ) -> StreamResult:
@@ -209,6 +209,8 @@ def stream(
         increment: In place of ``tasks``, put this many in each later one.
         task_train, task_test: In place of those three, each row's task.
         seeds: How many runs, each with its own class order and random features.
+        class_order: One order for all the runs, as papers state it: the classes, or their numbers
+            from 0, or the seed with which NumPy's legacy generator shuffles them, such as 1993.
         backbone, device: As in ``Classifier``.
 
     Returns:
@@ -224,7 +226,8 @@ def stream(
         for X, y, t in [(X_train, y_train, task_train), (X_test, y_test, task_test)]
     ]
     train, test = embed_splits(*parts, backbone=backbone, device=device)
-    return compare(train, test, makers, task_orders(train, test, seeds, tasks, base, increment))
+    orders = task_orders(train, test, seeds, class_order, tasks, base, increment)
+    return compare(train, test, makers, orders)
 
 
 def makers_of(methods: Sequence[str] | Mapping[str, Any]) -> dict[str, Maker]:
@@ -257,17 +260,48 @@ def embed_splits(
 
 
 def task_orders(
-    train: Rows, test: Rows, seeds: int, count: int | None, base: int | None, increment: int | None
+    train: Rows,
+    test: Rows,
+    seeds: int,
+    order: Any,
+    count: int | None,
+    base: int | None,
+    increment: int | None,
 ) -> list[Tasks]:
     """The sequence of tasks for each seed."""
     seeds = whole_number("number of seeds", seeds, 1, 1000)
     if train.tasks is None and test.tasks is None:
-        return [Tasks.by_class(train.y, test.y, n, count, base, increment) for n in range(seeds)]
-    if (count, base, increment) != (None, None, None):
-        raise SumfitError("The rows name their tasks, so leave out the count, base and increment.")
+        orders = (_class_order(sorted(set(train.y)), order, seed) for seed in range(seeds))
+        return [Tasks.by_class(train.y, test.y, own, count, base, increment) for own in orders]
+    if any(given is not None for given in (order, count, base, increment)):
+        raise SumfitError(
+            "The rows name their tasks, so leave out the count, base, increment and class order."
+        )
     if any(len(rows.tasks or []) != len(rows.y) for rows in (train, test)):
         raise SumfitError("Give a task for every training row and every test row.")
     return [Tasks.by_name(train.tasks or [], test.tasks or [])] * seeds
+
+
+def _class_order(classes: list[Any], given: Any, seed: int) -> list[Any]:
+    """With none given, a random one for this seed."""
+    if given is None:
+        return [classes[at] for at in np.argsort(random_words(seed, "classes", len(classes)))]
+    if all(str(label).isdecimal() for label in classes):  # a file's "10" comes after its "9"
+        classes = sorted(classes, key=int)
+    if not is_several(given) and not isinstance(given, range):
+        legacy = np.random.RandomState(whole_number("seed of the class order", given, 0, 2**32 - 1))
+        return [classes[at] for at in legacy.permutation(len(classes))]
+    names, known = list(map(str, given)), {str(label): label for label in classes}
+    if sorted(names) == sorted(map(str, range(len(classes)))) and set(names) != set(known):
+        return [classes[int(name)] for name in names]
+    if sorted(names) != sorted(known):
+        wrong = Counter(names) - Counter(list(known))
+        raise SumfitError(
+            f"The class order must list each class once. Missing: "
+            f"{listed(sorted(known.keys() - set(names))) or 'none'}. Unknown or repeated: "
+            f"{listed(wrong) or 'none'}."
+        )
+    return [known[name] for name in names]
 
 
 def compare(

@@ -61,7 +61,7 @@ def held_out(y: list[object]) -> Array:
 
 def memories_for(train: Examples, asked: Asked) -> list[str]:
     """Those that differ on these rows. For a table, compact memory is the default."""
-    model = settled_by(Model(settings=Settings.of(), asked_columns=asked), train)
+    model = settled_by(Model(settings=Settings.of(), asked_columns=asked, is_shard=True), train)
     return [name for name in memories() if methods()[name].can_forget or not model.takes_cells]
 
 
@@ -72,7 +72,7 @@ def trial(
     tracemalloc.start()
     try:
         blank = Model(settings=Settings.of(memory, budget=budget), asked_columns=asked)
-        model = learn(blank, [train], as_typed=True, is_shard=True).model
+        model = learn(blank, [train], as_typed=True).model
         size, predictor = len(model.to_bytes()), Predictor.of(model)
         right = [predictor.answers(piece).best() for piece in test.pieces(1024)]
         accuracy = float((np.concatenate(right) == label_array(test.labels or [])).mean())

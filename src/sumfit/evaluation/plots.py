@@ -160,3 +160,38 @@ def report_plot(report: Mapping[str, Any], path: PathLike) -> None:
             axes.plot([0, 1], [0, 1], color="0.7")
             axes.scatter(x, y, 10 + 300 * np.array(rows) / report["rows"], "C2", zorder=2)
             axes.set(title="Calibration (area: rows)", xlabel="confidence", ylabel="accuracy")
+
+
+def history_plot(tasks: Sequence[Mapping[str, Any]], path: PathLike) -> None:
+    """By task: accuracy and confidence, what was unfamiliar or new, and the classes that moved."""
+    steps = np.arange(len(tasks))
+    with drawing(path, 9, 7) as figure:
+        top, middle, bottom = figure.subplots(3, 1, sharex=True, height_ratios=[3, 2, 2])
+        for axes, names in [
+            (top, ("accuracy", "confidence")),
+            (middle, ("unfamiliar", "new_labels")),
+        ]:
+            for name in names:
+                percent = 100 * np.array([task[name] for task in tasks], float)
+                axes.plot(steps, percent, marker=".", label=name.replace("_", " "))
+            axes.set_ylabel("% of rows tested")
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+            axes.grid(alpha=0.3)
+        top.set_title("Each task's rows, answered before they were learned")
+        moved = [len(task["moved"]) for task in tasks]
+        bottom.bar(steps, moved, color="C3")
+        bottom.set(ylabel="classes that moved", ylim=(0, max([*moved, 1]) * 1.1))
+        bottom.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        latest = [move for task in tasks[::-1] for move in task["moved"]][:7]
+        lines = "\n".join(caption(move["label"], 24) for move in latest)
+        bottom.text(
+            1.02,
+            1,
+            lines and f"latest:\n{lines}",
+            transform=bottom.transAxes,
+            va="top",
+            size="small",
+        )
+        shown = steps[:: len(steps) // 24 + 1]
+        labels = [caption(tasks[step]["task"], 16) for step in shown]
+        bottom.set_xticks(shown, labels, rotation=45, ha="right")

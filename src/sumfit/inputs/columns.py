@@ -2,8 +2,9 @@
 
 ``features`` lists the columns of a table. Beside a ``text`` or an ``embedding``, ``beside`` does.
 ``kinds`` runs parallel to either, and is left out if they are all numbers. ``ignored`` lists those
-left out, and ``values`` a regression's targets. A file adds how it was written: the labels'
-``separator``, a ``decimal`` comma, and if it had no header, the ``unheaded`` columns but the label.
+left out, ``values`` a regression's targets, and ``task`` or ``time`` the column that gives each
+row's task. A file adds how it was written: the labels' ``separator``, a ``decimal`` comma, and if
+it had no header, the ``unheaded`` columns but the label.
 """
 
 from collections.abc import Mapping, Sequence
@@ -103,6 +104,8 @@ def joined_columns(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
         kinds[name] = (
             others[name] if kinds[name] in (EMPTY, DATE) and others[name] != EMPTY else kinds[name]
         )
+    if theirs.keys() & {"task", "time"}:  # these follow the latest file
+        mine = {role: names for role, names in mine.items() if role not in ("task", "time")}
     joined = {**theirs, **mine, "kinds": list((kinds or others).values())}
     return {k: v for k, v in joined.items() if k != "kinds" or set(v) - {NUMBER}}
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sumfit.core.arrays import Array
-from sumfit.core.cells import category_cells, date_cells
+from sumfit.core.cells import category_cells, date_cells, values_in
 from sumfit.errors import SumfitError, quoted
 from sumfit.inputs.kinds import Where, is_unicode
 
@@ -37,6 +37,8 @@ def _number_pattern(mark: str, other: str) -> str:
 
 
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+
+UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
 
 _DAYS = (
     "%d/%m/%Y",
@@ -189,6 +191,19 @@ def date_column(column: Column, form: str, where: Where) -> Array:
                 f"column's others. Write it as {form or '2026-03-31'}, or empty it."
             )
     return date_cells(seconds[places])
+
+
+def days_of(column: Column, form: str, where: Where) -> Array:
+    """Of dates as ``date_column`` reads them, or of Unix times in seconds or any finer unit."""
+    texts = [] if is_dated(column) else _written(column)[0].to_pylist()
+    if form or not mostly([*filter(None, texts)], UNIX_TIME.fullmatch):
+        seconds = values_in(date_column(column, form, where))
+    else:
+        numbers = number_column(column, ".", where)
+        for row in np.flatnonzero(numbers < 1e8)[:1]:
+            raise SumfitError(f"{where(row)} is not a Unix time like the others. Correct it.")
+        seconds = numbers / 1000 ** np.floor(np.log10(numbers / 1e8) / 3)
+    return np.floor(seconds / 86400).astype("datetime64[D]")
 
 
 def seconds_of(texts: Column, form: str) -> Array:

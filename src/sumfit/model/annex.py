@@ -3,7 +3,7 @@
 import bz2
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -12,13 +12,15 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
-from sumfit.core.ledger import ALL, Correction
+from sumfit.core.ledger import ALL, UNNAMED, Correction
 from sumfit.core.priors import PRIORS
-from sumfit.core.tally import Label, Tally
+from sumfit.core.tally import Label
+from sumfit.core.timeline import Timeline
 from sumfit.errors import SumfitError, expect, whole_number
 from sumfit.inputs.columns import check_saved_columns
 from sumfit.inputs.labels import check_saved_labels
 from sumfit.limits import MAX_CLASSES, MAX_DESCRIPTION_CHARS, MAX_ROWS
+from sumfit.model.scorecard import Scorecard
 from sumfit.storage.format import canonical, parse_json
 
 # How far a model may move from the one that was calibrated. `benchmarks/trust.py` measures these.
@@ -119,6 +121,26 @@ class Annex:
     descriptions: Mapping[Label, str] = field(default_factory=dict)
     """Each is embedded when the readout is solved, and counts there as one row of its class."""
 
+    preferences: Mapping[Label, float] = field(default_factory=dict)
+    """By task, as they were chosen."""
+
+    scorecards: Mapping[Label, Scorecard] = field(default_factory=dict)
+    """By task, oldest first: how its rows were answered before they were learned."""
+
+    def corrections_in(self, task: Label) -> list[Correction]:
+        return [correction for correction in self.corrections if correction.task == task]
+
+    def only_of(self, tasks: Sequence[Label]) -> Self:
+        """With nothing of any other task."""
+        known, chosen, cards = set(tasks), self.preferences, self.scorecards
+        chosen = {name: chosen[name] for name in tasks if name in chosen}
+        return replace(
+            self,
+            corrections=tuple(c for c in self.corrections if c.task in known),
+            preferences=chosen if any(chosen.values()) else {},
+            scorecards={name: cards[name] for name in tasks if name in cards},
+        )
+
     @property
     def untuned(self) -> bool:
         return bool(self.calibration and self.calibration.untuned)
@@ -156,16 +178,19 @@ class Annex:
         )
 
     def within(self, share: int, spare: int) -> Self:
-        """Fit a share of the budget, by dropping the oldest keys and corrections.
+        """Fit a share of the budget, by dropping the oldest keys, scorecards and corrections.
 
         Corrections may also use the ``spare`` bytes that the fingerprints leave of their share.
         """
         corrections = self.corrections[-((share + spare) // CORRECTION_BYTES) :]
         annex = replace(self, corrections=corrections, keys=self.keys[-(share // KEY_BYTES) :])
         while annex.array.nbytes > share + (spare if annex.corrections else 0):
+            if cards := list(annex.scorecards.items()):
+                annex = replace(annex, scorecards=dict(cards[len(cards) // 4 + 1 :]))
+                continue
             if not annex.corrections:
                 raise SumfitError(
-                    "The column names, descriptions and prior take "
+                    "The column names, descriptions, prior and preferences take "
                     f"{format_size(annex.array.nbytes)}, and this budget keeps "
                     f"{format_size(share)} for them. Shorten or drop them, or raise the budget."
                 )
@@ -176,7 +201,9 @@ class Annex:
     def array(self) -> Array:
         prior = sorted(self.prior.items()) if isinstance(self.prior, Mapping) else self.prior
         saved: dict[str, Any] = {"columns": self.columns, "prior": prior or "default"}
-        saved |= {"corrections": self.corrections, "keys": self.keys}
+        saved["corrections"] = [c[:3] if c.task == UNNAMED else c for c in self.corrections]
+        saved |= {"keys": self.keys, "preferences": list(self.preferences.items())}
+        saved["scorecards"] = [[name, *card.record()] for name, card in self.scorecards.items()]
         saved["descriptions"] = sorted(self.descriptions.items())
         if own := self.calibration:
             saved |= {
@@ -188,7 +215,8 @@ class Annex:
         return np.frombuffer(bz2.compress(text.encode(), 1), np.uint8)
 
     @classmethod
-    def from_array(cls, array: Array, tally: Tally, retired: Sequence[Label]) -> Self:
+    def from_array(cls, array: Array, timeline: Timeline, retired: Collection[Label]) -> Self:
+        tally = timeline.tally
         saved = parse_json(bz2.BZ2Decompressor().decompress(array.tobytes(), _MOST_TEXT))
         keys = tuple(saved.get("keys", ()))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in keys), "idempotency keys")
@@ -212,8 +240,12 @@ class Annex:
             )
         columns = check_saved_columns(saved.get("columns", {}))
         prior = _prior(saved.get("prior", "balanced"))  # which format 1 leaves unsaid
-        corrections = _corrections(saved.get("corrections", ()), tally)
-        return cls(columns, prior, calibration, corrections, keys, descriptions)
+        corrections = _corrections(saved.get("corrections", ()), timeline)
+        chosen = dict(saved.get("preferences", ()))
+        cards = {name: Scorecard.from_record(*own) for name, *own in saved.get("scorecards", ())}
+        expect(chosen.keys() | cards.keys() <= timeline.rows.keys(), "its own tasks")
+        expect(all(type(w) is float and 0 <= w <= 1 for w in chosen.values()), "preferences")
+        return cls(columns, prior, calibration, corrections, keys, descriptions, chosen, cards)
 
 
 def _prior(saved: Any) -> str | dict[Label, float] | None:
@@ -225,7 +257,7 @@ def _prior(saved: Any) -> str | dict[Label, float] | None:
     return dict(saved)
 
 
-def _descriptions(saved: Any, retired: Sequence[Label]) -> dict[Label, str]:
+def _descriptions(saved: Any, retired: Collection[Label]) -> dict[Label, str]:
     expect(not set(check_saved_labels([label for label, _ in saved])) & set(retired), "classes")
     expect(
         all(type(t) is str and len(t) <= MAX_DESCRIPTION_CHARS for _, t in saved), "descriptions"
@@ -233,10 +265,11 @@ def _descriptions(saved: Any, retired: Sequence[Label]) -> dict[Label, str]:
     return dict(saved)
 
 
-def _corrections(saved: Any, tally: Tally) -> tuple[Correction, ...]:
+def _corrections(saved: Any, timeline: Timeline) -> tuple[Correction, ...]:
     corrections = tuple(Correction(*entry) for entry in saved)
-    for label, fingerprint, weight in corrections:
-        expect(type(label) is type(tally.labels[0]), "a correction's label")
+    for label, fingerprint, weight, task in corrections:
+        expect(type(label) is type(timeline.tally.labels[0]), "a correction's label")
+        expect(task in timeline.tasks, "a correction's task")
         whole_number("fingerprint", fingerprint, 0, ALL - 1)
         whole_number("weight", weight, 1, MAX_ROWS)
     return corrections

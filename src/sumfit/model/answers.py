@@ -156,6 +156,13 @@ class Answers:
             return np.exp(-np.logaddexp(0, -self.logits))
         return softmax(self.logits)
 
+    def confidence(self) -> Array:
+        """The probability that each answer is right, in all its labels."""
+        chances = self.probabilities()
+        if self.predictor.multilabel:
+            return np.where(self.leads() > 0, chances, 1 - chances).prod(axis=1)
+        return chances.max(axis=1)
+
     def top(self, k: int) -> list[list[tuple[Label, float]]]:
         """Each input's ``k`` likeliest labels with their probabilities, best first."""
         k = whole_number("number of top labels", k, 1, 2**31)

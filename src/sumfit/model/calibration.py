@@ -30,7 +30,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
         answers.append(predictor.answer_vectors(x))
-        prints.append(model.learned.prepare(x)[1])
+        prints.append(model.summary.prepare(x)[1])
         if piece.labels is not None and not model.multilabel:
             truth += _class_positions(model, piece)
     familiarity = np.concatenate([[], *(part.familiarity for part in answers)])

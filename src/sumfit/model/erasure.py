@@ -13,22 +13,48 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, blocks
-from sumfit.core.ledger import Correction, Ledger
+from sumfit.core.ledger import UNNAMED, Correction, Ledger
 from sumfit.core.tally import Label, Targets
+from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
+from sumfit.inputs.task_names import known_task, named_tasks
 from sumfit.model.learning import EMBED_ROWS, check_not_narrowed, comparable
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
+from sumfit.plaintext import counted
 
 
 class Removal:
     """The parts of a model that change while rows are taken out of it."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.summary = model, model.learned
-        self.ledger, self.corrections = model.ledger, model.annex.corrections
+        self.model, self.tasks = model, dict(model.learned.tasks)
+        self.corrections = model.annex.corrections
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(dict(self.tasks))
+
+    def tasks_holding(self, prints: Array, labels: list[Label], named: list[Label]) -> list[Label]:
+        """For each row, the latest task with a copy of it to spare, or None.
+
+        A row whose task is ``named`` is looked for only there. One that no task has a fingerprint
+        of may be in a task that lacks some, and is then given all such tasks, as a tuple.
+        """
+        found: list[Any] = [None] * len(prints)
+        unsure = defaultdict[int, tuple[Label, ...]](tuple)
+        for name, task in reversed(self.tasks.items()):
+            rows = [r for r, own in enumerate(named) if found[r] is None and own in (None, name)]
+            targets, known = Targets.of([labels[r] for r in rows]), set(task.summary.tally.labels)
+            for row in np.array(rows, int)[~task.ledger.missing_rows(prints[rows], targets)]:
+                own = labels[row] if self.model.multilabel else [labels[row]]
+                if prints[row] < task.ledger.bound:
+                    found[row] = name
+                elif known.issuperset(own) or len(self.tasks) == 1:
+                    unsure[row] += (name,)
+        return [unsure.get(row) if name is None else name for row, name in enumerate(found)]
 
     def remove_corrections(
         self, rows: Matrix, prints: Array, labels: list[Label] | None = None
@@ -39,50 +65,55 @@ class Removal:
         """
         row_of = {fingerprint: row for row, fingerprint in enumerate(prints.tolist())}
         chosen = set(zip(labels, prints.tolist(), strict=True)) if labels else None
-        weights = Counter[tuple[Label, int]]()
-        for label, fingerprint, weight in self.corrections:
+        weights = Counter[tuple[Label, int, Label]]()
+        for label, fingerprint, weight, task in self.corrections:
             if fingerprint in row_of and (chosen is None or (label, fingerprint) in chosen):
-                weights[label, fingerprint] += weight
-        by_weight = defaultdict(list)
-        for entry, weight in weights.items():
-            by_weight[weight].append(entry)
-        for weight, entries in by_weight.items():
+                weights[label, fingerprint, task] += weight
+        alike = defaultdict(list)
+        for (label, fingerprint, task), weight in weights.items():
+            alike[task, weight].append((label, fingerprint))
+        for (task, weight), entries in alike.items():
             own = rows[[row_of[fingerprint] for _, fingerprint in entries]]
-            self._subtract(own, Targets.of([label for label, _ in entries]), weight)
-        self.corrections = tuple(c for c in self.corrections if c[:2] not in weights)
-        return set(weights)
+            self._subtract(task, own, Targets.of([label for label, _ in entries]), weight)
+        undone = {entry[:2] for entry in weights}
+        self.corrections = tuple(c for c in self.corrections if c[:2] not in undone)
+        return undone
 
     def remove_rows(
-        self, rows: Matrix, prints: Array, entries: Sequence[tuple[int, Label]]
+        self, name: Label, rows: Matrix, prints: Array, entries: Sequence[tuple[int, Label]]
     ) -> None:
-        """Take out one learned copy for each entry: a position among the rows, and its label."""
+        """Take a learned copy out of a task for each entry: a row's position, and its label."""
         for block in blocks(len(entries), EMBED_ROWS):
             chosen = [row for row, _ in entries[block]]
             targets = Targets.of([label for _, label in entries[block]])
-            self._subtract(rows[chosen], targets, 1)
-            self.ledger = self.ledger.minus(Ledger.of(prints[chosen], targets))
+            self._subtract(name, rows[chosen], targets, 1)
+            ledger = self.tasks[name].ledger.minus(Ledger.of(prints[chosen], targets))
+            self.tasks[name] = replace(self.tasks[name], ledger=ledger)
 
     def remove_all_copies(self, rows: Matrix, prints: Array) -> list[int]:
         """Take out every learned copy of these inputs. Returns the fingerprint of each."""
-        distinct, first = np.unique(prints, return_index=True)
-        copies = self.ledger.copies(distinct, self.model.multilabel)
-        self.remove_rows(rows, prints, [(first[row], label) for row, label in copies])
-        return [int(distinct[row]) for row, _ in copies]
+        (distinct, first), removed = np.unique(prints, return_index=True), []
+        for name, task in self.tasks.items():
+            copies = task.ledger.copies(distinct, self.model.multilabel)
+            self.remove_rows(name, rows, prints, [(first[row], label) for row, label in copies])
+            removed += [int(distinct[row]) for row, _ in copies]
+        return removed
 
     def commit(self, facts: dict[str, Any], notes: Sequence[str] = ()) -> Outcome[Model]:
         annex = replace(self.model.annex, corrections=self.corrections)
-        changes = {"summary": self.summary, "ledger": self.ledger, "annex": annex}
-        return self.model.commit(facts, notes, undoable=True, **changes)
+        return self.model.commit(facts, notes, undoable=True, timeline=self.timeline, annex=annex)
 
-    def _subtract(self, rows: Matrix, targets: Targets, weight: int) -> None:
-        self.summary = self.summary.update(rows, targets, -weight, self.model.kernel)
+    def _subtract(self, name: Label, rows: Matrix, targets: Targets, weight: int) -> None:
+        summary = self.tasks[name].summary.update(rows, targets, -weight, self.model.kernel)
+        self.tasks[name] = replace(self.tasks[name], summary=summary)
 
 
 def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) -> Outcome[Model]:
     """Unlearn one copy of each labelled row, and every correction of its input.
 
     A row may also be given under the label that it was corrected to. Whatever that correction
-    overrode then goes with it.
+    overrode then goes with it. Of copies in several tasks, the latest goes, unless the row names
+    its task.
 
     Args:
         force: Go on if the model lacks some fingerprints, trusting that each row was learned with
@@ -91,43 +122,48 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
     _require_fingerprints(force, model)
     removal, count, notes = Removal(model), 0, []
     corrected = {correction[:2] for correction in model.annex.corrections}
-    seen: set[int] = set()
+    seen, bound = set[int](), max(task.ledger.bound for task in removal.tasks.values())
     overridden: list[tuple[Matrix, Array]] = []
     for piece in pieces_of(batches, EMBED_ROWS):
         labels = labelled(piece, model.labels, model.multilabel).labels or []
         x = model.embed(piece)
-        rows, prints = model.learned.prepare(x)
+        rows, prints = model.summary.prepare(x)
         removal.remove_corrections(rows, prints)
-        missing = removal.ledger.missing_rows(prints, Targets.of(labels))
-        for row, entry in enumerate(zip(labels, prints.tolist(), strict=True)):
-            if missing[row]:
+        named = _tasks_named_by(piece, model)
+        entries = defaultdict[Label, list[tuple[int, Label]]](list)
+        for row, task in enumerate(removal.tasks_holding(prints, labels, named)):
+            entry = labels[row], int(prints[row])
+            if task is None:
                 if entry not in corrected:
-                    raise _not_learned(removal, piece.where(row), labels[row], prints[row])
+                    raise _not_learned(model, piece.where(row), *entry, named[row])
                 corrected.remove(entry)
                 overridden.append((rows[[row]], prints[[row]]))
-            elif entry in corrected and entry[1] >= removal.ledger.bound:
-                notes += _check_label_is_as_learned(
-                    removal, x[[row]], labels[row], piece.where(row)
-                )
-        removal.remove_rows(
-            rows, prints, [(r, labels[r]) for r in range(len(piece)) if not missing[r]]
-        )
-        seen.update(prints[prints < removal.ledger.bound].tolist())
+                continue
+            if isinstance(task, tuple):
+                task = _only_task(task, piece.where(row))
+                if entry in corrected:
+                    notes += _check_label_is_as_learned(
+                        removal, x[[row]], labels[row], piece.where(row)
+                    )
+            entries[task].append((row, labels[row]))
+        for task, own in entries.items():
+            removal.remove_rows(task, rows, prints, own)
+        seen.update(prints[prints < bound].tolist())
         count += len(piece)
     for rows, prints in overridden:  # last, since later rows may name these copies themselves
         removal.remove_all_copies(rows, prints)
-    copies = removal.ledger.copies(np.array(list(seen), np.uint32), model.multilabel)
-    left = len(copies) if removal.ledger.complete else None
+    given = np.array(list(seen), np.uint32)
+    copies = sum(len(t.ledger.copies(given, model.multilabel)) for t in removal.tasks.values())
     return removal.commit(
-        {"forgotten": count, "copies_left": left},
-        [*notes, *_what_remains(model, removal.ledger, bool(copies))],
+        {"forgotten": count, "copies_left": copies if model.lists_every_row else None},
+        [*notes, *_what_remains(model, bool(copies))],
     )
 
 
 def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     """Remove every copy and correction of these inputs, under whatever label."""
     require_forgetting(model, "erase inputs")
-    if not model.ledger.complete:
+    if not model.lists_every_row:
         raise SumfitError(
             "Cannot find these inputs: there have been more rows than the budget keeps "
             "fingerprints for. Give each copy, with the label that it was learned with, to forget "
@@ -136,13 +172,13 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
     found: set[int] = set()
     for piece in pieces_of(batches, EMBED_ROWS):
-        rows, prints = model.learned.prepare(model.embed(piece))
+        rows, prints = model.summary.prepare(model.embed(piece))
         undone = [fingerprint for _, fingerprint in removal.remove_corrections(rows, prints)]
         removed = removal.remove_all_copies(rows, prints)
         found.update(undone, removed)
         copies, corrections = copies + len(removed), corrections + len(undone)
         absent += sum(fingerprint not in found for fingerprint in prints.tolist())
-    notes = [*_what_remains(model, removal.ledger, False)]
+    notes = [*_what_remains(model, False)]
     if absent:
         notes.append(
             f"The model has no trace of {absent:,} of the inputs. Check that they are given "
@@ -167,8 +203,9 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
     other = comparable(model, other, "subtract")
     _require_fingerprints(force, model, other)
     mine, theirs = Counter(model.annex.corrections), Counter(other.annex.corrections)
-    found, checked = model.ledger.overlap(other.ledger)
-    if found < checked or theirs - mine:
+    tasks = dict(model.learned.tasks)
+    overlaps = (tasks[n].ledger.overlap(other.learned.tasks[n].ledger) for n in other.tasks)
+    if other.tasks.keys() - tasks.keys() or any(a < b for a, b in overlaps) or theirs - mine:
         raise SumfitError(
             "Cannot subtract: the other model has rows or corrections that this one never learned, "
             "or has already forgotten. Subtract only a shard that was merged, and only once."
@@ -182,17 +219,35 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
         )
     if not force:
         check_not_narrowed(model, other)
-    ledger = model.ledger.minus(other.ledger)
+    for name in other.tasks:
+        own, less = tasks[name], other.learned.tasks[name]
+        tasks[name] = Task(own.summary.add(less.summary, -1), own.ledger.minus(less.ledger))
+    timeline = Timeline(tasks)
     return model.commit(
-        notes=[*_what_remains(model, ledger, ledger.shared_inputs(other.ledger) > 0)],
-        summary=model.learned.add(other.learned, -1),
-        ledger=ledger,
+        notes=[*_what_remains(model, timeline.ledger.shared_inputs(other.ledger) > 0)],
+        timeline=timeline,
         annex=replace(model.annex, corrections=kept),
     )
 
 
+def remove_task(model: Model, task: Any) -> Outcome[Model]:
+    """Drop a task's sums, fingerprints, corrections and scorecard. It needs none of its rows."""
+    name = known_task(task, model.tasks)
+    gone, corrections = model.learned.tasks[name], model.annex.corrections_in(name)
+    others = {own: task for own, task in model.learned.tasks.items() if own != name}
+    prints = np.array([c.fingerprint for c in model.annex.corrections if c.task != name], np.uint32)
+    left = Ledger.pooled([*(task.ledger for task in others.values()), Ledger({None: prints})])
+    notes = [*_frozen_notes(model)]
+    if left.shared_inputs(gone.ledger) > 0 and not model.takes_cells:
+        notes.append("Some of its inputs are in other tasks too. To remove every copy, use erase.")
+    if count := len({c[:2] for c in corrections}):
+        notes.append(f"Its {counted(count, 'correction')} went with it.")
+    timeline = Timeline(others or {UNNAMED: model.new_task(UNNAMED, [UNNAMED])})
+    return model.commit({"removed": gone.rows}, notes, undoable=True, timeline=timeline)
+
+
 def require_forgetting(model: Model, action: str) -> None:
-    if not model.learned.can_forget:
+    if not model.summary.can_forget:
         raise SumfitError(
             f"A {model.settings.method} model cannot {action}: it keeps too little of each row to "
             "take it out. To be rid of a row, retire its label, which erases the class, and learn "
@@ -202,12 +257,29 @@ def require_forgetting(model: Model, action: str) -> None:
 
 def _require_fingerprints(force: bool, *models: Model) -> None:
     require_forgetting(models[0], "forget rows")
-    if not force and not all(model.ledger.complete for model in models):
+    if not force and not all(model.lists_every_row for model in models):
         raise SumfitError(
             "Cannot check that these rows were learned: there have been more rows than the budget "
             "keeps fingerprints for. Forgetting a row that was never learned corrupts the model. "
             "If you are sure of them, pass force=True (--force)."
         )
+
+
+def _tasks_named_by(rows: Examples, model: Model) -> list[Label]:
+    """Each row's task, or None."""
+    names = named_tasks(rows, model.rules.period, model.tasks, None)
+    for name in set(names) - {None}:
+        known_task(name, model.tasks)
+    return names
+
+
+def _only_task(tasks: tuple[Label, ...], where: str) -> Label:
+    if len(tasks) > 1:
+        raise SumfitError(
+            f"Cannot forget {where}: without its fingerprint, it could be in any of the tasks "
+            f"{listed(tasks)}. Name its task (task=, --task)."
+        )
+    return tasks[0]
 
 
 def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where: str) -> list[str]:
@@ -216,7 +288,7 @@ def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where:
     If the correction changed the answer, the row was likely learned with another label or not at
     all, and subtracting it under this one would corrupt the sums.
     """
-    plain = replace(removal.model, summary=removal.summary, retired=frozenset())
+    plain = replace(removal.model, timeline=removal.timeline, retired=frozenset())
     if label in plain.labels:
         best = plain.readout().read(x, plain.live).logits.argmax()
         if plain.labels[best] == label:
@@ -232,20 +304,24 @@ def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where:
     )
 
 
-def _what_remains(model: Model, ledger: Ledger, copies: bool) -> Iterator[str]:
-    """Notes on a removal from ``model`` that leaves this ledger, and perhaps other ``copies``."""
+def _frozen_notes(model: Model) -> Iterator[str]:
+    if model.summary.frozen:
+        yield (
+            "The column encoder stays as it is, with some values from the model's first rows. To "
+            "be rid of those too, start a new model."
+        )
+
+
+def _what_remains(model: Model, copies: bool) -> Iterator[str]:
+    """Notes on a removal from ``model``, which perhaps leaves other ``copies``."""
     if copies:
         yield (
             "Some of these inputs are still in the model, as further copies or under other "
             "labels. To remove every one, use erase."
         )
-    if model.learned.frozen:
-        yield (
-            "The column encoder stays as it is, with some values from the model's first rows. To "
-            "be rid of those too, start a new model."
-        )
+    yield from _frozen_notes(model)
     on_record = model.ledger.size + sum(c.weight for c in model.annex.corrections)
-    if not ledger.complete:
+    if not model.lists_every_row:
         yield (
             "Without all its fingerprints, the model cannot tell whether other copies of these "
             "rows remain, or corrections of them that are too old to undo."
@@ -254,15 +330,19 @@ def _what_remains(model: Model, ledger: Ledger, copies: bool) -> Iterator[str]:
         yield "Corrections that are too old to undo remain, and any of these inputs may be one."
 
 
-def _not_learned(removal: Removal, where: str, label: Label, fingerprint: Array) -> SumfitError:
-    model = removal.model
-    learned = {own for _, own in model.ledger.copies(fingerprint[None], model.multilabel)}
+def _not_learned(
+    model: Model, where: str, label: Label, fingerprint: int, task: Label
+) -> SumfitError:
+    ledger = model.ledger if task is None else model.learned.tasks[task].ledger
+    copies = ledger.copies(np.array([fingerprint], np.uint32), model.multilabel)
+    learned = {own for _, own in copies}
     if label in learned:
         why = "it is listed more times than it was learned"
     elif learned:
         why = f"it was learned as {listed(sorted(learned))}, not as {quoted(label)}"
     else:
-        why = "it was never learned, or is already forgotten"
+        there = "" if task is None else f" in the task {quoted(task)}"
+        why = f"it was never learned{there}, or is already forgotten"
     return SumfitError(
         f"Cannot forget {where}: {why}. Give the rows and labels exactly as they were learned, or "
         "use erase, which needs no labels. Nothing was forgotten."

@@ -1,20 +1,21 @@
 """Operations that add to a model: learning rows and merging shards. Also lowering its budget."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, dense, scattered, stack_rows
+from sumfit.core.arrays import Array, Matrix, dense, scattered
 from sumfit.core.budget import format_size, parse_size
 from sumfit.core.cells import Sample
-from sumfit.core.ledger import Ledger
-from sumfit.core.summary import Summary
-from sumfit.core.tally import Label, Targets
-from sumfit.errors import SumfitError, listed
+from sumfit.core.ledger import UNNAMED, Ledger
+from sumfit.core.tally import Label
+from sumfit.core.timeline import Task, Timeline
+from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.columns import are_embeddings, joined_columns
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR
@@ -26,9 +27,12 @@ from sumfit.inputs.labels import (
     lookalikes,
 )
 from sumfit.inputs.languages import Languages
+from sumfit.inputs.task_names import name_of_task, named_tasks, own_name, present_task
 from sumfit.inputs.texts import cut_notes
 from sumfit.model.annex import Annex
-from sumfit.model.model import Model
+from sumfit.model.intake import Intake, counts_by_task
+from sumfit.model.model import Model, expiry_notes
+from sumfit.model.monitoring import scorecards_after
 from sumfit.model.shell import Outcome, encoder_notes
 
 EMBED_ROWS = 8192
@@ -50,59 +54,66 @@ def learn(
     *,
     as_typed: bool = False,
     force: bool = False,
+    task: Any = None,
     coming: Counter[Label] | None = None,
-    is_shard: bool = False,
 ) -> Outcome[Model]:
     """Learn labelled rows. A blank model takes its encoder and columns from the first.
 
     Args:
         as_typed: Accept labels that differ only in case or spacing.
         force: Learn a file even if the model already has all its rows.
-        coming: The rows of each label in all the batches, if that is known, so that a budget too
-            small for them is refused at the start.
-        is_shard: Whether ``learn_shard`` will finish the work, and judge the labels.
+        task: That of the rows which name none. By default the model's rules say.
+        coming: The rows of each label in all the batches, if that is known and they are of that
+            one task, so that a budget too small for them is refused at the start.
     """
-    before, summary, ledger, notes = model, None, model.ledger, list[str]()
+    before, intake, notes, start = model, None, list[str](), perf_counter()
     labels, cut = LabelCounter(Counter(model.counts), as_typed), 0
-    expected = labels.counts + coming if coming else labels.counts
-    waiting_rows: list[Matrix] = []
-    waiting_labels: list[Label] = []
+    default = default_task(model, task)
     for file, group in groupby(filter(len, batches), lambda batch: batch.file):
-        own, languages = Ledger(), Languages()
+        languages = Languages()
         for batch in group:
-            model = _with_columns(model if summary else settled_by(model, batch), batch)
+            model = _with_columns(model if intake else settled_by(model, batch), batch)
+            intake = intake or Intake(model)
             batch.check_language(model.encoder, languages)
             notes += batch.notes
-            for piece in labels.add(batch, model.multilabel).pieces(EMBED_ROWS):
-                x = model.embed(piece)
+            names = named_tasks(batch, model.rules.period, [*intake.order, default], default)
+            batch = replace(labels.add(batch, model.multilabel), tasks=names)
+            if coming is None:
+                intake.expect(counts_by_task(names, batch.labels or [], model.multilabel))
+            elif not intake.rows:
+                intake.expect({default: coming})
+            for piece in batch.pieces(EMBED_ROWS):
+                intake.add(model.embed(piece), piece.labels or [], piece.tasks or [])
                 cut += piece.count_cut(model.encoder, model.device)
-                summary = _reserve(model, summary or model.learned, expected)
-                if len(waiting_labels) >= summary.batch_rows:
-                    summary = _add_rows(model, summary, waiting_rows, waiting_labels)
-                    summary = model.fit_to_budget(summary)
-                rows, fingerprints = summary.prepare(x)
-                waiting_rows.append(rows)
-                waiting_labels += piece.labels or []
-                own = own.plus(Ledger.of(fingerprints, Targets.of(piece.labels or [])))
-                own = own.thinned(model.ledger_share(), len(labels.counts))
-        notes += check_not_learned(ledger, own, file, force) if file else []
-        ledger = ledger.plus(own).thinned(model.ledger_share(), len(labels.counts))
-    if summary is None:
+        prints = intake.end_file() if intake else (Ledger(), Ledger())
+        notes += check_not_learned(*prints, file, force) if file else []
+    if intake is None:
         raise SumfitError("X has no rows. Give at least one labelled row.")
-    if waiting_labels:
-        summary = _add_rows(model, summary, waiting_rows, waiting_labels)
-    counts, facts = before.counts, _learned_facts(before, summary, cut)
-    retired = frozenset(k for k in before.retired if labels.counts[k] == counts[k])
+    timeline, counts = intake.finish(), before.counts
+    cards = scorecards_after(intake.model, timeline, intake.test_rows, perf_counter() - start)
     outcome = model.commit(
-        facts, labels.notes + notes, summary=summary, ledger=ledger, retired=retired
+        _learned_facts(before, timeline, intake.rows, cut),
+        [*labels.notes, *notes, *expiry_notes([*intake.expired])],
+        timeline=timeline,
+        annex=replace(model.annex, scorecards=cards),
+        retired=frozenset(k for k in before.retired if labels.counts[k] == counts[k]),
     )
-    return outcome if is_shard else _with_remarks(before, outcome)
+    return outcome if model.is_shard else _with_remarks(before, outcome)
+
+
+def default_task(model: Model, task: Any) -> Label:
+    """The task of a call's rows that name none themselves."""
+    if task is None:
+        return own_name(present_task(model.rules.period), model.tasks)
+    return name_of_task(task, model.rules.period, model.tasks)
 
 
 def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) -> Outcome[Model]:
     """Finish a ``learn`` whose rows were summed elsewhere, with this model's settings."""
-    merged = merge(model, shard.model, force=True)
-    facts = _learned_facts(model, merged.model.learned, shard.facts["cut"])
+    merged = merge(model, replace(shard.model, is_shard=False), force=True)
+    names = {own_name(name, merged.model.tasks): rows for name, rows in shard.model.tasks.items()}
+    rows = {name: count for name, count in names.items() if name in merged.model.tasks}
+    facts = _learned_facts(model, merged.model.learned, rows, shard.facts["cut"])
     notes = check_spelling(lookalikes(model.labels, facts["new_classes"]), as_typed)
     return _with_remarks(model, Outcome(merged.model, facts, [*notes, *merged.notes]))
 
@@ -123,7 +134,7 @@ def settled_by(model: Model, first: Examples) -> Model:
         return model
     annex = Annex(model.columns, keys=model.annex.keys, descriptions=model.annex.descriptions)
     changed = replace(
-        model, summary=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
+        model, timeline=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
     )
     dim = changed.embed(first.take(slice(1))).shape[1] if first.kind is TEXT else model.dim
     return changed.started(dim)
@@ -156,11 +167,12 @@ def _sample(cells: Matrix, examples: Examples) -> Sample:
 def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
     notes, rows = [*encoder_notes(before, outcome.model), *outcome.notes], outcome.model.rows
     notes += cut_notes(outcome.facts["cut"])
-    if before.blank and outcome.model.learned.frozen and rows < LEAST_FROZEN:
+    if before.blank and outcome.model.summary.frozen and rows < LEAST_FROZEN:
         notes.append(
             f"Wide memory has fixed where it cuts each column from only {rows} rows. It learns "
             f"finer boundaries if its first batch has {LEAST_FROZEN} or more, like those to come."
         )
+    notes += _task_notes(before, outcome.model, outcome.facts["tasks_learned"])
     # Judging the labels takes a solve, so it is done only when the rows have doubled.
     doubled = rows >= LEAST_JUDGED and rows.bit_length() > before.rows.bit_length()
     if doubled and outcome.model.estimate().like_chance:
@@ -170,6 +182,23 @@ def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
             "in how columns combine, try wide memory."
         )
     return replace(outcome, notes=notes)
+
+
+def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Iterator[str]:
+    if UNNAMED in rows and list(model.tasks)[-1] != UNNAMED and (model.rules.keep or model.weights):
+        yield (
+            "These rows have no task, so they join earlier such rows, and fade or expire with "
+            "them. Give each call a task."
+        )
+    if before.settings.budget and not before.tasks.keys() - {UNNAMED}:
+        for name in rows.keys() - {UNNAMED}:
+            summary = model.learned.tasks[name].summary
+            if summary.is_cramped:
+                yield (
+                    f"Each task has its own share of the budget, which leaves {quoted(name)} a "
+                    f"width of {summary.width:,}. With few tasks, a larger budget is more accurate."
+                )
+                return
 
 
 def check_not_learned(ledger: Ledger, own: Ledger, file: str, force: bool) -> list[str]:
@@ -214,14 +243,29 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
     columns = joined_columns(model.columns, other.columns)
     corrections = model.annex.corrections + other.annex.corrections
     descriptions = {**other.annex.descriptions, **model.annex.descriptions}
+    cards = dict(model.annex.scorecards)
+    for name, card in other.annex.scorecards.items():
+        cards[name] = cards[name].plus(card) if name in cards else card
+    annex: dict[str, Any] = {
+        "columns": columns,
+        "corrections": corrections,
+        "descriptions": descriptions,
+    }
     return model.commit(
-        summary=model.learned.add(other.learned),
-        ledger=model.ledger.plus(other.ledger),
+        timeline=_added(model, other),
         retired=(model.retired | other.retired).difference(model.classes, other.classes),
-        annex=replace(
-            model.annex, columns=columns, corrections=corrections, descriptions=descriptions
-        ),
+        annex=replace(model.annex, scorecards=cards, **annex),
     )
+
+
+def _added(model: Model, other: Model) -> Timeline:
+    """Tasks of one name are pooled."""
+    tasks, names = {}, model.tasks.keys() | other.tasks.keys()
+    for name in other.tasks or model.learned.tasks.keys() & other.learned.tasks.keys():
+        mine = model.learned.tasks.get(name) or model.new_task(name, names)
+        theirs = other.learned.tasks[name]
+        tasks[name] = Task(mine.summary.add(theirs.summary), mine.ledger.plus(theirs.ledger))
+    return model.learned.with_tasks(tasks)
 
 
 def shrink(model: Model, budget: object) -> Outcome[Model]:
@@ -233,26 +277,41 @@ def shrink(model: Model, budget: object) -> Outcome[Model]:
             f"Cannot shrink from {format_size(present)} to {format_size(size)}: features that were "
             "never summed cannot be added. Give a smaller budget, or learn the rows again."
         )
-    facts = {"former_width": model.learned.width}
+    facts = {"former_width": model.summary.width}
     return model.commit(facts, settings=model.settings.overridden(budget=size))
 
 
 def comparable(model: Model, other: Model, action: str) -> Model:
-    """The other model with labels of this one's type. Refuses one whose sums cannot be added."""
+    """The other model with its labels and tasks named as this one's are.
+
+    Refuses one whose sums cannot be added.
+    """
     model.check_addable(other, action)
     labels = as_labels(other.labels, model.labels, False, "the other model's class {}".format)
     names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
-    return other.relabel(names) if names else other
+    other = other.relabel(names) if names else other
+    spelled = {str(name): name for name in model.tasks}
+    tasks = {name: spelled.get(str(name), name) for name in other.learned.tasks}
+    timeline = Timeline({tasks[name]: task for name, task in other.learned.tasks.items()})
+    corrections = tuple(c._replace(task=tasks[c.task]) for c in other.annex.corrections)
+    cards = {tasks[name]: card for name, card in other.annex.scorecards.items()}
+    annex = replace(other.annex, corrections=corrections, scorecards=cards, preferences={})
+    return replace(other, timeline=timeline, annex=annex)
 
 
 def check_not_narrowed(model: Model, other: Model) -> None:
     """Refuse a shard that is narrower because it was made with other settings."""
-    if other.learned.detail < model.learned.detail and other.settings != model.settings:
-        raise SumfitError(
-            f"That would narrow the model for good, from width {model.learned.width:,} to "
-            f"{other.learned.width:,}. Learn the shard with the same budget, or pass "
-            "force=True (--force)."
-        )
+    if (other.settings, other.rules.keep) == (model.settings, model.rules.keep):
+        return
+    for name, theirs in other.learned.tasks.items():
+        mine = model.learned.tasks[name].summary if name in model.learned.tasks else model.summary
+        is_apart = name not in model.learned.tasks and mine.solves_tasks_apart
+        if theirs.summary.detail < mine.detail and not is_apart:
+            raise SumfitError(
+                f"That would narrow the model for good, from width {mine.width:,} to "
+                f"{theirs.summary.width:,}. Learn the shard with the same budget, or pass "
+                "force=True (--force)."
+            )
 
 
 def _with_columns(model: Model, batch: Examples) -> Model:
@@ -272,26 +331,17 @@ def _with_columns(model: Model, batch: Examples) -> Model:
     return replace(model, annex=replace(model.annex, columns=columns))
 
 
-def _reserve(model: Model, summary: Summary, counts: Counter[Label]) -> Summary:
-    """The summary, ready to grow to these counts within the budget."""
-    counts = +counts  # a class that has only a description takes no room
-    sizes = np.array(list(counts.values()))
-    least_rows = int(sizes.max(initial=0)) if model.multilabel else counts.total()
-    with model.room(list(counts), sizes, least_rows) as room:
-        return summary.reserve(least_rows, sizes, room)
-
-
-def _add_rows(model: Model, summary: Summary, rows: list[Matrix], labels: list[Label]) -> Summary:
-    """Add the rows that are waiting, and empty the lists."""
-    stacked, targets = stack_rows(rows), Targets.of(labels)
-    rows.clear()
-    labels.clear()
-    return summary.update(stacked, targets, 1, model.kernel)
-
-
-def _learned_facts(before: Model, summary: Summary, cut: int) -> dict[str, Any]:
-    new = sorted(set(summary.tally.labels) - set(before.labels))
-    return {"learned": summary.tally.rows - before.rows, "new_classes": new, "cut": cut}
+def _learned_facts(
+    before: Model, after: Timeline, rows: Mapping[Label, int], cut: int
+) -> dict[str, Any]:
+    """``rows`` are those learned, by task."""
+    new = sorted(set(after.tally.labels) - set(before.labels))
+    return {
+        "learned": sum(rows.values()),
+        "tasks_learned": dict(rows),
+        "new_classes": new,
+        "cut": cut,
+    }
 
 
 def _take_over(blank: Model, other: Model) -> Outcome[Model]:
@@ -302,4 +352,4 @@ def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     own.check_addable(other, "merge")
     kept = {name: getattr(own, name) for name in ("settings", "encoder", "backbone", "device")}
     annex = replace(other.annex, keys=blank.annex.keys)
-    return other.commit(summary=own.learned.add(other.learned), annex=annex, **kept)
+    return other.commit(timeline=_added(own, other), rules=blank.rules, annex=annex, **kept)

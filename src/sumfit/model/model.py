@@ -1,10 +1,9 @@
-"""A classifier as an immutable value: a summary, and all that goes with it into a file."""
+"""A classifier as an immutable value: its tasks' sums, and all that goes with them into a file."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
-from math import inf
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,18 +13,25 @@ from sumfit.core.arrays import Array, Matrix, State
 from sumfit.core.cells import Sample
 from sumfit.core.forms import Settings, methods
 from sumfit.core.kernels import Kernel, kernel_for
-from sumfit.core.ledger import ALL, Ledger
+from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.priors import log_prior
 from sumfit.core.summary import Estimate, Readout, Summary
-from sumfit.core.tally import Label, Tally, Targets, never_learned, union
-from sumfit.errors import BudgetError, SumfitError, expect, listed, whole_number
+from sumfit.core.tally import Label, Tally, Targets, never_learned, spread, union
+from sumfit.core.timeline import Task, Timeline
+from sumfit.core.weighing import Weights
+from sumfit.errors import SumfitError, expect, listed
 from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT, VECTOR
 from sumfit.inputs.labels import check_class_count, check_saved_labels
+from sumfit.inputs.task_names import check_task_count
 from sumfit.limits import MAX_ROWS, MAX_TABLE_COLUMNS
+from sumfit.model.allotment import Allotment
 from sumfit.model.annex import Annex
+from sumfit.model.rules import TaskRules
+from sumfit.model.saved_tasks import learned_state, loaded_timeline, saved_state
 from sumfit.model.shell import BaseModel, Outcome
+from sumfit.plaintext import counted
 from sumfit.storage.format import digest, from_json, to_json
 
 
@@ -36,41 +42,84 @@ class Model(BaseModel):
     like_hint = ", as Classifier.like(model) and --like MODEL do"
 
     settings: Settings
-    summary: Summary | None = None
+    rules: TaskRules = field(default_factory=TaskRules)
+    timeline: Timeline | None = None
     """None until the first rows show how many columns there are."""
 
-    ledger: Ledger = field(default_factory=Ledger)
     multilabel: bool = False
     retired: frozenset[Label] = frozenset()
     """Labels that are still in the sums, but are never predicted."""
 
     annex: Annex = field(default_factory=Annex)
-    solved: tuple[Summary | None, Readout] | None = None
-    """The latest readout, and its summary if that is this model's."""
+    is_shard: bool = False
+    """Whether it only sums rows for another model, which will judge them and let tasks expire."""
+
+    solved: tuple[Any, Readout] | None = None
+    """The latest readout, and what it was solved from if that is still this model's."""
 
     description_rows: tuple[Any, Any] = (None, None)
     """The descriptions and encoder of the latest solve, and their embeddings."""
 
     def __post_init__(self) -> None:
-        if self.solved and self.solved[0] is not self.summary:
+        if self.solved and self.solved[0] is not None and self.solved[0] != self._solved_from:
             object.__setattr__(self, "solved", (None, self.solved[1]))  # let the old sums go
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"solved": None}
+        return {own.name: getattr(self, own.name) for own in fields(self)} | {"solved": None}
 
     @property
     def blank(self) -> bool:
-        return self.summary is None
+        return self.timeline is None
 
     @property
-    def learned(self) -> Summary:
-        if self.summary is None:
+    def learned(self) -> Timeline:
+        if self.timeline is None:
             raise SumfitError("This model has learned nothing yet. Give it labelled rows first.")
-        return self.summary
+        return self.timeline
+
+    @cached_property
+    def summary(self) -> Summary:
+        """That of the narrowest task. It stands for them all in what they have in common."""
+        return self.learned.narrowest
+
+    @property
+    def tally(self) -> Tally:
+        return self.timeline.tally if self.timeline else Tally.of_counts({})
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.timeline.ledger if self.timeline else Ledger()
+
+    @property
+    def lists_every_row(self) -> bool:
+        """Whether it has all its fingerprints."""
+        return self.blank or all(task.ledger.complete for task in self.learned.tasks.values())
+
+    @property
+    def tasks(self) -> dict[Label, int]:
+        """Each task's rows, oldest first."""
+        return self.timeline.rows if self.timeline else {}
+
+    @property
+    def weights(self) -> Weights | None:
+        """None unless some tasks weigh more than others."""
+        if len(self.tasks) < 2 or not (self.annex.preferences or self.rules.half_life):
+            return None
+        return Weights.of(self.tasks, self.annex.preferences, self.rules.half_life)
+
+    @property
+    def preferences(self) -> dict[Label, float]:
+        """Each task's share of all the weight."""
+        masses = np.array([*self.tasks.values()]) * (self.weights.of_a_row if self.weights else 1)
+        return dict(zip(self.tasks, (masses / masses.sum()).tolist(), strict=True))
+
+    @property
+    def heaviest_task(self) -> Label:
+        return list(self.learned.tasks)[self.weights.heaviest if self.weights else -1]
 
     @property
     def dim(self) -> int:
-        return self.learned.dim
+        return self.summary.dim
 
     @property
     def columns(self) -> Mapping[str, Any]:
@@ -78,7 +127,7 @@ class Model(BaseModel):
 
     @property
     def takes_cells(self) -> bool:
-        if self.summary is None:
+        if self.blank:
             return self.settings.takes_tables and self.asked_columns != EMBEDDINGS
         return self.summary.takes_cells
 
@@ -91,21 +140,21 @@ class Model(BaseModel):
     @property
     def numbers_are(self) -> str:
         """How it reads a row of numbers."""
-        return RAW if self.learned.method is None else EMBEDDINGS
+        return RAW if self.summary.method is None else EMBEDDINGS
 
     def embed(self, examples: Examples) -> Matrix:
-        if self.summary and self.takes_cells:
+        if not self.blank and self.takes_cells:
             examples.check_sizes()
         return super().embed(examples)
 
     @property
     def rows(self) -> int:
-        return self.summary.tally.rows if self.summary else 0
+        return self.tally.rows
 
     @property
     def labels(self) -> tuple[Label, ...]:
         """Those in the sums, and those that have only a description."""
-        summed = self.summary.tally.labels if self.summary else ()
+        summed = self.tally.labels
         return union(summed, [*self.annex.descriptions]) if self.annex.descriptions else summed
 
     @property
@@ -120,10 +169,8 @@ class Model(BaseModel):
 
     @property
     def counts(self) -> dict[Label, int]:
-        tally = self.summary.tally if self.summary else Tally.of_counts({})
-        return dict.fromkeys(self.labels, 0) | dict(
-            zip(tally.labels, tally.counts.tolist(), strict=True)
-        )
+        summed = zip(self.tally.labels, self.tally.counts.tolist(), strict=True)
+        return dict.fromkeys(self.labels, 0) | dict(summed)
 
     @property
     def class_counts(self) -> Array:
@@ -133,25 +180,17 @@ class Model(BaseModel):
     def kernel(self) -> Kernel:
         return kernel_for(self.device)
 
-    def ledger_share(self, fingerprints: float = inf) -> int:
-        """The bytes that this many fingerprints may take."""
-        budget = self.settings.budget or budgets.DEFAULT_BUDGET
-        return budgets.ledger_share(budget, fingerprints if self._lists_rows else 0)
-
-    @property
-    def _lists_rows(self) -> bool:
-        """Whether more than a sample of the fingerprints is of any use."""
-        return self.settings.form.can_forget and self.ledger.bound > 0
-
-    def _most_fingerprints(self, counts: Array, rows: int) -> int:
-        """In a multi-label model a row has one for each label, or one if it has none."""
-        entries = rows + (int(counts.sum()) if self.multilabel else 0) + len(counts) + 1
-        return entries if self._lists_rows else 0
+    def allotment(self, names: Collection[Label]) -> Allotment:
+        """How its budget is shared among tasks of these names."""
+        ledgers = [task.ledger for task in self.timeline.tasks.values()] if self.timeline else []
+        is_lost = len(ledgers) == 1 and not ledgers[0].bound and list(names) == [UNNAMED]
+        how = self.retired, self.multilabel, self.settings.form.can_forget and not is_lost
+        return Allotment(self.settings.budget, self.rules.keep, names, *how)
 
     @property
     def default_prior(self) -> str:
         """Several labels to a row do not compete."""
-        return "balanced" if self.multilabel else self.learned.default_prior
+        return "balanced" if self.multilabel else self.summary.default_prior
 
     @property
     def prior(self) -> str | Mapping[Label, float]:
@@ -159,7 +198,14 @@ class Model(BaseModel):
 
     @property
     def log_prior(self) -> Array:
-        return log_prior(self.prior, self.classes, self.class_counts.clip(1))
+        counts, weights = self.class_counts.clip(1), self.weights
+        if weights is None or self.multilabel:
+            return log_prior(self.prior, self.classes, counts)
+        gains, logits = (
+            spread(values, self.tally.labels, self.labels)[self.live]
+            for values in weights.of_classes(self.learned.counts_by_task())
+        )
+        return log_prior(self.prior, self.classes, counts * gains.clip(1)) + logits
 
     def tuned(self) -> Self:
         """Without any calibration that keeps the readout from tuning itself."""
@@ -170,7 +216,7 @@ class Model(BaseModel):
     def estimate(self) -> Estimate:
         if not self.classes:
             return Estimate(None, "it has no classes")
-        if self.multilabel or not self.learned.tests_itself:
+        if self.multilabel or not self.summary.tests_itself:
             return Estimate(
                 None, "it needs exact or compact memory, embeddings and one label a row"
             )
@@ -186,7 +232,7 @@ class Model(BaseModel):
 
     def with_asked_columns(self, asked: Any) -> Self:
         model = super().with_asked_columns(asked)
-        if self.summary and asked in (RAW, EMBEDDINGS) and asked != self.numbers_are:
+        if not self.blank and asked in (RAW, EMBEDDINGS) and asked != self.numbers_are:
             raise SumfitError(
                 f"The model reads rows of numbers as {self.numbers_are}, and that cannot change. "
                 "Leave it as it is, or start a new model."
@@ -195,7 +241,7 @@ class Model(BaseModel):
 
     def without_rows(self) -> Self:
         """A model with all that a shard must share with this one to be merged, and no more."""
-        shared = ("settings", "encoder", "backbone", "device", "asked_columns", "multilabel")
+        shared = "settings", "rules", "encoder", "backbone", "device", "asked_columns", "multilabel"
         blank = type(self)(**{n: getattr(self, n) for n in shared}, annex=Annex(self.columns))
         return blank if self.blank else blank.started_like(self)
 
@@ -221,66 +267,81 @@ class Model(BaseModel):
         if other.numbers_are == EMBEDDINGS:
             return self.started(other.dim)
         model = replace(self, settings=self._like_own(self.settings, other.settings))
-        return model._started(partial(other.learned.emptied, self.settings.options))
+        return model._started(partial(other.summary.emptied, self.settings.options))
 
     def _started(self, empty: Callable[[int | None], Summary]) -> Self:
-        with self.room((), np.zeros(0), 0) as room:
+        with self.allotment([UNNAMED]).rooms(UNNAMED, None, (), np.zeros(0), 0) as (_, room):
             summary = empty(room)
         if self.multilabel and not summary.can_multilabel:
             able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
             raise SumfitError(f"Only {able} memory takes several labels to a row. Use it instead.")
-        return replace(self, summary=summary)
+        return replace(self, timeline=Timeline.of(summary))
+
+    def new_task(self, name: Label, names: Collection[Label]) -> Task:
+        """One with no rows, to stand among tasks of these names."""
+        with self.allotment(names).rooms(name, self.summary, (), np.zeros(0), 0) as (_, room):
+            return Task(self.summary.emptied(self.settings.options, room))
+
+    def check_keeps_tasks(self, names: Collection[Label]) -> None:
+        """Refuse tasks of these names, or any rules for tasks, if its form cannot have them."""
+        check_task_count(len(names))
+        if (set(names) - {UNNAMED} or self.rules != TaskRules()) and not self.summary.keeps_tasks:
+            what = f"{self.settings.method} model"
+            what = "model of raw columns from sumfit 0.1" if self.numbers_are == RAW else what
+            raise SumfitError(
+                f"A {what} cannot keep tasks apart. Leave out the task, keep, half-life and "
+                "period, or start a new model with exact or wide memory."
+            )
+        if self.rules.keep and self.summary.frozen:
+            raise SumfitError(
+                "Wide memory for a table cannot let tasks expire, since its column encoder holds "
+                "values of the first rows for good. Leave keep out, or use the default memory."
+            )
+
+    @property
+    def has_readout(self) -> bool:
+        return bool(self.solved and self.solved[0] is not None)
+
+    def with_readout(self, readout: Readout) -> Self:
+        """With one that was solved from this very model."""
+        return replace(self, solved=(self._solved_from, readout))
 
     def readout(self) -> Readout:
         """Solved on first use."""
         if not self.classes:
             raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
-        if self.solved and self.solved[0] is self.summary:
+        if self.has_readout and self.solved:
             return self.solved[1]
         how = self.kernel, not self.annex.untuned
         try:
             if self.multilabel:
-                readout = self._described().solve_multilabel(*how)
+                readout = self._to_solve().solve_multilabel(*how)
             else:
-                readout = self._described().solve(*how, self.solved[1] if self.solved else None)
+                readout = self._to_solve().solve(*how, self.solved[1] if self.solved else None)
         except np.linalg.LinAlgError:
             raise SumfitError(
                 "The model's sums cannot be solved, as happens when rows that were never learned "
                 "are forgotten by force. Learn those rows back, or restore the model."
             ) from None
-        object.__setattr__(self, "solved", (self.summary, readout))
+        object.__setattr__(self, "solved", (self._solved_from, readout))
         return readout
 
-    @contextmanager
-    def room(self, labels: Sequence[Label], counts: Array, rows: int) -> Iterator[int | None]:
-        """The bytes left for the summary. If they prove too few, name the budget that would do."""
-        budget, label_bytes = self.settings.budget, to_json([*labels, *self.retired]).nbytes + 2
-        others = label_bytes, self._most_fingerprints(counts, rows)
-        try:
-            yield None if budget is None else budgets.summary_room(budget, *others)
-        except BudgetError as error:
-            least = budgets.least_budget(error.least, *others)
-            raise BudgetError(
-                f"A budget of {budgets.format_size(budget or 0)} is too small for {len(labels):,} "
-                f"classes of these rows. The least that would do is {least // 1024}KiB "
-                f"({least} bytes).",
-                least,
-            ) from None
-
-    def fit_to_budget(self, summary: Summary, undoable: bool = False) -> Summary:
-        """Narrow a summary for this model's budget, and check it against the limits.
-
-        Narrowing goes by the most that the counts could need, so that order cannot matter. For a
-        change that should be ``undoable`` to the same digest, it waits until the sums do not fit.
-        """
-        if summary.tally.rows > MAX_ROWS:
+    def fit_to_budget(self, timeline: Timeline, undoable: bool = False) -> Timeline:
+        """Narrow each task for its share of the budget, and check them against the limits."""
+        if timeline.tally.rows > MAX_ROWS:
             raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
-        check_class_count(len(summary.tally.labels))
-        with self.room(summary.tally.labels, summary.tally.counts, summary.tally.rows) as room:
-            narrowed = summary.narrow(room)
-        if undoable and room and narrowed.detail < summary.detail:
-            return summary if budgets.stored_bytes(summary.state().arrays) <= room else narrowed
-        return narrowed
+        check_class_count(len(timeline.tally.labels))
+        shares = self.allotment(timeline.tasks)
+        return Timeline(
+            {
+                name: replace(task, summary=shares.fitted(name, task.summary, undoable))
+                for name, task in timeline.tasks.items()
+            }
+        )
+
+    def unexpired(self, names: Sequence[Label]) -> Sequence[Label]:
+        """Of tasks in their order, those that it keeps."""
+        return names[-self.rules.keep :] if self.rules.keep and not self.is_shard else names
 
     def commit(
         self,
@@ -292,39 +353,32 @@ class Model(BaseModel):
     ) -> Outcome[Self]:
         """The last step of every operation: apply the changes, and keep what must always hold.
 
-        That is the budget and the limits, no trace of a class that has gone, and no calibration
-        that the model has outgrown. Whatever the user loses by it is added to the notes.
+        That is the budget and the limits, no trace of a class or a task that has gone, and no
+        calibration that the model has outgrown. Whatever the user loses is added to the notes.
         """
         draft = replace(self, **changes)
-        summary = draft.fit_to_budget(draft.learned, undoable)
-        tally, budget = summary.tally, draft.settings.budget or budgets.DEFAULT_BUDGET
-        if not draft.ledger.fits(tally, draft.annex.corrections):
+        expired = [name for name in draft.tasks if name not in draft.unexpired([*draft.tasks])]
+        draft = draft.with_only(draft.unexpired([*draft.tasks]))
+        draft.check_keeps_tasks(draft.tasks)
+        draft = replace(draft, timeline=draft.fit_to_budget(draft.learned, undoable))
+        if not draft._accounts_for_its_rows():
             raise never_learned("these rows")
-        annex = draft.annex.after_change(draft.classes, tally.rows)
-        if self.summary and (
-            budget < (self.settings.budget or budget) or summary.is_much_narrower(self.summary)
-        ):
+        annex = draft.annex.after_change(draft.classes, draft.rows)
+        budget = draft.settings.budget or budgets.DEFAULT_BUDGET
+        is_shrunk = budget < (self.settings.budget or budget)
+        if self.timeline and (is_shrunk or draft.learned.is_much_narrower(self.timeline)):
             annex = replace(annex, calibration=None)
-        share = draft.ledger_share(draft._most_fingerprints(tally.counts, tally.rows))
-        classes = len(tally.labels)
-        ledger = (draft.ledger if tally.rows else Ledger()).thinned(share, classes)
-        annex = annex.within(budgets.annex_share(budget), share - ledger.saved_bytes(classes))
-        if ledger.complete and len(annex.corrections) < len(draft.annex.corrections):
-            ledger = ledger.halved()  # the model can no longer account for every row
-        if annex.descriptions != self.annex.descriptions:
-            draft = replace(draft, solved=None)
-        if not annex.calibration:
-            draft = draft.tuned()
-        retired = draft.retired.intersection(tally.labels)
-        model = replace(draft, summary=summary, ledger=ledger, annex=annex, retired=retired)
-        return Outcome(model, facts or {}, [*notes, *model._side_effects(self)])
+        model = draft._with_annex_in_budget(annex)
+        if annex.descriptions != self.annex.descriptions or annex.untuned != self.annex.untuned:
+            model = replace(model, solved=None)
+        notes = [*notes, *expiry_notes(expired), *model._side_effects(self)]
+        return Outcome(model, facts or {}, notes)
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         """With labels renamed wherever they occur. Those given one name become one."""
         return replace(
             self,
-            summary=self.learned.relabel(names),
-            ledger=self.ledger.relabel(names),
+            timeline=self.learned.each(lambda task: task.relabel(names)),
             retired=frozenset(names.get(label, label) for label in self.retired),
             annex=self.annex.relabel(names, self.classes),
             solved=None,
@@ -338,8 +392,8 @@ class Model(BaseModel):
         return {
             **{f"{name}s": (mine[name], theirs.get(name)) for name in mine if name not in free},
             "readings of numbers": (self.numbers_are, other.numbers_are),
-            "forms": (self.learned.form, other.learned.form),
-            "column encoders": (self.learned.frozen, other.learned.frozen),
+            "forms": (self.summary.form, other.summary.form),
+            "column encoders": (self.summary.frozen, other.summary.frozen),
             "numbers of labels to a row": [
                 "several" if m.multilabel else "one" for m in (self, other)
             ],
@@ -347,10 +401,10 @@ class Model(BaseModel):
         }
 
     def digest(self) -> str:
-        """A hash of what was learned: sums, labels, features and encoder."""
-        fields, arrays = self._learned_state()
+        """A hash of what was learned: sums, labels, tasks, features and encoder."""
+        own, arrays = self._with_shared_state(learned_state(self.learned))
         encoder = self.encoder and [self.encoder.kind.name, self.encoder.fingerprint]
-        return digest(State(fields | {"encoder": encoder}, arrays))
+        return digest(State(own | {"encoder": encoder}, arrays))
 
     def outline(self) -> dict[str, Any]:
         """The facts that are cheap to tell, ready for JSON."""
@@ -358,97 +412,145 @@ class Model(BaseModel):
             "rows": self.rows,
             "classes": {k: count for k, count in self.counts.items() if k not in self.retired},
             "retired": sorted(self.retired),
-            "width": self.learned.width,
+            "width": self.summary.width,
+            "tasks": self.tasks,
         }
+
+    def task_facts(self) -> dict[str, Any]:
+        """Each task's rows, share of the weight and width, and the rules, ready for JSON."""
+        widths = {name: self.learned.tasks[name].summary.width for name in self.tasks}
+        by_task = {"tasks": self.tasks, "preferences": self.preferences, "widths": widths}
+        return by_task | self.rules.record()
 
     def info(self) -> dict[str, Any]:
         calibration, estimate = self.annex.calibration, self.estimate()
-        checks = "checked" if self.ledger.complete else "needs force"
+        checks = "checked" if self.lists_every_row else "needs force"
         return self.outline() | {
             "method": self.settings.method,
             "budget": self.settings.budget,
             "seed": self.settings.options["seed"],
+            **self.rules.record(),
             "dim": self.dim,
             "encoder": self.encoder and self.encoder.name,
             "input": (self.reads or VECTOR).name,
             "numbers": self.numbers_are,
             "columns": self.columns,
-            "forget": checks if self.learned.can_forget else "refused",
+            "forget": checks if self.summary.can_forget else "refused",
             "multilabel": self.multilabel,
             "prior": self.prior,
             "estimate": estimate._asdict(),
             "descriptions": dict(self.annex.descriptions),
             "calibration_rows": calibration.familiarities.size if calibration else 0,
             "corrections": len({(c.label, c.fingerprint) for c in self.annex.corrections}),
-            "laws": list(self.learned.laws),
+            "laws": list(self.summary.laws),
             "digest": self.digest(),
         }
 
     def own_state(self) -> State:
-        fields, arrays = self._learned_state()
-        fields["settings"], arrays["annex"] = self.settings.record(), self.annex.array
-        if self.ledger.bound:
-            fields["ledger_bound"], arrays["ledger"] = (
-                self.ledger.bound,
-                self.ledger.array(self.learned.tally.labels),
-            )
-        return State(fields, arrays)
+        own, arrays = self._with_shared_state(saved_state(self.learned))
+        own["settings"], arrays["annex"] = self.settings.record(), self.annex.array
+        if self.rules != TaskRules():
+            own["rules"] = self.rules.record()
+        return State(own, arrays)
 
     @classmethod
     def from_own_state(cls, state: State, **runtime: Any) -> Self:
-        fields, arrays = state
-        settings, multilabel = Settings.of(**fields["settings"]), fields["multilabel"]
-        labels, retired = (check_saved_labels(from_json(arrays[n])) for n in ("labels", "retired"))
-        form = settings.saved_form(fields["form"])
-        summary = form.from_state(State(fields["summary"], arrays), labels, settings.options)
-        tally, ledger = summary.tally, Ledger(bound=0)
-        if "ledger" in arrays:
-            bound = whole_number("bound", fields.get("ledger_bound", ALL), 1, ALL)
-            ledger = Ledger.from_array(state.array("ledger", np.uint32, None), bound, labels)
-        annex = Annex.from_array(state.array("annex", np.uint8, None), tally, retired)
-        expect(set(retired) <= set(labels), "retired labels among the others")
-        reads = runtime["encoder"] and runtime["encoder"].kind
-        expect(not annex.descriptions or reads in (TEXT, ANY), "an encoder for its descriptions")
-        expect(ledger.fits(tally, annex.corrections), "no more rows on record than in the sums")
-        expect(summary.without_classes(retired).tally.labels == labels, "no erased label hidden")
-        if multilabel is True:
-            expect(
-                form.can_multilabel and annex.prior in (None, "balanced") and not annex.corrections,
-                "one label a row",
-            )
-        else:
-            expect(multilabel is False and None not in ledger.prints, "one label a row")
-            expect(sum(tally.counts.tolist()) == tally.rows, "as many rows as the classes have")
-            expect(form.can_forget or not annex.corrections, "no corrections to undo")
-        runtime |= {"summary": summary, "ledger": ledger, "annex": annex}
-        return cls(settings=settings, multilabel=multilabel, retired=frozenset(retired), **runtime)
+        settings, multilabel = Settings.of(**state.fields["settings"]), state.fields["multilabel"]
+        timeline = loaded_timeline(state, settings)
+        retired = frozenset(check_saved_labels(from_json(state.arrays["retired"])))
+        annex = Annex.from_array(state.array("annex", np.uint8, None), timeline, retired)
+        runtime |= {"timeline": timeline, "annex": annex, "retired": retired}
+        rules = TaskRules.of(**state.fields.get("rules", {}))
+        model = cls(settings=settings, rules=rules, multilabel=multilabel, **runtime)
+        model._check_loaded()
+        return model
 
-    def _described(self) -> Summary:
-        """The summary with each description as one more row."""
-        if not self.annex.descriptions:
-            return self.learned
-        labels, texts = zip(*sorted(self.annex.descriptions.items()), strict=True)
-        if self.description_rows[0] != (texts, self.encoder):
-            x = self.embed(Examples(TEXT, list(texts), source="description"))
-            object.__setattr__(self, "description_rows", ((texts, self.encoder), x))
-        rows = self.learned.prepare(self.description_rows[1])[0]
-        return self.learned.update(rows, Targets.of(labels), 1, self.kernel)
+    def _check_loaded(self) -> None:
+        annex, form = self.annex, self.summary
+        self.check_keeps_tasks(self.tasks)
+        expect(len(self.unexpired([*self.tasks])) == len(self.tasks), "no expired task")
+        expect(self.retired <= set(self.tally.labels), "retired labels among the others")
+        expect(not annex.descriptions or self.reads in (TEXT, ANY), "an encoder for descriptions")
+        expect(self._accounts_for_its_rows(), "no more rows on record than in the sums")
+        expect(type(self.multilabel) is bool, "a Boolean")
+        for task in self.learned.tasks.values():
+            tally, hidden = task.summary.tally, task.summary.without_classes(self.retired)
+            expect(hidden.tally.labels == tally.labels, "no erased label hidden")
+            is_single = None not in task.ledger.prints and sum(tally.counts.tolist()) == tally.rows
+            expect(self.multilabel or is_single, "one label a row")
+        if self.multilabel:
+            expect(form.can_multilabel and annex.prior in (None, "balanced"), "several labels")
+        expect(not annex.corrections or (form.can_forget and not self.multilabel), "no corrections")
 
-    def _learned_state(self) -> State:
-        fields, arrays = self.learned.state()
+    def _accounts_for_its_rows(self) -> bool:
+        """Whether each task's sums have the rows that its ledger and the corrections list."""
+        return all(
+            task.ledger.fits(task.summary.tally, self.annex.corrections_in(name))
+            for name, task in self.learned.tasks.items()
+        )
+
+    def with_only(self, names: Sequence[Label]) -> Self:
+        """With no trace of any other task."""
+        tasks = {name: self.learned.tasks[name] for name in names}
+        if not tasks and self.learned.is_plain and not self.rows:
+            tasks = {UNNAMED: Task(self.summary)}
+        timeline = Timeline(tasks or {UNNAMED: self.new_task(UNNAMED, [UNNAMED])})
+        retired = self.retired.intersection(timeline.tally.labels)
+        return replace(self, timeline=timeline, annex=self.annex.only_of(names), retired=retired)
+
+    def _with_annex_in_budget(self, annex: Annex) -> Self:
+        """With this annex, and as many fingerprints and corrections as there is room for."""
+        timeline, spare = self.allotment(self.learned.tasks).with_thinned_ledgers(self.learned)
+        share = budgets.annex_share(self.settings.budget or budgets.DEFAULT_BUDGET)
+        kept, tasks = annex.within(share, spare), dict(timeline.tasks)
+        for name in {c.task for c in Counter(annex.corrections) - Counter(kept.corrections)}:
+            if tasks[name].ledger.complete:  # the task can no longer account for every row
+                tasks[name] = replace(tasks[name], ledger=tasks[name].ledger.halved())
+        return replace(self, timeline=Timeline(tasks), annex=kept)
+
+    @property
+    def _solved_from(self) -> Any:
+        weights = self.weights
+        return self.timeline and (self.timeline.summaries, weights and weights.of_a_row.tolist())
+
+    def _to_solve(self) -> Summary:
+        """All the tasks together, with each description as one more row."""
+        timeline = self.learned
+        if self.annex.descriptions:
+            labels, texts = zip(*sorted(self.annex.descriptions.items()), strict=True)
+            if self.description_rows[0] != (texts, self.encoder):
+                x = self.embed(Examples(TEXT, list(texts), source="description"))
+                object.__setattr__(self, "description_rows", ((texts, self.encoder), x))
+            name, rows = self.heaviest_task, self.summary.prepare(self.description_rows[1])[0]
+            summary = timeline.tasks[name].summary.update(rows, Targets.of(labels), 1, self.kernel)
+            timeline = timeline.with_summary(name, summary)
+        if len(timeline.tasks) == 1:
+            return timeline.summaries[0]
+        # By name, so that not even rounding depends on the order in which the tasks came.
+        order = np.argsort(list(map(str, timeline.tasks)))
+        weights = self.weights.for_solving() if self.weights else np.ones(len(order))
+        return self.summary.weighed([timeline.summaries[n] for n in order], weights[order])
+
+    def _with_shared_state(self, tasks: State) -> State:
+        shared = {"form": self.summary.form, "multilabel": self.multilabel}
         return State(
-            {"form": self.learned.form, "summary": fields, "multilabel": self.multilabel},
-            arrays
-            | {
-                "labels": to_json(self.learned.tally.labels),
-                "retired": to_json(sorted(self.retired)),
-            },
+            tasks.fields | shared, tasks.arrays | {"retired": to_json(sorted(self.retired))}
         )
 
     def _side_effects(self, before: Self) -> Iterator[str]:
         if back := before.retired.intersection(self.classes):
             yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
-        if before.ledger.complete and not self.ledger.complete and self.learned.can_forget:
+        earlier_tasks = before.timeline.tasks if before.timeline and before.rows else {}
+        if self.learned.tasks.keys() - earlier_tasks.keys() and any(
+            task.summary.detail < earlier_tasks[name].summary.detail
+            for name, task in self.learned.tasks.items()
+            if name in earlier_tasks
+        ):
+            yield (
+                f"To make room for {counted(len(self.tasks), 'task')}, earlier ones were narrowed "
+                "for good. To keep that from happening again, raise the budget or set keep."
+            )
+        if before.lists_every_row and not self.lists_every_row and self.summary.can_forget:
             yield (
                 "The model now has more rows and corrections than its budget keeps fingerprints "
                 "for. From here on, forget needs force, and erase is refused."
@@ -461,3 +563,7 @@ class Model(BaseModel):
         now, earlier = self.annex.calibration, before.annex.calibration
         if now and earlier and now.truths and len(now.newer) > len(earlier.newer):
             yield "Every prediction set will hold the new classes until you calibrate again."
+
+
+def expiry_notes(expired: Sequence[Label]) -> list[str]:
+    return [f"Expired, as older than the tasks that are kept: {listed(expired)}."] * bool(expired)

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.core.arrays import Matrix
+from sumfit.core.arrays import Array, Matrix
 from sumfit.core.ledger import Correction
 from sumfit.core.tally import Label, Targets
+from sumfit.core.timeline import Task
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import as_labels, check_spelling, is_several, labelled, lookalikes
 from sumfit.inputs.languages import Languages
+from sumfit.inputs.task_names import named_tasks
 from sumfit.model.answers import Predictor
 from sumfit.model.erasure import Removal, require_forgetting
 from sumfit.model.model import Model
@@ -30,6 +32,10 @@ PASSES = 2
 """Corrections that still undo each other after this would only escalate."""
 
 
+FADED = 1 / 16
+"""Of the weight of the heaviest task."""
+
+
 class _Row(NamedTuple):
     """One input to correct, as an embedding and as the summary takes it."""
 
@@ -37,6 +43,7 @@ class _Row(NamedTuple):
     prepared: Matrix
     fingerprint: int
     label: Label
+    task: Label
     where: str
 
 
@@ -45,7 +52,8 @@ def correct(
 ) -> Outcome[Model]:
     """Learn each row with the least weight that makes the model give its label.
 
-    A correction takes the place of any earlier one of the same input.
+    A correction takes the place of any earlier one of the same input. It joins the task that it
+    names, or else the latest that has learned its input, or else the latest of all.
 
     Args:
         new_labels: Accept a label that the model does not have yet.
@@ -55,10 +63,11 @@ def correct(
     for batch in _checked_batches(model, batches):
         batch.check_language(model.encoder, Languages())
         x = model.embed(batch)
-        prepared, prints = model.learned.prepare(x)
+        prepared, prints = model.summary.prepare(x)
         removal.remove_corrections(prepared, prints)
-        for n, label in enumerate(batch.labels or []):
-            rows.append(_Row(x[[n]], prepared[[n]], int(prints[n]), label, batch.where(n)))
+        tasks = _tasks_for(model, batch, prints)
+        for n, own in enumerate(zip(prints.tolist(), batch.labels or [], tasks, strict=True)):
+            rows.append(_Row(x[[n]], prepared[[n]], *own, batch.where(n)))
     wanted: dict[int, Label] = {}
     for row in rows:
         if wanted.setdefault(row.fingerprint, row.label) != row.label:
@@ -69,15 +78,16 @@ def correct(
             f"The model has no label {listed(sorted(new))}. Check it, or pass --new-label."
         )
     notes = check_spelling(lookalikes(model.labels, new), as_typed)
-    trial, records, failing = replace(model, summary=removal.summary), [], rows
+    model.check_keeps_tasks({*model.tasks, *(row.task for row in rows)})
+    trial, records, failing = replace(model, timeline=removal.timeline), [], rows
     for _ in range(PASSES):
         for row in failing:
             trial, weight = _with_least_weight(trial, row)
-            records.append(Correction(row.label, row.fingerprint, weight))
+            records.append(Correction(row.label, row.fingerprint, weight, row.task))
         failing = [row for row in rows if _lead(trial, row) <= 0]
         if not failing:
-            corrections = (*removal.corrections, *records) if model.learned.can_forget else ()
-            changes = {"summary": trial.summary, "solved": trial.solved}
+            corrections = (*removal.corrections, *records) if model.summary.can_forget else ()
+            changes = {"timeline": trial.timeline, "solved": trial.solved}
             annex = replace(model.annex, corrections=corrections)
             return model.commit(
                 {"corrected": len(rows)}, notes, undoable=True, annex=annex, **changes
@@ -93,7 +103,7 @@ def undo_correction(model: Model, batches: Iterable[Examples]) -> Outcome[Model]
     removal, count = Removal(model), 0
     undone: set[tuple[Label, int]] = set()
     for batch in _checked_batches(model, batches):
-        rows, prints = model.learned.prepare(model.embed(batch))
+        rows, prints = model.summary.prepare(model.embed(batch))
         undone |= removal.remove_corrections(rows, prints, batch.labels)
         for row, entry in enumerate(zip(batch.labels or [], prints.tolist(), strict=True)):
             if entry not in undone:
@@ -128,8 +138,11 @@ def merge_labels(
 def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
     """Stop predicting labels. A form that can erase them does, and in others they stay hidden."""
     gone = set(_existing_labels(model, labels))
-    summary = model.learned.without_classes(gone)
-    hidden = gone.intersection(summary.tally.labels)
+    hidden = {
+        label
+        for summary in model.learned.summaries
+        for label in gone.intersection(summary.without_classes(gone).tally.labels)
+    }
     corrections = tuple(c for c in model.annex.corrections if c.label not in gone - hidden)
     descriptions = {k: text for k, text in model.annex.descriptions.items() if k not in gone}
     note = (
@@ -140,8 +153,9 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
         {"erased": not hidden},
         [note] if hidden else [],
         undoable=True,
-        summary=summary,
-        ledger=model.ledger.without_classes(gone - hidden),
+        timeline=model.learned.each(
+            lambda t: Task(t.summary.without_classes(gone), t.ledger.without_classes(gone - hidden))
+        ),
         annex=replace(model.annex, corrections=corrections, descriptions=descriptions),
         retired=model.retired | hidden,
     )
@@ -169,12 +183,29 @@ def _checked_batches(model: Model, batches: Iterable[Examples]) -> list[Examples
     return checked
 
 
+def _tasks_for(model: Model, batch: Examples, prints: Array) -> list[Label]:
+    """A correction stays with its input, so that removing a task leaves nothing of its rows. It
+    cannot in a task that has faded, where it would hardly count."""
+    weights = model.weights.of_a_row if model.weights else np.ones(len(model.learned.tasks))
+    homes = {
+        row: name
+        for (name, task), weight in zip(model.learned.tasks.items(), weights, strict=True)
+        for row, _ in (task.ledger.copies(prints, False) if weight >= FADED else [])
+    }
+    names = named_tasks(batch, model.rules.period, model.tasks, None)
+    return [
+        homes.get(n, model.heaviest_task) if own is None else own for n, own in enumerate(names)
+    ]
+
+
 def _with_least_weight(model: Model, row: _Row) -> tuple[Model, int]:
     # Past the class's own count, more weight only turns the class into this one row.
     heavy, targets = max(model.counts.get(row.label, 0), 8), Targets.of([row.label])
+    task = model.learned.tasks.get(row.task) or model.new_task(row.task, [*model.tasks, row.task])
     for weight in WEIGHTS:
-        summary = model.learned.update(row.prepared, targets, weight, model.kernel)
-        trial = replace(model, summary=model.fit_to_budget(summary, undoable=True))
+        summary = task.summary.update(row.prepared, targets, weight, model.kernel)
+        timeline = model.learned.with_tasks({row.task: replace(task, summary=summary)})
+        trial = replace(model, timeline=model.fit_to_budget(timeline, undoable=True))
         lead = _lead(trial, row)
         if lead >= MARGIN or (weight >= heavy and lead > 0):
             return trial, weight

@@ -13,18 +13,19 @@ from sumfit.core.pareto.bounds import Huber, Logistic, Loss, Squared, Task
 from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.core.pareto.tradeoffs import Problem
 from sumfit.core.tally import Label
-from sumfit.errors import SumfitError, expect, listed, non_negative, quoted, whole_number
+from sumfit.core.weighing import shares_of
+from sumfit.errors import SumfitError, expect, non_negative, quoted, whole_number
 from sumfit.inputs.columns import cell_kinds, check_saved_columns
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import check_no_gaps
 from sumfit.inputs.labels import as_label, check_saved_labels
+from sumfit.inputs.task_names import own_name
 from sumfit.limits import MAX_CLASSES, MAX_PARETO_FEATURES, MAX_ROWS
 from sumfit.model.shell import BaseModel
 from sumfit.pareto.basis import Basis, check_feature_count
 from sumfit.pareto.dummies import Dummies
 from sumfit.storage.format import from_json, to_json
 
-UNNAMED = "(unnamed)"
 """The task that batches without a name fold into."""
 
 
@@ -191,25 +192,11 @@ class ParetoModel(BaseModel):
         return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
     def preferences(self) -> dict[Label, float]:
-        """A task with none chosen gets its share of the rows, and the chosen split the rest."""
-        total = sum(task.mass for task in self.tasks.values())
-        shares = {name: task.mass / total for name, task in self.tasks.items()}
-        chosen = {name: value for name, value in (self.chosen or {}).items() if name in shares}
-        if not any(chosen.values()):
-            return shares
-        scale = sum(shares[name] for name in chosen) / sum(chosen.values())
-        return shares | {name: value * scale for name, value in chosen.items()}
+        masses = {name: task.mass for name, task in self.tasks.items()}
+        return shares_of(masses, self.chosen or {})
 
     def own_name(self, name: Label) -> Label:
-        """The name as this model has it, if it does: the task 1 and the task "1" are the same."""
-        return next((own for own in self.tasks if str(own) == str(name)), name)
-
-    def task_named(self, name: Label) -> Label:
-        if not any(str(own) == str(name) for own in self.tasks):
-            raise SumfitError(
-                f"There is no task {quoted(name)}. The tasks are {listed(self.tasks) or 'none'}."
-            )
-        return self.own_name(name)
+        return own_name(name, self.tasks)
 
     def penalties(self, pooled: Quadratic, mass: float, rows: int) -> list[Quadratic]:
         """What is added to the summed loss of this many rows with this total weight.

@@ -11,6 +11,7 @@ from sumfit.core.pareto.quadratic import Fit
 from sumfit.core.pareto.tradeoffs import lattice
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, non_negative, quoted, whole_number
+from sumfit.inputs.task_names import checked_preferences, known_task
 from sumfit.model.shell import Outcome
 from sumfit.pareto.pareto_model import ParetoModel
 from sumfit.pareto.tasks import without_unused_indicators
@@ -25,18 +26,11 @@ def set_preferences(
     """Tasks left out get none. None goes back to shares of the rows."""
     if preferences is None:
         return Outcome(replace(model, chosen=None))
-    if not isinstance(preferences, Mapping):
-        raise SumfitError("Give the preferences as a dict from tasks to numbers.")
-    chosen = dict.fromkeys(model.tasks, 0.0)
-    for name, value in preferences.items():
-        chosen[model.task_named(name)] = non_negative(f"preference for {quoted(name)}", value)
-    if not any(chosen.values()):
-        raise SumfitError("Every preference is zero. Give at least one task a positive one.")
-    return Outcome(replace(model, chosen=chosen))
+    return Outcome(replace(model, chosen=checked_preferences(preferences, model.tasks)))
 
 
 def remove_task(model: ParetoModel, name: Label) -> Outcome[ParetoModel]:
-    name = model.task_named(name)
+    name = known_task(name, model.tasks)
     chosen = {key: value for key, value in (model.chosen or {}).items() if key != name}
     tasks = {key: task for key, task in model.tasks.items() if key != name}
     return Outcome(without_unused_indicators(replace(model, tasks=tasks, chosen=chosen or None)))
@@ -83,7 +77,7 @@ def best_under_caps(
 
 
 def _numbers(model: ParetoModel, tasks: Any) -> list[int]:
-    numbers = [list(model.tasks).index(model.task_named(name)) for name in tasks]
+    numbers = [list(model.tasks).index(known_task(name, model.tasks)) for name in tasks]
     if len(set(numbers)) < len(numbers):
         raise SumfitError("A task is named twice. Name each once, and do not cap the favoured one.")
     return numbers

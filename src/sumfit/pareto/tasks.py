@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sumfit.core.arrays import Array, State, dense
+from sumfit.core.ledger import UNNAMED
 from sumfit.core.pareto.bounds import Batch, Task
 from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.core.tally import Label, positions, union
 from sumfit.errors import SumfitError, listed, non_negative, quoted
 from sumfit.inputs.columns import cell_kinds, in_column_order, joined_columns
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import as_label, as_labels, check_class_count, labelled
+from sumfit.inputs.labels import as_labels, check_class_count, labelled
 from sumfit.inputs.languages import Languages
+from sumfit.inputs.task_names import task_name
 from sumfit.model.shell import Outcome, encoder_notes
 from sumfit.pareto.basis import Basis, check_feature_count
 from sumfit.pareto.dummies import Dummies
-from sumfit.pareto.pareto_model import UNNAMED, ParetoModel, Space, check_size, class_outputs
+from sumfit.pareto.pareto_model import ParetoModel, Space, check_size, class_outputs
 from sumfit.storage.format import decode, encode
 
 POOLING = "adding to the task {}, which the model already has"
@@ -60,7 +62,7 @@ def learn(
             model, batch = _batch(model, examples, weights * weight, classes)
             shard = shard and _in_space(shard, model.space)
             notes += examples.notes
-            name, task = _task_name(name), _summarise(model, batch)
+            name, task = task_name(name), _summarise(model, batch)
             decays = name == UNNAMED and number == 0
             model = _with_task(_decayed(model) if decays else model, name, task)
             shard = shard and _with_task(_decayed(shard) if decays else shard, name, task)
@@ -141,7 +143,7 @@ def client_message(
         raise SumfitError("Refining replaces a task's bound, so name the task.")
     model, batch = _batch(model, rows.examples, rows.weights, classes)
     task = _summarise(model, batch, model.fit if refine and model.tasks else None)
-    alone = _with_task(replace(model, tasks={}, chosen=None), _task_name(rows.task), task)
+    alone = _with_task(replace(model, tasks={}, chosen=None), task_name(rows.task), task)
     fields, arrays = alone.state()
     return encode(State(fields | {"refines": refine}, arrays))
 
@@ -296,15 +298,6 @@ def _open_message(data: Any, name: str) -> tuple[ParetoModel, bool]:
         raise SumfitError(f"{name} is of type {type(data).__name__}. Pass each message as bytes.")
     state = decode(bytes(data), name)
     return ParetoModel.from_state(state, name), bool(state.fields.get("refines"))
-
-
-def _task_name(name: Any) -> Label:
-    try:
-        return UNNAMED if name is None else as_label(name, "")
-    except SumfitError:
-        raise SumfitError(
-            f"The task is named {quoted(name)}. Give one short text or integer."
-        ) from None
 
 
 def _decayed(model: ParetoModel) -> ParetoModel:

@@ -11,14 +11,17 @@ from sumfit.errors import SumfitError
 from sumfit.inputs.arguments import records_of
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
+from sumfit.inputs.task_names import tasks_of
 from sumfit.limits import (
     MAX_REQUEST_CELLS,
     MAX_REQUEST_COLUMNS,
     MAX_REQUEST_FIELDS,
     MAX_REQUEST_INPUTS,
 )
+from sumfit.model.rules import TaskRules
 
 Label = str | int | bool
+TaskName = str | int
 
 
 class Message(BaseModel):
@@ -46,7 +49,9 @@ class Inputs(Message):
     def examples(self, reading: Reading) -> Examples:
         """A string is only ever a text: never a path or an address."""
         labels = getattr(self, "labels", None)
-        return replace(_examples(self.inputs, reading), labels=labels, typed=False, source="input")
+        tasks = tasks_of(getattr(self, "task", None), len(self.inputs))
+        examples = _examples(self.inputs, reading)
+        return replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
 
 
 class Predict(Inputs):
@@ -60,7 +65,27 @@ class Labelled(Inputs):
     labels: list[Label | list[Label]]
 
 
-class Learn(Labelled):
+class InTask(Labelled):
+    task: TaskName | list[TaskName] | None = Field(
+        None, description="One for all the inputs, or one each. An ISO time stands for its period."
+    )
+
+
+class Rules(Message):
+    """One that is left out stays as it is, and null removes one."""
+
+    keep: int | None = Field(None, description="How many of the latest tasks to hold.")
+    half_life: float | None = Field(None, description="After this many more, a task weighs half.")
+    period: Literal["day", "week", "month"] | None = Field(
+        None, description="What times, or else the clock, are cut into, to name tasks."
+    )
+
+    def applied_to(self, rules: TaskRules) -> TaskRules:
+        given = self.model_dump(include=set(rules.record()), exclude_unset=True)
+        return TaskRules.of(**rules.record() | given)
+
+
+class Learn(InTask, Rules):
     budget: int | str | None = Field(None, description="For a new stream, up to the server's.")
     memory: str | None = Field(None, description="For a new stream, such as exact or compact.")
     columns: dict[str, str] | Literal["raw", "embeddings"] | None = Field(
@@ -76,11 +101,11 @@ class Describe(Message):
     labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
 
 
-class Forget(Labelled):
+class Forget(InTask):
     force: bool = Field(False, description="Go on although it has too many rows to check them.")
 
 
-class Correct(Labelled):
+class Correct(InTask):
     undo: bool = False
 
 
@@ -103,6 +128,20 @@ class MergeLabels(Retire):
 
 class Prior(Message):
     prior: Literal["tempered", "balanced", "observed"] | dict[str, float]
+
+
+class Evaluate(Labelled):
+    suspects: int = Field(0, ge=0, description="How many of the most doubted labels to list.")
+
+
+class RemoveTask(Message):
+    task: TaskName
+
+
+class Preferences(Message):
+    preferences: dict[str, float] | None = Field(
+        description="Weights by task, where those left out get zero. Null restores the default."
+    )
 
 
 class Choice(BaseModel):

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from sumfit import __version__
 from sumfit.errors import SumfitError
 from sumfit.limits import MAX_REQUEST_CORRECTIONS
-from sumfit.model import calibration, erasure, revisions
+from sumfit.model import ageing, calibration, erasure, monitoring, revisions
 from sumfit.plaintext import printable
 from sumfit.server import messages
 from sumfit.server.gate import Gate
@@ -72,6 +72,11 @@ def _add_reads(app: FastAPI, service: Service) -> None:
         """Label inputs."""
         return JSONResponse(await service.predict(name, body))
 
+    @app.post("/streams/{name}/evaluate")
+    async def evaluate(name: Name, body: messages.Evaluate) -> Json:
+        """Measure accuracy on labelled inputs, without learning them."""
+        return await service.evaluate(name, body)
+
     @app.get("/streams")
     def streams(request: Request) -> Json:
         """The streams that this key may read."""
@@ -86,6 +91,17 @@ def _add_reads(app: FastAPI, service: Service) -> None:
     async def labels(name: Name) -> Json:
         """Each label's rows, and the labels that are retired."""
         return await service.in_turn("load", name, lambda: store.model(name).outline())
+
+    @app.get("/streams/{name}/tasks")
+    async def tasks(name: Name) -> Json:
+        """Each task's rows, share of the weight and width, and how tasks fade and expire."""
+        return await service.in_turn("load", name, lambda: store.model(name).task_facts())
+
+    @app.get("/streams/{name}/history")
+    async def history(name: Name) -> Json:
+        """How each task's rows were answered before they were learned, and which classes moved."""
+        found = await service.in_turn("load", name, lambda: monitoring.history(store.model(name)))
+        return {"history": found}
 
     @app.get("/streams/{name}/model", response_class=Response, responses={200: {"content": _BYTES}})
     async def download(name: Name) -> Response:
@@ -160,6 +176,21 @@ def _add_writes(app: FastAPI, service: Service) -> None:
     async def set_prior(write: Writing, body: messages.Prior) -> Json:
         """Choose how likely each class is before the input is seen."""
         return await service.change(write, lambda m: calibration.set_prior(m, body.prior))
+
+    @app.post("/streams/{name}/tasks/remove")
+    async def remove_task(write: Writing, body: messages.RemoveTask) -> Json:
+        """Roll a task back, as if it had never been learned."""
+        return await service.change(write, lambda m: erasure.remove_task(m, body.task))
+
+    @app.post("/streams/{name}/tasks/prefer")
+    async def set_preferences(write: Writing, body: messages.Preferences) -> Json:
+        """Weigh the tasks anew."""
+        return await service.change(write, lambda m: ageing.set_preferences(m, body.preferences))
+
+    @app.post("/streams/{name}/tasks/set")
+    async def set_rules(write: Writing, body: messages.Rules) -> Json:
+        """Say how tasks begin, fade and expire."""
+        return await service.change(write, lambda m: ageing.set_rules(m, body.applied_to(m.rules)))
 
     @app.post("/streams/{name}/merge", openapi_extra={"requestBody": {"content": _BYTES}})
     async def merge(write: Writing, request: Request, force: bool = False) -> Json:

@@ -22,7 +22,7 @@ from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.examples import Examples, Reading
 from sumfit.inputs.kinds import CELLS, TEXT, VECTOR, Kind
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_EXPLANATIONS
-from sumfit.model import learning
+from sumfit.model import ageing, assessment, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.descriptions import describe
 from sumfit.model.explanations import explain
@@ -30,7 +30,7 @@ from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 from sumfit.server.access import Grant
 from sumfit.server.encoders import Encoders
-from sumfit.server.messages import Describe, Inputs, Learn, Predict
+from sumfit.server.messages import Describe, Evaluate, Inputs, Learn, Predict
 from sumfit.storage.format import decode, reporting_damage
 from sumfit.store import KeyedRequest, Operation, Store
 
@@ -136,6 +136,18 @@ class Service:
             return answer()
         return await to_thread.run_sync(answer, limiter=self._pools["answer"])
 
+    async def evaluate(self, name: str, body: Evaluate) -> dict[str, Any]:
+        examples = await self._embedded(name, body)
+
+        def measure() -> dict[str, Any]:
+            model = self.store.model(name)
+            found = assessment.evaluate(model, [examples])
+            if body.suspects:
+                found["suspects"] = assessment.suspects(model, [examples], body.suspects)
+            return found
+
+        return await self.in_turn("load", name, measure)
+
     async def change(
         self, write: Write, operation: Operation, create: Settings | None = None
     ) -> dict[str, Any]:
@@ -161,7 +173,9 @@ class Service:
         def operation(model: Model) -> Outcome[Model]:
             model = self._with_backbone(model, examples.kind).with_asked_columns(body.columns)
             model = model.with_settings(model.settings.overridden(body.memory, budget=body.budget))
-            return learning.learn(model, [examples], as_typed=body.labels_as_typed)
+            ruled = ageing.set_rules(model, body.applied_to(model.rules))
+            done = learning.learn(ruled.model, [examples], as_typed=body.labels_as_typed)
+            return replace(done, notes=[*ruled.notes, *done.notes])
 
         return await self.change(write, operation, create)
 
@@ -181,6 +195,7 @@ class Service:
         other = replace(other, encoder=other.encoder and await self.encoders.served(other.encoder))
 
         def operation(model: Model) -> Outcome[Model]:
+            model = replace(model, rules=other.rules) if model.blank else model
             merged = learning.merge(model, other, force=force)
             # Only a solve shows whether sums are sound, and bad ones must not replace a good model.
             if merged.model.classes:

@@ -133,14 +133,14 @@ class Settings:
 
 def _parse(method: Any, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     name, *pairs = str(method).split(":")
-    written = {key: _number_or_text(text) for key, _, text in (p.partition("=") for p in pairs)}
+    written = {key: number_or_text(text) for key, _, text in (p.partition("=") for p in pairs)}
     given = {key: value for key, value in given.items() if value is not None}
     if twice := given.keys() & written.keys():
         raise SumfitError(f"The {min(twice)} is given twice. Take it out of {quoted(method)}.")
     return name, given | written
 
 
-def _number_or_text(text: str) -> Any:
+def number_or_text(text: str) -> Any:
     for number in (int, float):
         with suppress(ValueError):
             return number(text)

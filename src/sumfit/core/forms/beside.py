@@ -3,7 +3,7 @@
 So the text is read as well as it would be alone, and a column that says nothing costs nothing.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +22,7 @@ from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import EXACT_LAWS, Estimate, Readout, Scores, Summary, sharpened
 from sumfit.core.tally import Label, Targets
+from sumfit.core.yardstick import Yardstick
 from sumfit.errors import BudgetError, SumfitError, expect
 
 TABLE_SHARE = 0.25
@@ -38,7 +39,7 @@ class TextAndTable(Summary):
     method = None
     laws = EXACT_LAWS
     default_prior = "tempered"
-    can_multilabel = tests_itself = takes_cells = True
+    can_multilabel = tests_itself = takes_cells = keeps_tasks = True
 
     table: Summary
     text: Summary
@@ -108,6 +109,10 @@ class TextAndTable(Summary):
     def frozen(self) -> str | None:
         return self.table.frozen
 
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        return self.table.kind, self.text.kind
+
     def is_much_narrower(self, earlier: Self) -> bool:
         return self.table.is_much_narrower(earlier.table) or self.text.is_much_narrower(
             earlier.text
@@ -136,6 +141,12 @@ class TextAndTable(Summary):
             room,
         )
 
+    def reserve_as_task(self, rows: int, counts: Array, own: int, room: int) -> Self:
+        def within(part: Summary) -> Callable[[Any], Summary]:
+            return lambda most: part.reserve_as_task(rows, counts, most * own // max(room, 1), most)
+
+        return self.of(within(self.table), within(self.text), room)
+
     def narrow(self, room: int | None) -> Self:
         return self.of(self.table.narrow, self.text.narrow, room)
 
@@ -148,6 +159,17 @@ class TextAndTable(Summary):
             self.table.dim,
             np.zeros(len(self.tally.labels)),
         )
+
+    @classmethod
+    def weighed(cls, tasks: Sequence[Self], weights: Array) -> Self:
+        tables, texts = [task.table for task in tasks], [task.text for task in tasks]
+        return cls(tables[0].weighed(tables, weights), texts[0].weighed(texts, weights))
+
+    @classmethod
+    def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
+        """That of the text."""
+        own = tasks[0].text.yardstick([task.text for task in tasks], labels)
+        return own._replace(sums=lambda task: own.sums(task.text))
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         counts, rows = self.tally.counts, self.tally.rows

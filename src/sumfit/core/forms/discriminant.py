@@ -88,7 +88,8 @@ class Whitening:
         means -= origin
         solved = cholesky.solve(np.vstack([probes(gram.order), means]))
         parts = origin, means, solved[PROBES:], solved[:PROBES]
-        return cls(tally.labels, tally.counts, *parts, penalty, cholesky, settled, recent)
+        counts = tally.counts.clip(1)  # a class of light rows still has a mean of at least one
+        return cls(tally.labels, counts, *parts, penalty, cholesky, settled, recent)
 
     @cached_property
     def centred(self) -> tuple[Array, Array, Array]:

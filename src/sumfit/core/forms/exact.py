@@ -4,28 +4,32 @@ The sums are the same in any order and on any machine.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
 from sumfit.core.arrays import Array, Matrix, State, blocks
-from sumfit.core.budget import packed_bytes, require_room
+from sumfit.core.budget import packed_bytes, require_room, task_width
 from sumfit.core.expansion import FLOAT32_ROWS, PEAK, Expansion
 from sumfit.core.forms.by_class import ByClass
 from sumfit.core.forms.gaussians import Gaussians
-from sumfit.core.forms.scatter import LEADING, Scatter, leading_directions
+from sumfit.core.forms.scatter import LEADING, Moments, Scatter
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.packing import Packing, pack, unpack
 from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout
 from sumfit.core.tally import Label, Targets, check_counts, never_learned
+from sumfit.core.yardstick import Yardstick
 from sumfit.errors import expect, quoted, whole_number
 from sumfit.limits import MAX_WIDTH
 
 LEAST_FEATURES = 64
+AMPLE_WIDTH = 8
+"""Accuracy falls steeply below this width."""
+
 RECORD_BYTES = 32
 """The most that a class's count, sum of squares and two packings take."""
 
@@ -98,10 +102,17 @@ class ClassRecord:
 
     @cached_property
     def scatter(self) -> Scatter:
-        mean, factor = (self.sums / self.count).astype(np.float32), self._factor()
+        return self._moments().scatter()
+
+    @cached_property
+    def moments(self) -> Moments:
+        return self._moments()
+
+    def _moments(self) -> Moments:
+        mean = (self.sums / self.count).astype(np.float32)
         centre = float(np.square(self.sums, dtype=np.float64).sum()) / self.count
         trace = max(self.squares * len(mean) / self.linear - centre, 0)
-        return Scatter.of(self.count, mean, factor, leading_directions(factor), trace)
+        return Moments(self.count, mean, self._factor(), trace)
 
     def _factor(self) -> Array:
         """The Nystrom factor ``F`` of the centred products.
@@ -124,6 +135,16 @@ class ClassRecord:
         return factor
 
 
+class WeighedRecord(NamedTuple):
+    """A class of several tasks together, with only what solving needs of a record."""
+
+    scatter: Scatter
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.scatter.count
+
+
 @dataclass(frozen=True, eq=False)
 class ClassSums(ByClass[ClassRecord]):
     """A smaller budget lowers ``products_width``, and at 0 drops features too."""
@@ -136,6 +157,7 @@ class ClassSums(ByClass[ClassRecord]):
     }
     laws = (*EXACT_LAWS, "erases a label")
     multilabel_method = "wide"
+    keeps_tasks = solves_tasks_apart = True
     batch_rows = 32768
 
     products_width: int
@@ -153,6 +175,12 @@ class ClassSums(ByClass[ClassRecord]):
     @property
     def detail(self) -> int:
         return self.expansion.width + self.width
+
+    @property
+    def is_cramped(self) -> bool:
+        """If it is narrow, and its classes have far more rows than that holds the scatter of."""
+        most = min(self.tally.rows / max(len(self.classes), 1) / 2, self.expansion.linear, LEADING)
+        return self.width < most
 
     def is_much_narrower(self, earlier: Self) -> bool:
         """The first rows of the products hold most of a class's scatter."""
@@ -181,22 +209,17 @@ class ClassSums(ByClass[ClassRecord]):
         return self.without_classes(names)._with(renamed, 1)
 
     def reserve(self, rows: int, counts: Array, room: int | None) -> Self:
-        """Plans for the most bits that each class's count could need, so order cannot matter."""
-        sum_bits, product_bits = (
-            int(np.frexp(2.0 * peak * counts)[1].sum()) for peak in (PEAK, PEAK**2)
-        )
-
-        def planned(detail: int) -> int:
-            features, width = self._shape(detail)
-            products = product_bits * packed_bytes(_product_count(width, features), 1)
-            return (
-                sum_bits * packed_bytes(features, 1) + products + RECORD_BYTES * (len(counts) + 7)
-            )
-
         if room is None:
             return self
-        require_room(planned(min(LEAST_FEATURES, self.detail)), room)
-        return self._leading(bisect_right(range(1, self.detail + 1), room, key=planned))
+        require_room(self._planned_bytes(counts, min(LEAST_FEATURES, self.detail)), room)
+        return self._leading(self._fitting(counts, room))
+
+    def reserve_as_task(self, rows: int, counts: Array, own: int, room: int) -> Self:
+        """A task never drops features, since all the others would lose them too."""
+        features = self.expansion.width
+        require_room(self._planned_bytes(counts, features), room)
+        sure, most = (self._fitting(counts, size) - features for size in (own, room))
+        return self._leading(features + task_width(sure, most, AMPLE_WIDTH, self.width))
 
     def narrow(self, room: int | None) -> Self:
         return self.reserve(self.tally.rows, self.tally.counts, room)
@@ -206,6 +229,25 @@ class ClassSums(ByClass[ClassRecord]):
     ) -> Readout:
         classes = [record.scatter for record in self.classes.values()]
         return Gaussians.of(self.expansion, classes, lacks_only_weak=False)
+
+    @classmethod
+    def weighed(cls, tasks: Sequence[Self], weights: Array) -> Self:
+        """Each task is factorised by itself. Its classes have fewer rows than those of all the
+        tasks together, so the same width holds more of their scatter."""
+        narrowest, classes = min(tasks, key=lambda task: task.detail), dict[Label, Any]()
+        for label, (places, parts) in cls._by_class(tasks).items():
+            classes[label] = WeighedRecord(Moments.weighed(parts, weights[places]).scatter())
+        return replace(narrowest, classes=classes)
+
+    @classmethod
+    def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
+        features, by_class = min(task.expansion.width for task in tasks), cls._by_class(tasks)
+        spreads = np.array([Moments.spread_within(by_class[label][1]) for label in labels])
+
+        def sums(task: Self) -> Array:
+            return np.array([record.sums[:features] for record in task.classes.values()])
+
+        return Yardstick.steadied(sums, *spreads.T)
 
     def state(self) -> State:
         parts = [part for record in self.classes.values() for part in record.packed]
@@ -253,6 +295,35 @@ class ClassSums(ByClass[ClassRecord]):
             if weight < 0 and not classes[label].is_possible():
                 raise never_learned(f"the rows labelled {quoted(label)}")
         return replace(self, classes={k: c for k, c in classes.items() if c.count})
+
+    @staticmethod
+    def _by_class(tasks: Sequence["ClassSums"]) -> dict[Label, tuple[list[int], list[Moments]]]:
+        """The positions of the tasks that have each class, and its moments in them."""
+        features = min(task.expansion.width for task in tasks)
+        found: dict[Label, tuple[list[int], list[Moments]]] = {}
+        for place, task in enumerate(tasks):
+            own = task if task.expansion.width == features else task._leading(features)
+            for label, record in own.classes.items():
+                places, parts = found.setdefault(label, ([], []))
+                places.append(place)
+                parts.append(record.moments)
+        return found
+
+    def _planned_bytes(self, counts: Array, detail: int) -> int:
+        """For the most bits that each class's count could need, so that order cannot matter."""
+        sum_bits, product_bits = (
+            int(np.frexp(2.0 * peak * counts)[1].sum()) for peak in (PEAK, PEAK**2)
+        )
+        features, width = self._shape(detail)
+        products = product_bits * packed_bytes(_product_count(width, features), 1)
+        return sum_bits * packed_bytes(features, 1) + products + RECORD_BYTES * (len(counts) + 7)
+
+    def _fitting(self, counts: Array, room: int) -> int:
+        """The most detail that the room allows."""
+        planned = partial(self._planned_bytes, counts)
+        if planned(self.detail) <= room:
+            return self.detail
+        return bisect_right(range(1, self.detail), room, key=planned)
 
     def _shape(self, detail: int) -> tuple[int, int]:
         """The features and the width that make up this much detail."""

@@ -4,7 +4,7 @@ Nothing is fitted. A term is there once any row has it, so new categories may co
 shards merge with no agreement beforehand.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -35,6 +35,8 @@ from sumfit.core.summary import EXACT_LAWS, Readout
 from sumfit.core.tally import Label, Tally, Targets, check_counts, never_learned, union
 from sumfit.core.term_products import exact_sums
 from sumfit.core.terms import DETAILS, Plan, Terms
+from sumfit.core.weighing import LEAST_WEIGHT
+from sumfit.core.yardstick import Yardstick
 from sumfit.errors import expect, whole_number
 from sumfit.hardware import cores
 
@@ -63,6 +65,8 @@ class TermSums(TableForm):
     """Of each term that the plan pairs, with every term."""
 
     squares: Array
+    copies: float = 1.0
+    """How many times a row is counted. Tasks are weighed in whole copies, to stay exact."""
 
     @classmethod
     def for_table(cls, sample: Sample, options: Mapping[str, Any], room: int | None) -> Self:
@@ -134,6 +138,30 @@ class TermSums(TableForm):
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         features, problem = self._regression()
         return linear_label_readout(features, problem, features.levels)
+
+    @classmethod
+    def weighed(cls, tasks: Sequence[Self], weights: Array) -> Self:
+        copies = np.rint(weights / weights.max() / LEAST_WEIGHT).astype(int)
+        copies //= np.gcd.reduce(copies)
+        total = cls._zeros(tasks[0].dim, Plan(), np.zeros(0, np.int64))
+        for task, times in zip(tasks, copies.tolist(), strict=True):
+            total = total.add(task, times)
+        return replace(total, copies=float(copies.max() / weights.max()))
+
+    @classmethod
+    def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
+        whole = reduce(cls.add, tasks)
+        tally, rows = whole.tally, whole.tally.rows
+
+        def centred(own: Tally) -> Array:
+            sums = own.sums * rows - own.counts.astype(object)[:, None] * tally.total
+            return sums.astype(float) / rows
+
+        variances = (whole.squares * rows - tally.total**2).astype(float) / rows**2
+        from_mean = replace(tally, sums=centred(tally), total=np.zeros(whole.width))
+        return Yardstick.shared(
+            lambda task: centred(task._in_terms(whole.plan, whole.keys).tally), from_mean, variances
+        )
 
     def state(self) -> State:
         saved, large = self._saved_parts()
@@ -260,15 +288,15 @@ class TermSums(TableForm):
         squares = (used.squares * rows - total**2).astype(float) / rows
         scale = np.where(terms < Term.GAP, np.sqrt(squares.clip(1) / rows), INDICATOR_SCALE)
         scatter = (used.products * rows - np.outer(total[:paired], total)).astype(float) / rows
-        scatter /= np.outer(scale[:paired], scale)
+        scatter /= np.outer(scale[:paired], scale) * self.copies
         means = (tally.sums * rows - total * counts).astype(float) / np.outer(
             tally.counts, rows * scale
         )
-        invert = partial(Inverse.of_square, scatter)
+        invert, sizes = partial(Inverse.of_square, scatter), tally.counts / self.copies
         if paired < len(keys):
-            between = means * np.sqrt(tally.counts)[:, None]
-            invert = partial(Inverse.of_factor, *nystrom(scatter, squares / scale**2, between))
+            between, diagonal = means * np.sqrt(sizes)[:, None], squares / scale**2 / self.copies
+            invert = partial(Inverse.of_factor, *nystrom(scatter, diagonal, between))
         units = np.where(terms == Term.VALUE, float(UNIT), 1)
         features = TermFeatures(self.plan, keys, total.astype(float) / rows / units, scale / units)
-        is_plain = terms == Term.VALUE
-        return features, Problem(invert, means, tally.counts, rows, keys >> 32, terms, is_plain)
+        kinds = keys >> 32, terms, terms == Term.VALUE
+        return features, Problem(invert, means, sizes, rows / self.copies, *kinds)

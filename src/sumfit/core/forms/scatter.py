@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import copysign
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import eigh, qr
+from scipy.linalg import eigh, lapack, qr
 
 from sumfit.core.arrays import Array, call_blas, inner, unit_rows
+from sumfit.core.weighing import to_effective_rows
 
 LEADING = 64
 """How many of a class's own directions the readout weighs."""
+
+NEGLIGIBLE = 1e-3
+"""A task that weighs less than this share of a class's average one is left out of it."""
 
 LEAST_FLOOD = 8
 """Fewer copies of an input than this cannot be told from rows that happen to lie close."""
@@ -49,6 +53,61 @@ class Scatter:
     @cached_property
     def direction(self) -> Array:
         return unit_rows(self.mean[None])[0].astype(np.float32)
+
+
+class Moments(NamedTuple):
+    """Some rows of a class as they are, before any copies among them are discounted."""
+
+    rows: int
+    mean: Array
+    factor: Array
+    trace: float
+
+    def scatter(self) -> Scatter:
+        leading = leading_directions(self.factor)
+        return Scatter.of(self.rows, self.mean, self.factor, leading, self.trace)
+
+    @classmethod
+    def weighed(cls, parts: Sequence[Self], weights: Array) -> Self:
+        """All their rows together, counted as so many equal rows as would say as much."""
+        counts = np.array([part.rows for part in parts])
+        used = np.flatnonzero(weights * counts > NEGLIGIBLE * (weights @ counts) / len(parts))
+        if len(used) == 1:
+            return parts[used[0]]
+        parts, weights = (
+            [parts[n] for n in used.tolist()],
+            to_effective_rows(weights[used], counts[used]),
+        )
+        masses, means = weights * counts[used], np.array([part.mean for part in parts])
+        mean = np.average(means, axis=0, weights=masses)
+        shifts = (means - mean) * np.sqrt(masses)[:, None]
+        within = (part.factor * float(w) ** 0.5 for part, w in zip(parts, weights, strict=True))
+        trace = float(weights @ [part.trace for part in parts] + np.square(shifts).sum())
+        factor = _independent(np.vstack([*within, shifts], dtype=np.float32))
+        return cls(round(masses.sum()), mean.astype(np.float32), factor, trace)
+
+    @staticmethod
+    def spread_within(parts: Sequence["Moments"]) -> tuple[float, float, float]:
+        """About their own means: the trace, the rows that it rests on, and among about how many
+        directions it is spread."""
+        trace, factor = sum(p.trace for p in parts), np.vstack([p.factor for p in parts])
+        side = factor if len(factor) < factor.shape[1] else factor.T
+        lacking = max(trace - float(np.square(factor).sum()), 0)
+        squares = float(np.square(inner(side, side)).sum()) + lacking**2 / LEADING
+        return trace, sum(p.rows - 1 for p in parts), max(trace**2 / (squares or 1), 1)
+
+
+def _independent(factor: Array) -> Array:
+    """A factor of the same scatter with no more rows than its rank, the strong ones first."""
+    is_tall = len(factor) > factor.shape[1]
+    side = factor.T if is_tall else factor
+    gram = inner(side, side)
+    least = 1e-5 * float(gram.diagonal().max()) + 1e-6
+    if not is_tall:
+        strengths, vectors = eigh(gram, driver="evd", overwrite_a=True)
+        return inner(vectors[:, strengths > least].T[::-1], factor.T)
+    root, pivots, rank, _ = lapack.spstrf(gram, least)
+    return np.triu(root[:rank])[:, np.argsort(pivots)]
 
 
 def _without_flood(count: int, mean: Array, leading: Array, trace: float) -> tuple[int, Array]:

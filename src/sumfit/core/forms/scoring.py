@@ -100,7 +100,7 @@ class Ridge(NamedTuple):
     unfitted: Array
     """The inverse's diagonal. Times a feature's penalty, it is one less its degree of freedom."""
 
-    def leverage(self, rows: int) -> float:
+    def leverage(self, rows: float) -> float:
         """How much a row's own label counts in its estimate, on average."""
         freedom = float((1 - self.penalties * self.unfitted).sum())
         return float(np.clip(freedom / max(rows - 1, 1), 0, 0.95))
@@ -124,7 +124,7 @@ class Problem:
 
     means: Array
     counts: Array
-    rows: int
+    rows: float
     groups: Array
     kinds: Array
     """A label for each feature, like ``groups``. The features of a group are of one kind."""
@@ -141,7 +141,7 @@ class Problem:
         """Where rows have several labels: the two classes of those without and with each."""
         shared = self.tuned()
         for mean, count in zip(self.means, self.counts.tolist(), strict=True):
-            others = self.rows - count or 0.5  # a label on every row is still not certain
+            others = max(self.rows - count, 0.5)  # a label on every row is still not certain
             means, counts = np.outer([-count / others, 1], mean), np.array([others, count])
             pair = replace(self, means=means, counts=counts)
             targets, mixing = pair._targets
@@ -209,7 +209,7 @@ class Canonical:
     @classmethod
     def of(cls, ridge: Ridge, counts: Array) -> Self:
         """With leverage ``h``, a row that is left out has its residual divided by ``1 - h``."""
-        rows = int(counts.sum())
+        rows = float(counts.sum())
         fitted, turn = eigh(inner(ridge.weights, ridge.targets), check_finite=False)
         used = fitted > 1e-9 * fitted.max(initial=0)
         fitted, turn = fitted[used].clip(max=1), turn[:, used].T

@@ -16,7 +16,7 @@ from sumfit.limits import MAX_TABLE_COLUMNS
 class TableForm(Summary):
     method: ClassVar[str | None] = None
     default_prior = "observed"
-    can_multilabel = tests_itself = takes_cells = True
+    can_multilabel = tests_itself = takes_cells = keeps_tasks = True
 
     @classmethod
     @abstractmethod

@@ -159,6 +159,9 @@ class CurvedReadout(Readout):
     features: FeatureMap
     weights: Array
     shares: Array
+    log_prior: Array
+    """That which the estimates hold. It is taken out, for the model to put in its own."""
+
     errors: Array
     power: float
     canonical: Canonical
@@ -178,6 +181,7 @@ class CurvedReadout(Readout):
             features,
             inner((ridge.mixing * counts).T, ridge.weights.T),
             counts / rows,
+            np.log(counts.clip(1) / rows),
             np.sqrt(variance) / rows,
             1 + explained**2 * (1.3 + 3.5 * min(_rivalry(counts), 1)),
             Canonical.of(ridge, counts),
@@ -189,12 +193,12 @@ class CurvedReadout(Readout):
         estimates = inner(features, self.weights[live]) + self.shares[live]
         logits = self.power * np.log(above_zero(estimates, self.errors[live]))
         distances = self.canonical.distances(features, live) + np.square(features) @ self.spread
-        return Scores(logits - np.log(self.shares[live]), -distances)
+        return Scores(logits - self.log_prior[live], -distances)
 
     def export(self, x: Value, live: Array) -> Value:
         estimates = self.features.export(x) @ self.weights[live].T + self.shares[live]
         chances = export_above_zero(estimates, self.errors[live])
-        return (chances.op("Log") * self.power - np.log(self.shares[live])).cast(np.float32)
+        return (chances.op("Log") * self.power - self.log_prior[live]).cast(np.float32)
 
     def estimate(self, log_prior: Array) -> Estimate:
         return Estimate(None, NO_ESTIMATE, self.canonical.like_chance)

@@ -1,7 +1,7 @@
 """Wide memory: one Gram of many random features, in integers, for all the classes together."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, State, blocks
-from sumfit.core.budget import packed_bytes, require_room
+from sumfit.core.budget import packed_bytes, require_room, task_width
 from sumfit.core.expansion import FLOAT32_ROWS, PEAK, Expansion
 from sumfit.core.forms.discriminant import (
     Discriminant,
@@ -23,10 +23,14 @@ from sumfit.core.gram import Gram, triangle_size
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout, Summary, width_option
 from sumfit.core.tally import Label, Tally, Targets, never_learned
+from sumfit.core.yardstick import Yardstick
 from sumfit.errors import expect
 from sumfit.limits import MAX_WIDTH
 
 MIN_WIDTH = 64
+AMPLE_WIDTH = 768
+"""A task takes more than its own room, while it can, to be this wide."""
+
 RECENT_ROWS = 128
 YOUNG_ROWS = 1024
 """Space is planned for at least this many rows, which keeps a young model's width steady."""
@@ -45,7 +49,7 @@ class WideSums(Summary):
     options: ClassVar[Mapping[str, Option]] = {"width": width_option(None), "budget": BUDGET}
     laws: ClassVar[tuple[str, ...]] = EXACT_LAWS
     default_prior = "tempered"
-    can_multilabel = tests_itself = True
+    can_multilabel = tests_itself = keeps_tasks = True
 
     expansion: Expansion
     tally: Tally
@@ -97,6 +101,10 @@ class WideSums(Summary):
     def width(self) -> int:
         return self.expansion.width
 
+    @property
+    def is_cramped(self) -> bool:
+        return self.width < min(self.tally.rows / 2, 2 * AMPLE_WIDTH)
+
     def gram(self) -> Gram:
         """The Gram of every row, the recent ones included."""
         gram = self.settled
@@ -140,6 +148,11 @@ class WideSums(Summary):
         )
         return self._leading(_planned_width(rows, counts, room - self._own_bytes, self.width))
 
+    def reserve_as_task(self, rows: int, counts: Array, own: int, room: int) -> Self:
+        most = self.reserve(rows, counts, room)
+        sure = _planned_width(rows, counts, own - self._own_bytes, self.width)
+        return most._leading(task_width(sure, most.width, AMPLE_WIDTH, MAX_WIDTH))
+
     def narrow(self, room: int | None) -> Self:
         return self.reserve(self.tally.rows, self.tally.counts, room)
 
@@ -165,6 +178,23 @@ class WideSums(Summary):
 
         offsets = tally.sums / tally.counts[:, None] - mean
         return multilabel_readout(self.expansion, mean, offsets, tally, solve, lightest, tuned)
+
+    @classmethod
+    def weighed(cls, tasks: Sequence[Self], weights: Array) -> Self:
+        expansion = min(tasks, key=lambda task: task.width).expansion
+        gram = Gram.zeros(expansion.width, np.float64)
+        for task, weight in zip(tasks, weights.tolist(), strict=True):
+            gram = gram.plus(task.gram().leading(gram.order), weight, np.float64)
+        return cls(
+            expansion, Tally.weighed([t.tally.leading(gram.order) for t in tasks], weights), gram
+        )
+
+    @classmethod
+    def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
+        whole = cls.weighed(tasks, np.ones(len(tasks)))
+        tally = whole.tally
+        variances = whole._diagonal() / tally.rows - np.square(tally.total / tally.rows)
+        return Yardstick.shared(lambda task: task.tally.sums[:, : whole.width], tally, variances)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds sums, and no recent row."""
