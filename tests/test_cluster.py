@@ -155,3 +155,19 @@ def test_a_table_with_categories_and_gaps(client, cli, memory):
     for name, flags in [("one", []), ("many", ["--cluster", client.scheduler.address])]:
         cli("learn", name, "a.csv", "b.csv", "--budget", "64KiB", "--memory", memory, *flags)
     assert Path("many").read_bytes() == Path("one").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:Expired")
+@pytest.mark.parametrize("keep", [None, 3])
+def test_tasks_on_a_cluster_are_those_of_one_process(client, tmp_path, keep):
+    days = pd.Timestamp("2026-01-01") + pd.to_timedelta(np.arange(len(Y)) * 7 % 150, "D")
+    table = pd.DataFrame(X).add_prefix("x").assign(made=days, kind=Y)
+    for part in range(3):
+        table[part::3].to_parquet(tmp_path / f"{part}.parquet", index=False)
+    new = partial(Classifier, budget="1MiB", period="month", keep=keep)
+    expected = new().fit(X, Y, task=days).digest()
+    for data in (dd.from_pandas(table, 4), sorted(tmp_path.glob("*.parquet"))):
+        model = learn_on_cluster(new(), data, client, label="kind", time_column="made")
+        assert model.digest() == expected
+    learn_on_cluster(model, dd.from_pandas(table[:90], 2), client, task="extra")
+    assert list(model.tasks_.items())[-1] == ("extra", 90)

@@ -14,6 +14,7 @@ from helpers import load_sample
 import sumfit
 from sumfit import ModelFileError, SumfitError
 from sumfit.core.arrays import State
+from sumfit.model.facts import info
 from sumfit.storage.format import decode, digest, encode
 
 SAMPLES = sorted((Path(__file__).parent / "saved").glob("*/*.sumfit"))
@@ -49,7 +50,7 @@ def altered_array(array, rng):
 
 def altered(state, rng):
     fields, arrays = state.fields, dict(state.arrays)
-    texts = [name for name in ("labels", "retired", "names", "annex") if name in arrays]
+    texts = [name for name in ("labels", "tasks", "retired", "names", "annex") if name in arrays]
     choice = rng.random()
     if choice < 0.3:
         fields = altered_json(fields, rng)
@@ -77,10 +78,12 @@ def uses(path, good):
     if hasattr(model, "forgetting"):
         yield model.forgetting
         return
-    yield lambda: json.dumps(model.model_.info(), allow_nan=False)
+    yield lambda: json.dumps(info(model.model_), allow_nan=False)
     yield lambda: (model.predict_sets(X), model.predict(X, abstain=0.1))
     yield lambda: copy.copy(model).partial_fit(X, y).forget(X, y, force=True)
     yield lambda: copy.copy(model).correct(X[:1], y[:1])
+    yield lambda: json.dumps(model.history(), allow_nan=False)
+    yield lambda: copy.copy(model).remove_task([*model.tasks_, "none"][0])
     yield lambda: copy.copy(model).retire_label([*model.classes_, "none"][0])
 
 

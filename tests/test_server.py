@@ -325,3 +325,27 @@ def test_records_are_read_as_a_table(http):
     tickets = [{"body": "My parcel is late", "tier": tier} for tier in ("free", "vip")] * 3
     post(http, "mixed/learn", inputs=tickets, labels=["queue", "desk"] * 3)
     assert post(http, "mixed/predict", inputs=tickets[1:2])["predictions"][0]["label"] == "desk"
+
+
+def test_tasks_history_and_evaluation(http):
+    twin, times = Classifier(budget="512KiB", keep=3, period="month"), []
+    for month in range(1, 5):
+        X, y = blobs(100, seed=month, noise=3)
+        times = [f"2026-0{month}-0{n % 9 + 1}T12:00:00Z" for n in range(100)]
+        rows, rules = {"inputs": X.tolist(), "labels": y.tolist()}, {"keep": 3, "period": "month"}
+        post(http, "months/learn", **rows, task=times, **(rules if month == 1 else {}))
+        twin.partial_fit(X, y, task=times)
+    assert http.get("/streams/months/history").json()["history"] == twin.history()
+    post(http, "months/tasks/set", half_life=1, keep=None)
+    post(http, "months/tasks/prefer", preferences={"2026-03": 1, "2026-04": 1})
+    found = http.get("/streams/months/tasks").json()
+    assert (found["keep"], found["period"]) == (None, "month")
+    assert list(found["preferences"].values()) == pytest.approx([0, 1 / 3, 2 / 3])
+    post(http, "months/tasks/prefer", preferences=None)
+    assert post(http, "months/tasks/remove", task="2026-04")["removed"] == 100
+    twin.set_params(keep=None, half_life=1).remove_task("2026-04")
+    assert http.get("/streams/months").json()["digest"] == twin.digest()
+    found = post(http, "months/evaluate", **rows, suspects=2)
+    assert found["accuracy"] == twin.score(X, y)
+    assert [s["row"] for s in found["suspects"]] == [s["row"] for s in twin.suspects(X, y, 2)]
+    assert http.post("/streams/months/tasks/remove", json={"task": "may"}).status_code == 422

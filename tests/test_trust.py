@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 import sumfit
 from sumfit import Classifier, SumfitError
 from sumfit.core.forms.penalty import lightest_penalty
+from sumfit.model.facts import info
 
 memories = pytest.mark.parametrize("memory", ["exact", "compact"])
 
@@ -241,7 +242,7 @@ def test_any_large_change_drops_the_calibration(change):
     model = Classifier(width=200).fit(X[:100], y[:100]).calibrate(X[100:200], y[100:200])
     with pytest.warns(UserWarning, match="changed too much"):
         change(model, X, y)
-    assert model.model_.info()["calibration_rows"] == 0
+    assert info(model.model_)["calibration_rows"] == 0
 
 
 @memories

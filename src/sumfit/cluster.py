@@ -21,6 +21,7 @@ from sumfit.inputs.task_names import tasks_of
 from sumfit.model import learning
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
+from sumfit.model.starting import settled_by, without_rows
 
 if TYPE_CHECKING:
     from sumfit.estimators.classifiers import IncrementalClassifier
@@ -103,7 +104,7 @@ def learn_files(
     check_distinct(paths)
     with connected(cluster) as client:
         first = client.submit(_first_rows, paths[0].absolute(), options, pure=False)
-        roles, blank = client.submit(itemgetter(0), first).result(), model.without_rows()
+        roles, blank = client.submit(itemgetter(0), first).result(), without_rows(model)
         if model.blank:
             blank = _settled(client, blank, [client.submit(itemgetter(1), first)])
         how = (
@@ -174,7 +175,7 @@ def _learn_frame(
             f"{listed(frame.columns)}."
         )
     with connected(cluster) as client:
-        blank = model.without_rows()
+        blank = without_rows(model)
         if model.blank:  # any one partition may happen to hold only single labels
             lists = client.map(_has_lists, client.compute(frame[label].to_delayed()), pure=False)
             blank = replace(blank, multilabel=any(client.gather(lists)))
@@ -204,7 +205,7 @@ def _settled(client: Any, blank: Model, batches: Iterable[Any]) -> Model:
     """Let the first batch that has rows choose the encoder, columns and form for all workers."""
     for rows in batches:
         if client.submit(bool, rows).result():
-            found = client.submit(learning.settled_by, blank, rows, pure=False).result()
+            found = client.submit(settled_by, blank, rows, pure=False).result()
             function = blank.backbone if callable(blank.backbone) else None
             encoder = found.encoder and replace(found.encoder, function=function)
             return replace(found, encoder=encoder, backbone=blank.backbone)

@@ -24,7 +24,7 @@ from sumfit.inputs.arguments import column_names
 from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec, Encoder
 from sumfit.inputs.kinds import IMAGE
-from sumfit.model import ageing, learning
+from sumfit.model import ageing, facts, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
 from sumfit.model.rules import TaskRules
@@ -160,7 +160,7 @@ class Store:
 
     def info(self, name: str) -> dict[str, Any]:
         """The facts of the stream of this ``name``."""
-        return self.model(name).info()
+        return facts.info(self.model(name))
 
     def update(
         self, name: str, operation: Operation, create: Settings | None, request: KeyedRequest | None

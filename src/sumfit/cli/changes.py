@@ -277,9 +277,10 @@ def calibrate(
 @labels.command("list")
 def list_labels(model: options.ModelPath, as_json: options.Json = False) -> None:
     """Show each label and its rows."""
+    from sumfit.model.facts import outline
     from sumfit.model.model import Model
 
-    known = open_model(Model, model).outline()
+    known = outline(open_model(Model, model))
     if as_json:
         result({key: known[key] for key in ("classes", "retired")}, True, "")
         return

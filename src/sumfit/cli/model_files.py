@@ -39,13 +39,14 @@ def starting_model(
     """
     from sumfit.core.forms import Settings
     from sumfit.model.model import Model
+    from sumfit.model.starting import without_rows
 
     if path.exists() or must_exist:
         model = open_model(Model, path, flags)
         if like:
             model.check_addable(open_model(Model, like), "use --like for")
     elif like:
-        model = open_model(Model, like, flags).without_rows()
+        model = without_rows(open_model(Model, like, flags))
     else:
         settings = Settings.of().overridden(method, **asked)
         return Model(settings=settings, backbone=flags.backbone, device=flags.device)
@@ -105,8 +106,9 @@ def change_model(
 
 def report_change(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
     from sumfit.core.budget import format_size
+    from sumfit.model.facts import outline
 
-    facts = outcome.facts | outcome.model.outline()
+    facts = outcome.facts | outline(outcome.model)
     tasks = "" if outcome.model.learned.is_plain else f" and {counted(len(facts['tasks']), 'task')}"
     result(
         facts,

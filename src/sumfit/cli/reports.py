@@ -72,10 +72,11 @@ def evaluate(
 def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     """Show what a model has learned, and how it was made."""
     from sumfit.core.budget import format_size
+    from sumfit.model import facts
     from sumfit.model.model import Model
 
     opened = open_model(Model, model)
-    known: dict[str, Any] = opened.info() | {"bytes": model.stat().st_size}
+    known: dict[str, Any] = facts.info(opened) | {"bytes": model.stat().st_size}
     if as_json:
         print(json.dumps(known))
         return

@@ -102,7 +102,9 @@ def rules_in_words(keep: int | None, half_life: float | None, period: str | None
 
 
 def _show_tasks(model: "Model", as_json: bool) -> None:
-    found = model.task_facts()
+    from sumfit.model.facts import task_facts
+
+    found = task_facts(model)
     if as_json:
         print(json.dumps(found))
         return

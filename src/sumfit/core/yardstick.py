@@ -1,23 +1,22 @@
 """How far a class's mean may differ between two tasks by chance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.core.tally import Tally
 
 # Chosen on streams of held-out training rows, with and without drift.
 STEADYING_ROWS = 8
 """The variance of all the classes counts for this many rows of each."""
 
-CLASS_SPREAD = 2.0
+CLASS_SPREAD = 1.5
 """Where only the variance of all rows is kept, a class's own is taken to be up to this times it."""
 
 TERMS_TO_A_DIRECTION = 4
 MOST_FREEDOM = 8
-"""Features vary together, so there they count for this many directions at most."""
+"""A table's features vary together, so they count for this many directions at most."""
 
 
 class Yardstick(NamedTuple):
@@ -43,20 +42,34 @@ class Yardstick(NamedTuple):
         return cls(sums, np.maximum(own, usual / 2), freedoms)
 
     @classmethod
-    def shared(cls, sums: Callable[[Any], Array], tally: Tally, variances: Array) -> Self:
-        """From the features' variances over all rows, for a form that keeps no class's own.
+    def of_pooled(
+        cls, sums: Callable[[Any], Array], scatter: Array, rows: float, classes: int
+    ) -> Self:
+        """From the scatter of all rows about their classes' means, for a form that keeps no class's
+        own. The more classes there are, the fewer of its directions each one has."""
+        freedom = scatter.trace() ** 2 / (np.square(scatter).sum() or 1) / classes**0.5
+        variance = CLASS_SPREAD * (scatter.trace() or np.inf) / max(rows - classes, 1)
+        return cls(sums, np.full(classes, variance), np.full(classes, max(freedom, 1)))
 
-        A feature counts by how well it tells the classes apart, so that a column of times or of
-        noise raises no alarm.
+    @classmethod
+    def of_columns(
+        cls, sums: Callable[[Any], Array], tasks: Sequence[Any], variances: Array, classes: int
+    ) -> Self:
+        """From the variances of a table's features over all rows.
+
+        A feature counts by how well it tells the classes apart within a task, so that a column of
+        times or of noise raises no alarm.
         """
-        offsets = tally.sums / tally.counts[:, None] - tally.total / tally.rows
-        between = tally.counts @ np.square(offsets) / tally.counts.sum()
-        shares = (between / variances.clip(1e-300)).clip(0, 1) * (variances > 1e-9)
+        between, rows = np.zeros(len(variances)), 0
+        for task in tasks:
+            own, counts = sums(task), task.tally.counts
+            between += counts @ np.square(own / counts[:, None] - own.sum(axis=0) / counts.sum())
+            rows += counts.sum()
+        shares = (between / rows / variances.clip(1e-9)).clip(0, 1) * (variances > 1e-9)
         scales, spread = np.sqrt(shares / variances.clip(1e-9)), shares * (1 - shares).clip(0.1)
         freedom = spread.sum() ** 2 / (np.square(spread).sum() or 1) / TERMS_TO_A_DIRECTION
-        each = np.ones(len(tally.labels))
         return cls(
             lambda task: sums(task) * scales,
-            each * CLASS_SPREAD * (spread.sum() or np.inf),
-            each * np.clip(freedom, 1, MOST_FREEDOM),
+            np.full(classes, CLASS_SPREAD * (spread.sum() or np.inf)),
+            np.full(classes, np.clip(freedom, 1, MOST_FREEDOM)),
         )

@@ -22,6 +22,7 @@ from sumfit.model import ageing, learning
 from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model
 from sumfit.model.rules import TaskRules
+from sumfit.model.starting import without_rows
 from sumfit.storage.places import PathLike
 
 
@@ -59,7 +60,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
             like = model._model()
         else:
             like = Model.from_bytes(Path(model).read_bytes(), str(model))
-        empty = like.without_rows()
+        empty = without_rows(like)
         shard = classifier_for(empty.settings, empty.rules)
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
         shard._template = empty

@@ -15,8 +15,9 @@ from sumfit.inputs.columns import Asked
 from sumfit.inputs.examples import Embedder, Examples
 from sumfit.inputs.labels import label_array, labelled
 from sumfit.model.answers import Predictor
-from sumfit.model.learning import learn, settled_by
+from sumfit.model.learning import learn
 from sumfit.model.model import Model
+from sumfit.model.starting import settled_by
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from sumfit.limits import MAX_DESCRIPTION_CHARS
 from sumfit.model.model import Model
 from sumfit.model.revisions import check_not_retired
 from sumfit.model.shell import Outcome, encoder_notes
+from sumfit.model.starting import started
 
 
 def describe(
@@ -43,11 +44,11 @@ def describe(
     check_class_count(len(model.labels) + len(new))
     check_not_retired(model, labels)
     notes = check_spelling(lookalikes(model.labels, new), as_typed)
-    started = _ready_for(model, added) if added else model
+    ready = _ready_for(model, added) if added else model
     kept = {k: text for k, text in model.annex.descriptions.items() if k not in removed}
-    return started.commit(
+    return ready.commit(
         {"described": len(added), "removed": len(removed)},
-        notes + encoder_notes(model, started),
+        notes + encoder_notes(model, ready),
         undoable=True,
         annex=replace(model.annex, descriptions=kept | added),
     )
@@ -79,4 +80,4 @@ def _ready_for(model: Model, texts: Mapping[Any, Any]) -> Model:
         raise SumfitError("Only a model that reads text takes descriptions. Give it rows instead.")
     examples.check_language(model.encoder, Languages())
     dim = model.embed(examples.take(slice(1))).shape[1]
-    return model.started(dim) if model.blank else model
+    return started(model, dim) if model.blank else model

@@ -7,21 +7,15 @@ from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from sumfit.core.arrays import Array, Matrix, dense, scattered
 from sumfit.core.budget import format_size, parse_size
-from sumfit.core.cells import Sample
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import are_embeddings, joined_columns
+from sumfit.inputs.columns import joined_columns
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR
 from sumfit.inputs.labels import (
     LabelCounter,
-    any_several,
     as_labels,
     check_spelling,
     lookalikes,
@@ -29,17 +23,14 @@ from sumfit.inputs.labels import (
 from sumfit.inputs.languages import Languages
 from sumfit.inputs.task_names import name_of_task, named_tasks, own_name, present_task
 from sumfit.inputs.texts import cut_notes
-from sumfit.model.annex import Annex
 from sumfit.model.intake import Intake, counts_by_task
 from sumfit.model.model import Model, expiry_notes
 from sumfit.model.monitoring import scorecards_after
 from sumfit.model.shell import Outcome, encoder_notes
+from sumfit.model.starting import settled_by, started_like, with_columns
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
-
-SAMPLED_CELLS, SAMPLED_CALLS = 2**20, 64
-"""How much of the first batch shows what its rows hold: of numbers, and through a function."""
 
 LEAST_FROZEN = 100
 """A column encoder that is frozen on fewer rows is coarse."""
@@ -72,7 +63,7 @@ def learn(
     for file, group in groupby(filter(len, batches), lambda batch: batch.file):
         languages = Languages()
         for batch in group:
-            model = _with_columns(model if intake else settled_by(model, batch), batch)
+            model = with_columns(model if intake else settled_by(model, batch), batch)
             intake = intake or Intake(model)
             batch.check_language(model.encoder, languages)
             notes += batch.notes
@@ -116,52 +107,6 @@ def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) 
     facts = _learned_facts(model, merged.model.learned, rows, shard.facts["cut"])
     notes = check_spelling(lookalikes(model.labels, facts["new_classes"]), as_typed)
     return _with_remarks(model, Outcome(merged.model, facts, [*notes, *merged.notes]))
-
-
-def settled_by(model: Model, first: Examples) -> Model:
-    """A model with no rows takes its encoder, columns and form from its first batch."""
-    several = any_several(first.labels or [])
-    if model.blank:
-        encoder = model.encoder or first.new_encoder(model.backbone, model.device)
-        model = replace(model, encoder=encoder, multilabel=model.multilabel or several)
-        return _started(_with_columns(model, first), first)
-    if model.rows or not model.annex.descriptions:
-        return model
-    # Descriptions are kept as text, so they bind the model to neither.
-    chooses = first.kind is TEXT and model.encoder and model.encoder.english_only
-    encoder = first.new_encoder(None, model.device) if chooses else model.encoder
-    if encoder == model.encoder and (model.multilabel or not several):
-        return model
-    annex = Annex(model.columns, keys=model.annex.keys, descriptions=model.annex.descriptions)
-    changed = replace(
-        model, timeline=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
-    )
-    dim = changed.embed(first.take(slice(1))).shape[1] if first.kind is TEXT else model.dim
-    return changed.started(dim)
-
-
-def _started(blank: Model, first: Examples) -> Model:
-    """Rows of numbers are a table's unless an encoder made them, or they look as if one had."""
-    x = blank.embed(first.take(slice(SAMPLED_CALLS if first.kind is ANY else 1)))
-    sample = first.sample or first
-    if sample.beside is not None:
-        return blank.started(x.shape[1] - sample.beside.shape[1], _sample(sample.beside, sample))
-    if blank.reads not in (None, ANY) or not blank.takes_cells:
-        return blank.started(x.shape[1])
-    rows = x if first.kind is ANY else sample.inputs
-    if blank.asked_columns or first.kind is CELLS or not are_embeddings(rows[_some(rows)]):
-        return blank.started(0, _sample(rows, sample))
-    return blank.started(x.shape[1])
-
-
-def _some(rows: Matrix) -> Array:
-    return scattered(rows.shape[0], max(SAMPLED_CELLS // rows.shape[1], 32))
-
-
-def _sample(cells: Matrix, examples: Examples) -> Sample:
-    rows = _some(cells)
-    labels = [str((examples.labels or [])[row]) for row in rows]
-    return Sample(dense(cells[rows]), np.unique(labels, return_inverse=True)[1])
 
 
 def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
@@ -314,23 +259,6 @@ def check_not_narrowed(model: Model, other: Model) -> None:
             )
 
 
-def _with_columns(model: Model, batch: Examples) -> Model:
-    """With the batch's column names."""
-    encoder = model.encoder
-    # Embeddings from another encoder of the same size would corrupt the sums unnoticed.
-    if encoder and batch.file and batch.kind is VECTOR and not (batch.encoder or model.backbone):
-        raise SumfitError(
-            f"{batch.file} does not say which encoder made it, and the model's is {encoder.name}. "
-            "If that is the one, say so with --backbone."
-        )
-    if not model.blank and not model.takes_cells:
-        batch.check_no_cells()
-    columns = joined_columns(model.columns, batch.columns)
-    if columns == model.columns:
-        return model
-    return replace(model, annex=replace(model.annex, columns=columns))
-
-
 def _learned_facts(
     before: Model, after: Timeline, rows: Mapping[Label, int], cut: int
 ) -> dict[str, Any]:
@@ -347,7 +275,7 @@ def _learned_facts(
 def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     """The other model, with a blank one's settings."""
     own = replace(blank, backbone=None, encoder=other.encoder, multilabel=other.multilabel)
-    own = own.started_like(other).with_backbone(blank.backbone)
+    own = started_like(own, other).with_backbone(blank.backbone)
     own = own.with_asked_columns(blank.asked_columns)
     own.check_addable(other, "merge")
     kept = {name: getattr(own, name) for name in ("settings", "encoder", "backbone", "device")}

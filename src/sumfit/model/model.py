@@ -1,17 +1,16 @@
 """A classifier as an immutable value: its tasks' sums, and all that goes with them into a file."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from sumfit.core import budget as budgets
 from sumfit.core.arrays import Array, Matrix, State
-from sumfit.core.cells import Sample
-from sumfit.core.forms import Settings, methods
+from sumfit.core.forms import Settings
 from sumfit.core.kernels import Kernel, kernel_for
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.priors import log_prior
@@ -22,10 +21,10 @@ from sumfit.core.weighing import Weights
 from sumfit.errors import SumfitError, expect, listed
 from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, TEXT, VECTOR
+from sumfit.inputs.kinds import ANY, TEXT
 from sumfit.inputs.labels import check_class_count, check_saved_labels
 from sumfit.inputs.task_names import check_task_count
-from sumfit.limits import MAX_ROWS, MAX_TABLE_COLUMNS
+from sumfit.limits import MAX_ROWS
 from sumfit.model.allotment import Allotment
 from sumfit.model.annex import Annex
 from sumfit.model.rules import TaskRules
@@ -223,9 +222,9 @@ class Model(BaseModel):
         return self.tuned().readout().estimate(self.log_prior)
 
     def with_settings(self, asked: Settings) -> Self:
-        return super().with_settings(self._like_own(asked, self.settings))
+        return super().with_settings(self.like_own(asked, self.settings))
 
-    def _like_own(self, asked: Settings, own: Settings) -> Settings:
+    def like_own(self, asked: Settings, own: Settings) -> Settings:
         """Under the method that takes over for several labels, if that is what ``own`` has."""
         switches = self.multilabel and asked.form.multilabel_method == own.method
         return asked.for_several_labels() if switches else asked
@@ -238,44 +237,6 @@ class Model(BaseModel):
                 "Leave it as it is, or start a new model."
             )
         return model
-
-    def without_rows(self) -> Self:
-        """A model with all that a shard must share with this one to be merged, and no more."""
-        shared = "settings", "rules", "encoder", "backbone", "device", "asked_columns", "multilabel"
-        blank = type(self)(**{n: getattr(self, n) for n in shared}, annex=Annex(self.columns))
-        return blank if self.blank else blank.started_like(self)
-
-    def started(self, dim: int, table: Sample | None = None) -> Self:
-        """This blank model with an empty summary.
-
-        A row has cells like those of the ``table``, if any, then an embedding of ``dim`` numbers.
-        """
-        if table is not None and table.cells.shape[1] > MAX_TABLE_COLUMNS:
-            raise SumfitError(
-                f"The table has {table.cells.shape[1]:,} columns, and the limit is "
-                f"{MAX_TABLE_COLUMNS:,}. Use fewer, or pass --embeddings (columns='embeddings')."
-            )
-        settings = self.settings.for_several_labels() if self.multilabel and dim else self.settings
-        empty: Any = partial(settings.form.empty, dim, settings.options)
-        if table is not None:
-            empty = partial(self.settings.empty_table, table)
-            empty = partial(settings.empty_beside, empty, dim) if dim else empty
-        return replace(self, settings=settings)._started(empty)
-
-    def started_like(self, other: Self) -> Self:
-        """Likewise, in the form that another model has."""
-        if other.numbers_are == EMBEDDINGS:
-            return self.started(other.dim)
-        model = replace(self, settings=self._like_own(self.settings, other.settings))
-        return model._started(partial(other.summary.emptied, self.settings.options))
-
-    def _started(self, empty: Callable[[int | None], Summary]) -> Self:
-        with self.allotment([UNNAMED]).rooms(UNNAMED, None, (), np.zeros(0), 0) as (_, room):
-            summary = empty(room)
-        if self.multilabel and not summary.can_multilabel:
-            able = " or ".join(name for name, form in methods().items() if form.can_multilabel)
-            raise SumfitError(f"Only {able} memory takes several labels to a row. Use it instead.")
-        return replace(self, timeline=Timeline.of(summary))
 
     def new_task(self, name: Label, names: Collection[Label]) -> Task:
         """One with no rows, to stand among tasks of these names."""
@@ -405,46 +366,6 @@ class Model(BaseModel):
         own, arrays = self._with_shared_state(learned_state(self.learned))
         encoder = self.encoder and [self.encoder.kind.name, self.encoder.fingerprint]
         return digest(State(own | {"encoder": encoder}, arrays))
-
-    def outline(self) -> dict[str, Any]:
-        """The facts that are cheap to tell, ready for JSON."""
-        return {
-            "rows": self.rows,
-            "classes": {k: count for k, count in self.counts.items() if k not in self.retired},
-            "retired": sorted(self.retired),
-            "width": self.summary.width,
-            "tasks": self.tasks,
-        }
-
-    def task_facts(self) -> dict[str, Any]:
-        """Each task's rows, share of the weight and width, and the rules, ready for JSON."""
-        widths = {name: self.learned.tasks[name].summary.width for name in self.tasks}
-        by_task = {"tasks": self.tasks, "preferences": self.preferences, "widths": widths}
-        return by_task | self.rules.record()
-
-    def info(self) -> dict[str, Any]:
-        calibration, estimate = self.annex.calibration, self.estimate()
-        checks = "checked" if self.lists_every_row else "needs force"
-        return self.outline() | {
-            "method": self.settings.method,
-            "budget": self.settings.budget,
-            "seed": self.settings.options["seed"],
-            **self.rules.record(),
-            "dim": self.dim,
-            "encoder": self.encoder and self.encoder.name,
-            "input": (self.reads or VECTOR).name,
-            "numbers": self.numbers_are,
-            "columns": self.columns,
-            "forget": checks if self.summary.can_forget else "refused",
-            "multilabel": self.multilabel,
-            "prior": self.prior,
-            "estimate": estimate._asdict(),
-            "descriptions": dict(self.annex.descriptions),
-            "calibration_rows": calibration.familiarities.size if calibration else 0,
-            "corrections": len({(c.label, c.fingerprint) for c in self.annex.corrections}),
-            "laws": list(self.summary.laws),
-            "digest": self.digest(),
-        }
 
     def own_state(self) -> State:
         own, arrays = self._with_shared_state(saved_state(self.learned))

@@ -25,8 +25,11 @@ HELD_ROWS = 12 * TESTED_ROWS
 WORTH_A_SOLVE = 1 / 8
 """A call that adds less than this share to its task is tested only if a readout is at hand."""
 
-TIME_SHARE, LEAST_SECONDS = 0.1, 0.5
+TIME_SHARE = 0.12
 """After a call's latest task, earlier ones are tested for this share of the time that it took."""
+
+SMALL_CALL_ROWS, SMALL_CALL_SECONDS = 5000, 10.0
+"""Or for this long, in a call of so few rows that it is no bulk import."""
 
 EARLIER_TASKS = 3
 """How many tasks before one show what is familiar."""
@@ -58,7 +61,8 @@ def scorecards_after(
     Each task's rows are put to the model as it was, with the call's earlier tasks added.
     """
     cards, names = dict(before.annex.scorecards), [name for name in after.tasks if name in samples]
-    deadline = perf_counter() + max(TIME_SHARE * seconds, LEAST_SECONDS)
+    is_bulk = sum(sample.seen for sample in samples.values()) > SMALL_CALL_ROWS
+    deadline = perf_counter() + max(TIME_SHARE * seconds, 0 if is_bulk else SMALL_CALL_SECONDS)
     for place in reversed(range(len(names))):
         name, model, start = names[place], before, perf_counter()
         if place:

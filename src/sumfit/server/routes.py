@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from sumfit import __version__
 from sumfit.errors import SumfitError
 from sumfit.limits import MAX_REQUEST_CORRECTIONS
-from sumfit.model import ageing, calibration, erasure, monitoring, revisions
+from sumfit.model import ageing, calibration, erasure, facts, monitoring, revisions
 from sumfit.plaintext import printable
 from sumfit.server import messages
 from sumfit.server.gate import Gate
@@ -90,12 +90,12 @@ def _add_reads(app: FastAPI, service: Service) -> None:
     @app.get("/streams/{name}/labels")
     async def labels(name: Name) -> Json:
         """Each label's rows, and the labels that are retired."""
-        return await service.in_turn("load", name, lambda: store.model(name).outline())
+        return await service.in_turn("load", name, lambda: facts.outline(store.model(name)))
 
     @app.get("/streams/{name}/tasks")
     async def tasks(name: Name) -> Json:
         """Each task's rows, share of the weight and width, and how tasks fade and expire."""
-        return await service.in_turn("load", name, lambda: store.model(name).task_facts())
+        return await service.in_turn("load", name, lambda: facts.task_facts(store.model(name)))
 
     @app.get("/streams/{name}/history")
     async def history(name: Name) -> Json:

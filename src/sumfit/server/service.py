@@ -26,6 +26,7 @@ from sumfit.model import ageing, assessment, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.descriptions import describe
 from sumfit.model.explanations import explain
+from sumfit.model.facts import outline
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 from sumfit.server.access import Grant
@@ -156,7 +157,7 @@ class Service:
             write.name,
             lambda: self.store.update(write.name, operation, create, write.request),
         )
-        return outcome.model.outline() | outcome.facts | {"notes": list(outcome.notes)}
+        return outline(outcome.model) | outcome.facts | {"notes": list(outcome.notes)}
 
     async def change_rows(
         self, write: Write, body: Inputs, operation: Callable[..., Outcome[Model]], **options: Any

@@ -236,7 +236,7 @@ class ClassSums(ByClass[ClassRecord]):
         tasks together, so the same width holds more of their scatter."""
         narrowest, classes = min(tasks, key=lambda task: task.detail), dict[Label, Any]()
         for label, (places, parts) in cls._by_class(tasks).items():
-            classes[label] = WeighedRecord(Moments.weighed(parts, weights[places]).scatter())
+            classes[label] = WeighedRecord(Moments.weighed(parts, weights[places]))
         return replace(narrowest, classes=classes)
 
     @classmethod

@@ -151,17 +151,19 @@ class TermSums(TableForm):
     @classmethod
     def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
         whole = reduce(cls.add, tasks)
-        tally, rows = whole.tally, whole.tally.rows
+        keys = whole._informative()
+        whole = whole._with_gaps_filled()._in_terms(whole.plan, keys)
+        total, rows = whole.tally.total, whole.tally.rows
 
-        def centred(own: Tally) -> Array:
-            sums = own.sums * rows - own.counts.astype(object)[:, None] * tally.total
-            return sums.astype(float) / rows
+        def centred(task: Self) -> Array:
+            own = task._with_gaps_filled()._in_terms(whole.plan, keys).tally
+            return (own.sums * rows - np.outer(own.counts.astype(object), total)).astype(
+                float
+            ) / rows
 
-        variances = (whole.squares * rows - tally.total**2).astype(float) / rows**2
-        from_mean = replace(tally, sums=centred(tally), total=np.zeros(whole.width))
-        return Yardstick.shared(
-            lambda task: centred(task._in_terms(whole.plan, whole.keys).tally), from_mean, variances
-        )
+        variances = (whole.squares * rows - total**2).astype(float) / rows**2
+        variances[term_of(keys) >= Term.GAP] = INDICATOR_SCALE**2
+        return Yardstick.of_columns(centred, tasks, variances, len(labels))
 
     def state(self) -> State:
         saved, large = self._saved_parts()

@@ -67,24 +67,25 @@ class Moments(NamedTuple):
         leading = leading_directions(self.factor)
         return Scatter.of(self.rows, self.mean, self.factor, leading, self.trace)
 
-    @classmethod
-    def weighed(cls, parts: Sequence[Self], weights: Array) -> Self:
+    @staticmethod
+    def weighed(parts: Sequence["Moments"], weights: Array) -> Scatter:
         """All their rows together, counted as so many equal rows as would say as much."""
         counts = np.array([part.rows for part in parts])
         used = np.flatnonzero(weights * counts > NEGLIGIBLE * (weights @ counts) / len(parts))
         if len(used) == 1:
-            return parts[used[0]]
+            return parts[used[0]].scatter()
         parts, weights = (
             [parts[n] for n in used.tolist()],
             to_effective_rows(weights[used], counts[used]),
         )
         masses, means = weights * counts[used], np.array([part.mean for part in parts])
         mean = np.average(means, axis=0, weights=masses)
-        shifts = (means - mean) * np.sqrt(masses)[:, None]
+        # A light task that lies elsewhere shows drift more than spread, so that counts less still.
+        shifts = (means - mean) * np.sqrt(masses * weights / weights.max())[:, None]
         within = (part.factor * float(w) ** 0.5 for part, w in zip(parts, weights, strict=True))
         trace = float(weights @ [part.trace for part in parts] + np.square(shifts).sum())
-        factor = _independent(np.vstack([*within, shifts], dtype=np.float32))
-        return cls(round(masses.sum()), mean.astype(np.float32), factor, trace)
+        factor, leading = _independent(np.vstack([*within, shifts], dtype=np.float32))
+        return Scatter.of(round(masses.sum()), mean.astype(np.float32), factor, leading, trace)
 
     @staticmethod
     def spread_within(parts: Sequence["Moments"]) -> tuple[float, float, float]:
@@ -97,17 +98,19 @@ class Moments(NamedTuple):
         return trace, sum(p.rows - 1 for p in parts), max(trace**2 / (squares or 1), 1)
 
 
-def _independent(factor: Array) -> Array:
-    """A factor of the same scatter with no more rows than its rank, the strong ones first."""
+def _independent(factor: Array) -> tuple[Array, Array]:
+    """A factor of the same scatter with no more rows than its rank, and its leading directions."""
     is_tall = len(factor) > factor.shape[1]
     side = factor.T if is_tall else factor
     gram = inner(side, side)
     least = 1e-5 * float(gram.diagonal().max()) + 1e-6
     if not is_tall:
         strengths, vectors = eigh(gram, driver="evd", overwrite_a=True)
-        return inner(vectors[:, strengths > least].T[::-1], factor.T)
+        factor = inner(vectors[:, strengths > least].T[::-1], factor.T)
+        return factor, factor[:LEADING]
     root, pivots, rank, _ = lapack.spstrf(gram, least)
-    return np.triu(root[:rank])[:, np.argsort(pivots)]
+    factor = np.triu(root[:rank])[:, np.argsort(pivots)]
+    return factor, leading_directions(factor)
 
 
 def _without_flood(count: int, mean: Array, leading: Array, trace: float) -> tuple[int, Array]:

@@ -191,10 +191,17 @@ class WideSums(Summary):
 
     @classmethod
     def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
+        """On the linear features, which say the most of where a class lies."""
         whole = cls.weighed(tasks, np.ones(len(tasks)))
-        tally = whole.tally
-        variances = whole._diagonal() / tally.rows - np.square(tally.total / tally.rows)
-        return Yardstick.shared(lambda task: task.tally.sums[:, : whole.width], tally, variances)
+        whole = whole._leading(min(whole.width, whole.expansion.linear))
+        tally, lower = whole.tally, np.tril(whole.gram().lower())
+        between = tally.sums / np.sqrt(tally.counts)[:, None]
+        if tally.counts.sum() != tally.rows:  # rows have several labels
+            between = tally.total[None] / tally.rows**0.5
+        scatter = lower + np.tril(lower, -1).T - between.T @ between
+        return Yardstick.of_pooled(
+            lambda task: task.tally.sums[:, : whole.width], scatter, tally.rows, len(labels)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds sums, and no recent row."""

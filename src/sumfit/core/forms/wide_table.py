@@ -1,6 +1,6 @@
 """Wide memory for tables: one Gram of the features of a frozen column encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import sha256
@@ -20,6 +20,7 @@ from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.summary import EXACT_LAWS, Readout
 from sumfit.core.tally import Label, Targets
+from sumfit.core.yardstick import Yardstick
 from sumfit.errors import SumfitError, expect, whole_number
 from sumfit.limits import MAX_WIDTH
 
@@ -118,6 +119,15 @@ class WideTableSums(TableForm, WideSums):
 
     def solve_multilabel(self, kernel: Kernel = CPU, tuned: bool = True) -> Readout:
         return curved_label_readout(*self._regression())
+
+    @classmethod
+    def yardstick(cls, tasks: Sequence[Self], labels: Sequence[Label]) -> Yardstick:
+        whole = cls.weighed(tasks, np.ones(len(tasks)))
+        rows, total = whole.tally.rows, whole.tally.total
+        variances = whole._diagonal() / rows - np.square(total / rows)
+        return Yardstick.of_columns(
+            lambda task: task.tally.sums[:, : whole.width], tasks, variances, len(labels)
+        )
 
     @property
     def _own_bytes(self) -> int:

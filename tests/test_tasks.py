@@ -1,0 +1,301 @@
+"""A classifier's tasks: their laws, their weights, and how they expire."""
+
+from datetime import UTC, date, datetime, timedelta, timezone
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import blobs, random_batches, reloaded, saved
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sumfit
+from sumfit import BudgetError, Classifier, SumfitError
+from sumfit.core.timeline import in_order
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+FORMS = {
+    "exact": {"budget": "256KiB"},
+    "wide": {"budget": "512KiB", "memory": "wide"},
+    "several labels": {"budget": "512KiB"},
+    "table": {"budget": "256KiB"},
+    "wide table": {"budget": "1MiB", "memory": "wide"},
+    "beside": {"budget": "1MiB"},
+}
+
+
+class Case:
+    """Rows of one form, and new models that can be compared."""
+
+    def __init__(self, form, rows=360):
+        self.form, (self.X, self.y) = form, blobs(rows, 6 if "table" in form else 80, noise=0.7)
+        if form == "several labels":
+            self.y = np.fromiter(([k, "odd"][: 1 + (k == "c1")] for k in self.y), object)
+        if form == "beside":
+            self.X = np.array([{"v": x, "shop": f"s{n % 3}"} for n, x in enumerate(self.X)])
+        self.first = Classifier(**FORMS[form]).fit(*self.rows(slice(None)))
+
+    def rows(self, which):
+        X = self.X[which]
+        return (pd.DataFrame(list(X)) if self.form == "beside" else X), self.y[which].tolist()
+
+    def new(self, **rules):
+        return Classifier.like(self.first).set_params(**rules)
+
+    def learned(self, tasks, which=slice(None), **rules):
+        return self.new(**rules).fit(*self.rows(which), task=tasks[which])
+
+
+@pytest.fixture(params=FORMS, scope="module")
+def case(request):
+    return Case(request.param)
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 2**32), st.sampled_from([2, 5, 14]))
+def test_any_order_and_sharding_gives_one_digest(case, seed, count):
+    rng = np.random.default_rng(seed)
+    tasks = np.array([None, *"abcdefghijklmn"], object)[rng.integers(count, size=360) + seed % 2]
+    model = case.new()
+    for rows in random_batches(360, rng, 4):
+        if rng.random() < 0.5:
+            model.partial_fit(*case.rows(rows), task=tasks[rows])
+        else:
+            model = reloaded(model.merge(case.learned(tasks, rows)))
+    assert model.digest() == case.learned(tasks).digest()
+    assert len(saved(model)) <= model.model_.settings.budget
+
+
+def test_removing_a_task_leaves_the_model_that_never_had_it(case):
+    tasks = np.array(["north", "south", "secret site"])[np.arange(360) % 3]
+    roomy = {"budget": "16MiB"}  # in a small one, wide memory's tasks narrow each other
+    model, others = reloaded(case.learned(tasks, **roomy)), tasks != "secret site"
+    assert model.tasks_ == dict.fromkeys(["north", "south", "secret site"], 120)
+    expected = case.learned(tasks, others, **roomy).digest()
+    assert model.remove_task("secret site").digest() == expected
+    assert b"secret" not in saved(model) + repr(model.model_.annex).encode()
+    with pytest.raises(SumfitError, match=r"no task 'secret site'. The tasks are 'north'"):
+        model.remove_task("secret site")
+    empty = reloaded(model.remove_task("north").remove_task("south"))
+    assert (empty.tasks_, len(empty.classes_), empty.history()) == ({}, 0, [])
+    assert empty.partial_fit(*case.rows(others), task=tasks[others]).digest() == expected
+
+
+def test_rows_are_found_in_whichever_task_has_them(case):
+    tasks, kept = np.arange(360) % 4, np.arange(360) >= 30
+    expected = case.learned(tasks, kept).digest()
+    assert case.learned(tasks).forget(*case.rows(~kept)).digest() == expected
+    assert case.learned(tasks).subtract(case.learned(tasks, ~kept)).digest() == expected
+    model = case.learned(tasks)
+    assert (model.erase(case.rows(~kept)[0]), model.digest()) == (30, expected)
+    with pytest.raises(SumfitError, match="never learned in the task 1"):
+        case.learned(tasks).forget(*case.rows([0]), task=1)
+
+
+def test_a_preference_decides_between_tasks_that_conflict(case):
+    X, y = case.rows(slice(None))
+    labels = {str(label): label for label in y}
+    swapped = dict(zip(labels, [*labels.values()][1:] + y[:1], strict=True))
+    theirs = [swapped[str(label)] for label in case.y]
+    model = case.new().fit(X, y, task="ours").partial_fit(X, theirs, task="theirs")
+    digest = model.digest()
+    assert reloaded(model.set_preferences({"ours": 20, "theirs": 1})).score(X, y) > 0.9
+    assert model.set_preferences({"theirs": 1}).score(X, theirs) > 0.9
+    assert model.preferences_ == {"ours": 0, "theirs": 1}
+    assert model.set_preferences(None).set_params(half_life=0.25).score(X, theirs) > 0.9
+    assert model.preferences_ == pytest.approx({"ours": 1 / 17, "theirs": 16 / 17})
+    assert model.digest() == digest
+
+
+@pytest.mark.parametrize(("memory", "dim"), [("exact", 80), ("wide", 80), ("exact", 6)])
+def test_equal_tasks_answer_as_one_does(memory, dim):
+    X, y = blobs(600, dim, classes=8, noise=dim**0.5 / 3)
+    whole, parts = (
+        Classifier(memory=memory, width=100).fit(X, y, task=task).predict_proba(X + 0.3)
+        for task in (None, np.arange(600) % 7)
+    )
+    assert np.abs(whole - parts).mean() < (3e-3 if (memory, dim) == ("exact", 80) else 1e-6)
+
+
+def test_a_weighed_class_has_the_weighted_mean():
+    X, y = blobs(300)
+    model = Classifier(half_life=1).fit(X, y, task=np.arange(300) // 100).model_
+    features, weights = model.summary.expansion(X), 2.0 ** (np.arange(300) // 100)
+    for label, record in model._to_solve().classes.items():
+        own = weights * (y == label)
+        assert np.allclose(record.scatter.mean, np.average(features, 0, own), atol=1e-4)
+        assert record.count == round(own.sum() ** 2 / (own @ own))
+
+
+def test_an_old_class_fades_and_a_rare_one_does_not():
+    model = Classifier(half_life=1)
+    for period in range(12):
+        X, y = blobs(200, classes=10, seed=period, noise=2.5)
+        kept = ((y != "c0") | (period < 3)) & (y != "c1")
+        kept[np.argmax(y == "c1")] = period % 3 == 0
+        model.partial_fit(X[kept], y[kept], task=period)
+    X, y = blobs(2000, classes=10, seed=99, noise=2.5)
+    now, ever = (
+        [(model.set_params(half_life=h).predict(X[y == k]) == k).mean() for k in ("c0", "c1")]
+        for h in (1, None)
+    )
+    assert now[0] < 0.1 and ever[0] > 0.8
+    assert now[1] > 0.7 * ever[1] > 0.1
+
+
+def test_a_class_that_no_preferred_task_has_is_never_given():
+    X, y = blobs()
+    model = Classifier().fit(X, y, task=np.where(y == "c0", "a", "b")).set_preferences({"b": 1})
+    assert model.predict_proba(X)[:, 0].max() == 0
+
+
+@pytest.mark.parametrize("memory", ["exact", "wide"])
+def test_only_the_kept_tasks_remain_and_the_width_holds(memory):
+    def period(n):  # one of them is far larger than the others, and has more classes
+        return *blobs(3000 if n == 20 else 60, classes=30 if n == 20 else 5, seed=n), None, f"w{n}"
+
+    model, last = (Classifier(budget="256KiB", memory=memory, keep=6) for _ in range(2))
+    widths = []
+    for n in range(40):
+        widths.append(model.partial_fit(*period(n)).width_)
+        assert len(saved(model)) <= 256 * 1024
+    for n in reversed(range(34, 40)):
+        last.partial_fit(*period(n))
+    assert widths[-1] == widths[11] >= widths[20]
+    assert model.digest() == last.digest()
+    assert list(model.tasks_) == list(last.tasks_) == [f"w{n}" for n in range(34, 40)]
+    with pytest.warns(UserWarning, match=r"Expired.*'w3'"):
+        assert model.partial_fit(*period(3)).digest() == last.digest()
+    assert list(reloaded(model.set_params(keep=2)).tasks_) == ["w38", "w39"]
+
+
+def test_a_large_import_is_rolled_back_whole():
+    X, y = blobs(2000, classes=20)
+    junk = np.random.default_rng(0).normal(size=(3000, 80)), (np.arange(3000) % 40).astype(str)
+    for task in (None, "base"):
+        model = Classifier(budget="1MiB" if task else "128KiB").fit(X, y, task=task)
+        before = saved(model)
+        assert saved(model.partial_fit(*junk, task="import").remove_task("import")) == before
+
+
+def test_tasks_that_outgrow_the_budget_narrow_and_are_then_refused():
+    X, y = blobs(2400)
+    model = Classifier(budget="128KiB").fit(X[:1200], y[:1200], task=np.arange(1200) % 12)
+    with pytest.warns(UserWarning, match="room for 13 tasks, earlier ones were narrowed"):
+        model.partial_fit(X[1200:1300], y[1200:1300], task=12)
+    before = saved(model)
+    with pytest.raises(BudgetError, match=r"in each of 200 tasks.*keep fewer") as refusal:
+        model.partial_fit(X, y, task=np.arange(2400) % 200)
+    assert saved(model) == before
+    model.set_params(budget=2 * refusal.value.least).partial_fit(X, y, task=np.arange(2400) % 200)
+    assert len(saved(model)) <= 2 * refusal.value.least
+
+
+def test_without_fingerprints_a_row_needs_its_task():
+    X, y = blobs(12_000)
+    tasks, model = np.arange(12_000) % 2, Classifier(budget="64KiB")
+    model.fit(X, y, task=tasks)
+    with pytest.raises(SumfitError, match=r"any of the tasks 1, 0. Name its task"):
+        model.forget(X[:50], y[:50], force=True)
+    model.forget(X[:50], y[:50], force=True, task=tasks[:50])
+    assert model.digest() == Classifier(budget="64KiB").fit(X[50:], y[50:], tasks[50:]).digest()
+
+
+def test_a_correction_stays_with_its_input():
+    X, y = blobs()
+    tasks = np.where(np.arange(200) < 100, "acme", "globex")
+    model = Classifier().fit(X, y, task=tasks).correct(X[:1], ["other"])
+    assert reloaded(model).predict(X[:1]) == ["other"]
+    with pytest.warns(UserWarning, match="1 correction went with it"):
+        model.remove_task("acme")
+    assert model.digest() == Classifier().fit(X[100:], y[100:], task="globex").digest()
+    model.correct(X[:1], ["other"], task="fixes")
+    assert list(reloaded(model).undo_correction(X[:1], ["other"]).tasks_) == ["globex"]
+
+
+def test_labels_are_revised_in_every_task():
+    (X, y), tasks = blobs(), np.arange(200) % 3
+    model = (
+        Classifier(width=40).fit(X, y, tasks).merge_labels(["c0", "c1"], "c0").retire_label("c2")
+    )
+    kept, y = y != "c2", np.where(y == "c1", "c0", y)
+    assert model.digest() == Classifier(width=40).fit(X[kept], y[kept], tasks[kept]).digest()
+
+
+@pytest.mark.parametrize(
+    ("arriving", "expected"),
+    [
+        (["jan", "feb", "mar"], ["jan", "feb", "mar"]),
+        (["2026-03", "oops", "2026-01", "2027-01"], ["2026-01", "2026-03", "oops", "2027-01"]),
+        (["week 10", "week 9"], ["week 9", "week 10"]),
+        ([10, "9", 11], ["9", 10, 11]),
+        (["31.12.2026", "01.01.2027"], ["31.12.2026", "01.01.2027"]),
+        (["Q4 2026", "Q1 2027"], ["Q4 2026", "Q1 2027"]),
+    ],
+)
+def test_tasks_are_ordered_by_their_numbers_or_else_as_they_came(arriving, expected):
+    assert in_order([], arriving) == expected
+
+
+@pytest.mark.parametrize(
+    ("period", "expected"),
+    [("day", "2027-01-01"), ("week", "2026-W53"), ("month", "2027-01")],
+)
+def test_times_are_cut_into_periods(period, expected):
+    late = datetime(2026, 12, 31, 23, tzinfo=timezone(timedelta(hours=-5)))
+    series = pd.Series(pd.to_datetime(["2027-01-01 10:00"] * 2))
+    times = [date(2027, 1, 1), late, late.isoformat(), np.datetime64("2027-01-01T10:00:00.1")]
+    for task in [*times, series, series.dt.tz_localize("UTC"), list(series.to_numpy())]:
+        model = Classifier(period=period).fit([[0.0], [1.0]], ["a", "b"], task=task)
+        assert model.tasks_ == {expected: 2}
+
+
+def test_rows_with_no_task_go_by_the_clock():
+    days = [datetime.now(UTC).date().isoformat()]
+    (task,) = reloaded(Classifier(period="day").fit([[0.0]], ["a"])).tasks_
+    assert task in [*days, datetime.now(UTC).date().isoformat()]
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "why"),
+    [
+        (Classifier(memory="compact"), "a", "compact model cannot keep tasks apart"),
+        (Classifier(memory="compact", half_life=1), None, "cannot keep tasks apart"),
+        (sumfit.ACIL(width=50), "a", "acil model cannot keep tasks apart"),
+        (Classifier(memory="wide", columns="raw", keep=3), "a", "column encoder"),
+        (Classifier(keep=0), "a", "number of tasks to keep"),
+        (Classifier(half_life=0), "a", "positive number of tasks"),
+        (Classifier(period="year"), "a", "'day', 'week', 'month'"),
+        (Classifier(), date(2026, 3, 1), "is a time.*period="),
+        (Classifier(), ["a", "b"], "200 inputs but 2 tasks"),
+        (Classifier(), [" "] * 200, "task at row 0"),
+        (Classifier(), [["a"]] * 200, "a list as its task"),
+        (Classifier(), 0.5, "one short text or integer"),
+        (Classifier(period="day"), pd.Series([pd.NaT] * 200), "time at row 0 is missing"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(model, task, why):
+    with pytest.raises(SumfitError, match=why):
+        model.fit(*blobs(), task=task)
+
+
+def test_new_weights_drop_a_calibration():
+    X, y = blobs(400)
+    model = Classifier().fit(X[:300], y[:300], np.arange(300) % 2).calibrate(X[300:], y[300:])
+    with pytest.warns(UserWarning, match="calibration, which is dropped"):
+        model.set_preferences({0: 1, "1": 5})
+
+
+def test_a_store_has_the_same_calls(tmp_path):
+    X, y = blobs()
+    stream, twin = sumfit.Store(tmp_path, keep=2)["acme"], Classifier(keep=2)
+    for model in (stream, twin):
+        model.partial_fit(X, y, task=np.arange(200) % 3).set_params(half_life=1)
+        model.set_preferences({1: 3, 2: 1})
+    assert (stream.digest(), stream.preferences_) == (twin.digest(), twin.preferences_)
+    assert np.allclose(stream.predict_proba(X), twin.predict_proba(X))
+    assert stream.load().get_params() == twin.get_params() | {"budget": 2**24}
+    for _ in range(2):
+        stream.remove_task(2, idempotency_key="once")
+    assert stream.tasks_ == {1: 67}
