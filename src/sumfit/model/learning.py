@@ -25,7 +25,7 @@ from sumfit.inputs.task_names import name_of_task, named_tasks, own_name, presen
 from sumfit.inputs.texts import cut_notes
 from sumfit.model.intake import Intake, counts_by_task
 from sumfit.model.model import Model, expiry_notes
-from sumfit.model.monitoring import scorecards_after
+from sumfit.model.monitoring import beats_chance, scorecards_after
 from sumfit.model.shell import Outcome, encoder_notes
 from sumfit.model.starting import settled_by, started_like, with_columns
 
@@ -120,7 +120,7 @@ def _with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
     notes += _task_notes(before, outcome.model, outcome.facts["tasks_learned"])
     # Judging the labels takes a solve, so it is done only when the rows have doubled.
     doubled = rows >= LEAST_JUDGED and rows.bit_length() > before.rows.bit_length()
-    if doubled and outcome.model.estimate().like_chance:
+    if doubled and not beats_chance(outcome.model) and outcome.model.estimate().like_chance:
         notes.append(
             "The labels look no better than chance to this model. Check that these are the right "
             "columns, and that each label is in the row of its input. If the classes differ only "

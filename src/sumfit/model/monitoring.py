@@ -76,6 +76,13 @@ def scorecards_after(
     return cards
 
 
+def beats_chance(model: Model) -> bool:
+    """Whether the latest rows tested did clearly better than always giving the commonest class."""
+    cards = list(model.annex.scorecards.values())
+    commonest = model.class_counts.max(initial=0) / max(model.rows, 1)
+    return bool(cards) and cards[-1].right > commonest * cards[-1].rows + 2 * cards[-1].rows ** 0.5
+
+
 def history(model: Model) -> list[dict[str, Any]]:
     """For each task, oldest first, and ready for JSON. A figure that is not known is None."""
     if not model.summary.keeps_tasks:
