@@ -166,7 +166,12 @@ def test_tasks_on_a_cluster_are_those_of_one_process(client, tmp_path, keep):
         table[part::3].to_parquet(tmp_path / f"{part}.parquet", index=False)
     new = partial(Classifier, budget="1MiB", period="month", keep=keep)
     expected = new().fit(X, Y, task=days).digest()
-    for data in (dd.from_pandas(table, 4), sorted(tmp_path.glob("*.parquet"))):
+    unix = table.assign(made=(table.made - pd.Timestamp(0)).dt.total_seconds())
+    for data in (
+        dd.from_pandas(unix, 2),
+        dd.from_pandas(table, 4),
+        sorted(tmp_path.glob("*.parquet")),
+    ):
         model = learn_on_cluster(new(), data, client, label="kind", time_column="made")
         assert model.digest() == expected
     learn_on_cluster(model, dd.from_pandas(table[:90], 2), client, task="extra")

@@ -89,6 +89,12 @@ def test_wrong_labels_are_the_suspects(dim, several, is_learned):
     assert all(row["label"] == y[row["row"]] != row["predicted"] for row in found)
 
 
+def test_a_misspelt_label_is_the_only_suspect():
+    X, y = blobs(400)
+    y = [label * 2 if row == 9 else label for row, label in enumerate(y.tolist())]
+    assert [row["row"] for row in Classifier().fit(X, y).suspects(X, y)] == [9]
+
+
 @pytest.fixture
 def year(cli):
     """Six months of rows, in no order. From May, two labels have changed places."""

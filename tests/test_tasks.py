@@ -1,5 +1,7 @@
 """A classifier's tasks: their laws, their weights, and how they expire."""
 
+import pickle
+from copy import copy
 from datetime import UTC, date, datetime, timedelta, timezone
 
 import numpy as np
@@ -144,16 +146,48 @@ def test_an_old_class_fades_and_a_rare_one_does_not():
     assert now[1] > 0.7 * ever[1] > 0.1
 
 
-def test_a_class_that_no_preferred_task_has_is_never_given():
+def test_a_class_that_no_preferred_task_has_is_never_given(case):
+    model = case.learned(np.array(["a" if "c0" in k else "b" for k in case.y]))
+    assert model.set_preferences({"b": 1}).predict_proba(case.rows(slice(99))[0])[:, 0].max() == 0
+
+
+def test_a_task_of_no_preference_stays_out_and_takes_no_corrections():
     X, y = blobs()
-    model = Classifier().fit(X, y, task=np.where(y == "c0", "a", "b")).set_preferences({"b": 1})
-    assert model.predict_proba(X)[:, 0].max() == 0
+    model = Classifier(keep=3).fit(X, y, ["good", "bad"] * 100).set_preferences({"good": 1})
+    model = reloaded(model.partial_fit(X + 1, y, task=["c", "d"] * 100))
+    assert model.preferences_ == {"bad": 0, "c": 0.5, "d": 0.5}
+    for task in ("bad", "a typing mistake"):
+        with pytest.raises(SumfitError, match="cannot join the task"):
+            model.correct(X[:1], ["other"], task=task)
+
+
+def test_numbers_that_start_again_lose_no_rows():
+    model = Classifier(keep=2).fit([[0.0], [1.0]], ["a", "b"], task=["week 52", "week 51"])
+    with pytest.warns(UserWarning, match="'week 1' counts as the latest"):
+        assert list(model.partial_fit([[2.0]], ["b"], task="week 1").tasks_) == [
+            "week 52",
+            "week 1",
+        ]
+    early, late = (Classifier().fit([[0.0 + n]], ["a"], task=n) for n in (1, 2))
+    assert list(late.merge(early).tasks_) == [1, 2]
+
+
+def test_what_outlives_an_expired_task_is_told_and_nothing_comes_back():
+    (X, y), tasks = blobs(), [f"2026-0{n % 6 + 1}" for n in range(200)]
+    model = Classifier(keep=6, half_life=1, memory="wide", width=100).fit(X, y, tasks)
+    model.correct(X[:1], ["other"]).retire_label("c0").partial_fit(X, y, task="2025-01")
+    assert "c0" not in model.classes_
+    with pytest.warns(UserWarning, match="corrected in a later one"):
+        model.partial_fit(X[1:2], y[1:2], task="2026-07")
 
 
 @pytest.mark.parametrize("memory", ["exact", "wide"])
 def test_only_the_kept_tasks_remain_and_the_width_holds(memory):
+    def week(n):
+        return f"2026-W{n + 1:02}"
+
     def period(n):  # one of them is far larger than the others, and has more classes
-        return *blobs(3000 if n == 20 else 60, classes=30 if n == 20 else 5, seed=n), None, f"w{n}"
+        return *blobs(3000 if n == 20 else 60, classes=30 if n == 20 else 5, seed=n), None, week(n)
 
     model, last = (Classifier(budget="256KiB", memory=memory, keep=6) for _ in range(2))
     widths = []
@@ -164,10 +198,12 @@ def test_only_the_kept_tasks_remain_and_the_width_holds(memory):
         last.partial_fit(*period(n))
     assert widths[-1] == widths[11] >= widths[20]
     assert model.digest() == last.digest()
-    assert list(model.tasks_) == list(last.tasks_) == [f"w{n}" for n in range(34, 40)]
-    with pytest.warns(UserWarning, match=r"Expired.*'w3'"):
+    assert list(model.tasks_) == list(last.tasks_) == list(map(week, range(34, 40)))
+    with pytest.warns(UserWarning, match="Passed over 60 rows of '2026-W04'"):
         assert model.partial_fit(*period(3)).digest() == last.digest()
-    assert list(reloaded(model.set_params(keep=2)).tasks_) == ["w38", "w39"]
+    with pytest.warns(UserWarning, match="narrowed for good"):
+        copy(model).set_params(keep=12)
+    assert list(pickle.loads(pickle.dumps(model.set_params(keep=1))).model_.tasks) == ["2026-W40"]
 
 
 def test_a_large_import_is_rolled_back_whole():
@@ -182,7 +218,7 @@ def test_a_large_import_is_rolled_back_whole():
 def test_tasks_that_outgrow_the_budget_narrow_and_are_then_refused():
     X, y = blobs(2400)
     model = Classifier(budget="128KiB").fit(X[:1200], y[:1200], task=np.arange(1200) % 12)
-    with pytest.warns(UserWarning, match="room for 13 tasks, earlier ones were narrowed"):
+    with pytest.warns(UserWarning, match="room for more tasks, earlier ones were narrowed"):
         model.partial_fit(X[1200:1300], y[1200:1300], task=12)
     before = saved(model)
     with pytest.raises(BudgetError, match=r"in each of 200 tasks.*keep fewer") as refusal:
@@ -228,6 +264,10 @@ def test_labels_are_revised_in_every_task():
     [
         (["jan", "feb", "mar"], ["jan", "feb", "mar"]),
         (["2026-03", "oops", "2026-01", "2027-01"], ["2026-01", "2026-03", "oops", "2027-01"]),
+        (
+            ["oops", "2026-03", "2026-W02", "2025-06-01"],
+            ["2025-06-01", "2026-W02", "oops", "2026-03"],
+        ),
         (["week 10", "week 9"], ["week 9", "week 10"]),
         ([10, "9", 11], ["9", 10, 11]),
         (["31.12.2026", "01.01.2027"], ["31.12.2026", "01.01.2027"]),
@@ -245,7 +285,15 @@ def test_tasks_are_ordered_by_their_numbers_or_else_as_they_came(arriving, expec
 def test_times_are_cut_into_periods(period, expected):
     late = datetime(2026, 12, 31, 23, tzinfo=timezone(timedelta(hours=-5)))
     series = pd.Series(pd.to_datetime(["2027-01-01 10:00"] * 2))
-    times = [date(2027, 1, 1), late, late.isoformat(), np.datetime64("2027-01-01T10:00:00.1")]
+    times = [
+        date(2027, 1, 1),
+        int(late.timestamp()),
+        1000 * late.timestamp(),
+        pd.Period("2027-01-01"),
+        late,
+        late.isoformat(),
+        np.datetime64("2027-01-01T10:00:00.1"),
+    ]
     for task in [*times, series, series.dt.tz_localize("UTC"), list(series.to_numpy())]:
         model = Classifier(period=period).fit([[0.0], [1.0]], ["a", "b"], task=task)
         assert model.tasks_ == {expected: 2}
@@ -271,6 +319,7 @@ def test_rows_with_no_task_go_by_the_clock():
         (Classifier(), ["a", "b"], "200 inputs but 2 tasks"),
         (Classifier(), [" "] * 200, "task at row 0"),
         (Classifier(), [["a"]] * 200, "a list as its task"),
+        (Classifier(period="day"), "01/03/2026", "not in ISO 8601"),
         (Classifier(), 0.5, "one short text or integer"),
         (Classifier(period="day"), pd.Series([pd.NaT] * 200), "time at row 0 is missing"),
     ],

@@ -17,6 +17,7 @@ from sumfit.inputs.columns import IGNORE, TEXT_FIELD, all_kinds, names_in_role
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import COLUMN_KINDS
 from sumfit.inputs.labels import is_several, labels_of, printed_list
+from sumfit.inputs.parsing import column_from, days_of
 from sumfit.inputs.task_names import tasks_of
 from sumfit.model import learning
 from sumfit.model.model import Model
@@ -238,13 +239,18 @@ def _frame_rows(
         return None
     reading = blank.reading._replace(kind=blank.reads or COLUMN_KINDS.get(role or ""))
     examples = examples_of(frame.iloc[:, : -len(others)], reading)
-    labels = labels_of(frame.iloc[:, -1])
+    labels, source = labels_of(frame.iloc[:, -1]), f"partition {number} row"
+    tasks = tasks_of(frame.iloc[:, -2], len(frame)) if "task" in others else None
+    if "time" in others:
+        where = f"{source} {{}}".format
+        times = column_from(frame.iloc[:, -2], where)
+        tasks = tasks_of(days_of(times, "", where), len(frame))
     return replace(
         examples,
         labels=list(map(_original_label, labels)) if blank.multilabel else labels,
-        tasks=tasks_of(frame.iloc[:, -2], len(frame)) if len(others) > 1 else None,
+        tasks=tasks,
         columns={**examples.columns, **{own: str(name) for own, name in others.items()}},
-        source=f"partition {number} row",
+        source=source,
     )
 
 

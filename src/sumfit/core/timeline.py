@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -79,12 +81,12 @@ class Timeline:
     def each(self, change: Callable[[Task], Task]) -> Self:
         return type(self)({name: change(task) for name, task in self.tasks.items()})
 
-    def with_tasks(self, tasks: Mapping[Label, Task]) -> Self:
-        """With these in place of any that have their names. New ones go where they belong."""
+    def with_tasks(self, tasks: Mapping[Label, Task], by_number: bool = False) -> Self:
+        """With these in place of any that have their names. New ones go ``in_order``."""
         known = {**self.tasks, **tasks}
         if len(known) == len(self.tasks):
             return type(self)(known)
-        return type(self)({name: known[name] for name in in_order(self.rows, tasks)})
+        return type(self)({name: known[name] for name in in_order(self.rows, tasks, by_number)})
 
     def with_summary(self, name: Label, summary: Summary) -> Self:
         return type(self)({**self.tasks, name: replace(self.tasks[name], summary=summary)})
@@ -98,26 +100,50 @@ class Timeline:
         return any(now.is_much_narrower(then) for now, then in pairs)
 
 
-def in_order(known: Iterable[Label], coming: Iterable[Label]) -> list[Label]:
-    """Names, oldest first. A new one is the latest, unless its number or date says otherwise."""
-    order = {name: _numbered(name) for name in known}
-    names = list(order)
+def in_order(
+    known: Iterable[Label], coming: Iterable[Label], by_number: bool = False
+) -> list[Label]:
+    """Names, oldest first. A new one is the latest, unless it has a date that says otherwise.
+
+    Those that are ``coming`` together also go by their numbers. Only ``by_number`` do those place
+    them among the known ones, since numbers may start again, or be no more than IDs.
+    """
+    names = list(known)
+    places = {name: _Place.of(name) for name in names}
+    settled = set() if by_number else set(names)
     for name in coming:
-        if name not in order:
-            series, numbers = order[name] = _numbered(name)
-            later = (order[own][0] == series and order[own][1] > numbers for own in names)
-            names.insert(next((n for n, found in enumerate(later) if found), len(names)), name)
+        if name in places:
+            continue
+        own = places[name] = _Place.of(name)
+        peers = [n for n, other in enumerate(names) if places[other].series == own.series]
+        peers = [n for n in peers if own.is_dated or names[n] not in settled]
+        later = [n for n in peers if places[names[n]].numbers > own.numbers]
+        if not later:
+            names.append(name)
+        elif own.is_dated:
+            names.insert(max((n + 1 for n in peers if n < later[0]), default=0), name)
+        else:
+            names.insert(later[0], name)
     return names
 
 
-def _numbered(name: Label) -> tuple[str, list[int]]:
-    """What a name shares with the others of its series, and the numbers that order those.
+class _Place(NamedTuple):
+    """What a name shares with the others of its series, and the numbers that order those."""
 
-    Several numbers order names only if the first is a year: ``31.12.2026`` is in no series.
-    """
-    if isinstance(name, int):
-        return "0", [name]
-    numbers = re.findall("[0-9]+", name)
-    if len(numbers) > 1 and len(numbers[0]) < 4:
-        return name, []
-    return re.sub("[0-9]+", "0", name), list(map(int, numbers))
+    series: str
+    numbers: list[int]
+    is_dated: bool
+
+    @classmethod
+    def of(cls, name: Label) -> Self:
+        """Several numbers order names only if the first is a year: ``31.12.2026`` has no series."""
+        text = str(name)
+        if re.fullmatch(r"\d{4}-(W?\d\d|\d\d-\d\d)", text):
+            with suppress(ValueError):  # days, weeks and months are one series
+                start = date.fromisoformat(f"{text}-01" if len(text) == 7 else text)
+                return cls("", [start.toordinal()], True)
+        numbers = re.findall("[0-9]+", text)
+        is_dated = bool(numbers and re.fullmatch(r"(19|20)\d\d(\d\d){0,2}", numbers[0]))
+        if len(numbers) > 1 and not is_dated:
+            return cls(text, [], False)
+        return cls(re.sub("[0-9]+", "0", text), list(map(int, numbers)), is_dated)

@@ -45,7 +45,10 @@ class Weights(NamedTuple):
     ) -> Self:
         sizes, preference = np.array([*rows.values()], float), np.ones(len(rows))
         if chosen:
-            preference = np.array([*shares_of(rows, chosen).values()]) * sizes.sum() / sizes
+            shares = [
+                0 if chosen.get(k) == 0 else own for k, own in shares_of(rows, chosen).items()
+            ]
+            preference = np.array(shares) * sizes.sum() / sum(shares) / sizes
         ages = (np.flatnonzero(preference)[-1] - np.arange(len(rows))).clip(0)
         return cls(sizes, preference, 0.5 ** np.minimum(ages / (half_life or np.inf), 1000))
 

@@ -14,6 +14,7 @@ from sumfit.inputs.columns import (
     IGNORE,
     INPUT_ROLES,
     TEXT_FIELD,
+    UNIX_TIME,
     all_kinds,
     names_in_role,
     roles_of,
@@ -21,7 +22,6 @@ from sumfit.inputs.columns import (
 from sumfit.inputs.kinds import IMAGE
 from sumfit.inputs.labels import folded
 from sumfit.inputs.parsing import (
-    UNIX_TIME,
     Column,
     Frame,
     is_fraction,

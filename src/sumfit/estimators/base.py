@@ -44,8 +44,7 @@ class ModelEstimator(BaseEstimator, Generic[M]):
             This estimator.
         """
         self._model()
-        files, model, real = Files(), self._model_to_change(), os.path.realpath(path)
-        data = model.to_bytes()
+        files, data, real = Files(), self._model_to_change().to_bytes(), os.path.realpath(path)
 
         def unless_changed() -> tuple[bytes, None]:
             found = files.version(path)
@@ -59,7 +58,7 @@ class ModelEstimator(BaseEstimator, Generic[M]):
             return data, None
 
         files.edit(path, unless_changed)
-        self.model_, self._versions = model, {**self._versions, real: version_of(data)}
+        self._versions = {**self._versions, real: version_of(data)}
         return self
 
     @property

@@ -1,7 +1,7 @@
 """The classifiers for growing sets of labels: sumfit's own, and the heads of two papers."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -134,16 +134,19 @@ class Classifier(IncrementalClassifier):
         self.budget, self.width = budget, None
         return self
 
-    def _model(self) -> Model:
-        """A new ``half_life`` counts at once. A new ``keep`` waits for a change or a save."""
-        model = super()._model()
-        if self.half_life != model.rules.half_life:
-            rules = replace(model.rules, half_life=self._rules().half_life)
-            self.model_ = warn_of(ageing.set_rules(model, rules)).model
-        return self.model_
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. New ``params`` for tasks take effect at once."""
+        super().set_params(**params)
+        if hasattr(self, "model_"):
+            self._model()
+        return self
 
-    def _model_to_change(self) -> Model:
-        return warn_of(ageing.set_rules(super()._model_to_change(), self._rules())).model
+    def _model(self) -> Model:
+        model = super()._model()
+        if (self.keep, self.half_life, self.period) != astuple(model.rules):
+            model = model.adjusted(self._settings())  # a larger budget first
+            self.model_ = warn_of(ageing.set_rules(model, self._rules())).model
+        return self.model_
 
     def _blank_model(self) -> Model:
         return replace(super()._blank_model(), rules=self._rules())

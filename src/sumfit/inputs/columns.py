@@ -7,6 +7,7 @@ row's task. A file adds how it was written: the labels' ``separator``, a ``decim
 it had no header, the ``unheaded`` columns but the label.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -32,9 +33,16 @@ Asked: TypeAlias = str | Mapping[Any, str] | None
 LIST_ROLES = ("features", "beside", "kinds", "ignored", "values", "unheaded")
 INPUT_ROLES = ("text", "image", EMBEDDING, "features")
 
+UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
+
 FEWEST_EMBEDDED = 65
 """Shorter rows of numbers are too few to judge unless they have unit length. Nothing is lost by
 reading them as columns."""
+
+
+def unix_seconds(times: Any) -> Any:
+    """From seconds, milliseconds or a finer unit, for any time from 1973 on."""
+    return times / 1000 ** np.floor(np.log10(times / 1e8) / 3)
 
 
 def numbered(count: int) -> list[str]:

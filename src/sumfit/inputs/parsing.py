@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from sumfit.core.arrays import Array
 from sumfit.core.cells import category_cells, date_cells, values_in
 from sumfit.errors import SumfitError, quoted
+from sumfit.inputs.columns import UNIX_TIME, unix_seconds
 from sumfit.inputs.kinds import Where, is_unicode
 
 Column: TypeAlias = Any
@@ -37,8 +38,6 @@ def _number_pattern(mark: str, other: str) -> str:
 
 
 _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-
-UNIX_TIME = re.compile(r"1\d{9}(\d{3})*(\.\d+)?")
 
 _DAYS = (
     "%d/%m/%Y",
@@ -187,8 +186,9 @@ def date_column(column: Column, form: str, where: Where) -> Array:
     for place in np.intersect1d(np.flatnonzero(np.isnan(seconds)), places):
         if (text := texts[place].as_py()).casefold() not in GAP_WORDS:
             raise SumfitError(
-                f"{where(int((places == place).argmax()))} is {quoted(text)}, not a date like the "
-                f"column's others. Write it as {form or '2026-03-31'}, or empty it."
+                f"{where(int((places == place).argmax()))} is {quoted(text)}, not a date like "
+                f"{form or '2026-03-31'}. Correct it, or give the column's format, as in --date "
+                "'COL=%Y%m%d' (in columns=, 'date:%Y%m%d')."
             )
     return date_cells(seconds[places])
 
@@ -202,7 +202,7 @@ def days_of(column: Column, form: str, where: Where) -> Array:
         numbers = number_column(column, ".", where)
         for row in np.flatnonzero(numbers < 1e8)[:1]:
             raise SumfitError(f"{where(row)} is not a Unix time like the others. Correct it.")
-        seconds = numbers / 1000 ** np.floor(np.log10(numbers / 1e8) / 3)
+        seconds = unix_seconds(numbers)
     return np.floor(seconds / 86400).astype("datetime64[D]")
 
 

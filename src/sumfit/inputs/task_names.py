@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -12,6 +11,7 @@ from sumfit.core.ledger import UNNAMED
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, listed, non_negative, quoted
 from sumfit.inputs.arguments import as_rows
+from sumfit.inputs.columns import UNIX_TIME, unix_seconds
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import as_label
 from sumfit.limits import MAX_TASKS
@@ -70,9 +70,8 @@ def tasks_of(task: Any, rows: int) -> list[Any] | None:
         return None
     is_one = isinstance(task, str | bytes) or not np.iterable(task)
     values = [task] if is_one else as_rows(task, "task")
-    if isinstance(values[:1], list | tuple) and not isinstance([*values, None][0], np.datetime64):
-        tasks = list(values)
-    else:
+    tasks = list(values) if isinstance(values, list | tuple) else []
+    if not tasks or isinstance(tasks[0], np.datetime64):
         array = np.asarray(values).ravel()
         tasks = (array.astype("datetime64[D]") if array.dtype.kind == "M" else array).tolist()
         if array.dtype.kind == "M" and None in tasks:
@@ -115,9 +114,20 @@ def named_tasks(
 
 
 def _name_for(value: Any, period: str | None, where: str) -> Label:
-    if period and isinstance(value, str) and re.match(r"\d{4}-\d\d-\d\d", value):
-        with suppress(ValueError):
-            value = datetime.fromisoformat(value)
+    if hasattr(value, "to_timestamp"):  # a period of pandas
+        value = value.to_timestamp() if period else str(value)
+    if period and UNIX_TIME.fullmatch(str(value)):
+        value = datetime.fromtimestamp(float(unix_seconds(float(value))), UTC)
+    elif (
+        period and isinstance(value, str) and re.match(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)", value)
+    ):
+        try:
+            value = datetime.fromisoformat(value.removesuffix(" UTC"))
+        except ValueError:
+            raise SumfitError(
+                f"The task{where and f' at {where}'} is {quoted(value)}, which looks like a date "
+                "but is not in ISO 8601. Write it as 2026-03-31."
+            ) from None
     if not isinstance(value, date):
         return task_name(value, where)
     if value != value:

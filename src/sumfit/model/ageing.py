@@ -17,7 +17,7 @@ def set_preferences(model: Model, preferences: Any) -> Outcome[Model]:
 
 
 def set_rules(model: Model, rules: TaskRules) -> Outcome[Model]:
-    """A lower ``keep`` lets tasks expire at once. The sums of the others are not touched."""
+    """A lower ``keep`` lets tasks expire at once, and a higher one narrows them to make room."""
     if model.blank or rules == model.rules:
         return Outcome(model if rules == model.rules else replace(model, rules=rules))
     return _reweighed(model, replace(model, rules=rules))

@@ -137,7 +137,7 @@ class Annex:
         return replace(
             self,
             corrections=tuple(c for c in self.corrections if c.task in known),
-            preferences=chosen if any(chosen.values()) else {},
+            preferences=chosen if any(chosen.values()) or len(chosen) < len(known) else {},
             scorecards={name: cards[name] for name in tasks if name in cards},
         )
 
@@ -245,6 +245,7 @@ class Annex:
         cards = {name: Scorecard.from_record(*own) for name, *own in saved.get("scorecards", ())}
         expect(chosen.keys() | cards.keys() <= timeline.rows.keys(), "its own tasks")
         expect(all(type(w) is float and 0 <= w <= 1 for w in chosen.values()), "preferences")
+        expect(not chosen or any(chosen.get(name, 1) for name in timeline.rows), "a preferred task")
         return cls(columns, prior, calibration, corrections, keys, descriptions, chosen, cards)
 
 

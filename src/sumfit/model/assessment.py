@@ -26,6 +26,9 @@ FOLDS = 5
 
 HELD_ROWS = 2**15
 
+STRAY = 0.02
+"""A class with under this share of another's rows may be its misspelling, and casts no doubt."""
+
 
 def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
     """Rows of a class that the model lacks count as wrong, and are reported.
@@ -107,6 +110,7 @@ def _held_together(parts: Iterable[Examples]) -> Iterator[tuple[int, list[Exampl
 
 def _doubted(model: Model, start: int, group: list[Examples]) -> Iterator[dict[str, Any]]:
     x = stack_rows(list(map(model.embed, group)))
+    counts = model.counts
     places = [(part, row) for part in group for row in range(len(part))]
     labels = [k for p in group for k in labelled(p, model.labels, model.multilabel).labels or []]
     for rows, judge in _judges(model, x, labels):
@@ -117,7 +121,9 @@ def _doubted(model: Model, start: int, group: list[Examples]) -> Iterator[dict[s
             for (row, answer, confidence), chance in zip(found, chances, strict=True):
                 part, own = places[row]
                 label = list(labels[row]) if model.multilabel else labels[row]
-                if chance is None or label == (sorted(answer) if model.multilabel else answer):
+                if label == (sorted(answer) if model.multilabel else answer):
+                    continue
+                if not model.multilabel and counts[answer] < STRAY * counts.get(label, 0):
                     continue
                 is_shown = part.kind not in (VECTOR, CELLS)
                 yield {
@@ -153,14 +159,14 @@ def _judges(model: Model, x: Matrix, labels: list[Label]) -> Iterator[tuple[Arra
             yield rows, judge
 
 
-def _chances_of(answers: Answers, labels: list[Label]) -> list[float | None]:
-    """Each row's probability of its own labels. None where the model lacks one."""
+def _chances_of(answers: Answers, labels: list[Label]) -> list[float]:
+    """Each row's probability of its own labels. It is 0 where the model lacks one."""
     column = {label: place for place, label in enumerate(answers.classes.tolist())}
-    found: list[float | None] = []
+    found: list[float] = []
     for chances, label in zip(answers.probabilities(), labels, strict=True):
         own = label if answers.predictor.multilabel else [label]
         if not column.keys() >= set(own):
-            found.append(None)
+            found.append(0.0)
         elif answers.predictor.multilabel:
             has = np.isin(np.arange(len(chances)), [column[k] for k in own])
             found.append(float(np.where(has, chances, 1 - chances).prod()))

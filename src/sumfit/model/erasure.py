@@ -19,7 +19,7 @@ from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
-from sumfit.inputs.task_names import known_task, named_tasks
+from sumfit.inputs.task_names import known_task, name_of_task, named_tasks
 from sumfit.model.learning import EMBED_ROWS, check_not_narrowed, comparable
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
@@ -232,11 +232,10 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
 
 def remove_task(model: Model, task: Any) -> Outcome[Model]:
     """Drop a task's sums, fingerprints, corrections and scorecard. It needs none of its rows."""
-    name = known_task(task, model.tasks)
+    name = known_task(name_of_task(task, model.rules.period, model.tasks), model.tasks)
     gone, corrections = model.learned.tasks[name], model.annex.corrections_in(name)
     others = {own: task for own, task in model.learned.tasks.items() if own != name}
-    prints = np.array([c.fingerprint for c in model.annex.corrections if c.task != name], np.uint32)
-    left = Ledger.pooled([*(task.ledger for task in others.values()), Ledger({None: prints})])
+    left = Ledger.pooled([task.ledger for task in others.values()])
     notes = [*_frozen_notes(model)]
     if left.shared_inputs(gone.ledger) > 0 and not model.takes_cells:
         notes.append("Some of its inputs are in other tasks too. To remove every copy, use erase.")

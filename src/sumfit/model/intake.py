@@ -11,6 +11,7 @@ from sumfit.core.arrays import Array, Matrix, stack_rows
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.tally import Label, Targets, positions
 from sumfit.core.timeline import Timeline, in_order
+from sumfit.inputs.task_names import check_task_count
 from sumfit.model.model import Model
 from sumfit.model.monitoring import HELD_ROWS, TESTED_ROWS, TestRows
 
@@ -21,32 +22,30 @@ class Intake:
     def __init__(self, model: Model) -> None:
         self.model, self.tasks = model, dict(model.learned.tasks)
         self.order = list(model.tasks)
-        self.expired: dict[Label, None] = {}
-        """In the order in which they did."""
+        self.expired: dict[Label, int] = {}
+        """By task, the rows of this call that were passed over."""
 
         self.rows = Counter[Label]()
         """By task, those that were taken."""
 
         self.test_rows = defaultdict[Label, TestRows](TestRows)
+        self._named, self._new_labels = dict[Label, None](), defaultdict[Label, set[Label]](set)
         self._expected: dict[Label, Counter[Label]] = {}
         self._waiting = defaultdict[Label, list[tuple[Matrix, list[Label]]]](list)
         self._waiting_rows, self._new_prints = 0, dict[Label, Ledger]()
 
     def expect(self, counts: dict[Label, Counter[Label]]) -> None:
         """Make room for more rows, given by task and label. A budget too small is refused here."""
-        order = in_order(self.order, (name for name in counts if name not in self.expired))
-        self.order = list(self.model.unexpired(order))
-        self.model.check_keeps_tasks(self.order)
-        for name in order[: len(order) - len(self.order)]:
-            self.expired[name] = None
-            for by_task in (self.tasks, self._waiting, self._new_prints, self.test_rows, self.rows):
-                by_task.pop(name, None)
+        if counts.keys() - self._named.keys():
+            self._named |= dict.fromkeys(counts)
+            self._put_in_order()
         shares = self.model.allotment(self.order)
         for name in filter(counts.__contains__, self.order):
             task = self.tasks.get(name) or self.model.new_task(name, self.order)
             tally = task.summary.tally
             earlier = Counter(dict(zip(tally.labels, tally.counts.tolist(), strict=True)))
             expected = self._expected[name] = self._expected.get(name, earlier) + counts[name]
+            self._new_labels[name].update(counts[name])
             sizes = np.array(list(expected.values()), np.int64)
             least = int(sizes.max(initial=0)) if self.model.multilabel else expected.total()
             summary = shares.reserved(name, task.summary, list(expected), sizes, least)
@@ -60,6 +59,7 @@ class Intake:
         most = self.model.allotment(self.order).ledger_share()
         for name, rows, own in _by_task(names, labels):
             if name in self.expired:
+                self.expired[name] += len(own)
                 continue
             self._waiting[name].append((prepared[rows], own))
             self._waiting_rows += len(own)
@@ -85,6 +85,21 @@ class Intake:
     def finish(self) -> Timeline:
         self._sum_waiting(narrows=False)
         return Timeline({name: self.tasks[name] for name in self.order})
+
+    @property
+    def labels(self) -> set[Label]:
+        """Those of the rows that were taken."""
+        return {label for name in self.rows for label in self._new_labels[name]}
+
+    def _put_in_order(self) -> None:
+        check_task_count(len(self._named))
+        order = in_order(self.model.tasks, self._named)
+        self.order = list(self.model.unexpired(order))
+        self.model.check_keeps_tasks(self.order)
+        for name in order[: len(order) - len(self.order)]:
+            self.expired[name] = self.expired.get(name, 0) + self.rows.pop(name, 0)
+            for by_task in (self.tasks, self._waiting, self._new_prints, self.test_rows):
+                by_task.pop(name, None)
 
     def _sum_waiting(self, narrows: bool = True) -> None:
         shares = self.model.allotment(self.order)

@@ -10,7 +10,7 @@ from typing import Any
 from sumfit.core.budget import format_size, parse_size
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.tally import Label
-from sumfit.core.timeline import Task, Timeline
+from sumfit.core.timeline import Task, Timeline, in_order
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.columns import joined_columns
 from sumfit.inputs.examples import Examples
@@ -28,6 +28,7 @@ from sumfit.model.model import Model, expiry_notes
 from sumfit.model.monitoring import beats_chance, scorecards_after
 from sumfit.model.shell import Outcome, encoder_notes
 from sumfit.model.starting import settled_by, started_like, with_columns
+from sumfit.plaintext import counted
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
@@ -80,14 +81,22 @@ def learn(
         notes += check_not_learned(*prints, file, force) if file else []
     if intake is None:
         raise SumfitError("X has no rows. Give at least one labelled row.")
-    timeline, counts = intake.finish(), before.counts
+    timeline, passed = (
+        intake.finish(),
+        {name: rows for name, rows in intake.expired.items() if rows},
+    )
+    if passed:
+        notes.append(
+            f"Passed over {counted(sum(passed.values()), 'row')} of {listed(passed)}, as older "
+            "than the tasks that are kept. To learn those, raise keep."
+        )
     cards = scorecards_after(intake.model, timeline, intake.test_rows, perf_counter() - start)
     outcome = model.commit(
         _learned_facts(before, timeline, intake.rows, cut),
-        [*labels.notes, *notes, *expiry_notes([*intake.expired])],
+        [*labels.notes, *notes, *expiry_notes([n for n in intake.expired if n in before.tasks])],
         timeline=timeline,
         annex=replace(model.annex, scorecards=cards),
-        retired=frozenset(k for k in before.retired if labels.counts[k] == counts[k]),
+        retired=before.retired - intake.labels,
     )
     return outcome if model.is_shard else _with_remarks(before, outcome)
 
@@ -101,7 +110,7 @@ def default_task(model: Model, task: Any) -> Label:
 
 def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) -> Outcome[Model]:
     """Finish a ``learn`` whose rows were summed elsewhere, with this model's settings."""
-    merged = merge(model, replace(shard.model, is_shard=False), force=True)
+    merged = merge(model, replace(shard.model, is_shard=False), force=True, by_number=False)
     names = {own_name(name, merged.model.tasks): rows for name, rows in shard.model.tasks.items()}
     rows = {name: count for name, count in names.items() if name in merged.model.tasks}
     facts = _learned_facts(model, merged.model.learned, rows, shard.facts["cut"])
@@ -135,6 +144,14 @@ def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Itera
             "These rows have no task, so they join earlier such rows, and fade or expire with "
             "them. Give each call a task."
         )
+    names = list(model.tasks)
+    is_new = before.tasks and names[-1] not in before.tasks
+    order_matters = model.rules.keep or model.rules.half_life
+    if is_new and order_matters and in_order(names[:-1], names[-1:], by_number=True) != names:
+        yield (
+            f"The task {quoted(names[-1])} counts as the latest, since it came last. To place "
+            "tasks by their names, name them by date, as in 2026-03."
+        )
     if before.settings.budget and not before.tasks.keys() - {UNNAMED}:
         for name in rows.keys() - {UNNAMED}:
             summary = model.learned.tasks[name].summary
@@ -161,7 +178,9 @@ def check_not_learned(ledger: Ledger, own: Ledger, file: str, force: bool) -> li
     return []
 
 
-def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
+def merge(
+    model: Model, other: Model, *, force: bool = False, by_number: bool = True
+) -> Outcome[Model]:
     """Add all the rows of another model. The result has the narrower of their widths.
 
     A blank model also takes the other's encoder, prior and calibration.
@@ -169,6 +188,7 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
     Args:
         force: Accept a shard that repeats the model's rows, that would narrow it, or whose labels
             differ from its own only in case or spacing.
+        by_number: Whether numbers in names place its tasks among the model's, or they come after.
     """
     if model.blank:
         return _take_over(model, other)
@@ -197,20 +217,20 @@ def merge(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
         "descriptions": descriptions,
     }
     return model.commit(
-        timeline=_added(model, other),
+        timeline=_added(model, other, by_number),
         retired=(model.retired | other.retired).difference(model.classes, other.classes),
         annex=replace(model.annex, scorecards=cards, **annex),
     )
 
 
-def _added(model: Model, other: Model) -> Timeline:
+def _added(model: Model, other: Model, by_number: bool) -> Timeline:
     """Tasks of one name are pooled."""
     tasks, names = {}, model.tasks.keys() | other.tasks.keys()
     for name in other.tasks or model.learned.tasks.keys() & other.learned.tasks.keys():
         mine = model.learned.tasks.get(name) or model.new_task(name, names)
         theirs = other.learned.tasks[name]
         tasks[name] = Task(mine.summary.add(theirs.summary), mine.ledger.plus(theirs.ledger))
-    return model.learned.with_tasks(tasks)
+    return model.learned.with_tasks(tasks, by_number)
 
 
 def shrink(model: Model, budget: object) -> Outcome[Model]:
@@ -280,4 +300,10 @@ def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     own.check_addable(other, "merge")
     kept = {name: getattr(own, name) for name in ("settings", "encoder", "backbone", "device")}
     annex = replace(other.annex, keys=blank.annex.keys)
-    return other.commit(timeline=_added(own, other), rules=blank.rules, annex=annex, **kept)
+    added = _added(own, other, by_number=False)
+    timeline = Timeline({name: added.tasks[name] for name in other.tasks}) if other.tasks else added
+    lost = [k for k, v in other.rules.record().items() if v and v != blank.rules.record()[k]]
+    notes = [f"This model goes by its own {' and '.join(lost)}, and not by the other's."] * bool(
+        lost
+    )
+    return other.commit(notes=notes, timeline=timeline, rules=blank.rules, annex=annex, **kept)

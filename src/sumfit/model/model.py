@@ -30,7 +30,6 @@ from sumfit.model.annex import Annex
 from sumfit.model.rules import TaskRules
 from sumfit.model.saved_tasks import learned_state, loaded_timeline, saved_state
 from sumfit.model.shell import BaseModel, Outcome
-from sumfit.plaintext import counted
 from sumfit.storage.format import digest, from_json, to_json
 
 
@@ -198,7 +197,7 @@ class Model(BaseModel):
     @property
     def log_prior(self) -> Array:
         counts, weights = self.class_counts.clip(1), self.weights
-        if weights is None or self.multilabel:
+        if weights is None:
             return log_prior(self.prior, self.classes, counts)
         gains, logits = (
             spread(values, self.tally.labels, self.labels)[self.live]
@@ -250,7 +249,7 @@ class Model(BaseModel):
             what = f"{self.settings.method} model"
             what = "model of raw columns from sumfit 0.1" if self.numbers_are == RAW else what
             raise SumfitError(
-                f"A {what} cannot keep tasks apart. Leave out the task, keep, half-life and "
+                f"This {what} cannot keep tasks apart. Leave out the task, keep, half-life and "
                 "period, or start a new model with exact or wide memory."
             )
         if self.rules.keep and self.summary.frozen:
@@ -462,15 +461,26 @@ class Model(BaseModel):
         if back := before.retired.intersection(self.classes):
             yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
         earlier_tasks = before.timeline.tasks if before.timeline and before.rows else {}
-        if self.learned.tasks.keys() - earlier_tasks.keys() and any(
+        has_more = self.learned.tasks.keys() - earlier_tasks.keys() or self.rules != before.rules
+        if has_more and any(
             task.summary.detail < earlier_tasks[name].summary.detail
             for name, task in self.learned.tasks.items()
             if name in earlier_tasks
         ):
             yield (
-                f"To make room for {counted(len(self.tasks), 'task')}, earlier ones were narrowed "
-                "for good. To keep that from happening again, raise the budget or set keep."
+                f"To make room for more tasks, earlier ones were narrowed for good, to "
+                f"width {self.summary.width:,}. A larger budget would have kept them as they were."
             )
+        gone = [task.ledger for name, task in earlier_tasks.items() if name not in self.tasks]
+        corrected = np.unique(np.array([c.fingerprint for c in self.annex.corrections], np.uint32))
+        if len(corrected) and any(ledger.copies(corrected, False) for ledger in gone):
+            yield (
+                "Some inputs of a task that has gone were corrected in a later one, where they "
+                "stay. To remove them, use erase."
+            )
+        ruled_out = [n for n, share in before.annex.preferences.items() if not share]
+        if not self.annex.preferences and self.tasks.keys() & ruled_out and gone:
+            yield f"No task with a preference is left, so {listed(self.tasks)} count again."
         if before.lists_every_row and not self.lists_every_row and self.summary.can_forget:
             yield (
                 "The model now has more rows and corrections than its budget keeps fingerprints "

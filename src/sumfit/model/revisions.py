@@ -9,7 +9,7 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix
 from sumfit.core.ledger import Correction
 from sumfit.core.tally import Label, Targets
-from sumfit.core.timeline import Task
+from sumfit.core.timeline import Task, in_order
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import as_labels, check_spelling, is_several, labelled, lookalikes
@@ -193,6 +193,14 @@ def _tasks_for(model: Model, batch: Examples, prints: Array) -> list[Label]:
         for row, _ in (task.ledger.copies(prints, False) if weight >= FADED else [])
     }
     names = named_tasks(batch, model.rules.period, model.tasks, None)
+    by_task = dict(zip(model.learned.tasks, weights, strict=True))
+    for name in set(names) - {None}:
+        order = in_order(model.tasks, [name])
+        if by_task.get(name, float(order[-1] == name)) < FADED or model.unexpired(order) != order:
+            raise SumfitError(
+                f"A correction cannot join the task {quoted(name)}: that counts too little, or is "
+                "new and would make another expire. Leave the task out, or name the latest."
+            )
     return [
         homes.get(n, model.heaviest_task) if own is None else own for n, own in enumerate(names)
     ]
