@@ -1,4 +1,4 @@
-"""The server's memory, throughput, latency and safety under kills. Reads memory from /proc."""
+"""The server's memory, throughput and latency, the cost of a write, and safety under kills."""
 
 import argparse
 import asyncio
@@ -7,13 +7,16 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
+import psycopg
 from common import DATA, header, row, seconds
-from servers import Server, write_through_kills
+from common import load as load_split
+from servers import Database, Server, write_through_kills
 
 import sumfit
 from sumfit.inputs.encoder import Encoder
@@ -77,9 +80,7 @@ def load(folder: Path) -> None:
             cold = [(f"{memory}{copy}", [queries[copy]]) for copy in range(copies)]
             row(f"{copies:,} {memory}, cold", 1, 1, "", ask(server.port, cold, 1)[1])
             if memory == "compact":
-                peak = re.findall(
-                    r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text()
-                )
+                resident = server.resident_bytes()
             ask(server.port, cold[:8], 1)
             for clients, size in [(1, 1), (16, 1), (16, 8)]:
                 starts = range(0, len(queries) if clients > 1 else 300, size)
@@ -94,16 +95,64 @@ def load(folder: Path) -> None:
                     f"{bare / took:.0%}" if clients > 1 else "",
                     latency,
                 )
-    print(f"\nPeak resident memory over the 2,000 compact streams: {int(peak[0]) / 1024:.0f} MiB.")
+    print(f"\nResident memory after the 2,000 compact streams: {resident / 2**20:.0f} MiB.")
 
 
 def kills(folder: Path) -> None:
-    same, batches, replays = write_through_kills(folder, 50)
-    print(f"50 kills, {batches:,} batches, {replays} of them replayed. Same digest: {same}.")
+    header("Store", "Batches", "Replayed", "Each counts once")
+    same, *counts = write_through_kills(folder, 50)
+    row("a folder: one server, killed 50 times", *counts, same)
+    with Database() as database:
+        same, *counts = write_through_kills(database.new_store(), 50, 3, database)
+    row("PostgreSQL: 3 replicas, killed 50 times, and the database 5", *counts, same)
+
+
+def writes(folder: Path) -> None:
+    """One row into a stream that has all of Banking77."""
+    data, (texts, labels) = load_split("Banking77"), banking("train")
+    header(
+        "Stream",
+        "Store",
+        "Model, MiB",
+        "Logged for a row",
+        "Write, ms",
+        "and the next prediction, ms",
+    )
+    with Database() as database:
+        url = database.new_store()
+        log = psycopg.connect(url, autocommit=True)
+
+        def logged() -> int:
+            return int(log.execute("SELECT pg_current_wal_lsn() - '0/0'").fetchall()[0][0])
+
+        for name, X, y in [("embeddings", data.X, data.y), ("texts", texts, labels)]:
+            model = sumfit.Classifier().fit(X[30:], y[30:])
+            for title, store in [
+                ("folder", sumfit.Store(folder)),
+                ("PostgreSQL", sumfit.Store(url)),
+            ]:
+                stream, times = store[name].merge(model), []
+                start = logged()
+                for n in range(30):
+                    own = X[n : n + 1], y[n : n + 1]
+                    steps = (
+                        partial(stream.partial_fit, *own, idempotency_key=n),
+                        partial(stream.predict, own[0]),
+                    )
+                    times.append(np.cumsum(list(map(seconds, steps))))
+                size = len(store.read(name))
+                share = f"{(logged() - start) / 30 / size:.1%}" if title != "folder" else ""
+                row(
+                    name,
+                    title,
+                    size / 2**20,
+                    share,
+                    *(round(1000 * t) for t in np.median(times, axis=0)),
+                )
 
 
 if __name__ == "__main__":
-    parts = {"load": load, "kills": kills}
+    parts = {"load": load, "kills": kills, "writes": writes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:

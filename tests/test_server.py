@@ -141,7 +141,7 @@ def test_a_key_counts_a_write_once_and_cannot_be_reused(server):
     with server.client(**{"Idempotency-Key": "k1"}) as http:
         replies = [post(http, "once/learn", **ROWS) for _ in range(2)]
         assert [(r["rows"], r["replayed"]) for r in replies] == [(100, False), (100, True)]
-        assert http.post("/streams/once/forget", json=ROWS).status_code == 409
+        assert http.post("/streams/once/forget", json=ROWS).status_code == 422
 
 
 def test_the_command_line_and_the_server_share_a_store(cli, http, folder):
@@ -186,15 +186,21 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
     ("body", "why"),
     [
         ('{"inputs": "ab", "labels": ["a", "b"]}', "body.inputs"),
-        ('{"inputs": ["a"], "labels": []}', "1 inputs but 0 labels"),
-        ('{"inputs": ["a"], "labels": [null]}', "body.labels"),
+        ('{"inputs": ["a"], "labels": ["a", "b"]}', "1 inputs but 2 labels"),
+        ('{"inputs": ["a"], "labels": [null]}', "body.labels.0: A label is"),
         ('{"inputs": ["\\ud800"], "labels": ["a"]}', "nicode"),
         ('{"inputs": [[1, Infinity]], "labels": ["a"]}', "infinity at input 0"),
         ('{"inputs": [[1], [1, 2]], "labels": ["a", "b"]}', "differ in length"),
         ('{"inputs": ["a", "b"], "labels": ["Yes", "yes"]}', "differ only in case"),
         ('{"inputs": ["a"], "labels": ["a"], "budget": "1GiB"}', "up to 512 KiB"),
-        ('{"inputs": ["a"], "labels": ["a"], "backbone": "other"}', "body.backbone"),
-        ('{"inputs": [{"image": "aGk="}], "labels": ["a"]}', "no image encoder"),
+        ('{"inputs": ["a"], "labels": ["a"], "backbone": "other"}', "no text encoder 'other'"),
+        ('{"inputs": [{"image": "aGk="}], "labels": ["a"]}', "input 0 cannot be read"),
+        ('{"inputs": [{"image": "UDYgMSAxIDI1NSBhYmM="}], "labels": ["a"]}', "no image encoder"),
+        ('{"inputs": [{"image": "UDYgNTAwMCA1MDAwIDI1NSA="}], "labels": ["a"]}', "Scale it down"),
+        (
+            '{"inputs": [{"a": 1}, {"a": {"b": 1}}], "labels": [1, 2]}',
+            "body.inputs.1.a: Inputs are",
+        ),
         ("{", "JSON"),
     ],
 )

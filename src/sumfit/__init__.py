@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError
+from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError, UnavailableError
 
 if TYPE_CHECKING:
     from sumfit.cluster import learn_on_cluster
@@ -30,6 +30,7 @@ __all__ = [
     "Squared",
     "Store",
     "SumfitError",
+    "UnavailableError",
     "learn_on_cluster",
     "load",
     "stream",

@@ -23,6 +23,18 @@ class KeyReusedError(SumfitError):
     """An idempotency key was sent again with a different request."""
 
 
+class QuotaError(SumfitError):
+    """A write would take a set of streams past its quota."""
+
+
+class UnavailableError(SumfitError):
+    """A store cannot be reached just now. Unlike with other errors, a write may have counted."""
+
+
+class BusyError(UnavailableError):
+    """Another writer has held a model for longer than this one would wait."""
+
+
 class BudgetError(SumfitError):
     """The budget cannot hold the model. ``least`` is the number of bytes that would."""
 

@@ -2,35 +2,44 @@
 
 import inspect
 import pickle
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import wraps
 from hashlib import sha256
 from pathlib import Path, PurePath
-from sys import getsizeof
 from threading import Lock
 from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 from scipy import sparse
 
 from sumfit.core.budget import parse_size
 from sumfit.core.forms import Settings
-from sumfit.errors import KeyReusedError, NoStreamError, SumfitError, quoted
+from sumfit.errors import (
+    KeyReusedError,
+    ModelFileError,
+    NoStreamError,
+    SumfitError,
+    UnavailableError,
+    quoted,
+)
 from sumfit.estimators.methods import ClassifierMethods, warn_of
 from sumfit.inputs.arguments import column_names
 from sumfit.inputs.columns import Asked, checked_request
-from sumfit.inputs.encoder import BackboneSpec, Encoder
+from sumfit.inputs.encoder import BackboneSpec
 from sumfit.inputs.kinds import IMAGE
 from sumfit.model import ageing, facts, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
 from sumfit.model.rules import TaskRules
 from sumfit.model.shell import Outcome
-from sumfit.storage.format import header_of, reporting_damage, version_of
-from sumfit.storage.places import Folder, PathLike, Place, file_name
+from sumfit.storage.addresses import place_at
+from sumfit.storage.cache import VersionedCache
+from sumfit.storage.format import version_of
+from sumfit.storage.places import Folder, PathLike, Quota, file_name
 
 Operation = Callable[[Model], Outcome[Model]]
 
@@ -57,15 +66,34 @@ class KeyedRequest(NamedTuple):
         return digest in model.annex.keys
 
 
+class Change(NamedTuple):
+    """One write to a stream."""
+
+    operation: Operation
+    create: Settings | None = None
+    """The settings to start the stream with, if it may be new."""
+
+    request: KeyedRequest | None = None
+    """Makes a retry count once. It is saved in the model, so the two survive or fail together."""
+
+    replaces: bool = False
+    """Whether the operation has no use for the old model, which may then even be damaged."""
+
+    replayed: Callable[[Model], dict[str, Any]] | None = None
+    """Gives those of its facts that can still be told to a retry."""
+
+
 class Store:
     """``store["acme"]`` is a classifier that is saved after every change.
 
     Args:
-        path: The folder, which is created if need be. Each stream is an ordinary model file in it.
+        path: A folder, in which each stream is an ordinary model file, or a database as
+            ``"postgresql://..."``. The folder or the tables are created if need be.
         backbone, device: As in ``Classifier``.
         budget, memory, seed, columns, keep, half_life, period: As in ``Classifier``, for new
             streams.
-        cache: The most memory that solved readouts may take. Other streams take none.
+        cache: The most memory that solved readouts may take. The sums of the streams that were
+            last changed take half as much again. Other streams take none.
     """
 
     def __init__(
@@ -86,10 +114,11 @@ class Store:
         self.columns = checked_request(columns)
         self.settings = Settings.of(memory, seed=seed, budget=budget)
         self.backbone, self.device = backbone, device
-        self.cache = PredictorCache(parse_size(cache))
-        folder = Folder(path)
-        self.folder = folder.root
-        self._place: Place = folder
+        self.cache = VersionedCache[Predictor](parse_size(cache))
+        self._changed = VersionedCache[Model](parse_size(cache) // 2)
+        self.place = place_at(path, self._waited)
+        self._queues = WeakValueDictionary[str, _Queue]()
+        self._lock = Lock()
 
     def __getitem__(self, name: str) -> "Stream":
         """The stream of this name. It comes to exist when it first learns."""
@@ -101,15 +130,22 @@ class Store:
 
     def __contains__(self, name: str) -> bool:
         try:
-            return self._place.version(name) is not None
+            file_name(name)
         except SumfitError:
             return False
+        return self.place.version(name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._place.names())
+        return iter(self.place.names())
 
     def __len__(self) -> int:
-        return len(self._place.names())
+        return len(self.place.names())
+
+    @property
+    def folder(self) -> Path:
+        if not isinstance(self.place, Folder):
+            raise SumfitError("A store in a database has no files. Save a stream to get one.")
+        return self.place.root
 
     def path(self, name: str) -> Path:
         """The file of the stream of this ``name``."""
@@ -117,83 +153,152 @@ class Store:
 
     def delete(self, name: str) -> None:
         """Remove the stream of this ``name``, and any draft of it that a crash left."""
-        self.cache.drop(name)
-        if not self._place.delete(name):
+        self._drop(name)
+        if not self.place.delete(name):
             raise _no_stream(name)
 
     def read(self, name: str) -> bytes:
         """The model file of the stream of this ``name``."""
-        data = self._place.read(name)
+        data = self.place.read(name)
         if data is None:
             raise _no_stream(name)
         return data
 
-    def model(self, name: str, data: bytes | None = None) -> Model:
-        """The stream of this ``name`` as it is now, or as ``data`` that was just read has it."""
-        data = self.read(name) if data is None else data
-        model = Model.from_bytes(data, name, self.device)
-        if cached := self.cache.get(name, version_of(data)):  # which saves a solve
-            model = model.with_readout(cached.readout)
-        return model.with_backbone(self.backbone) if model.encoder else model
+    def model(self, name: str) -> Model:
+        """The stream of this ``name`` as it is now."""
+        return self.current(name)[1]
 
-    def encoder(self, name: str) -> Encoder | None:
-        """The encoder of the stream of this ``name``, without the cost of opening its sums."""
-        with reporting_damage(name):
-            return Encoder.from_record(header_of(self.read(name), name)["fields"]["encoder"])
+    def current(self, name: str) -> tuple[bytes, Model]:
+        """The version of the stream of this ``name``, and its model."""
+        version = self._version(name)
+        model = self._changed.get(name, version)
+        if model is None:
+            data = self.read(name)
+            version, model = version_of(data), Model.from_bytes(data, name, self.device)
+            model = model.with_backbone(self.backbone) if model.encoder else model
+        if not model.has_readout and (cached := self.cache.get(name, version)):
+            model = model.with_readout(cached.readout)  # which saves a solve
+        return version, model
 
     def cached(self, name: str) -> Predictor | None:
         """The predictor of the stream of this ``name``, if it is at hand and up to date."""
-        version = self._place.version(name)
-        if version is None:
-            self.cache.drop(name)
-            raise _no_stream(name)
-        return self.cache.get(name, version)
+        return self.cache.get(name, self._version(name))
 
-    def predictor(self, name: str) -> Predictor:
-        """The predictor of the stream of this ``name``, solved now unless it is cached."""
-        predictor = self.cached(name)
+    def solved(self, name: str) -> tuple[bytes, Predictor]:
+        """The version of the stream of this ``name``, and its predictor."""
+        version = self._version(name)
+        predictor = self.cache.get(name, version)
         if predictor is None:
-            data = self.read(name)
-            predictor = Predictor.of(self.model(name, data)).without_cache()
-            self.cache.put(name, version_of(data), predictor)
-        return predictor
+            version, model = self.current(name)
+            predictor = Predictor.of(model).without_cache()
+            self.cache.put(name, version, predictor)
+            if self._changed.get(name, version) is model:  # which has grown by being solved
+                self._changed.put(name, version, model)
+        return version, predictor
 
-    def info(self, name: str) -> dict[str, Any]:
-        """The facts of the stream of this ``name``."""
-        return facts.info(self.model(name))
+    def update(self, name: str, change: Change) -> Outcome[Model]:
+        """Make a ``change`` to the stream of this ``name``. Threads that wait share one save."""
+        with self._lock:
+            queue = self._queues.setdefault(name, _Queue())
+            queue.waiting.append((change, done := Future[Outcome[Model]]()))
+        try:
+            with queue.turn:
+                if not done.done():
+                    self._serve(name, queue)
+        finally:
+            done.cancel()  # if this thread was interrupted before any took its change up
+        return done.result()
 
-    def update(
-        self, name: str, operation: Operation, create: Settings | None, request: KeyedRequest | None
-    ) -> Outcome[Model]:
-        """Apply an operation to a stream and save it, with other writers kept out meanwhile.
-
-        Args:
-            name: The stream.
-            operation: The change.
-            create: The settings to start the stream with, if it may be new.
-            request: Makes a retry count once. It is saved in the same file as the change, so the
-                two survive or fail together.
+    def apply(
+        self, name: str, changes: Sequence[Change], quotas: Sequence[Quota] = ()
+    ) -> list[Outcome[Model] | Exception]:
+        """Make ``changes`` to the stream of this ``name`` in turn, and save it within ``quotas``.
 
         Returns:
-            The outcome, with the fact ``replayed``. That is a retry's only fact.
+            For each its error, or its outcome with the fact ``replayed``.
         """
+        results: list[Outcome[Model] | Exception] = []
 
-        def change() -> tuple[bytes | None, Outcome[Model]]:
-            if create and name not in self:
-                model = Model(settings=create, backbone=self.backbone, device=self.device)
-                model = replace(model, rules=self.rules).with_asked_columns(self.columns)
-            else:
-                model = self.model(name)
-            if request and request.is_retry(model):
-                return None, Outcome(model, {"replayed": True})
-            if request:
-                keys = (*model.annex.keys, request.digest())
-                model = replace(model, annex=replace(model.annex, keys=keys))
-            done = operation(model)
+        def edit() -> tuple[bytes | None, tuple[bytes, Model] | None]:
+            latest = None
+            for change in changes:
+                try:
+                    done = _applied(change, latest or self._to_change(name, change))
+                    latest = latest if done.facts["replayed"] else done.model
+                    results.append(done)
+                except UnavailableError:
+                    raise
+                except Exception as error:
+                    results.append(error)
+            if latest is None:
+                return None, None
+            data = latest.to_bytes()
+            return data, (version_of(data), latest)
+
+        if saved := self.place.edit(name, edit, quotas):
             self.cache.drop(name)
-            return done.model.to_bytes(), replace(done, facts=done.facts | {"replayed": False})
+            as_loaded: dict[str, Any] = {
+                "backbone": self.backbone,
+                "device": self.device,
+                "asked_columns": None,
+            }
+            self._changed.put(name, saved[0], replace(saved[1], **as_loaded))
+        return results
 
-        return self._place.edit(name, change)
+    def _serve(self, name: str, queue: "_Queue") -> None:
+        with self._lock:
+            waiting, queue.waiting = queue.waiting, []
+        waiting = [
+            (change, done) for change, done in waiting if done.set_running_or_notify_cancel()
+        ]
+        try:
+            results: Sequence[Any] = self.apply(name, [change for change, _ in waiting])
+        except BaseException as error:
+            results = [error] * len(waiting)
+        for (_, done), result in zip(waiting, results, strict=True):
+            (done.set_exception if isinstance(result, BaseException) else done.set_result)(result)
+
+    def _to_change(self, name: str, change: Change) -> Model:
+        try:
+            return self.model(name)
+        except (NoStreamError, ModelFileError) as error:
+            if change.create is None or (isinstance(error, ModelFileError) and not change.replaces):
+                raise
+        model = Model(settings=change.create, backbone=self.backbone, device=self.device)
+        return replace(model, rules=self.rules).with_asked_columns(self.columns)
+
+    def _version(self, name: str) -> bytes:
+        version = self.place.version(name)
+        if version is None:
+            self._drop(name)
+            raise _no_stream(name)
+        return version
+
+    def _drop(self, name: str) -> None:
+        self.cache.drop(name)
+        self._changed.drop(name)
+
+    def _waited(self) -> None:
+        """Called when another writer has kept a stream for a second. It goes on waiting."""
+
+
+class _Queue:
+    """The changes that wait for one stream. Whoever has the turn makes them all."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Change, Future[Outcome[Model]]]] = []
+        self.turn = Lock()
+
+
+def _applied(change: Change, model: Model) -> Outcome[Model]:
+    if change.request:
+        if change.request.is_retry(model):
+            known = change.replayed(model) if change.replayed else {}
+            return Outcome(model, known | {"replayed": True})
+        keys = (*model.annex.keys, change.request.digest())
+        model = replace(model, annex=replace(model.annex, keys=keys))
+    done = change.operation(model)
+    return replace(done, facts=done.facts | {"replayed": False})
 
 
 def _keyed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -264,15 +369,15 @@ class Stream(ClassifierMethods):
 
     def info(self) -> dict[str, Any]:
         """Rows, classes, settings and digest, as ``sumfit info --json`` gives them."""
-        return self.store.info(self.name)
+        return facts.info(self._model())
 
     def load(self) -> Any:
         """A copy in memory, as a ``Classifier`` whose changes are not saved."""
         from sumfit.estimators.classifiers import classifier_for  # the server needs no scikit-learn
 
-        data = self.store.read(self.name)
-        model = self.store.model(self.name, data)
-        return classifier_for(model.settings, model.rules)._adopt(model, self.path, data)
+        version, model = self.store.current(self.name)
+        path = self.path if isinstance(self.store.place, Folder) else None
+        return classifier_for(model.settings, model.rules)._adopt(model, path, version)
 
     def save(self, path: PathLike, force: bool = False) -> Self:
         """Write a copy of the stream to a file, as ``Classifier.save`` does."""
@@ -283,57 +388,12 @@ class Stream(ClassifierMethods):
         return self.store.model(self.name)
 
     def _predictor(self) -> Predictor:
-        return self.store.predictor(self.name)
+        return self.store.solved(self.name)[1]
 
     def _change(self, operation: Operation, creates: bool = False) -> dict[str, Any]:
         create = self.store.settings if creates else None
-        return self.store.update(
-            self.name, lambda m: warn_of(operation(m)), create, self.request
-        ).facts
-
-
-class PredictorCache:
-    """Each is kept with the version of its file, and is a miss for any other."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self.most_bytes, self.nbytes = most_bytes, 0
-        self._entries: OrderedDict[str, tuple[bytes, Predictor, int]] = OrderedDict()
-        self._lock = Lock()
-
-    def get(self, name: str, version: bytes) -> Predictor | None:
-        with self._lock:
-            if name not in self._entries or self._entries[name][0] != version:
-                return None
-            self._entries.move_to_end(name)
-            return self._entries[name][1]
-
-    def put(self, name: str, version: bytes, predictor: Predictor) -> None:
-        size = _bytes_in(predictor) + len(version)
-        with self._lock:
-            self._pop(name)
-            if size <= self.most_bytes:
-                self._entries[name] = version, predictor, size
-                self.nbytes += size
-            while self.nbytes > self.most_bytes:
-                self._pop(next(iter(self._entries)))
-
-    def drop(self, name: str) -> None:
-        with self._lock:
-            self._pop(name)
-
-    def _pop(self, name: str) -> None:
-        if name in self._entries:
-            self.nbytes -= self._entries.pop(name)[2]
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    value = vars(value) if is_dataclass(value) else value
-    parts = value.values() if isinstance(value, dict) else value
-    return getsizeof(value) + (
-        sum(map(_bytes_in, parts)) if isinstance(value, dict | list | tuple) else 0
-    )
+        change = Change(lambda model: warn_of(operation(model)), create, self.request)
+        return self.store.update(self.name, change).facts
 
 
 def _no_stream(name: str) -> NoStreamError:

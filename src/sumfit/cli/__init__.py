@@ -47,6 +47,7 @@ for command in (
     studies.stream,
     studies.plan,
     deployment.serve,
+    deployment.copy,
     deployment.export,
 ):
     app.command()(command)
@@ -71,6 +72,10 @@ def _root(
     """Models that keep learning without keeping their data."""
 
 
+def _names_a_model(argument: str) -> bool:
+    return "#" in argument or "://" in argument or Path(argument).is_file()
+
+
 def _model_after_action(arguments: list[str]) -> list[str]:
     """``labels MODEL [ACTION ...]`` reads like the other commands, so it is accepted too."""
     group, model, *rest = arguments
@@ -85,7 +90,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be outside the locale
     arguments = sys.argv[1:] if arguments is None else arguments
     is_group = arguments[:1] in (["labels"], ["tasks"])
-    if is_group and len(arguments) > 1 and Path(arguments[1]).is_file():
+    if is_group and len(arguments) > 1 and _names_a_model(arguments[1]):
         arguments = _model_after_action(arguments)
     try:
         app(arguments, prog_name="sumfit")

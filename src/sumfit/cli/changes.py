@@ -11,6 +11,7 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.model_files import (
     change_model,
+    located,
     merge_files,
     open_model,
     report_change,
@@ -56,7 +57,7 @@ def learn(
         int | None, Option(metavar="N", help="Picks the random features.  [default: 0]")
     ] = None,
     like: Annotated[
-        Path | None,
+        str | None,
         Option(metavar="OTHER", help="Take this model's settings, encoder and columns, to merge."),
     ] = None,
     cluster: Annotated[
@@ -184,7 +185,8 @@ def shrink(
     model: options.ModelPath,
     budget: Annotated[str, Option(metavar="SIZE", help="The new budget, such as 1MiB.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write a new file and leave MODEL as it is.")
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Write a new file and leave MODEL as it is."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -193,8 +195,8 @@ def shrink(
     from sumfit.model.model import Model
 
     def work() -> "Outcome[Model]":
-        if output and output.exists():
-            raise SumfitError(f"{output} exists. Remove it first, or name another output.")
+        if output and located(output).exists():
+            raise SumfitError(f"{located(output)} exists. Remove it first, or name another output.")
         return learning.shrink(open_model(Model, model), budget)
 
     done = save_outcome(output or model, work)

@@ -6,13 +6,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import open_model
-from sumfit.cli.screen import result
-from sumfit.errors import SumfitError, require_extra
+from sumfit.cli.model_files import located, open_model
+from sumfit.cli.screen import note, result, tracked
+from sumfit.errors import SumfitError, listed, require_extra
+from sumfit.plaintext import counted
 
 
 def serve(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The folder of streams.")],
+    store: Annotated[str, Argument(metavar="STORE", help="A folder, or postgresql://...")],
     port: Annotated[int, Option(metavar="N", min=0, max=65535)] = 8000,
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Any but loopback needs a key.")
@@ -25,7 +26,8 @@ def serve(
     backbone: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="One for texts and one for images, or none.  [default: for texts]"
+            metavar="NAME",
+            help="An encoder to run, or none. Repeat it for more.  [default: for texts]",
         ),
     ] = None,
     budget: Annotated[
@@ -37,19 +39,58 @@ def serve(
     cache: Annotated[
         str, Option(metavar="SIZE", help="Each worker's memory for readouts.")
     ] = "256MiB",
+    max_streams: Annotated[
+        int, Option(metavar="N", min=0, help="The most in the store.")
+    ] = 100_000,
+    request_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The most for one request.  [default: 256MiB]")
+    ] = None,
+    timeout: Annotated[
+        int, Option(metavar="SECONDS", min=1, help="For a stalled client, and for shutting down.")
+    ] = 10,
     device: options.Device = None,
 ) -> None:
-    """Serve a folder of streams over HTTP."""
-    require_extra("serve", "The server", "fastapi", "uvicorn", "prometheus_client")
+    """Serve a store's streams over HTTP."""
+    require_extra("serve", "The server", "starlette", "uvicorn", "prometheus_client", "psutil")
     from sumfit import server
     from sumfit.server import access
-    from sumfit.server.service import Config
+    from sumfit.server.config import Config
 
     grants = access.read_grants(keys) if keys else []
     grants += [] if api_key is None else [access.Grant.of(api_key)]
     backbones = [name for name in backbone if name != "none"] if backbone else None
-    server.serve(
-        Config(str(folder), backbones, budget, memory, cache, device, grants), host, port, workers
+    limits = max_streams, request_memory, timeout
+    config = Config(store, backbones, budget, memory, cache, device, grants, *limits)
+    server.serve(config, host, port, workers)
+
+
+def copy(
+    source: Annotated[str, Argument(metavar="FROM", help="A folder, or postgresql://...")],
+    target: Annotated[str, Argument(metavar="TO", help="Likewise. It is created if need be.")],
+    names: Annotated[
+        list[str] | None, Argument(metavar="[NAME]...", help="By default all.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace streams that differ.")] = False,
+    delete: Annotated[bool, Option("--delete", help="Remove streams that FROM lacks.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Copy streams from one store to another, as for a backup."""
+    from sumfit.storage.addresses import shown_address
+    from sumfit.storage.copying import copy_streams
+
+    done = copy_streams(
+        source,
+        target,
+        names,
+        overwrite,
+        delete,
+        lambda own: tracked(own, "Copying", len(own), lambda _: 1),
+    )
+    if extra := done["only_in_target"]:
+        note(f"Only {shown_address(target)} has {listed(extra)}. --delete removes those.")
+    said = f"Copied {counted(done['copied'], 'stream')} to {shown_address(target)}"
+    result(
+        done, as_json, f"{said}; {done['unchanged']:,} unchanged and {done['deleted']:,} deleted."
     )
 
 
@@ -62,7 +103,7 @@ def export(
     from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
 
-    if output.resolve() == model.resolve():
+    if output.resolve() == located(model).resolve():
         raise SumfitError(f"{output} is the model. Name a new file ending in .onnx.")
     opened = open_model(Model, model)
     Predictor.of(opened).export(output)

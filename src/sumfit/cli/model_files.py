@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sumfit.cli.options import InputFlags
@@ -13,23 +12,35 @@ from sumfit.plaintext import counted
 if TYPE_CHECKING:
     from sumfit.model.model import Model
     from sumfit.model.shell import M, Outcome
+    from sumfit.storage.addresses import Location
 
 
-def open_model(kind: "type[M]", path: Path, flags: InputFlags | None = None) -> "M":
-    from sumfit.storage.places import Files
+def located(path: str) -> "Location":
+    """As a text, it is fit to show: an address loses its password."""
+    from sumfit.storage.addresses import Location
 
-    data = Files().read(path)
+    return Location.of(path)
+
+
+def read_model(path: str) -> bytes:
+    where = located(path)
+    data = where.place().read(where.name)
     if data is None:
-        raise SumfitError(f"There is no model {path}. Check the path, or make one with learn.")
+        raise SumfitError(f"There is no model {where}. Check the path, or make one with learn.")
+    return data
+
+
+def open_model(kind: "type[M]", path: str, flags: InputFlags | None = None) -> "M":
     flags = flags or InputFlags()
-    return kind.from_bytes(data, str(path), flags.device).with_backbone(flags.backbone)
+    model = kind.from_bytes(read_model(path), str(located(path)), flags.device)
+    return model.with_backbone(flags.backbone)
 
 
 def starting_model(
-    path: Path,
+    path: str,
     flags: InputFlags,
     method: str | None,
-    like: Path | None = None,
+    like: str | None = None,
     must_exist: bool = False,
     **asked: Any,
 ) -> "Model":
@@ -41,7 +52,7 @@ def starting_model(
     from sumfit.model.model import Model
     from sumfit.model.starting import without_rows
 
-    if path.exists() or must_exist:
+    if located(path).exists() or must_exist:
         model = open_model(Model, path, flags)
         if like:
             model.check_addable(open_model(Model, like), "use --like for")
@@ -53,34 +64,34 @@ def starting_model(
     return model.with_settings(model.settings.overridden(method, **asked))
 
 
-def save_outcome(path: Path, work: "Callable[[], Outcome[M]]") -> "Outcome[M]":
+def save_outcome(path: str, work: "Callable[[], Outcome[M]]") -> "Outcome[M]":
     """Do the work and save its model, with other writers kept out from start to end.
 
     The outcome gains the fact ``bytes``, and its notes are printed.
     """
-    from sumfit.storage.places import Files
 
     def change() -> "tuple[bytes, Outcome[M]]":
         outcome = work()
         data = outcome.model.to_bytes()
         return data, replace(outcome, facts=outcome.facts | {"bytes": len(data)})
 
-    files = Files(lambda: note(f"Waiting for another process to finish with {path} ..."))
-    outcome = files.edit(path, change)
+    where = located(path)
+    place = where.place(lambda: note(f"Waiting for another process to finish with {where} ..."))
+    outcome = place.edit(where.name, change)
     for remark in outcome.notes:
         note(remark)
     return outcome
 
 
 def merge_files(
-    kind: "type[M]", path: Path, shards: list[Path], merge: "Callable[[M, M], Outcome[M]]"
+    kind: "type[M]", path: str, shards: list[str], merge: "Callable[[M, M], Outcome[M]]"
 ) -> "Outcome[M]":
     """Merge shards into the model at ``path``, which the first becomes if there is none."""
     from sumfit.data.opening import check_distinct
     from sumfit.model.shell import Outcome
 
     def work() -> "Outcome[M]":
-        first, *others = [path, *shards] if path.exists() else shards
+        first, *others = [path, *shards] if located(path).exists() else shards
         model = open_model(kind, first)
         notes: list[Any] = []
         for shard in others:
@@ -88,23 +99,26 @@ def merge_files(
             try:
                 merged = merge(model, other)
             except SumfitError as error:
-                raise SumfitError(f"{first} and {shard}: {error}") from None
-            model, notes = merged.model, [*notes, *(f"{shard}: {text}" for text in merged.notes)]
+                raise SumfitError(f"{located(first)} and {located(shard)}: {error}") from None
+            model, notes = (
+                merged.model,
+                [*notes, *(f"{located(shard)}: {text}" for text in merged.notes)],
+            )
         return Outcome(model, {"merged": len(shards)}, notes)
 
-    check_distinct([path, *shards])
+    check_distinct(list(map(located, [path, *shards])))
     return save_outcome(path, work)
 
 
 def change_model(
-    path: Path, operation: "Callable[[Model], Outcome[Model]]", flags: InputFlags | None = None
+    path: str, operation: "Callable[[Model], Outcome[Model]]", flags: InputFlags | None = None
 ) -> "Outcome[Model]":
     from sumfit.model.model import Model
 
     return save_outcome(path, lambda: operation(open_model(Model, path, flags)))
 
 
-def report_change(path: Path, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
+def report_change(path: str, outcome: "Outcome[Model]", as_json: bool, done: str) -> None:
     from sumfit.core.budget import format_size
     from sumfit.model.facts import outline
 
@@ -113,7 +127,7 @@ def report_change(path: Path, outcome: "Outcome[Model]", as_json: bool, done: st
     result(
         facts,
         as_json,
-        f"{done}. {path} now has {counted(facts['rows'], 'row')} in "
+        f"{done}. {located(path)} now has {counted(facts['rows'], 'row')} in "
         f"{counted(len(facts['classes']), 'class')}{tasks}, at width {facts['width']:,}, "
         f"in {format_size(facts['bytes'])}.",
     )

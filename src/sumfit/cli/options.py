@@ -28,9 +28,11 @@ DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".n
 DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", ".zst", ".zip")
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The model file.")]
-MergeTarget = Annotated[Path, Argument(metavar="MODEL", help="The model to add to, or to create.")]
-Shards = Annotated[list[Path], Argument(metavar="SHARD...", help="The models to add.")]
+ModelPath = Annotated[
+    str, Argument(metavar="MODEL", help="The model file, or a store's stream as STORE#NAME.")
+]
+MergeTarget = Annotated[str, Argument(metavar="MODEL", help="The model to add to, or to create.")]
+Shards = Annotated[list[str], Argument(metavar="SHARD...", help="The models to add.")]
 DataPaths = Annotated[
     list[Path],
     Argument(metavar="DATA...", help="Tables, image folders, .npz embeddings, or - for a pipe."),

@@ -4,13 +4,12 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import merge_files, open_model, save_outcome
+from sumfit.cli.model_files import located, merge_files, open_model, save_outcome
 from sumfit.cli.options import InputFlags, names_in, open_dataset, weights_in, with_flags
 from sumfit.cli.screen import say, table, tracked
 from sumfit.errors import SumfitError
@@ -67,7 +66,7 @@ def learn(
         str | None, Option(metavar="NAME", help="Where a bound touches its loss: joint or own.")
     ] = None,
     like: Annotated[
-        Path | None, Option(metavar="MODEL", help="Start a shard to be merged into this model.")
+        str | None, Option(metavar="MODEL", help="Start a shard to be merged into this model.")
     ] = None,
     force: options.Again = False,
     as_json: options.Json = False,
@@ -81,9 +80,11 @@ def learn(
     asked = {"loss": loss, "basis": basis, "ridge": ridge, "decay": decay, "anchor": anchor}
 
     def work() -> "Outcome[ParetoModel]":
-        if like and model.exists():
-            raise SumfitError(f"{model} exists, and --like starts a new model. Leave it out.")
-        before = _open(like or model, flags) if like or model.exists() else None
+        if like and located(model).exists():
+            raise SumfitError(
+                f"{located(model)} exists, and --like starts a new model. Leave it out."
+            )
+        before = _open(like or model, flags) if like or located(model).exists() else None
         recorded = before.columns if before else {}
         columns = names_in(target), label, at_least, weight_column, task_column
         reader = TaskReader.of(recorded, *columns, named=bool(task or unnamed))
@@ -295,13 +296,13 @@ def merge(
     _show(merge_files(ParetoModel, model, shards, with_notes).model, as_json)
 
 
-def _open(path: Path, flags: InputFlags | None = None) -> "ParetoModel":
+def _open(path: str, flags: InputFlags | None = None) -> "ParetoModel":
     from sumfit.pareto.pareto_model import ParetoModel
 
     return open_model(ParetoModel, path, flags)
 
 
-def _choose(path: Path, apply: bool, as_json: bool, choice: Callable[["ParetoModel"], Any]) -> None:
+def _choose(path: str, apply: bool, as_json: bool, choice: Callable[["ParetoModel"], Any]) -> None:
     from sumfit.pareto.preferences import set_preferences
 
     def work() -> "Outcome[ParetoModel]":

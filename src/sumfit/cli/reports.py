@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import open_model
+from sumfit.cli.model_files import located, open_model, read_model
 from sumfit.cli.options import DataFlags, with_flags
 from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table, tracked
@@ -75,8 +75,9 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
     from sumfit.model import facts
     from sumfit.model.model import Model
 
-    opened = open_model(Model, model)
-    known: dict[str, Any] = facts.info(opened) | {"bytes": model.stat().st_size}
+    data = read_model(model)
+    opened = Model.from_bytes(data, str(located(model)))
+    known: dict[str, Any] = facts.info(opened) | {"bytes": len(data)}
     if as_json:
         print(json.dumps(known))
         return

@@ -24,7 +24,7 @@ def embed(
     overwrite: options.Overwrite = False,
     no_labels: Annotated[bool, Option("--no-labels", help="The inputs have no labels.")] = False,
     like: Annotated[
-        Path | None, Option(metavar="MODEL", help="Use this model's encoder and columns.")
+        str | None, Option(metavar="MODEL", help="Use this model's encoder and columns.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -23,6 +23,7 @@ from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import IMAGE, TEXT
 from sumfit.inputs.labels import LabelCounter, any_several, folded, is_several
 from sumfit.plaintext import counted
+from sumfit.storage.addresses import Location
 from sumfit.storage.format import VERSION_BYTES, is_model
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
@@ -127,7 +128,7 @@ def open_source(given: Path, options: ReadOptions) -> Source:
     return _sheet_source(last, name, given.parent, options)
 
 
-def check_distinct(paths: list[Path]) -> None:
+def check_distinct(paths: Sequence[Path | Location]) -> None:
     counts = Counter(path.resolve() for path in paths)
     for path in paths:
         if counts[path.resolve()] > 1:

@@ -131,9 +131,11 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         self._versions = {}
         return self
 
-    def _adopt(self, model: M, path: PathLike, data: bytes) -> Self:
+    def _adopt(self, model: M, path: PathLike | None, version: bytes) -> Self:
         """Take on the model that was loaded from a file, whose settings the parameters are."""
         self.backbone, self.device = model.encoder and model.encoder.spec, model.device
-        self.model_, self._origin = model.with_settings(self._settings()), os.path.realpath(path)
-        self._versions = {self._origin: version_of(data)}
+        self.model_ = model.with_settings(self._settings())
+        if path is not None:
+            self._origin = os.path.realpath(path)
+            self._versions = {self._origin: version}
         return self

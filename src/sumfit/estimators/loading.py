@@ -10,7 +10,7 @@ from sumfit.estimators.pareto_estimators import ParetoClassifier, ParetoRegresso
 from sumfit.inputs.encoder import BackboneSpec
 from sumfit.model.model import Model
 from sumfit.pareto.pareto_model import ParetoModel
-from sumfit.storage.format import decode
+from sumfit.storage.format import decode, version_of
 from sumfit.storage.places import Files, PathLike
 
 
@@ -46,4 +46,4 @@ def load(
     else:
         model = Model.from_state(state, str(path), device)
         estimator = classifier_for(model.settings, model.rules)
-    return estimator._adopt(model.with_backbone(backbone), path, data)
+    return estimator._adopt(model.with_backbone(backbone), path, version_of(data))

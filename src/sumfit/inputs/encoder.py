@@ -15,7 +15,7 @@ from sumfit.core.arrays import Array, random_uniform
 from sumfit.errors import SumfitError, expect, quoted
 from sumfit.inputs.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
 from sumfit.inputs.languages import MULTILINGUAL
-from sumfit.inputs.networks import E5_PROMPT, Network, Origin, network
+from sumfit.inputs.networks import E5_PROMPT, Network, Origin, fingerprints, network
 from sumfit.inputs.texts import embed_texts
 
 MAX_NAME_BYTES = 400
@@ -187,11 +187,8 @@ class Encoder:
 
     def network(self, device: str | None) -> Network:
         """Refuses files that are not those that the model learned with."""
-        loaded = network(self.origin, device)
-        if self.fingerprint not in (
-            loaded.fingerprint,
-            getattr(loaded, "fingerprint_with_hidden", None),
-        ):
+        loaded = network(self.origin, device, self.fingerprint)
+        if self.fingerprint not in fingerprints(loaded):
             raise SumfitError(
                 f"The weights or settings of the encoder {quoted(self.name)} have changed since "
                 "this model was learned. Restore them, or give a folder that holds them as the "

@@ -1,7 +1,7 @@
 """Loading a named encoder into the runtime that suits it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from threading import Lock
@@ -40,6 +40,11 @@ class Network(Reader, Protocol):
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array: ...
 
 
+def fingerprints(loaded: Network) -> set[str]:
+    """Those that a model may know it by."""
+    return {loaded.fingerprint, getattr(loaded, "fingerprint_with_hidden", loaded.fingerprint)}
+
+
 class Origin(NamedTuple):
     """All that it takes to load a network again."""
 
@@ -68,9 +73,20 @@ class Origin(NamedTuple):
 
 
 _loading = Lock()
+_sources: list[Callable[[Origin, str | None], Network]] = []
 
 
-def network(origin: Origin, device: str | None) -> Network:
+def network(origin: Origin, device: str | None, fingerprint: str | None = None) -> Network:
+    """``fingerprint`` is that of the network which a model has learned with."""
+    return _sources[-1](origin, fingerprint) if _sources else local_network(origin, device)
+
+
+def take_networks_from(source: Callable[[Origin, str | None], Network]) -> None:
+    """For the rest of this process. So a server keeps to the encoders that it was given."""
+    _sources.append(source)
+
+
+def local_network(origin: Origin, device: str | None) -> Network:
     """Loaded on first use, and shared by all models of a process."""
     if uses_torch(device):
         check_device(str(device))

@@ -19,6 +19,8 @@ from sumfit.limits import MAX_TASKS
 PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 """How the task of a moment is written. Weeks are those of ISO 8601, from Monday."""
 
+_DATE_LIKE = r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)"
+
 
 def task_name(name: Any, where: str = "") -> Label:
     try:
@@ -118,9 +120,7 @@ def _name_for(value: Any, period: str | None, where: str) -> Label:
         value = value.to_timestamp() if period else str(value)
     if period and UNIX_TIME.fullmatch(str(value)):
         value = datetime.fromtimestamp(float(unix_seconds(float(value))), UTC)
-    elif (
-        period and isinstance(value, str) and re.match(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)", value)
-    ):
+    elif period and isinstance(value, str) and re.match(_DATE_LIKE, value):
         try:
             value = datetime.fromisoformat(value.removesuffix(" UTC"))
         except ValueError:

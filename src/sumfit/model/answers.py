@@ -25,6 +25,9 @@ from sumfit.storage.places import PathLike, replacing
 PREDICT_ROWS = 1024
 """How many rows are embedded and scored at a time."""
 
+PIECE_SCORES = 2**20
+"""Or fewer, so that there are at most this many rows times classes."""
+
 _CALIBRATE = "Give one to calibrate first, and again after the model has changed much."
 
 
@@ -72,6 +75,10 @@ class Predictor:
     def sharpening(self) -> Sequence[float] | None:
         return (self.calibration and self.calibration.sharpening) or self.readout.sharpening
 
+    @property
+    def piece_rows(self) -> int:
+        return min(PREDICT_ROWS, PIECE_SCORES // len(self.classes))
+
     def without_cache(self) -> Self:
         return replace(self, readout=self.readout.without_cache())
 
@@ -79,7 +86,9 @@ class Predictor:
         if self.takes_cells:
             examples.check_sizes()
         how = self.encoder, self.device, self.columns, self.dim, self.takes_cells
-        return self._answers((p.embed(*how) for p in examples.pieces(PREDICT_ROWS)), examples.where)
+        return self._answers(
+            (p.embed(*how) for p in examples.pieces(self.piece_rows)), examples.where
+        )
 
     def answer_vectors(self, x: Matrix, where: Where = "row {}".format) -> "Answers":
         """For rows that the model has embedded."""
@@ -166,7 +175,10 @@ class Answers:
     def top(self, k: int) -> list[list[tuple[Label, float]]]:
         """Each input's ``k`` likeliest labels with their probabilities, best first."""
         k = whole_number("number of top labels", k, 1, 2**31)
-        order = np.argsort(-self.logits, axis=1, kind="stable")[:, :k]
+        if k == 1:
+            order = self.logits.argmax(axis=1)[:, None]
+        else:
+            order = np.argsort(-self.logits, axis=1, kind="stable")[:, :k]
         chances = np.take_along_axis(self.probabilities(), order, axis=1)
         rows = zip(self.classes[order].tolist(), chances.tolist(), strict=True)
         return [list(zip(labels, row, strict=True)) for labels, row in rows]

@@ -41,7 +41,7 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
     bins = np.zeros((3, BINS))  # rows, their confidence, and how many were right
     predictor, ledger = Predictor.of(model), Ledger(bound=model.ledger.bound)
     commonest, guessed = model.classes[model.class_counts.argmax()], 0
-    for part in pieces_of(parts, PREDICT_ROWS):
+    for part in pieces_of(parts, predictor.piece_rows):
         x, hits = model.embed(part), []
         answers = predictor.answer_vectors(x, part.where)
         truths = labelled(part, model.labels, model.multilabel).labels or []

@@ -10,12 +10,16 @@ from typing import Any
 import uvicorn
 from threadpoolctl import threadpool_limits
 
+from sumfit.core.budget import parse_size
+from sumfit.core.forms import Settings
 from sumfit.errors import SumfitError
 from sumfit.server.access import Grant, is_loopback
+from sumfit.server.config import Config
+from sumfit.server.connections import TimedProtocol
 from sumfit.server.encoders import Encoders
-from sumfit.server.routes import create_app
-from sumfit.server.service import SHARED_FOLDER, Config
-from sumfit.storage.places import SUFFIX, stream_name
+from sumfit.server.metrics import SHARED_FOLDER
+from sumfit.storage.addresses import place_at
+from sumfit.storage.places import SUFFIX, Folder, stream_name
 
 _CONFIG = "SUMFIT_SERVER_CONFIG"
 
@@ -26,9 +30,13 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
             f"Listening on {host or 'every address'} needs an API key, since other machines could "
             "connect. Set SUMFIT_API_KEY or give --keys, or leave --host out."
         )
-    store = config.store()
-    Encoders(config.backbones, config.device)  # a mistake is reported once, before any worker
-    for path in store.folder.glob(f"*{SUFFIX}"):
+    # A mistake is reported once, before any worker starts.
+    Settings.of(config.memory, budget=config.budget)
+    for size in (config.cache, config.request_bytes):
+        parse_size(size)
+    place = place_at(config.store)
+    Encoders(config.backbones, config.device)
+    for path in place.root.glob(f"*{SUFFIX}") if isinstance(place, Folder) else []:
         if stream_name(path.name) is None:
             print(f"{path.name!r} is not served: its name needs %XX escapes.", file=sys.stderr)
     os.environ[_CONFIG] = json.dumps(asdict(config))
@@ -43,11 +51,16 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
             port=port,
             workers=workers,
             access_log=False,
+            http=TimedProtocol,
+            timeout_graceful_shutdown=config.timeout,
         )
 
 
 def worker_app() -> Any:
+    from sumfit.server.app import create_app  # which the helper processes have no need of
+
     # Requests are the parallel work here, and idle BLAS threads would spin against the encoder.
     threadpool_limits(1, "blas")
+    sys.setswitchinterval(0.001)  # so that no thread keeps the event loop waiting for long
     saved = json.loads(os.environ[_CONFIG])
     return create_app(Config(**saved | {"grants": [Grant(**grant) for grant in saved["grants"]]}))

@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from sumfit.errors import SumfitError
+from sumfit.core.budget import parse_size
+from sumfit.errors import SumfitError, whole_number
+from sumfit.server.replies import HttpError
+from sumfit.storage.places import Quota
 
 LEAST_KEY_CHARS = 8
-
-
-class HttpError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @dataclass(frozen=True)
@@ -28,16 +25,35 @@ class Grant:
     key_hash: str
     streams: Sequence[str] = ("*",)
     read_only: bool = False
+    max_streams: int | None = None
+    max_bytes: int | None = None
 
     @classmethod
-    def of(cls, key: object, streams: object = ("*",), read_only: object = False) -> Self:
+    def of(
+        cls,
+        key: object,
+        streams: object = ("*",),
+        read_only: object = False,
+        max_streams: object = None,
+        max_bytes: object = None,
+    ) -> Self:
         if not (isinstance(key, str) and len(key) >= LEAST_KEY_CHARS and key.isascii()):
             raise SumfitError(f"An API key must be {LEAST_KEY_CHARS} or more ASCII characters.")
         if not (isinstance(streams, list | tuple) and all(isinstance(s, str) for s in streams)):
             raise SumfitError('A key\'s streams must be a list, such as ["acme", "team-*"].')
         if not isinstance(read_only, bool):
             raise SumfitError("A key's read_only must be true or false.")
-        return cls(sha256(key.encode()).hexdigest(), streams, read_only)
+        return cls(
+            sha256(key.encode()).hexdigest(),
+            streams,
+            read_only,
+            None if max_streams is None else whole_number("max_streams", max_streams, 0, 2**62),
+            None if max_bytes is None else parse_size(max_bytes),
+        )
+
+    @property
+    def quota(self) -> Quota:
+        return Quota(self.streams, self.max_streams, self.max_bytes)
 
     def covers(self, name: str) -> bool:
         return any(name.startswith(s[:-1]) if s.endswith("*") else name == s for s in self.streams)
@@ -59,7 +75,7 @@ def read_grants(path: Path) -> list[Grant]:
     if not grants:
         raise SumfitError(
             f"{path} is not a list of keys. Write TOML with a [[keys]] table for each, holding key "
-            "and, if wanted, streams and read_only."
+            "and, if wanted, streams, read_only, max_streams and max_bytes."
         )
     return grants
 

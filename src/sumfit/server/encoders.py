@@ -1,78 +1,77 @@
-"""Which encoders a server runs, and embedding a request's inputs ahead of the work on a stream."""
+"""Which encoders a server runs. No request or stream can make it load any other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
-from anyio import to_thread
-
-from sumfit.errors import SumfitError, listed
-from sumfit.inputs.encoder import Encoder, check_backbone, shown_name
-from sumfit.inputs.examples import Examples
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT, Kind
 from sumfit.inputs.languages import MULTILINGUAL
-from sumfit.inputs.networks import FORMAT_1_TEXT, Origin
-from sumfit.server.batcher import Batcher
+from sumfit.inputs.networks import FORMAT_1_TEXT, Network, Origin, fingerprints, local_network
+
+
+class Offer(NamedTuple):
+    """The encoders that new streams may take, by kind of input. The first is the default."""
+
+    names: Mapping[Kind, Sequence[str]]
+    chooses: bool
+    """Whether, with none named, the first texts' language picks one."""
+
+    def backbone_for(self, kind: Kind, asked: str | None) -> str | None:
+        """What a new stream of this kind of input is started with."""
+        own = self.names.get(kind, ())
+        if asked is not None and asked not in own:
+            raise SumfitError(
+                f"This server has no {kind.name} encoder {quoted(asked)}. Leave the backbone out, "
+                f"or name one that it runs: {listed(own) or 'none'}."
+            )
+        if kind.default_encoder and not own:
+            raise SumfitError(
+                f"This server has no {kind.name} encoder. Start it with one as --backbone."
+            )
+        return asked or (own[0] if own and not self.chooses else None)
 
 
 class Encoders:
-    """Those that it was started with, which are loaded at once, and no others.
+    """Those that it was started with, which are loaded at once.
 
     With none named, that is the defaults for text. All but the English one are loaded on first use.
     """
 
-    def __init__(
-        self, names: Sequence[str] | None, device: str | None, count: Callable[[int], Any] = int
-    ) -> None:
-        found = [
-            Encoder.of(name, None, device)
-            for name in ([TEXT.default_encoder] if names is None else names)
-        ]
-        self._names = {encoder.kind: [encoder.name] for encoder in found}
-        if len(self._names) < len(found):
-            raise SumfitError("Two backbones read the same kind of input. Give one for each kind.")
-        self._are_defaults, self._device, self._count = names is None, device, count
-        if self._are_defaults:
-            self._names[TEXT] += [MULTILINGUAL, FORMAT_1_TEXT]
-        self._reached: dict[tuple[Origin, Kind, str], Origin] = {}
-        self._batchers: dict[Origin, Batcher] = {}
+    def __init__(self, names: Sequence[str] | None, device: str | None) -> None:
+        given = [TEXT.default_encoder] if names is None else names
+        loaded = [Encoder.of(name, None, device) for name in given]
+        by_kind: dict[Kind, list[str]] = {}
+        for encoder in loaded:
+            by_kind.setdefault(encoder.kind, []).append(encoder.name)
+        if names is None:
+            by_kind[TEXT] += [MULTILINGUAL, FORMAT_1_TEXT]
+        self.offer, self._device = Offer(by_kind, names is None), device
+        self._names = [name for own in by_kind.values() for name in own]
+        self._origins = [encoder.origin for encoder in loaded]
+        self._networks = {(e.origin, e.fingerprint): e.network(device) for e in loaded}
 
-    def backbone_for(self, kind: Kind) -> str | None:
-        """What a new stream of this kind of input is started with."""
-        if kind.default_encoder and kind not in self._names:
-            raise SumfitError(
-                f"This server has no {kind.name} encoder. Start it with one as --backbone."
-            )
-        return None if self._are_defaults or kind not in self._names else self._names[kind][0]
+    def network(self, origin: Origin, fingerprint: str | None) -> Network:
+        """The one of this origin if that is served, or else a served copy of it."""
+        if known := self._networks.get((origin, fingerprint or "")):
+            return known
+        found = self._find(origin, fingerprint)
+        if fingerprint is None or fingerprint in fingerprints(found):
+            self._networks[origin, fingerprint or ""] = found
+        return found
 
-    async def served(self, encoder: Encoder) -> Encoder:
-        """A model's encoder as this server reaches it. Refuses one that it does not run."""
-        key = encoder.origin, encoder.kind, encoder.fingerprint
-        if key not in self._reached:
-            self._reached[key] = await to_thread.run_sync(self._reach, encoder)
-        return replace(encoder, origin=self._reached[key])
-
-    async def embed(self, examples: Examples, served: Encoder) -> Examples:
-        """The same inputs with their embeddings."""
-        return replace(
-            examples, encoder=served, embedded=await self._batchers[served.origin].embed(examples)
-        )
-
-    def _reach(self, encoder: Encoder) -> Origin:
-        """The encoder's own name if that is served, or else a served copy of it."""
-        names = self._names.get(encoder.kind, [])
-        own = encoder if encoder.name in names else None
-        if names and not own:
+    def _find(self, origin: Origin, fingerprint: str | None) -> Network:
+        if origin.name in self._names:
+            return local_network(origin, self._device)
+        copies = [origin._replace(name=own.name, revision=own.revision) for own in self._origins]
+        if self.offer.chooses and origin.plain:
+            copies = [Origin(FORMAT_1_TEXT, plain=True)]
+        for copy in copies:
             with suppress(SumfitError):
-                name = names[-1 if encoder.origin.plain else 0]
-                own = check_backbone(encoder, name, self._device)
-        if own is None:
-            raise SumfitError(
-                f"The model's encoder is {shown_name(encoder)}, and this server runs "
-                f"{listed(chain(*self._names.values())) or 'none'}. Start it with that one as "
-                "--backbone."
-            )
-        self._batchers.setdefault(own.origin, Batcher(own, self._device, self._count))
-        return own.origin
+                if fingerprint in fingerprints(found := local_network(copy, self._device)):
+                    return found
+        raise SumfitError(
+            f"The model's encoder is {quoted(origin.name)}, and this server runs "
+            f"{listed(self._names) or 'none'}. Start it with that one as --backbone."
+        )

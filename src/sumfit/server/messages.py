@@ -1,15 +1,17 @@
 """The JSON bodies of the HTTP API."""
 
 import base64
+import json
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sumfit.errors import SumfitError
 from sumfit.inputs.arguments import records_of
 from sumfit.inputs.examples import Examples, Reading
+from sumfit.inputs.images import opened
 from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
 from sumfit.inputs.task_names import tasks_of
 from sumfit.limits import (
@@ -17,6 +19,7 @@ from sumfit.limits import (
     MAX_REQUEST_COLUMNS,
     MAX_REQUEST_FIELDS,
     MAX_REQUEST_INPUTS,
+    MAX_REQUEST_PIXELS,
 )
 from sumfit.model.rules import TaskRules
 
@@ -27,8 +30,46 @@ TaskName = str | int
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    @classmethod
+    def parsed(cls, body: bytes) -> Self:
+        """A refusal says where the body is wrong, without repeating it."""
+        try:
+            given = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            place = f" at character {error.pos:,}" if hasattr(error, "pos") else ""
+            raise SumfitError(f"The body is not valid JSON{place}. Correct it.") from None
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            faults = error.errors(include_url=False, include_context=False, include_input=False)
+        # Of the ways to read a field, the one that got furthest is likely the one that was meant.
+        fault = max(faults, key=lambda own: (len(own["loc"]), own["type"] != "list_type"))
+        steps = [step for step in fault["loc"] if not _is_type_name(step)]
+        place = ".".join(map(str, ["body", *steps]))[:120]
+        wrong = fault["msg"] if len(steps) < 2 else _ITEMS.get(str(steps[0]), fault["msg"])
+        raise SumfitError(f"{place}: {wrong}. /docs describes every body.")
 
-Vector = Annotated[list[float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)]
+
+_ITEMS = {
+    "labels": "A label is a text, a whole number or a Boolean, and is never null",
+    "inputs": f"Inputs are all texts, all lists of 1 to {MAX_REQUEST_COLUMNS:,} numbers, or all "
+    "records whose values are texts, numbers, Booleans or null",
+}
+
+
+def _is_type_name(step: str | int) -> bool:
+    """Pydantic names each member of a union that it tried."""
+    return step in ("str", "int", "bool", "float") or "[" in str(step)
+
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""The first wrong item ends the check. Otherwise each of millions would get an error."""
+
+
+Rows = Annotated[list[T], Field(fail_fast=True, min_length=1, max_length=MAX_REQUEST_INPUTS)]
+
+Vector = Annotated[Items[float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)]
 
 Fields = Annotated[
     dict[str, str | bool | int | float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)
@@ -36,22 +77,18 @@ Fields = Annotated[
 
 
 class Inputs(Message):
-    inputs: list[str] | list[Vector] | list[Fields] = Field(
-        min_length=1,
-        max_length=MAX_REQUEST_INPUTS,
+    inputs: Rows[str] | Rows[Vector] | Rows[Fields] = Field(
         description='All texts, vectors, records of named values, or images as {"image": BASE64}.',
     )
-
-    @property
-    def are_records(self) -> bool:
-        return isinstance(self.inputs[0], dict) and IMAGE.name not in self.inputs[0]
 
     def examples(self, reading: Reading) -> Examples:
         """A string is only ever a text: never a path or an address."""
         labels = getattr(self, "labels", None)
         tasks = tasks_of(getattr(self, "task", None), len(self.inputs))
         examples = _examples(self.inputs, reading)
-        return replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
+        examples = replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
+        examples.check()
+        return examples
 
 
 class Predict(Inputs):
@@ -62,11 +99,11 @@ class Predict(Inputs):
 
 
 class Labelled(Inputs):
-    labels: list[Label | list[Label]]
+    labels: Rows[Label | Items[Label]]
 
 
 class InTask(Labelled):
-    task: TaskName | list[TaskName] | None = Field(
+    task: TaskName | Rows[TaskName] | None = Field(
         None, description="One for all the inputs, or one each. An ISO time stands for its period."
     )
 
@@ -85,20 +122,25 @@ class Rules(Message):
         return TaskRules.of(**rules.record() | given)
 
 
-class Learn(InTask, Rules):
+class Starting(Message):
+    """A write that may create its stream."""
+
+    backbone: str | None = Field(None, description="For a new stream, one of the server's.")
+    labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
+
+
+class Learn(InTask, Rules, Starting):
     budget: int | str | None = Field(None, description="For a new stream, up to the server's.")
     memory: str | None = Field(None, description="For a new stream, such as exact or compact.")
     columns: dict[str, str] | Literal["raw", "embeddings"] | None = Field(
         None, description="For a new stream: what some fields hold, or what vectors are."
     )
-    labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
 
 
-class Describe(Message):
-    descriptions: dict[str, str | None] | list[str] = Field(
+class Describe(Starting):
+    descriptions: dict[str, str | None] | Items[str] = Field(
         description="A text by label, or null to remove it. Or labels, to be described by name."
     )
-    labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
 
 
 class Forget(InTask):
@@ -110,7 +152,7 @@ class Correct(InTask):
 
 
 class Calibrate(Inputs):
-    labels: list[Label] | None = None
+    labels: Rows[Label] | None = None
 
 
 class Rename(Message):
@@ -119,7 +161,7 @@ class Rename(Message):
 
 
 class Retire(Message):
-    labels: list[Label] = Field(min_length=1)
+    labels: Rows[Label]
 
 
 class MergeLabels(Retire):
@@ -178,6 +220,24 @@ class Predictions(BaseModel):
     notes: list[str] | None = None
 
 
+class Changed(BaseModel):
+    """The stream after a write, with that write's own counts."""
+
+    model_config = ConfigDict(extra="allow")
+
+    rows: int
+    classes: dict[str, int]
+    retired: list[Label]
+    tasks: dict[str, int]
+    width: int
+    replayed: bool = Field(description="It is a retry, and has no counts of its own.")
+    notes: list[str]
+
+
+class Problem(BaseModel):
+    detail: str
+
+
 def _examples(items: Any, reading: Reading) -> Examples:
     if isinstance(items[0], str):
         return Examples(TEXT, items)
@@ -203,10 +263,16 @@ def _examples(items: Any, reading: Reading) -> Examples:
 
 def _decoded(image: object, row: int) -> bytes:
     try:
-        return base64.b64decode(
+        data = base64.b64decode(
             "".join(image.split()) if isinstance(image, str) else "?", validate=True
         )
     except ValueError:
         raise SumfitError(
             f"The image at input {row} is not base64. Encode the file's bytes as that."
         ) from None
+    with opened(data, f"input {row}") as header:
+        if header.width * header.height > MAX_REQUEST_PIXELS:
+            raise SumfitError(
+                f"The image at input {row} has over {MAX_REQUEST_PIXELS:,} pixels. Scale it down."
+            )
+    return data

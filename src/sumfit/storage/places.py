@@ -6,17 +6,18 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO, Protocol, TypeAlias, TypeVar
+from typing import BinaryIO, NamedTuple, Protocol, TypeAlias, TypeVar
 from unicodedata import normalize
 from urllib.parse import unquote
 
 from filelock import FileLock, Timeout
 
-from sumfit.errors import SumfitError, quoted
+from sumfit.core.budget import format_size
+from sumfit.errors import QuotaError, SumfitError, quoted
 from sumfit.storage.format import VERSION_BYTES, is_model
 
 T = TypeVar("T")
@@ -30,6 +31,33 @@ SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
 
 
+class Quota(NamedTuple):
+    """The most that some streams may take together."""
+
+    patterns: Sequence[str]
+    """Names, or beginnings of names followed by ``*``."""
+
+    streams: int | None = None
+    bytes: int | None = None
+
+    def limits(self, old_size: int | None, size: int) -> bool:
+        """Whether a write must be checked against it. One that adds nothing always passes."""
+        is_new = old_size is None and self.streams is not None
+        return is_new or (self.bytes is not None and size > (old_size or 0))
+
+    def check(self, count: int, total: int, old_size: int | None, size: int) -> None:
+        """From how many streams there are, and their bytes, before the write."""
+        if old_size is None and self.streams is not None and count >= self.streams:
+            raise QuotaError(
+                f"The quota of {self.streams:,} streams is used up. Delete one, or have it raised."
+            )
+        if self.bytes is not None and total + size - (old_size or 0) > self.bytes:
+            raise QuotaError(
+                f"That would pass the quota of {format_size(self.bytes)}. Delete a stream, or have "
+                "the quota raised."
+            )
+
+
 class Place(Protocol):
     """Named models, shared by any number of threads and processes. Readers never wait."""
 
@@ -39,7 +67,9 @@ class Place(Protocol):
     def version(self, name: str) -> bytes | None:
         """``version_of(read(name))``, but cheaply."""
 
-    def edit(self, name: str, change: Callable[[], tuple[bytes | None, T]]) -> T:
+    def edit(
+        self, name: str, change: Callable[[], tuple[bytes | None, T]], quotas: Sequence[Quota] = ()
+    ) -> T:
         """Call ``change`` with other writers kept out, and return its result.
 
         It reads what it needs of the old model itself, and returns the new bytes, if any, and that
@@ -54,7 +84,8 @@ class Place(Protocol):
 
 
 class Files:
-    """Models named by their paths. ``waiting`` is called if a lock takes over a second."""
+    """Models named by their paths. ``waiting`` is called if a lock takes over a second, and may
+    raise to give up."""
 
     def __init__(self, waiting: Callable[[], None] = lambda: None) -> None:
         self._waiting = waiting
@@ -75,11 +106,17 @@ class Files:
     def version(self, name: PathLike) -> bytes | None:
         return self._with_file(name, lambda file: file.read(VERSION_BYTES))
 
-    def edit(self, name: PathLike, change: Callable[[], tuple[bytes | None, T]]) -> T:
+    def edit(
+        self,
+        name: PathLike,
+        change: Callable[[], tuple[bytes | None, T]],
+        quotas: Sequence[Quota] = (),
+    ) -> T:
         with self._locked(name) as draft:
             data, result = change()
             if data is not None:
-                with replacing(self.path(name), draft) as file:
+                path = self.path(name)
+                with _within(quotas, path, len(data)), replacing(path, draft) as file:
                     file.write(data)
         return result
 
@@ -125,8 +162,8 @@ class Files:
 class Folder(Files):
     """Models by name, under file names that are safe on any file system and cannot collide."""
 
-    def __init__(self, root: PathLike) -> None:
-        super().__init__()
+    def __init__(self, root: PathLike, waiting: Callable[[], None] = lambda: None) -> None:
+        super().__init__(waiting)
         self.root = Path(root).resolve()
         self.root.mkdir(parents=True, exist_ok=True)
 
@@ -138,14 +175,39 @@ class Folder(Files):
         return sorted(name for name in found if name is not None)
 
 
+@contextmanager
+def _within(quotas: Sequence[Quota], path: Path, size: int) -> Iterator[None]:
+    """Refuse a stream's file of this size if it would pass a quota. Such writes take turns."""
+    old_size = path.stat().st_size if quotas and path.exists() else None
+    quotas = [quota for quota in quotas if quota.limits(old_size, size)]
+    with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
+        for quota in quotas:
+            whole = {file_name(own) for own in quota.patterns if not own.endswith("*")}
+            starts = tuple(_escaped(own[:-1]) for own in quota.patterns if own.endswith("*"))
+            with os.scandir(path.parent) as entries:
+                files = (entry for entry in entries if entry.name.endswith(SUFFIX))
+                own = [
+                    entry for entry in files if entry.name.startswith(starts) or entry.name in whole
+                ]
+            total = 0
+            for entry in own if quota.bytes is not None else []:
+                with suppress(FileNotFoundError):  # it has just been deleted
+                    total += entry.stat().st_size
+            quota.check(len(own), total, old_size, size)
+        yield
+
+
+def _escaped(name: str, unsafe: bytes = rb"[^a-z0-9_-]") -> str:
+    return re.sub(unsafe, lambda found: b"%%%02X" % found[0][0], name.encode()).decode()
+
+
 def file_name(name: object) -> str:
     """Everything but lower-case letters, digits, ``-`` and ``_`` is written as ``%XX``."""
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or "/" in name:
         raise SumfitError(
             f"A stream cannot be named {quoted(name)}. Give printable text with no /."
         )
-    unsafe = rb"^." if _WINDOWS_DEVICES.fullmatch(name) else rb"[^a-z0-9_-]"
-    stem = re.sub(unsafe, lambda found: b"%%%02X" % found[0][0], name.encode()).decode()
+    stem = _escaped(name, rb"^.") if _WINDOWS_DEVICES.fullmatch(name) else _escaped(name)
     if len(stem) > MOST_NAME_BYTES:
         raise SumfitError(f"The stream name {quoted(name)} is too long. Shorten it.")
     return stem + SUFFIX

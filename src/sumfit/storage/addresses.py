@@ -1,0 +1,70 @@
+"""From what a user types to a place for models, or to one model in it."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+from sumfit.errors import SumfitError, quoted, require_extra
+from sumfit.storage.places import Files, Folder, PathLike, Place
+
+
+def is_database(address: PathLike) -> bool:
+    return os.fspath(address).startswith(("postgresql://", "postgres://"))
+
+
+def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> Place:
+    """A database, or a folder, which is created if need be. ``waiting`` is as in ``Files``."""
+    if is_database(address):
+        require_extra("postgres", "A store in PostgreSQL", "psycopg")
+        from sumfit.storage.postgres import Postgres
+
+        return Postgres(os.fspath(address), waiting)
+    if scheme := re.match(r"[\w+]{2,}://|postgres(ql)?:/", os.fspath(address)):
+        raise SumfitError(
+            f"A store cannot be at {quoted(scheme[0])}. Give a folder, or a text that starts with "
+            "postgresql://."
+        )
+    return Folder(address, waiting)
+
+
+def shown_address(address: PathLike) -> str:
+    """Without any user, password or options."""
+    text = os.fspath(address)
+    return re.sub(r"\?.*", "", re.sub("://.*@", "://", text)) if is_database(text) else text
+
+
+class Location(NamedTuple):
+    """A model's file, or a stream written as ``STORE#NAME``."""
+
+    name: str
+    store: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        store, mark, name = text.partition("#")
+        if is_database(text):
+            if not name:
+                raise SumfitError(f"Name the stream too, as in {shown_address(store)}#acme.")
+            return cls(unquote(name), store)
+        is_stream = mark and store and Path(store).is_dir() and not Path(text).exists()
+        return cls(unquote(name), store) if is_stream else cls(text)
+
+    def place(self, waiting: Callable[[], None] = lambda: None) -> Any:
+        return Files(waiting) if self.store is None else place_at(self.store, waiting)
+
+    def exists(self) -> bool:
+        return self.place().version(self.name) is not None
+
+    def resolve(self) -> object:
+        """The same for any two that are plainly one model."""
+        return (
+            self
+            if self.store and is_database(self.store)
+            else self.place().path(self.name).resolve()
+        )
+
+    def __str__(self) -> str:
+        return self.name if self.store is None else f"{shown_address(self.store)}#{self.name}"

@@ -1,0 +1,63 @@
+"""Copying streams between stores. Each arrives whole, as it was at one moment."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sumfit.errors import SumfitError, listed
+from sumfit.storage.addresses import is_database, place_at, shown_address
+from sumfit.storage.format import decode, version_of
+from sumfit.storage.places import Place
+
+
+def copy_streams(
+    source: str,
+    target: str,
+    names: Sequence[str] | None,
+    overwrite: bool,
+    delete: bool,
+    track: Callable[[Sequence[str]], Iterable[str]] = iter,
+) -> dict[str, Any]:
+    """What is already the same is passed over, so a copy that was cut short can be run again."""
+    if not is_database(source) and not Path(source).is_dir():
+        raise SumfitError(f"There is no folder {source}. Name a store's folder or database.")
+    if names and delete:
+        raise SumfitError("Give names or --delete, not both.")
+    origin = place_at(source)
+    present = origin.names()
+    if not present or (missing := set(names or ()) - set(present)):
+        lacks = f"stream {listed(sorted(missing))}" if present else "streams"
+        raise SumfitError(f"{shown_address(source)} has no {lacks}. Check what is to be copied.")
+    destination, chosen = place_at(target), list(dict.fromkeys(names or present))
+    versions = {name: destination.version(name) for name in chosen}
+    stale = [name for name in chosen if versions[name] != origin.version(name)]
+    if not overwrite and (differing := [name for name in stale if versions[name]]):
+        raise _differs(target, differing)
+    copied = 0
+    for name in track(stale):
+        if (data := origin.read(name)) is not None:  # or it has been deleted meanwhile
+            decode(data, f"The stream {name!r}")  # so that damage never replaces a good copy
+            destination.edit(
+                name, partial(_replacement, destination, target, name, data, overwrite)
+            )
+            copied += 1
+    extra = [] if names else sorted(set(destination.names()) - set(origin.names()))
+    deleted = sum(map(destination.delete, extra)) if delete else 0
+    counts = {"copied": copied, "unchanged": len(chosen) - len(stale), "deleted": deleted}
+    return counts | {"only_in_target": [] if delete else extra}
+
+
+def _replacement(
+    place: Place, address: str, name: str, data: bytes, overwrite: bool
+) -> tuple[bytes, None]:
+    if not overwrite and place.version(name) not in (None, version_of(data)):
+        raise _differs(address, [name])
+    return data, None
+
+
+def _differs(address: str, names: list[str]) -> SumfitError:
+    return SumfitError(
+        f"{shown_address(address)} already has {listed(names)}, with other content. To replace "
+        "them, pass --overwrite."
+    )

@@ -1,0 +1,255 @@
+"""Models in PostgreSQL, each as pieces of its file, so that a write stores only what it changed."""
+
+import errno
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from sumfit.errors import SumfitError, UnavailableError
+from sumfit.storage.format import version_of
+from sumfit.storage.places import Quota, file_name
+
+T = TypeVar("T")
+
+MIGRATIONS = [
+    """
+    CREATE TABLE sumfit_streams (
+        name text COLLATE "C" PRIMARY KEY,
+        version bytea NOT NULL,
+        size bigint NOT NULL,
+        hashes bytea NOT NULL
+    );
+    CREATE TABLE sumfit_pieces (
+        stream text COLLATE "C" REFERENCES sumfit_streams ON DELETE CASCADE,
+        hash bytea,
+        data bytea NOT NULL,
+        PRIMARY KEY (stream, hash)
+    );
+    ALTER TABLE sumfit_streams ALTER hashes SET STORAGE EXTERNAL;
+    ALTER TABLE sumfit_pieces ALTER data SET STORAGE EXTERNAL
+    """
+]
+"""The schema's version is how many of these have run. Never change one: add another."""
+
+HASH_BYTES = 16
+LEAST_PIECE, MOST_PIECE = 2**11, 2**16
+
+DEFAULTS = {
+    "connect_timeout": "5",
+    "application_name": "sumfit",
+    "client_encoding": "utf8",
+    "target_session_attrs": "read-write",  # a standby could answer from before a write
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+}
+
+_BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 5;
+    SELECT set_config('synchronous_commit', 'on', true)
+    WHERE current_setting('synchronous_commit') = 'off'
+"""
+"""The locks of a host that vanishes are soon let go, and a write is on disk when it is answered."""
+
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(current_schema() || '/sumfit/' || %s, 0))"
+_SCHEMA_LOCK, _QUOTA_LOCK = "/schema", "/quotas"  # no stream has a / in its name
+
+
+class Postgres:
+    """A place for models. ``waiting`` is as in ``Files``. The tables are made on first use."""
+
+    def __init__(self, url: str, waiting: Callable[[], None] = lambda: None) -> None:
+        try:
+            self._settings: dict[str, Any] = DEFAULTS | conninfo_to_dict(url)
+        except psycopg.Error:  # whose message may quote the password
+            raise SumfitError(
+                "Cannot read the database's address. Write it as "
+                "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %XX for special characters."
+            ) from None
+        self._waiting, self._writing = waiting, threading.local()
+        self._idle: dict[int, list[psycopg.Connection]] = {}
+        """By process, since one that is forked must not use its parent's."""
+
+        weakref.finalize(self, _close, self._idle)
+        self._migrate()
+
+    def read(self, name: str) -> bytes | None:
+        rows = self._query(  # in one statement, so that no write can come between the two
+            "SELECT NULL, hashes FROM sumfit_streams WHERE name = %s "
+            "UNION ALL SELECT hash, data FROM sumfit_pieces WHERE stream = %s",
+            [name, name],
+        )
+        pieces = dict(rows)
+        # A missing piece shows as damage when the model is opened.
+        return b"".join(pieces.get(own, b"") for own in _split(pieces[None])) if rows else None
+
+    def version(self, name: str) -> bytes | None:
+        file_name(name)
+        rows = self._query("SELECT version FROM sumfit_streams WHERE name = %s", [name])
+        return rows[0][0] if rows else None
+
+    def edit(
+        self, name: str, change: Callable[[], tuple[bytes | None, T]], quotas: Sequence[Quota] = ()
+    ) -> T:
+        file_name(name)
+        with self._transaction(name) as connection:
+            data, result = change()
+            if data is not None:
+                self._write(connection, name, data, quotas)
+        return result
+
+    def delete(self, name: str) -> bool:
+        file_name(name)
+        with self._transaction(name):
+            return bool(
+                self._query("DELETE FROM sumfit_streams WHERE name = %s RETURNING 1", [name])
+            )
+
+    def names(self) -> list[str]:
+        return sorted(name for (name,) in self._query("SELECT name FROM sumfit_streams"))
+
+    def _write(
+        self, connection: psycopg.Connection, name: str, data: bytes, quotas: Sequence[Quota]
+    ) -> None:
+        pieces = [(sha256(piece).digest()[:HASH_BYTES], piece) for piece in pieces_of(data)]
+        old = self._query("SELECT size, hashes FROM sumfit_streams WHERE name = %s", [name])
+        (old_size, old_hashes), new = old[0] if old else (None, b""), dict(pieces)
+        for quota in (own for own in quotas if own.limits(old_size, len(data))):
+            connection.execute(_LOCK, [_QUOTA_LOCK])
+            quota.check(*self._usage(quota.patterns), old_size, len(data))
+        connection.execute(
+            "INSERT INTO sumfit_streams VALUES (%s, %b, %s, %b) ON CONFLICT (name) DO UPDATE "
+            "SET version = excluded.version, size = excluded.size, hashes = excluded.hashes",
+            [name, version_of(data), len(data), b"".join(own for own, _ in pieces)],
+        )
+        stored = set(_split(old_hashes))
+        connection.execute(
+            "DELETE FROM sumfit_pieces WHERE stream = %s AND hash = ANY(%s)",
+            [name, list(stored - new.keys())],
+        )
+        with connection.cursor().copy("COPY sumfit_pieces FROM STDIN (FORMAT BINARY)") as copy:
+            copy.set_types(["text", "bytea", "bytea"])
+            for own in new.keys() - stored:
+                copy.write_row([name, own, new[own]])
+
+    def _usage(self, patterns: Sequence[str]) -> tuple[int, int]:
+        """How many streams match, and their bytes."""
+        tests = ["starts_with(name, %s)" if own.endswith("*") else "name = %s" for own in patterns]
+        return self._query(
+            "SELECT count(*), coalesce(sum(size), 0)::bigint FROM sumfit_streams WHERE "
+            + " OR ".join(tests),
+            [own.removesuffix("*") for own in patterns],
+        )[0]
+
+    def _migrate(self) -> None:
+        with self._transaction(_SCHEMA_LOCK, waits=True) as connection:
+            if self._query("SELECT to_regclass('sumfit_schema')") == [(None,)]:
+                connection.execute("CREATE TABLE sumfit_schema AS SELECT 0 AS version")
+            ((version,),) = self._query("SELECT version FROM sumfit_schema")
+            if version > len(MIGRATIONS):
+                raise SumfitError(
+                    f"The database has version {version} of sumfit's tables, and this sumfit knows "
+                    f"only version {len(MIGRATIONS)}. Upgrade sumfit."
+                )
+            for step in MIGRATIONS[version:]:
+                connection.execute(f"{step}; UPDATE sumfit_schema SET version = version + 1")
+
+    def _query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
+        """Within this thread's transaction, if it has one."""
+        if connection := getattr(self._writing, "connection", None):
+            return connection.execute(statement, values, binary=True).fetchall()
+        with self._started(statement, values, binary=True) as cursor:
+            return cursor.fetchall()
+
+    @contextmanager
+    def _transaction(self, lock: str, waits: bool = False) -> Iterator[psycopg.Connection]:
+        with self._started(_BEGIN) as cursor:
+            connection = self._writing.connection = cursor.connection
+            try:
+                if not waits:
+                    self._wait_a_second(connection, lock)
+                connection.execute(_LOCK, [lock])
+                yield connection
+                connection.execute("COMMIT")
+            except BaseException:
+                with suppress(psycopg.Error):
+                    connection.execute("ROLLBACK")
+                raise
+            finally:
+                self._writing.connection = None
+
+    def _wait_a_second(self, connection: psycopg.Connection, lock: str) -> None:
+        connection.execute("SAVEPOINT waiting; SET LOCAL lock_timeout = '1s'")
+        try:
+            connection.execute(_LOCK, [lock])
+            connection.execute("SET LOCAL lock_timeout = DEFAULT; RELEASE waiting")
+        except psycopg.errors.LockNotAvailable:
+            connection.execute("ROLLBACK TO waiting; RELEASE waiting")
+            self._waiting()
+
+    @contextmanager
+    def _started(
+        self, statement: str, values: Sequence[Any] | None = None, binary: bool = False
+    ) -> Iterator[psycopg.Cursor]:
+        """Run a first statement, on a new connection if the idle ones prove dead."""
+        idle, cursor = self._idle.setdefault(os.getpid(), []), None
+        try:
+            while idle and cursor is None:
+                with suppress(IndexError, psycopg.OperationalError):
+                    cursor = idle.pop().execute(statement, values, binary=binary)
+            if cursor is None:
+                new = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
+                cursor = new.execute(statement, values, binary=binary)
+            yield cursor
+        except psycopg.Error as error:
+            raise _explained(error) from None
+        finally:
+            if cursor is not None and not cursor.connection.info.transaction_status:
+                idle.append(cursor.connection)
+
+
+def pieces_of(data: bytes) -> list[memoryview]:
+    """Cut wherever two bytes have a certain pattern, which is about every 16 KiB.
+
+    So the cuts move with the content, and a record that grows leaves the later pieces as they were.
+    """
+    values, cuts = np.frombuffer(data, np.uint8), [0]
+    marks = np.flatnonzero(values[:-1] == 0xA7)
+    for end in [*marks[values[marks + 1] % 64 == 0x35].tolist(), len(data)]:
+        cuts += range(cuts[-1] + MOST_PIECE, end, MOST_PIECE)
+        if end - cuts[-1] >= LEAST_PIECE or end == len(data):
+            cuts.append(end)
+    return [memoryview(data)[start:end] for start, end in pairwise(cuts)]
+
+
+def _split(hashes: bytes) -> list[bytes]:
+    return [hashes[start : start + HASH_BYTES] for start in range(0, len(hashes), HASH_BYTES)]
+
+
+def _explained(error: psycopg.Error) -> Exception:
+    reason = " ".join(str(error).split())[:300].rstrip(".")
+    if isinstance(error, psycopg.errors.DiskFull):
+        return OSError(errno.ENOSPC, "The database's disk is full")
+    if isinstance(error, psycopg.OperationalError | psycopg.InternalError):
+        return UnavailableError(
+            f"The database is not available: {reason}. Check its address, or retry. A write that "
+            "was cut off may have counted, so retry that with its idempotency key."
+        )
+    return UnavailableError(
+        f"The database refused: {reason}. Give a user who may create and change tables there."
+    )
+
+
+def _close(idle: dict[int, list[psycopg.Connection]]) -> None:
+    for connection in idle.get(os.getpid(), []):
+        connection.close()
