@@ -11,7 +11,9 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import Any
 
+import httpx
 import numpy as np
 import psycopg
 from common import DATA, header, row, seconds
@@ -151,8 +153,71 @@ def writes(folder: Path) -> None:
                 )
 
 
+def sizing(folder: Path) -> None:
+    """A store of 100,000 streams. All but those that are timed are copies of a tiny one."""
+    (texts, labels), count = banking("train"), 100_000
+    twenty = sorted(set(labels))[:20]
+    rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty][
+        :1000
+    ]
+    memories = {"exact": {}, "compact in 256KiB": {"memory": "compact", "budget": "256KiB"}}
+    models = {
+        title: sumfit.Classifier(**own).fit(*zip(*rows, strict=True))
+        for title, own in memories.items()
+    }
+    header(
+        "Store",
+        "Memory",
+        "File, MiB",
+        "Readout, MiB",
+        *(f"{job}, ms" for job in ("Cold", "Warm", "Write", "Create", "List")),
+    )
+    with Database() as database:
+        url = database.new_store()
+        for address in (folder, url):
+            sumfit.Store(address)["tiny"].partial_fit([[0.0]], ["a"])
+        tiny = sumfit.Store(folder).read("tiny")
+        for n in range(count):
+            (folder / f"s{n}.sumfit").write_bytes(tiny)
+        with psycopg.connect(url) as copies:
+            copies.execute(
+                f"INSERT INTO sumfit_streams SELECT 's' || n, version, size, hashes FROM sumfit_streams, generate_series(1, {count}) n"
+            )
+            copies.execute(
+                "INSERT INTO sumfit_pieces SELECT name, hash, data FROM sumfit_streams, sumfit_pieces WHERE name <> 'tiny'; ANALYZE"
+            )
+        for place, address in [("folder", folder), ("PostgreSQL", url)]:
+            with Server(address, "--max-streams", 2 * count) as server, server.client() as http:
+                for title, model in models.items():
+                    row(place, title, *timings(http, address, title[0], model, texts[0]))
+
+
+def timings(http: httpx.Client, address: Path | str, stem: str, model: Any, text: str) -> list[Any]:
+    store, names = sumfit.Store(address), [f"{stem}{n}" for n in range(7)]
+    for name in names:
+        http.put(f"/streams/{name}/model", content=model.model_.to_bytes()).raise_for_status()
+
+    def median(method: str, path: str, **body: Any) -> int:
+        calls = (
+            partial(http.request, method, path.format(name), json=body or None) for name in names
+        )
+        return round(
+            1000
+            * np.median([seconds(lambda call=call: call().raise_for_status()) for call in calls])
+        )
+
+    store[names[0]].predict([text])
+    sizes = (f"{size / 2**20:.2f}" for size in (len(store.read(names[0])), store.cache.nbytes))
+    reads = [median("POST", "/streams/{}/predict", inputs=[text]) for _ in range(2)]
+    writes = [
+        median("POST", path, inputs=[text], labels=["a"])
+        for path in ("/streams/{}/learn", "/streams/new-{}/learn")
+    ]
+    return [*sizes, *reads, *writes, median("GET", "/streams")]
+
+
 if __name__ == "__main__":
-    parts = {"load": load, "kills": kills, "writes": writes}
+    parts = {"load": load, "kills": kills, "writes": writes, "sizing": sizing}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import TICKETS
 from hypothesis import HealthCheck, settings
+from servers import Database, postgres_programs
 
 from sumfit.cli import main
 
@@ -33,6 +34,22 @@ def data():
 @pytest.fixture(scope="session")
 def tickets():
     return TICKETS
+
+
+@pytest.fixture(scope="session")
+def database():
+    if postgres_programs() is None:
+        pytest.skip("no PostgreSQL is installed: initdb is not on the PATH")
+    with Database() as running:
+        yield running
+
+
+@pytest.fixture(params=["folder", "postgres"])
+def address(request, tmp_path):
+    """That of an empty store, of each kind."""
+    if request.param == "folder":
+        return str(tmp_path / "models")
+    return request.getfixturevalue("database").new_store()
 
 
 @dataclass

@@ -1,4 +1,8 @@
+"""What every store must do, in a folder and in PostgreSQL alike."""
+
+import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import pandas as pd
@@ -10,22 +14,25 @@ from PIL import Image
 from sklearn.base import BaseEstimator
 
 from sumfit import Classifier, NoStreamError, Store, SumfitError
-from sumfit.storage.places import file_name, stream_name
+from sumfit.errors import QuotaError
+from sumfit.model.shell import Outcome
+from sumfit.storage.places import Quota, file_name, stream_name
+from sumfit.store import Change
 
 X, Y = blobs(240)
 
 
 @pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path / "models", budget="128KiB")
+def store(address):
+    return Store(address, budget="128KiB")
 
 
-def test_a_stream_is_an_ordinary_model_that_others_may_change(cli, store):
+def test_a_stream_is_an_ordinary_model_that_others_may_change(cli, store, address):
     stream = store["acme"].partial_fit(X[:100], Y[:100])
     twin = Classifier(budget="128KiB").fit(X[:100], Y[:100])
-    assert stream.path.read_bytes() == saved(twin)
+    assert store.read("acme") == saved(twin)
     assert np.array_equal(stream.predict_proba(X), twin.predict_proba(X))
-    cli("labels", "rename", stream.path, "c0", "first")
+    assert "secret" not in cli("labels", f"{address}#acme", "rename", "c0", "first")
     assert "first" in stream.predict(X)
     store["copy"].merge(stream).forget(X[:100][Y[:100] == "c1"], ["c1"] * sum(Y[:100] == "c1"))
     assert (list(store), len(store["copy"].classes_)) == (["acme", "copy"], 4)
@@ -48,7 +55,8 @@ def test_any_name_is_safe_or_refused(name):
         assert file.lower() != file_name(name.lower()).lower() or name == name.lower()
 
 
-def test_deleting_leaves_nothing(store):
+def test_deleting_leaves_nothing(tmp_path):
+    store = Store(tmp_path)
     store["acme"].partial_fit(X, Y).predict(X)
     (store.folder / ".acme.sumfit.tmp").write_bytes(b"what a crash left")
     del store["acme"]
@@ -70,10 +78,10 @@ def test_the_cache_is_bounded_and_holds_no_sums(tmp_path):
     assert store.cached("g") and store.cached("h") and not store.cached("a")
 
 
-def test_threads_and_retries_count_each_batch_once(store):
+def test_threads_and_retries_count_each_batch_once(store, address):
     def write(batch):
         rows = slice(batch % 24 * 10, batch % 24 * 10 + 10)
-        Store(store.folder, budget="128KiB")["s"].partial_fit(
+        Store(address, budget="128KiB")["s"].partial_fit(
             X[rows], Y[rows], idempotency_key=f"k{batch % 24}"
         )
 
@@ -132,4 +140,95 @@ def test_keys_are_kept_for_the_stated_number_of_writes_within_the_budget(store):
     for key in [kept, 0]:
         store["s"].partial_fit(X[:1], Y[:1], idempotency_key=str(key))
     assert store["s"].info()["rows"] == kept + 2
-    assert store["s"].path.stat().st_size <= 128 * 1024
+    assert len(store.read("s")) <= 128 * 1024
+
+
+@pytest.mark.parametrize(
+    "name", ["Acme Ltd", "a'; DROP TABLE sumfit_streams; --", "100%_", "日本#1"]
+)
+def test_a_stream_comes_and_goes_under_any_name(cli, store, address, name):
+    store[name].partial_fit(X, Y).predict(X[:1])
+    assert (list(store), name in store, "a/b" in store, "\0" in store) == (
+        [name],
+        True,
+        False,
+        False,
+    )
+    assert cli.json("info", f"{address}#{name.replace('%', '%25')}")["rows"] == 240
+    assert store[name].load().digest() == store[name].digest()
+    Store(address).delete(name)
+    with pytest.raises(NoStreamError):
+        store[name].predict(X)
+    assert len(store) == 0
+
+
+def test_a_read_sees_the_last_write_of_any_other_store(store, address):
+    other = Store(address)
+    for n in range(5):
+        writer, reader = (store, other)[:: 1 if n % 2 == 0 else -1]
+        writer["s"].partial_fit(X[f"c{n}" == Y], Y[f"c{n}" == Y])
+        assert set(reader["s"].predict(X[f"c{n}" == Y])) == {f"c{n}"}
+
+
+def test_writes_that_wait_share_a_save_and_fail_alone(store):
+    store["s"].partial_fit(X[:40], Y[:40])
+    saves, edit, release = [], store.place.edit, Event()
+
+    def slow_edit(*arguments):
+        saves.append(release.wait())
+        return edit(*arguments)
+
+    store.place.edit = slow_edit
+    with ThreadPoolExecutor(8) as pool:
+        good = [pool.submit(store["s"].partial_fit, X[n::5][8:], Y[n::5][8:]) for n in range(5)]
+        bad = pool.submit(store["s"].forget, X + 1, Y)
+        time.sleep(0.5)
+        release.set()
+    assert "never learned" in str(bad.exception()) and not any(f.exception() for f in good)
+    assert len(saves) <= 2
+    assert store["s"].digest() == Classifier(budget="128KiB").fit(X, Y).digest()
+
+
+def test_quotas_hold_among_concurrent_writers(store, address):
+    model = Classifier(budget="128KiB").fit(X, Y).model_
+    size, put = len(model.to_bytes()), [Change(lambda _: Outcome(model), store.settings)]
+
+    def admitted(name, quota):
+        try:
+            return bool(Store(address).apply(name, put, [quota]))
+        except QuotaError:
+            return False
+
+    assert admitted("other", Quota(["other"], 1))
+    for start, quota in [("A ", Quota(["A *"], streams=3)), ("b", Quota(["b*"], bytes=3 * size))]:
+        with ThreadPoolExecutor(6) as pool:
+            assert sum(pool.map(admitted, [f"{start}{n}" for n in range(6)], [quota] * 6)) == 3
+    assert admitted("other", Quota(["*"], 1, 1))  # since it adds nothing
+
+
+def test_copying_is_the_backup_and_the_restore(cli, store, address):
+    for name in ("a", "B"):
+        store[name].partial_fit(X, Y, idempotency_key="first")
+    assert cli.json("copy", address, "backup")["copied"] == 2
+    store["a"].forget(X[:9], Y[:9])
+    del store["B"]
+    assert "--overwrite" in cli.refusal("copy", address, "backup")
+    cli("copy", "backup", address, "--overwrite")
+    assert [
+        store[name].partial_fit(X, Y, idempotency_key="first").info()["rows"] for name in store
+    ] == [240] * 2
+    del store["B"]
+    found = cli.json("copy", address, "backup", "--delete")
+    assert (found["unchanged"], found["deleted"], list(Store("backup"))) == (1, 1, ["a"])
+    good = store.read("a")
+    Store("backup").path("a").write_bytes(good[:100] + good[101:])
+    assert "damaged" in cli.refusal("copy", "backup", address, "--overwrite")
+    assert store.read("a") == good
+    assert "no folder" in cli.refusal("copy", "nowhere", address, "--delete")
+
+
+def test_a_readout_larger_than_the_cache_is_solved_once(tmp_path):
+    store = Store(tmp_path, cache="100KiB")
+    store["small"].partial_fit(X[:, :3], Y).predict(X[:1, :3])
+    store["large"].partial_fit(*blobs(600, classes=30)).predict(X[:1])
+    assert store.cached("large") and store.cached("small")

@@ -83,12 +83,12 @@ class Predictor:
         return replace(self, readout=self.readout.without_cache())
 
     def answers(self, examples: Examples) -> "Answers":
+        return self._answers(map(self.embed, examples.pieces(self.piece_rows)), examples.where)
+
+    def embed(self, examples: Examples) -> Matrix:
         if self.takes_cells:
             examples.check_sizes()
-        how = self.encoder, self.device, self.columns, self.dim, self.takes_cells
-        return self._answers(
-            (p.embed(*how) for p in examples.pieces(self.piece_rows)), examples.where
-        )
+        return examples.embed(self.encoder, self.device, self.columns, self.dim, self.takes_cells)
 
     def answer_vectors(self, x: Matrix, where: Where = "row {}".format) -> "Answers":
         """For rows that the model has embedded."""
@@ -149,6 +149,10 @@ class Answers:
     @property
     def classes(self) -> Array:
         return self.predictor.classes
+
+    def take(self, rows: slice) -> Self:
+        parts = self.evidence[rows], self.logits[rows], self.familiarity[rows]
+        return type(self)(self.predictor, *parts)
 
     def best(self) -> Array:
         """Each input's label or, in a multi-label model, its list of labels."""

@@ -30,6 +30,11 @@ class Config:
         return parse_size(self.budget)
 
     @property
+    def helper_bytes(self) -> int:
+        """The most that a helper process keeps between requests."""
+        return 2 * self.request_bytes + parse_size(self.cache) // 2
+
+    @property
     def request_bytes(self) -> int:
         """How much a request may add to the memory of the process that works on it."""
         if self.request_memory is None:

@@ -15,7 +15,7 @@ from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import TEXT, Kind
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQUEST_EXPLANATIONS
 from sumfit.model import ageing, assessment, erasure, learning, revisions
-from sumfit.model.answers import Predictor
+from sumfit.model.answers import Answers, Predictor
 from sumfit.model.descriptions import describe
 from sumfit.model.explanations import explain
 from sumfit.model.facts import outline
@@ -95,13 +95,18 @@ def predict(store: ServedStore, call: Call) -> Reply:
     return predictions(predictor, body, body.examples(predictor.reading))
 
 
-def predictions(predictor: Predictor, body: messages.Predict, examples: Examples) -> Reply:
-    """A piece at a time, so that the logits of all the inputs are never held at once."""
+def predictions(
+    predictor: Predictor, body: messages.Predict, examples: Examples, known: Answers | None = None
+) -> Reply:
+    """A piece at a time, so that the logits of all the inputs are never held at once.
+
+    The answers may be ``known`` already, if there are few inputs.
+    """
     if body.explain and len(examples) > MAX_REQUEST_EXPLANATIONS:
         raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
     parts = []
     for piece in examples.pieces(predictor.piece_rows):
-        records = predictor.answers(piece).records(body.top, body.abstain, body.coverage)
+        records = (known or predictor.answers(piece)).records(body.top, body.abstain, body.coverage)
         for record, why in zip(
             records, explain(predictor, piece) if body.explain else (), strict=False
         ):

@@ -65,6 +65,7 @@ class Helper:
 
     def _watched(self, job: Any) -> tuple[int, Any]:
         process, allowed = psutil.Process(self._process.pid), self._config.request_bytes
+        allowed *= 2 if job[0] is jobs.solve else 1  # whose size is the stream's doing
         sent = pickle.dumps(job)
         most = process.memory_info().rss + allowed - len(sent)  # the server holds the body too
         self._pipe.send_bytes(sent)
@@ -74,6 +75,8 @@ class Helper:
                 continue
             kind, content = self._pipe.recv()
             if kind != jobs.ASK:
+                if process.memory_info().rss > self._config.helper_bytes:
+                    self.stop()  # to give back what it has gathered
                 return kind, content
             try:
                 found = jobs.lent(self._encoders.network(*content[:2]), *content[2:])

@@ -90,8 +90,11 @@ class BorrowedNetwork:
         return list(map(Token._make, self._ask("tokens", text)))
 
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
-        parts = blocks(len(items), LENT_TEXTS if kind is TEXT else 1)
-        return np.concatenate([self._ask("embed", kind, items[p], where(p.start)) for p in parts])
+        if kind is TEXT:  # which cannot fail, so no place need be named
+            asked = ((items[some], "") for some in blocks(len(items), LENT_TEXTS))
+        else:
+            asked = (([item], where(row)) for row, item in enumerate(items))
+        return np.concatenate([self._ask("embed", kind, *part) for part in asked])
 
     def _ask(self, *question: Any) -> Any:
         self._server.send((ASK, (*self._known, *question)))

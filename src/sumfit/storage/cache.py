@@ -1,7 +1,6 @@
 """What has been worked out from models' files, kept while each file stays the same."""
 
 from collections import OrderedDict
-from dataclasses import is_dataclass
 from sys import getsizeof
 from threading import Lock
 from typing import Any, Generic, TypeVar
@@ -61,7 +60,7 @@ def _bytes_in(value: Any) -> int:
         if isinstance(value, np.ndarray):
             total += value.nbytes * (6 if value.dtype == object else 1)  # with Python's integers
             continue
-        value = vars(value) if is_dataclass(value) else value
+        value = vars(value) if hasattr(value, "__dataclass_fields__") else value
         total += getsizeof(value)
         if isinstance(value, dict | list | tuple):
             waiting += value.values() if isinstance(value, dict) else value

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.linalg import eigh, lapack, qr
 
-from sumfit.core.arrays import Array, call_blas, inner, unit_rows
+from sumfit.core.arrays import Array, blocks, call_blas, inner, unit_rows
 from sumfit.core.weighing import to_effective_rows
 
 LEADING = 64
@@ -185,11 +185,13 @@ class Pooled:
         # One more row's worth of scatter, guessed from the means, serves classes of one row.
         guess = float(np.einsum("ij,ij->i", means, means).mean()) / 2
         average = max((trace + guess) / freedom, 1e-4 * scale) / width
-        rows, span = np.vstack([own.factor for own in classes]), None
-        if len(rows) + len(means) < width:
+        factors, span = [own.factor for own in classes], None
+        if sum(map(len, factors)) + len(means) < width:
+            rows = np.vstack(factors)
             span = qr(np.vstack([rows, means]).T, mode="economic")[0]
-            rows = inner(rows, span.T)
-        variances, vectors = eigh(_lower_gram(rows, 1 / freedom), driver="evd", overwrite_a=True)
+            factors = [inner(rows, span.T)]
+        gram = _lower_gram(factors, 1 / freedom)
+        variances, vectors = eigh(gram, driver="evd", overwrite_a=True)
         axes = np.ascontiguousarray(vectors.T if span is None else inner(vectors.T, span))
         variances = variances.clip(0).astype(float)
         rest = max(average - variances.sum() / width, 0)
@@ -224,11 +226,15 @@ class Pooled:
         return (1 / (self.variances + added)).astype(np.float32), float(across)
 
 
-def _lower_gram(rows: Array, scale: float) -> Array:
-    """``scale rows' rows``, valid in its lower triangle."""
-    count, size = rows.shape
-    gram, rows = np.zeros((size, size), np.float32), np.ascontiguousarray(rows)
-    call_blas("syrk", np.float32, b"U", b"N", size, count, scale, rows, size, 0.0, gram, size)
+def _lower_gram(factors: Sequence[Array], scale: float) -> Array:
+    """``scale F'F`` for the factors stacked as ``F``, valid in its lower triangle."""
+    size = factors[0].shape[1]
+    gram = np.zeros((size, size), np.float32)
+    for some in blocks(len(factors), max(len(factors) // 8, 1)):  # so that they are not all copied
+        rows = np.ascontiguousarray(np.vstack(factors[some]))
+        call_blas(
+            "syrk", np.float32, b"U", b"N", size, len(rows), scale, rows, size, 1.0, gram, size
+        )
     return gram
 
 
