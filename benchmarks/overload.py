@@ -23,7 +23,7 @@ from serving import banking
 import sumfit
 
 SECONDS = 6
-"""Each load is kept up for this long."""
+"""Each load is kept up for this long, and its last requests are then seen to their end."""
 
 Load = Callable[[Server, Event], Counter[object]]
 
@@ -101,9 +101,11 @@ def beside(server: Server, job: Load | None) -> tuple[list[float], str]:
         http.post("/streams/neighbour/predict", json={"inputs": ["hello"]})
     stop, health, sizes, (texts, _) = Event(), [], [server.resident_bytes()], banking("test")
 
+    finished = Event()
+
     def watch() -> None:
         with server.client() as http:
-            while not stop.wait(0.05):
+            while not finished.wait(0.05):
                 health.append(seconds(lambda: http.get("/health")))
                 sizes.append(server.resident_bytes())
 
@@ -121,13 +123,11 @@ def beside(server: Server, job: Load | None) -> tuple[list[float], str]:
             if time.monotonic() > end:
                 break
         stop.set()
-        time.sleep(0.1)
-        if running:
-            server.__exit__()
         statuses = running.result() if running else {}
+        finished.set()
     latencies = [np.quantile(own, share) for own in (reads, writes) for share in (0.5, 0.95)]
     figures = [(max(sizes) - sizes[0]) / 2**20, 1000 * max(health), *latencies]
-    return figures, ", ".join(map(str, sorted(statuses))) or "none yet"
+    return figures, ", ".join(map(str, sorted(statuses))) or "cut off"
 
 
 def main(only: list[str]) -> None:

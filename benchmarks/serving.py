@@ -63,7 +63,7 @@ def load(folder: Path) -> None:
     twenty = sorted(set(labels))[:20]
     rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty]
     store = sumfit.Store(folder)
-    for memory, copies in [("compact", 2000), ("exact", 20)]:
+    for memory, copies in [("compact", 200), ("exact", 20)]:
         sumfit.Classifier(memory=memory).fit(*zip(*rows, strict=True)).save(store.path(memory))
         for copy in range(copies):
             shutil.copy(store.path(memory), store.path(f"{memory}{copy}"))
@@ -78,7 +78,7 @@ def load(folder: Path) -> None:
         "Median / 99th percentile, ms",
     )
     with Server(folder) as server:
-        for memory, copies in [("compact", 2000), ("exact", 20)]:
+        for memory, copies in [("compact", 200), ("exact", 20)]:
             cold = [(f"{memory}{copy}", [queries[copy]]) for copy in range(copies)]
             row(f"{copies:,} {memory}, cold", 1, 1, "", ask(server.port, cold, 1)[1])
             if memory == "compact":
@@ -97,7 +97,7 @@ def load(folder: Path) -> None:
                     f"{bare / took:.0%}" if clients > 1 else "",
                     latency,
                 )
-    print(f"\nResident memory after the 2,000 compact streams: {resident / 2**20:.0f} MiB.")
+    print(f"\nResident memory after the 200 compact streams: {resident / 2**20:.0f} MiB.")
 
 
 def kills(folder: Path) -> None:
@@ -181,10 +181,12 @@ def sizing(folder: Path) -> None:
             (folder / f"s{n}.sumfit").write_bytes(tiny)
         with psycopg.connect(url) as copies:
             copies.execute(
-                f"INSERT INTO sumfit_streams SELECT 's' || n, version, size, hashes FROM sumfit_streams, generate_series(1, {count}) n"
+                f"INSERT INTO sumfit_streams SELECT 's' || n, version, size, hashes "
+                f"FROM sumfit_streams, generate_series(1, {count}) n"
             )
             copies.execute(
-                "INSERT INTO sumfit_pieces SELECT name, hash, data FROM sumfit_streams, sumfit_pieces WHERE name <> 'tiny'; ANALYZE"
+                "INSERT INTO sumfit_pieces SELECT name, hash, data "
+                "FROM sumfit_streams, sumfit_pieces WHERE name <> 'tiny'; ANALYZE"
             )
         for place, address in [("folder", folder), ("PostgreSQL", url)]:
             with Server(address, "--max-streams", 2 * count) as server, server.client() as http:

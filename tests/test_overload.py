@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -108,6 +109,15 @@ def test_stalled_clients_are_limited_and_then_cut_off(server, http):
     assert http.post("/streams/slow/learn", json=ROWS).status_code == 200
 
 
+def test_replies_that_are_not_read_are_limited_too(server, folder):
+    Classifier(memory="wide").fit(X, Y).save(folder / "large.sumfit")
+    with ExitStack() as stack:
+        lines = [socket.create_connection(("127.0.0.1", server.port), 30) for _ in range(6)]
+        for line in map(stack.enter_context, lines):
+            line.sendall(b"GET /streams/large/model HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
+        assert {line.recv(12)[9:] for line in lines} == {b"200", b"429"}
+
+
 def test_a_restore_replaces_even_a_damaged_stream_and_counts_once(http, folder):
     backup, key = saved(Classifier().fit(X, Y)), {"Idempotency-Key": "restore"}
     (folder / "lost.sumfit").write_bytes(backup[:-1])
@@ -150,6 +160,13 @@ def test_quotas_dead_workers_and_shutdown(tmp_path):
             ("root-key", "c2", ONE, 403),
         ]:
             assert call(key, "POST", f"/streams/{name}/learn", body).status_code == status
+
+        with ThreadPoolExecutor(8) as pool:
+            send = partial(call, "few-bytes", "POST", "/streams/b1/learn")
+            assert [reply.status_code for reply in pool.map(send, [ROWS, ONE] * 4)] == [
+                403,
+                200,
+            ] * 4
 
         def cached():
             text = call("root-key", "GET", "/metrics").text

@@ -55,6 +55,8 @@ def test_a_bad_address_is_explained_without_its_password(cli, tmp_path):
         (f"postgresql://me:hunter2@127.0.0.1:{free_port()}/db#s", "not available"),
         ("postgresql://me:hunter2%zz@127.0.0.1/db#s", "Cannot read the database's address"),
         ("postgresql://me:hunter2@127.0.0.1/db", "Name the stream"),
+        ("postgresql://127.0.0.1/db?password=a@hunter2", "Name the stream"),
+        ("postgresql://me:hunter2#1@127.0.0.1/db#s", "%23"),
     ]:
         refusal = cli.refusal("info", url)
         assert why in refusal and "hunter2" not in refusal
@@ -88,3 +90,32 @@ def test_a_server_outlives_its_database(database):
 def test_replicas_and_their_database_may_be_killed(database):
     same, batches, _ = write_through_kills(database.new_store(), 3, 2, database)
     assert same and batches >= 8
+
+
+def test_users_with_schemas_of_their_own_take_turns(database):
+    url = database.new_store()
+    stores = [Store(url)]
+    run(url, "CREATE ROLE app LOGIN SUPERUSER; CREATE SCHEMA app")
+    stores.append(Store(url.replace("sumfit:", "app:")))
+    with ThreadPoolExecutor(2) as pool:
+        for n in range(20):
+            pool.submit(stores[n % 2]["s"].partial_fit, X[n::200], Y[n::200])
+    assert stores[0]["s"].tasks_ == {"(unnamed)": 600}
+
+
+def test_a_restore_mends_damaged_pieces(cli, database):
+    Store(url := database.new_store())["s"].partial_fit(X[:200], Y[:200])
+    cli("copy", url, "backup")
+    run(url, "UPDATE sumfit_pieces SET data = data || 'x' WHERE length(data) > 9000")
+    assert "damaged" in cli.refusal("info", f"{url}#s")
+    cli("copy", "backup", url, "--overwrite")
+    assert cli.json("info", f"{url}#s")["rows"] == 200
+
+
+def test_locked_tables_are_not_waited_for_without_end(database):
+    store = Store(url := database.new_store())
+    with psycopg.connect(url) as other:
+        other.execute("LOCK TABLE sumfit_streams")
+        with pytest.raises(UnavailableError, match="lock timeout"):
+            len(store)
+    assert len(store) == 0

@@ -224,6 +224,8 @@ def test_copying_is_the_backup_and_the_restore(cli, store, address):
     Store("backup").path("a").write_bytes(good[:100] + good[101:])
     assert "damaged" in cli.refusal("copy", "backup", address, "--overwrite")
     assert store.read("a") == good
+    cli("copy", address, "backup", "--overwrite")  # which mends the backup
+    assert Store("backup").read("a") == good
     assert "no folder" in cli.refusal("copy", "nowhere", address, "--delete")
 
 

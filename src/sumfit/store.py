@@ -233,9 +233,10 @@ class Store:
             if latest is None:
                 return None, None
             data = latest.to_bytes()
+            self._before_saving()
             return data, (version_of(data), latest)
 
-        if saved := self.place.edit(name, edit, quotas):
+        if saved := self.place.edit(name, edit, quotas, any(own.replaces for own in changes)):
             self.cache.drop(name)
             as_loaded: dict[str, Any] = {
                 "backbone": self.backbone,
@@ -251,12 +252,18 @@ class Store:
         waiting = [
             (change, done) for change, done in waiting if done.set_running_or_notify_cancel()
         ]
+        cut_off = UnavailableError("The save was interrupted. Retry with an idempotency key.")
+        results: Sequence[Any] = [cut_off] * len(waiting)
         try:
-            results: Sequence[Any] = self.apply(name, [change for change, _ in waiting])
-        except BaseException as error:
+            results = self.apply(name, [change for change, _ in waiting])
+        except Exception as error:
             results = [error] * len(waiting)
-        for (_, done), result in zip(waiting, results, strict=True):
-            (done.set_exception if isinstance(result, BaseException) else done.set_result)(result)
+        finally:
+            for (_, done), result in zip(waiting, results, strict=True):
+                if isinstance(result, Exception):
+                    done.set_exception(result)
+                else:
+                    done.set_result(result)
 
     def _to_change(self, name: str, change: Change) -> Model:
         try:
@@ -277,6 +284,9 @@ class Store:
     def _drop(self, name: str) -> None:
         self.cache.drop(name)
         self._changed.drop(name)
+
+    def _before_saving(self) -> None:
+        """Called at the last moment at which a write has surely not counted."""
 
     def _waited(self) -> None:
         """Called when another writer has kept a stream for a second. It goes on waiting."""
@@ -354,13 +364,15 @@ class Stream(ClassifierMethods):
         self._change(lambda model: learning.shrink(model, budget))
         return self
 
-    def set_params(self, **rules: Any) -> Self:
+    def set_params(self, idempotency_key: Any = None, **rules: Any) -> Self:
         """Change the stream's ``keep``, ``half_life`` or ``period``. None removes one."""
         if unknown := rules.keys() - TaskRules().record().keys():
             raise SumfitError(
                 f"A stream's {min(unknown)} cannot be set. Give keep, half_life or period."
             )
-        self._change(lambda m: ageing.set_rules(m, TaskRules.of(**m.rules.record() | rules)))
+        request = KeyedRequest(str(idempotency_key), _content(["set_params", rules]))
+        keyed = self if idempotency_key is None else replace(self, request=request)
+        keyed._change(lambda m: ageing.set_rules(m, TaskRules.of(**m.rules.record() | rules)))
         return self
 
     @property

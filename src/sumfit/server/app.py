@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from sumfit.errors import SumfitError
 from sumfit.server.config import Config
-from sumfit.server.gate import Gate, response
+from sumfit.server.gate import SENT_BYTES, Gate, response
 from sumfit.server.handlers import Call
 from sumfit.server.openapi import DOCS_PAGE, MOST_KEY_CHARS, description
 from sumfit.server.routes import ROUTES
@@ -33,9 +33,10 @@ def create_app(config: Config) -> Starlette:
 
         async def answer(request: Request) -> Response:
             name = request.scope["route_name"] = names[request.method.replace("HEAD", "GET")]
-            return response(
-                await service.answer(name, _call(name, request), request.scope["grant"])
-            )
+            reply = await service.answer(name, _call(name, request), request.scope["grant"])
+            if len(reply.body) > SENT_BYTES and not ROUTES[name].writes:
+                request.scope["check_room"]()
+            return response(reply)
 
         return answer
 
@@ -93,4 +94,6 @@ def _call(route: str, request: Request) -> Call:
 
 
 async def _no_such_route(request: Request, error: Any) -> Response:
-    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+    return JSONResponse(
+        {"detail": f"{error.detail}. /docs lists the routes."}, error.status_code, error.headers
+    )

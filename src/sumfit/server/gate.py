@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from io import BytesIO
 from time import perf_counter
 
@@ -56,7 +57,8 @@ class Load:
 
 
 class Gate:
-    """The key is checked before any of the body is read. The routes find it in ``scope``."""
+    """The key is checked before any of the body is read. The routes find it in ``scope``,
+    with the body and a function that refuses a long reply when others wait to be read."""
 
     def __init__(self, app: ASGIApp, config: Config, metrics: Metrics) -> None:
         self.app, self.config, self.metrics = app, config, metrics
@@ -91,7 +93,8 @@ class Gate:
                 scope["grant"] = grant_for(self.config.grants, headers)
                 owners = self._owners(scope)
                 self.load.add(owners, 1, 0)
-                self.load.check(owners, scope["path"].endswith("/model") * SMALL_BYTES)
+                self.load.check(owners, 0)
+                scope["check_room"] = partial(self.load.check, owners, SMALL_BYTES)
                 scope["body"] = await self._body(scope, headers, receive, owners, hold)
             await self.app(scope, receive, watched)
         except Exception as error:

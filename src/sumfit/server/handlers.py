@@ -48,6 +48,10 @@ class ServedStore(Store):
         cache = int(parse_size(config.cache) * cache_share)
         super().__init__(config.store, None, config.budget, config.memory, 0, config.device, cache)
         self.offer, self.budget = offer, config.budget_bytes
+        self.on_saving: Callable[[], object] = lambda: None
+
+    def _before_saving(self) -> None:
+        self.on_saving()
 
     def _waited(self) -> None:
         raise BusyError("Another writer has the stream.")  # so that this process can serve others

@@ -6,6 +6,7 @@ In a process of its own, no request can hold the server's interpreter lock or ta
 import asyncio
 import multiprocessing
 import pickle
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,12 +41,15 @@ class Helper:
         self._config, self._encoders, self._yields = config, encoders, yields
         self._start()
 
-    def run(self, *job: Any) -> tuple[int, Any]:
-        """A function of ``jobs`` and its arguments. Gives the kind of answer, and the answer."""
+    def run(self, allowed: int, *job: Any) -> tuple[int, Any]:
+        """A function of ``jobs`` and its arguments, which may add the ``allowed`` bytes.
+
+        Gives the kind of answer, and the answer.
+        """
         if not self._process.is_alive():
             self._start()
         try:
-            return self._watched(job)
+            return self._watched(allowed, job)
         except (EOFError, OSError, psutil.Error):
             self.stop()
             raise HttpError(
@@ -63,9 +67,8 @@ class Helper:
         self._process.start()
         theirs.close()
 
-    def _watched(self, job: Any) -> tuple[int, Any]:
-        process, allowed = psutil.Process(self._process.pid), self._config.request_bytes
-        allowed *= 2 if job[0] is jobs.solve else 1  # whose size is the stream's doing
+    def _watched(self, allowed: int, job: Any) -> tuple[int, Any]:
+        process = psutil.Process(self._process.pid)
         sent = pickle.dumps(job)
         most = process.memory_info().rss + allowed - len(sent)  # the server holds the body too
         self._pipe.send_bytes(sent)
@@ -74,6 +77,10 @@ class Helper:
             if not self._pipe.poll(WATCH_SECONDS):
                 continue
             kind, content = self._pipe.recv()
+            if kind == jobs.SAVING:  # a write that may have counted must not be refused
+                most = sys.maxsize
+                self._pipe.send(None)
+                continue
             if kind != jobs.ASK:
                 if process.memory_info().rss > self._config.helper_bytes:
                     self.stop()  # to give back what it has gathered
@@ -87,7 +94,8 @@ class Helper:
         raise HttpError(
             413,
             f"The request needs over {format_size(allowed)} of memory. Send less at a time, or "
-            "start the server with more --request-memory.",
+            'start a stream of many numbers to a row with "columns": "embeddings", or start the '
+            "server with more --request-memory.",
         )
 
 

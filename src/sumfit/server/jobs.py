@@ -30,8 +30,9 @@ CACHE_SHARE = 0.25
 LENT_TEXTS = 64
 """How many are embedded at one asking."""
 
-DONE, BUSY, FAILED, ASK = range(4)
-"""What a helper's message is: a job's result, that it must wait, its reply, or a question."""
+DONE, BUSY, FAILED, ASK, SAVING = range(5)
+"""What a helper's message is: a job's result, that it must wait, the reply for its error, a
+question for an encoder, or that it is about to save. It waits for an answer to the last two."""
 
 
 def answer(store: ServedStore, route: str, call: Call) -> Reply:
@@ -61,11 +62,17 @@ def take_jobs(server: Connection, config: Config, offer: Offer, yields: bool) ->
     threadpool_limits(1, "blas")  # requests are the parallel work here
     take_networks_from(lru_cache(64)(lambda *known: BorrowedNetwork(server, *known)))
     store = None
+
+    def announce_save() -> None:
+        server.send((SAVING, None))
+        server.recv()
+
     with suppress(EOFError, ConnectionError):
         while True:
             job, *arguments = server.recv()
             try:
                 store = store or ServedStore(config, offer, CACHE_SHARE)
+                store.on_saving = announce_save
                 server.send((DONE, job(store, *arguments)))
             except BusyError:
                 server.send((BUSY, None))

@@ -24,7 +24,7 @@ class Route(NamedTuple):
     body: type[Message] | type[bytes] | None = None
     changes: bool = False
     adds: bool = False
-    """Whether quotas apply. What only takes away is always allowed."""
+    """Whether it adds to the sums, so that quotas apply."""
 
     is_slow: bool = False
     """Whether even a small request may take many solves."""

@@ -66,13 +66,16 @@ class Service:
         self._long.stop()
 
     async def answer(self, route: str, call: Call, grant: Grant) -> Reply:
-        is_long = ROUTES[route].is_slow or len(call.body) > SHORT_BYTES
+        is_large = len(call.body) > SHORT_BYTES
+        is_long = ROUTES[route].is_slow or is_large
         if ROUTES[route].writes:
             reply = await self._write(_Write(route, call, grant, is_long))
         elif route == "predict":
             reply = await self._predict(call, grant)
         else:
-            reply = await self._run(is_long, grant, call.name, jobs.answer, route, call)
+            reply = await self._run(
+                is_long, grant, call.name, jobs.answer, route, call, roomy=not is_large
+            )
         self.metrics.inputs.inc(reply.inputs)
         return reply
 
@@ -90,11 +93,13 @@ class Service:
         if isinstance(found, Reply):
             return found
         is_long = len(call.body) > QUICK_BYTES // 8
-        return await self._run(is_long, grant, call.name, jobs.answer, "predict", call)
+        return await self._run(
+            is_long, grant, call.name, jobs.answer, "predict", call, roomy=not is_long
+        )
 
     async def _solved(self, name: str, grant: Grant) -> Predictor | Reply:
         self.metrics.loads.inc()
-        found = await self._run(False, grant, name, jobs.solve, name)
+        found = await self._run(False, grant, name, jobs.solve, name, roomy=True)
         if isinstance(found, Reply):
             return found
         self._store.cache.put(name, *found)
@@ -112,20 +117,29 @@ class Service:
                     stream.writes and len(group) < MOST_SHARED and _share(write, stream.writes[0])
                 ):
                     group.append(stream.writes.pop(0))
-                try:
-                    found = await self._apply(group)
-                except Exception as error:
-                    found = Reply.of_error(error)
-                for place, own in enumerate(group):
-                    own.reply = found if isinstance(found, Reply) else found[place]
+                await self._settle(group)
         assert write.reply is not None
         return write.reply
+
+    async def _settle(self, group: list[_Write]) -> None:
+        try:
+            found = await self._apply(group)
+        except Exception as error:
+            found = Reply.of_error(error)
+        # A quota or the memory refuses them all, though one may be the cause.
+        is_unfair = isinstance(found, Reply) and found.status in (403, 413) and len(group) > 1
+        for place, own in enumerate(group):
+            if is_unfair:
+                await self._settle([own])
+            else:
+                own.reply = found if isinstance(found, Reply) else found[place]
 
     async def _apply(self, group: list[_Write]) -> Any:
         first, quotas = group[0], []
         name, route = first.call.name, ROUTES[first.route]
         if not route.changes:
             self._store.cache.drop(name)
+            self.metrics.cache_bytes.set(self._store.cache.nbytes)
             return await self._run(False, first.grant, name, jobs.answer, first.route, first.call)
         is_new = False
         if route.adds:
@@ -133,15 +147,25 @@ class Service:
             is_new = not await asyncio.to_thread(self._store.__contains__, name)
         # All the streams that one key creates take turns as if they were one.
         stream = (first.grant.key_hash, "new") if is_new and not first.is_long else name
+        roomy = not (route.adds or first.is_long)
         calls = [(own.route, own.call) for own in group]
-        return await self._run(first.is_long, first.grant, stream, jobs.write, calls, quotas)
+        return await self._run(
+            first.is_long, first.grant, stream, jobs.write, calls, quotas, roomy=roomy
+        )
 
-    async def _run(self, is_long: bool, grant: Grant, stream: Any, *job: Any) -> Any:
-        """The job's result, or the ``Reply`` for its error."""
+    async def _run(
+        self, is_long: bool, grant: Grant, stream: Any, *job: Any, roomy: bool = False
+    ) -> Any:
+        """The job's result, or the ``Reply`` for its error.
+
+        A small request that adds nothing is ``roomy``: it gets twice the memory, so that whatever a
+        stream could learn can also be predicted from and erased.
+        """
+        allowed = self.config.request_bytes * (1 + roomy)
         tenant = Tenant(grant.key_hash if len(self.config.grants) > 1 else None, stream)
         deadline = monotonic() + PATIENCE_SECONDS
         while monotonic() < deadline:
-            kind, result = await (self._long if is_long else self._short).run(tenant, *job)
+            kind, result = await (self._long if is_long else self._short).run(tenant, allowed, *job)
             if kind != jobs.BUSY:
                 return result
             await asyncio.sleep(1)

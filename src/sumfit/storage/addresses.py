@@ -33,7 +33,7 @@ def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> P
 def shown_address(address: PathLike) -> str:
     """Without any user, password or options."""
     text = os.fspath(address)
-    return re.sub(r"\?.*", "", re.sub("://.*@", "://", text)) if is_database(text) else text
+    return re.sub("://.*@", "://", re.sub(r"\?\w+=.*", "", text)) if is_database(text) else text
 
 
 class Location(NamedTuple):
@@ -46,6 +46,8 @@ class Location(NamedTuple):
     def of(cls, text: str) -> Self:
         store, mark, name = text.partition("#")
         if is_database(text):
+            if "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3)):
+                raise SumfitError("The database's password has a # in it. Write that as %23.")
             if not name:
                 raise SumfitError(f"Name the stream too, as in {shown_address(store)}#acme.")
             return cls(unquote(name), store)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sumfit.errors import SumfitError, listed
+from sumfit.errors import ModelFileError, SumfitError, listed
 from sumfit.storage.addresses import is_database, place_at, shown_address
 from sumfit.storage.format import decode, version_of
 from sumfit.storage.places import Place
@@ -30,21 +30,32 @@ def copy_streams(
         lacks = f"stream {listed(sorted(missing))}" if present else "streams"
         raise SumfitError(f"{shown_address(source)} has no {lacks}. Check what is to be copied.")
     destination, chosen = place_at(target), list(dict.fromkeys(names or present))
-    versions = {name: destination.version(name) for name in chosen}
-    stale = [name for name in chosen if versions[name] != origin.version(name)]
-    if not overwrite and (differing := [name for name in stale if versions[name]]):
+    versions = ((name, destination.version(name)) for name in ([] if overwrite else chosen))
+    if differing := [name for name, own in versions if own and own != origin.version(name)]:
         raise _differs(target, differing)
-    copied = 0
-    for name in track(stale):
-        if (data := origin.read(name)) is not None:  # or it has been deleted meanwhile
-            decode(data, f"The stream {name!r}")  # so that damage never replaces a good copy
-            destination.edit(
-                name, partial(_replacement, destination, target, name, data, overwrite)
-            )
-            copied += 1
+    copied, unchanged, damaged = 0, 0, []
+    for name in track(chosen):
+        if (data := origin.read(name)) is None:  # it has been deleted meanwhile
+            continue
+        try:
+            decode(data, name)  # so that damage never replaces a good copy
+        except ModelFileError:
+            damaged.append(name)
+            continue
+        if destination.read(name) == data:
+            unchanged += 1
+            continue
+        change = partial(_replacement, destination, target, name, data, overwrite)
+        destination.edit(name, change, afresh=True)
+        copied += 1
+    if damaged:
+        raise SumfitError(
+            f"In {shown_address(source)}, {listed(damaged)} cannot be opened: damaged, or from a "
+            "newer sumfit. Restore or delete those. The other streams were copied."
+        )
     extra = [] if names else sorted(set(destination.names()) - set(origin.names()))
     deleted = sum(map(destination.delete, extra)) if delete else 0
-    counts = {"copied": copied, "unchanged": len(chosen) - len(stale), "deleted": deleted}
+    counts = {"copied": copied, "unchanged": unchanged, "deleted": deleted}
     return counts | {"only_in_target": [] if delete else extra}
 
 

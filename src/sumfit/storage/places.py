@@ -68,12 +68,17 @@ class Place(Protocol):
         """``version_of(read(name))``, but cheaply."""
 
     def edit(
-        self, name: str, change: Callable[[], tuple[bytes | None, T]], quotas: Sequence[Quota] = ()
+        self,
+        name: str,
+        change: Callable[[], tuple[bytes | None, T]],
+        quotas: Sequence[Quota] = (),
+        afresh: bool = False,
     ) -> T:
         """Call ``change`` with other writers kept out, and return its result.
 
         It reads what it needs of the old model itself, and returns the new bytes, if any, and that
-        result. If it raises, nothing has changed.
+        result. If it raises, nothing has changed. Bytes that are written ``afresh`` use no part of
+        the old ones, which may be damaged.
         """
 
     def delete(self, name: str) -> bool:
@@ -111,6 +116,7 @@ class Files:
         name: PathLike,
         change: Callable[[], tuple[bytes | None, T]],
         quotas: Sequence[Quota] = (),
+        afresh: bool = False,
     ) -> T:
         with self._locked(name) as draft:
             data, result = change()

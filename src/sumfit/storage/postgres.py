@@ -61,7 +61,10 @@ _BEGIN = """
 """
 """The locks of a host that vanishes are soon let go, and a write is on disk when it is answered."""
 
-_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(current_schema() || '/sumfit/' || %s, 0))"
+_TABLE_PATIENCE = "SET lock_timeout = '5s'"
+"""Tables that something else has locked for longer count as not available."""
+
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('sumfit/' || %s, 0))"
 _SCHEMA_LOCK, _QUOTA_LOCK = "/schema", "/quotas"  # no stream has a / in its name
 
 
@@ -99,18 +102,22 @@ class Postgres:
         return rows[0][0] if rows else None
 
     def edit(
-        self, name: str, change: Callable[[], tuple[bytes | None, T]], quotas: Sequence[Quota] = ()
+        self,
+        name: str,
+        change: Callable[[], tuple[bytes | None, T]],
+        quotas: Sequence[Quota] = (),
+        afresh: bool = False,
     ) -> T:
         file_name(name)
-        with self._transaction(name) as connection:
+        with self._transaction(name, self._waiting) as connection:
             data, result = change()
             if data is not None:
-                self._write(connection, name, data, quotas)
+                self._write(connection, name, data, quotas, afresh)
         return result
 
     def delete(self, name: str) -> bool:
         file_name(name)
-        with self._transaction(name):
+        with self._transaction(name, self._waiting):
             return bool(
                 self._query("DELETE FROM sumfit_streams WHERE name = %s RETURNING 1", [name])
             )
@@ -119,7 +126,12 @@ class Postgres:
         return sorted(name for (name,) in self._query("SELECT name FROM sumfit_streams"))
 
     def _write(
-        self, connection: psycopg.Connection, name: str, data: bytes, quotas: Sequence[Quota]
+        self,
+        connection: psycopg.Connection,
+        name: str,
+        data: bytes,
+        quotas: Sequence[Quota],
+        afresh: bool,
     ) -> None:
         pieces = [(sha256(piece).digest()[:HASH_BYTES], piece) for piece in pieces_of(data)]
         old = self._query("SELECT size, hashes FROM sumfit_streams WHERE name = %s", [name])
@@ -132,14 +144,13 @@ class Postgres:
             "SET version = excluded.version, size = excluded.size, hashes = excluded.hashes",
             [name, version_of(data), len(data), b"".join(own for own, _ in pieces)],
         )
-        stored = set(_split(old_hashes))
+        kept = set() if afresh else new.keys() & _split(old_hashes)
         connection.execute(
-            "DELETE FROM sumfit_pieces WHERE stream = %s AND hash = ANY(%s)",
-            [name, list(stored - new.keys())],
+            "DELETE FROM sumfit_pieces WHERE stream = %s AND hash <> ALL(%b)", [name, list(kept)]
         )
         with connection.cursor().copy("COPY sumfit_pieces FROM STDIN (FORMAT BINARY)") as copy:
             copy.set_types(["text", "bytea", "bytea"])
-            for own in new.keys() - stored:
+            for own in new.keys() - kept:
                 copy.write_row([name, own, new[own]])
 
     def _usage(self, patterns: Sequence[str]) -> tuple[int, int]:
@@ -152,7 +163,7 @@ class Postgres:
         )[0]
 
     def _migrate(self) -> None:
-        with self._transaction(_SCHEMA_LOCK, waits=True) as connection:
+        with self._transaction(_SCHEMA_LOCK, lambda: None) as connection:
             if self._query("SELECT to_regclass('sumfit_schema')") == [(None,)]:
                 connection.execute("CREATE TABLE sumfit_schema AS SELECT 0 AS version")
             ((version,),) = self._query("SELECT version FROM sumfit_schema")
@@ -172,13 +183,13 @@ class Postgres:
             return cursor.fetchall()
 
     @contextmanager
-    def _transaction(self, lock: str, waits: bool = False) -> Iterator[psycopg.Connection]:
+    def _transaction(self, lock: str, waiting: Callable[[], None]) -> Iterator[psycopg.Connection]:
         with self._started(_BEGIN) as cursor:
             connection = self._writing.connection = cursor.connection
             try:
-                if not waits:
-                    self._wait_a_second(connection, lock)
-                connection.execute(_LOCK, [lock])
+                if not _locked(connection, lock, "1s"):
+                    waiting()
+                    _locked(connection, lock, "0")  # with no limit
                 yield connection
                 connection.execute("COMMIT")
             except BaseException:
@@ -188,15 +199,6 @@ class Postgres:
             finally:
                 self._writing.connection = None
 
-    def _wait_a_second(self, connection: psycopg.Connection, lock: str) -> None:
-        connection.execute("SAVEPOINT waiting; SET LOCAL lock_timeout = '1s'")
-        try:
-            connection.execute(_LOCK, [lock])
-            connection.execute("SET LOCAL lock_timeout = DEFAULT; RELEASE waiting")
-        except psycopg.errors.LockNotAvailable:
-            connection.execute("ROLLBACK TO waiting; RELEASE waiting")
-            self._waiting()
-
     @contextmanager
     def _started(
         self, statement: str, values: Sequence[Any] | None = None, binary: bool = False
@@ -204,18 +206,41 @@ class Postgres:
         """Run a first statement, on a new connection if the idle ones prove dead."""
         idle, cursor = self._idle.setdefault(os.getpid(), []), None
         try:
-            while idle and cursor is None:
-                with suppress(IndexError, psycopg.OperationalError):
-                    cursor = idle.pop().execute(statement, values, binary=binary)
-            if cursor is None:
-                new = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
-                cursor = new.execute(statement, values, binary=binary)
+            while cursor is None:
+                is_new, connection = self._connection(idle)
+                try:
+                    cursor = connection.execute(statement, values, binary=binary)
+                except psycopg.Error:
+                    is_stale = connection.broken and not is_new
+                    connection.close()
+                    if not is_stale:
+                        raise
             yield cursor
         except psycopg.Error as error:
             raise _explained(error) from None
         finally:
             if cursor is not None and not cursor.connection.info.transaction_status:
                 idle.append(cursor.connection)
+
+    def _connection(self, idle: list[psycopg.Connection]) -> tuple[bool, psycopg.Connection]:
+        """Also whether it is new."""
+        with suppress(IndexError):
+            return False, idle.pop()
+        new = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
+        new.execute(_TABLE_PATIENCE)
+        return True, new
+
+
+def _locked(connection: psycopg.Connection, lock: str, patience: str) -> bool:
+    """Whether it got the lock in that time."""
+    connection.execute(f"SAVEPOINT waiting; SET LOCAL lock_timeout = '{patience}'")
+    try:
+        connection.execute(_LOCK, [lock])
+    except psycopg.errors.LockNotAvailable:
+        connection.execute("ROLLBACK TO waiting; RELEASE waiting")
+        return False
+    connection.execute(f"{_TABLE_PATIENCE}; RELEASE waiting")
+    return True
 
 
 def pieces_of(data: bytes) -> list[memoryview]:
