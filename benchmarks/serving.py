@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import csv
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -186,8 +187,12 @@ def sizing(folder: Path) -> None:
             )
             copies.execute(
                 "INSERT INTO sumfit_pieces SELECT name, hash, data "
-                "FROM sumfit_streams, sumfit_pieces WHERE name <> 'tiny'; ANALYZE"
+                "FROM sumfit_streams, sumfit_pieces WHERE name <> 'tiny'"
             )
+        os.sync()
+        with psycopg.connect(url, autocommit=True) as settling:
+            settling.execute("VACUUM ANALYZE")
+            settling.execute("CHECKPOINT")
         for place, address in [("folder", folder), ("PostgreSQL", url)]:
             with Server(address, "--max-streams", 2 * count) as server, server.client() as http:
                 for title, model in models.items():

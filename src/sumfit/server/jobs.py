@@ -71,7 +71,7 @@ def take_jobs(server: Connection, config: Config, offer: Offer, yields: bool) ->
         while True:
             job, *arguments = server.recv()
             try:
-                store = store or ServedStore(config, offer, CACHE_SHARE)
+                store = ServedStore(config, offer, CACHE_SHARE) if store is None else store
                 store.on_saving = announce_save
                 server.send((DONE, job(store, *arguments)))
             except BusyError:
