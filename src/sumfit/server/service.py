@@ -17,7 +17,7 @@ from sumfit.server.encoders import Encoders
 from sumfit.server.handlers import Call, ServedStore
 from sumfit.server.helpers import Lane, Tenant
 from sumfit.server.metrics import Metrics
-from sumfit.server.quick import QUICK_BYTES, Detour, QuickPredictions
+from sumfit.server.quick import Detour, QuickPredictions
 from sumfit.server.replies import HttpError, Reply
 from sumfit.server.routes import ROUTES
 from sumfit.storage.places import Quota
@@ -92,7 +92,7 @@ class Service:
             found = solved if isinstance(solved, Reply) else await self._quick.answer(call, solved)
         if isinstance(found, Reply):
             return found
-        is_long = len(call.body) > QUICK_BYTES // 8
+        is_long = len(call.body) > SHORT_BYTES
         return await self._run(
             is_long, grant, call.name, jobs.answer, "predict", call, roomy=not is_long
         )
