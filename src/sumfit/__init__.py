@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError, UnavailableError
 
 if TYPE_CHECKING:
+    from sumfit.adaptation.adapting import adapt
     from sumfit.cluster import learn_on_cluster
     from sumfit.core.pareto.bounds import Huber, Logistic, Loss, Squared
     from sumfit.estimators.classifiers import ACIL, Classifier, RanPAC
@@ -31,6 +32,7 @@ __all__ = [
     "Store",
     "SumfitError",
     "UnavailableError",
+    "adapt",
     "learn_on_cluster",
     "load",
     "stream",
@@ -41,6 +43,7 @@ _HOMES = {
     **dict.fromkeys(["ACIL", "Classifier", "RanPAC"], "estimators.classifiers"),
     **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "estimators.pareto_estimators"),
     **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.bounds"),
+    "adapt": "adaptation.adapting",
     "load": "estimators.loading",
     "learn_on_cluster": "cluster",
     "Store": "store",

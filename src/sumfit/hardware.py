@@ -53,6 +53,14 @@ def uses_torch(device: str | None) -> bool:
     return device is not None and str(device) != "cpu"
 
 
+def fastest_device() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def exact_device(device: str) -> str:
     """Where exact arithmetic runs. Other devices, such as MPS, lack 8-bit products or float64."""
     return device if device.partition(":")[0] in ("cpu", "cuda") else "cpu"

@@ -10,6 +10,7 @@ import typer
 
 from sumfit import __version__
 from sumfit.cli import (
+    adapt_command,
     changes,
     deployment,
     pareto_commands,
@@ -43,6 +44,7 @@ for command in (
     changes.shrink,
     changes.correct,
     changes.calibrate,
+    adapt_command.adapt,
     studies.embed,
     studies.stream,
     studies.plan,

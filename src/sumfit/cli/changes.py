@@ -19,9 +19,10 @@ from sumfit.cli.model_files import (
     starting_model,
 )
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
-from sumfit.cli.screen import note, progress_bar, result, table, tracked
+from sumfit.cli.screen import note, result, table, tracked
 from sumfit.errors import SumfitError, listed
 from sumfit.plaintext import counted
+from sumfit.progress import progress_bar
 
 if TYPE_CHECKING:
     from sumfit.inputs.examples import Examples

@@ -124,6 +124,8 @@ def report_change(path: str, outcome: "Outcome[Model]", as_json: bool, done: str
 
     facts = outcome.facts | outline(outcome.model)
     tasks = "" if outcome.model.learned.is_plain else f" and {counted(len(facts['tasks']), 'task')}"
+    if count := facts.get("in_encoder"):
+        done += f", but the encoder's weights still hold {counted(count, 'input')}"
     result(
         facts,
         as_json,

@@ -91,7 +91,7 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "method": f"{known['method']}, width {known['width']:,}, seed {known['seed']}",
         "input": f"{known['input']}, {known['dim']:,} numbers a row"
         + ("" if known["encoder"] else f", read as {known['numbers']}"),
-        "encoder": known["encoder"] or "none",
+        "encoder": (known["encoder"] or "none") + _adapted(known["adapted"]),
         "columns": "; ".join(_columns(known["columns"])) or "none recorded",
         "laws": "; ".join(known["laws"]),
         "forget": known["forget"],
@@ -117,6 +117,13 @@ def _columns(columns: dict[str, Any]) -> list[str]:
     for name, kind in all_kinds(columns).items():
         names.setdefault(kind, []).append(name)
     return [f"{role} {listed(own, 6)}" for role, own in names.items()]
+
+
+def _adapted(facts: dict[str, Any] | None) -> str:
+    if facts is None:
+        return ""
+    learned = "some" if facts["learned"] else "none"
+    return f"; adapted on {counted(facts['rows'], 'row')}, {learned} of them in this model"
 
 
 def _estimate(accuracy: float | None, why_not: str | None, like_chance: bool) -> str:
@@ -155,6 +162,11 @@ def _show(found: dict[str, Any], most: int | None) -> None:
         say(
             f"The model has learned {found['learned_share']:.0%} of these rows, which flatters it. "
             "Evaluate on rows that it has not learned."
+        )
+    elif found["adapted_share"] >= NOTABLY_LEARNED:
+        say(
+            f"The encoder was adapted on {found['adapted_share']:.0%} of these rows, which "
+            "flatters the model. Evaluate on rows that it has not seen."
         )
     if found["unknown_labels"]:
         say(f"Counted as wrong, since the model lacks them: {listed(found['unknown_labels'])}.")

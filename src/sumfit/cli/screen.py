@@ -3,11 +3,10 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 from sumfit.plaintext import aligned, printable
+from sumfit.progress import progress_bar
 
 T = TypeVar("T")
 
@@ -30,21 +29,6 @@ def result(facts: dict[str, Any], as_json: bool, sentence: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
     print(aligned(header, rows, left))
-
-
-@contextmanager
-def progress_bar(total: int, doing: str) -> Iterator[Callable[[int], None]]:
-    """Gives the function that advances the bar, which shows on a terminal only."""
-    if not sys.stderr.isatty():
-        yield lambda steps: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
-        yield partial(progress.advance, progress.add_task(doing, total=total))
 
 
 def tracked(

@@ -9,11 +9,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from sumfit.cli import options
+from sumfit.cli.adapt_command import outcome_of
 from sumfit.cli.model_files import open_model
 from sumfit.cli.options import DataFlags, check_output, names_in, with_flags
-from sumfit.cli.screen import note, progress_bar, result, say, table, tracked
+from sumfit.cli.screen import note, result, say, table, tracked
 from sumfit.errors import SumfitError
 from sumfit.plaintext import counted
+from sumfit.progress import progress_bar
 
 
 @with_flags
@@ -74,6 +76,9 @@ def stream(
     order_seed: Annotated[
         int | None, Option(metavar="N", help="Or shuffle them as papers do with a seed like 1993.")
     ] = None,
+    adapt: Annotated[
+        bool, Option("--adapt", help="Adapt the encoder on the first task, then freeze it.")
+    ] = False,
     matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
     plot: options.Plot = None,
     as_json: options.Json = False,
@@ -81,6 +86,7 @@ def stream(
     """Measure forgetting, task by task, for several methods."""
     from sumfit.evaluation import comparison
     from sumfit.evaluation.plots import check_plot_path
+    from sumfit.evaluation.splits import AdaptedSplits, Splits
 
     if class_order and order_seed is not None:
         raise SumfitError("Give --class-order or --order-seed, not both.")
@@ -99,19 +105,24 @@ def stream(
     as_typed = replace(flags, labels_as_typed=True)
     columns = {**learning.sources[0].roles, **columns}
     testing = as_typed.dataset([test or train], None, more_columns=columns, split="test")
-    splits = (tracked(rows, "Embedding", rows.rows) for rows in (learning, testing))
-    known, unseen = comparison.embed_splits(*splits, backbone=flags.backbone, device=flags.device)
-    orders = comparison.task_orders(
-        known, unseen, seeds, order or order_seed, tasks, base, increment
+    parts = (
+        tracked(rows, "Reading" if adapt else "Embedding", rows.rows)
+        for rows in (learning, testing)
     )
+    splits = (AdaptedSplits if adapt else Splits)(
+        *parts, backbone=flags.backbone, device=flags.device
+    )
+    orders = comparison.task_orders(splits, seeds, order or order_seed, tasks, base, increment)
     count = len(orders[0].members)
-    with progress_bar(len(makers) * seeds * count, "Learning tasks") as advance:
-        found = comparison.compare(known, unseen, makers, orders, advance)
+    found = comparison.compare(splits, makers, orders)
     if plot:
         found.plot(plot)
     if as_json:
         print(json.dumps(found.to_dict()))
         return
+    for report in found.adaptations:
+        kept = "" if report["adapted"] else " The encoder stays as it was."
+        say(f"First task: {outcome_of(report)}{kept}")
     say(f"{counted(count, 'task')}, mean ± deviation over {counted(seeds, 'seed')}")
     print(found.table())
     for title in makers if matrix else []:

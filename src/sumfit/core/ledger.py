@@ -23,6 +23,9 @@ UNNAMED = "(unnamed)"
 ENOUGH_SAMPLED = 8
 """Fewer sampled rows than this say too little about the batch that they come from."""
 
+ALIKE, TRAINED = EXPOSURES = 1, 2
+"""What an adapted encoder has seen of a row: others like it, or the row itself."""
+
 _NONE = np.zeros(0, np.uint32)
 
 
@@ -46,17 +49,27 @@ class Ledger:
 
     prints: Mapping[Label, Array] = field(default_factory=dict)
     bound: int = ALL
+    exposed: Counter[tuple[Label, int]] = field(default_factory=Counter)
+    """How many of each class's rows have each of the ``EXPOSURES``. It is never a sample."""
 
     @classmethod
-    def of(cls, fingerprints: Array, targets: Targets) -> Self:
-        return cls({label: marks for label, _, marks in _entries(fingerprints, targets)})
+    def of(cls, fingerprints: Array, targets: Targets, exposure: Array | None = None) -> Self:
+        prints, exposed = {}, Counter[tuple[Label, int]]()
+        for label, rows, marks in _entries(fingerprints, targets):
+            prints[label] = marks
+            if exposure is not None:
+                exposed.update(
+                    (label, level) for level in exposure[rows[exposure[rows] > 0]].tolist()
+                )
+        return cls(prints, ALL, exposed)
 
     @classmethod
     def pooled(cls, ledgers: Sequence[Self]) -> Self:
         if len(ledgers) == 1:
             return ledgers[0]
-        groups = defaultdict(list)
+        groups, exposed = defaultdict(list), Counter[tuple[Label, int]]()
         for ledger in ledgers:
+            exposed.update(ledger.exposed)
             for label, own in ledger.prints.items():
                 groups[label].append(own)
         # A stable sort merges sorted runs in linear time.
@@ -64,7 +77,8 @@ class Ledger:
             label: np.sort(np.concatenate(own), kind="stable") if len(own) > 1 else own[0]
             for label, own in groups.items()
         }
-        return cls(prints)._below(min((ledger.bound for ledger in ledgers), default=ALL))
+        bound = min((ledger.bound for ledger in ledgers), default=ALL)
+        return cls(prints, ALL, exposed)._below(bound)
 
     @property
     def complete(self) -> bool:
@@ -73,6 +87,11 @@ class Ledger:
     @property
     def size(self) -> int:
         return sum(map(len, self.prints.values()))
+
+    @property
+    def trained(self) -> int:
+        """How many of its entries are of rows that the encoder was trained on."""
+        return sum(count for (_, level), count in self.exposed.items() if level == TRAINED)
 
     def plus(self, other: Self) -> Self:
         return self.pooled([self, other])
@@ -83,7 +102,8 @@ class Ledger:
             where, found = self._match(label, theirs)
             prints[label] = np.delete(prints.get(label, _NONE), where[found])
         kept = {label: own for label, own in prints.items() if len(own)}
-        return type(self)(kept)._below(min(self.bound, other.bound))
+        left = type(self)(kept, ALL, self.exposed - other.exposed)
+        return left._below(min(self.bound, other.bound))
 
     def saved_bytes(self, classes: int) -> int:
         return 4 * (self.size + classes + 1) if self.bound else 0
@@ -102,10 +122,15 @@ class Ledger:
         renamed = self.without_classes(names)
         for label in self.prints.keys() & names.keys():
             renamed = renamed.plus(type(self)({names[label]: self.prints[label]}))
+        for (label, level), count in self.exposed.items():
+            if label in names:
+                renamed.exposed[names[label], level] += count
         return renamed
 
     def without_classes(self, labels: Collection[Label]) -> Self:
-        return type(self)({k: v for k, v in self.prints.items() if k not in labels}, self.bound)
+        prints = {k: own for k, own in self.prints.items() if k not in labels}
+        exposed = Counter({k: count for k, count in self.exposed.items() if k[0] not in labels})
+        return type(self)(prints, self.bound, exposed)
 
     def missing_rows(self, fingerprints: Array, targets: Targets) -> Array:
         """Which rows are known not to be here under these labels, or not that many times."""
@@ -165,6 +190,8 @@ class Ledger:
         for correction in corrections:
             listed[correction.label] += correction.weight
         counts = dict(zip(tally.labels, tally.counts.tolist(), strict=True))
+        for label, _ in self.exposed:
+            listed[label] = max(listed[label], sum(self.exposed[label, n] for n in EXPOSURES))
         return listed <= Counter({**counts, None: tally.rows})
 
     def array(self, labels: tuple[Label, ...]) -> Array:
@@ -186,7 +213,8 @@ class Ledger:
         if bound == self.bound:
             return self
         kept = {label: own[own < bound] for label, own in self.prints.items()}
-        return type(self)({label: own for label, own in kept.items() if len(own)}, bound)
+        kept = {label: own for label, own in kept.items() if len(own)}
+        return type(self)(kept, bound, self.exposed)
 
     def _match(self, label: Label, wanted: Array) -> tuple[Array, Array]:
         """Pair the k-th copy of each wanted fingerprint with the k-th copy here."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import log, sqrt
+from math import exp, log, sqrt
 from typing import Protocol, Self
 
 import numpy as np
@@ -33,6 +33,13 @@ class Linear(Readout):
     sharpness: float
     whitened: bool = False
     """Whether this is LDA on whitened features, so that the best score gives a distance."""
+
+    gap: float = 1.0
+    """How much higher a class scores on its own learned rows than on others."""
+
+    @property
+    def lead(self) -> float:
+        return self.sharpness * self.gap
 
     def read(self, x: Matrix, live: Array) -> Scores:
         features = self.features(x).astype(np.float64, copy=False)
@@ -129,6 +136,11 @@ class Sharpness:
     @classmethod
     def uniform(cls, factor: float, unit_means: Array) -> Self:
         return cls(np.zeros(len(unit_means)), 0, 0, unit_means, (log(factor), log(factor)))
+
+    @property
+    def factor(self) -> float:
+        """That of a uniform one."""
+        return exp(self.bounds[0])
 
     def logits(self, scores: Array, rows: Array, live: Array) -> tuple[Array, Array]:
         """The logits, and each row's cosine. ``rows`` are in the space of ``unit_means``."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -50,6 +51,11 @@ def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
     return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
 
 
+def raised(value: float, floor: float, share: float) -> float:
+    """A value brought a ``share`` of the way up to a floor, in squares."""
+    return (value**2 + share * max(floor**2 - value**2, 0)) ** 0.5
+
+
 class Estimate(NamedTuple):
     """The accuracy to expect on new rows like those learned, or else why that cannot be told."""
 
@@ -84,6 +90,39 @@ class Readout(ABC):
     def without_cache(self) -> Self:
         """Drop what is kept only to speed up the next solve."""
         return self
+
+    @property
+    def lead(self) -> float:
+        """By how many logits a typical learned row's class leads. Only for one of embeddings."""
+        raise NotImplementedError
+
+    def softened(self, lead: float, share: float) -> "Readout":
+        """With no more than this ``lead``, if that holds for all its rows, and not a ``share``."""
+        return Softened(self, 1 / raised(1, self.lead / lead, share))
+
+
+@dataclass(frozen=True, eq=False)
+class Softened(Readout):
+    """Another readout, with its logits times a factor."""
+
+    inner: Readout
+    factor: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sharpening", self.inner.sharpening)
+
+    def read(self, x: Matrix, live: Array) -> Scores:
+        logits, familiarity = self.inner.read(x, live)
+        return Scores(logits * self.factor, familiarity)
+
+    def export(self, x: Value, live: Array) -> Value:
+        return self.inner.export(x, live) * self.factor
+
+    def thresholds(self, live: Array) -> Array:
+        return self.inner.thresholds(live) * self.factor
+
+    def without_cache(self) -> Self:
+        return type(self)(self.inner.without_cache(), self.factor)
 
 
 class Summary(ABC):

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, Self
@@ -10,19 +10,21 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import clone
 
-from sumfit.core.arrays import Array, dense, random_words
+from sumfit.core.arrays import Array, random_words
 from sumfit.core.budget import format_size
 from sumfit.core.forms import Settings
 from sumfit.core.forms import methods as form_methods
 from sumfit.errors import SumfitError, listed, quoted, whole_number
 from sumfit.estimators.classifiers import IncrementalClassifier, classifier_for
 from sumfit.evaluation.references import JointLogistic, SequentialSGD
+from sumfit.evaluation.splits import AdaptedSplits, Rows, Splits
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import Embedder, Examples, Reading
+from sumfit.inputs.examples import Reading
 from sumfit.inputs.kinds import ANY
-from sumfit.inputs.labels import is_several, label_array, labelled, labels_of
+from sumfit.inputs.labels import is_several, label_array, labels_of
 from sumfit.plaintext import aligned
+from sumfit.progress import progress_bar
 from sumfit.storage.places import PathLike
 
 REFERENCES = {"sgd": SequentialSGD, "joint": JointLogistic}
@@ -30,15 +32,6 @@ DEFAULT_METHODS = ("exact", "sgd", "joint")
 FIGURES = ("final_accuracy", "average_incremental_accuracy", "forgetting", "state_bytes", "seconds")
 
 Maker = Callable[[int], Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """Embedded and labelled rows, held in memory."""
-
-    x: Array
-    y: list[Any]
-    tasks: list[Any] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +131,8 @@ class StreamResult:
 
     runs: dict[str, list[Run]]
     tasks: list[list[list[Any]]]
+    adaptations: list[dict[str, Any]]
+    """If the encoder was adapted, what ``sumfit.adapt`` reported for each first task."""
 
     def to_dict(self) -> dict[str, Any]:
         """Each method's means over seeds, their deviations under ``std``, and its ``runs``."""
@@ -149,7 +144,7 @@ class StreamResult:
                 "std": {name: float(np.std(each)) for name, each in values.items()},
                 "runs": [run.to_dict() for run in runs],
             }
-        return {"methods": methods, "tasks": self.tasks}
+        return {"methods": methods, "tasks": self.tasks, "adaptations": self.adaptations}
 
     def matrix(self, method: str) -> Array:
         """The method's accuracy matrix, averaged over seeds."""
@@ -195,6 +190,7 @@ def stream(
     task_test: Any = None,
     seeds: int = 3,
     class_order: Sequence[Any] | int | None = None,
+    adapt: bool = False,
     backbone: BackboneSpec | None = None,
     device: str | None = None,
 ) -> StreamResult:
@@ -211,6 +207,8 @@ def stream(
         seeds: How many runs, each with its own class order and random features.
         class_order: One order for all the runs, as papers state it: the classes, or their numbers
             from 0, or the seed with which NumPy's legacy generator shuffles them, such as 1993.
+        adapt: Adapt the encoder on each run's first task, as ``sumfit.adapt`` does, and then
+            freeze it for all the methods.
         backbone, device: As in ``Classifier``.
 
     Returns:
@@ -225,9 +223,8 @@ def stream(
         ]
         for X, y, t in [(X_train, y_train, task_train), (X_test, y_test, task_test)]
     ]
-    train, test = embed_splits(*parts, backbone=backbone, device=device)
-    orders = task_orders(train, test, seeds, class_order, tasks, base, increment)
-    return compare(train, test, makers, orders)
+    splits = (AdaptedSplits if adapt else Splits)(*parts, backbone=backbone, device=device)
+    return compare(splits, makers, task_orders(splits, seeds, class_order, tasks, base, increment))
 
 
 def makers_of(methods: Sequence[str] | Mapping[str, Any]) -> dict[str, Maker]:
@@ -239,29 +236,8 @@ def makers_of(methods: Sequence[str] | Mapping[str, Any]) -> dict[str, Maker]:
     return {title: _maker(method) for title, method in methods.items()}
 
 
-def embed_splits(
-    *splits: Iterable[Examples], backbone: BackboneSpec | None, device: str | None
-) -> list[Rows]:
-    """Each split's rows, through one encoder and with one type of label."""
-    embed, embedded = Embedder(backbone, device), []
-    known: tuple[Any, ...] = ()
-    for parts in splits:
-        done = []
-        for part in filter(len, parts):
-            done.append(embed(labelled(part, known)))
-            known = known or tuple((done[-1].labels or [])[:1])
-        if not done:
-            raise SumfitError("The training or test data has no rows. Give some.")
-        xs = [dense(part.inputs, np.result_type(part.inputs.dtype, np.float32)) for part in done]
-        y = [label for part in done for label in part.labels or []]
-        named = [task for part in done for task in part.tasks or []]
-        embedded.append(Rows(np.concatenate(xs), y, named or None))
-    return embedded
-
-
 def task_orders(
-    train: Rows,
-    test: Rows,
+    splits: Splits,
     seeds: int,
     order: Any,
     count: int | None,
@@ -269,7 +245,7 @@ def task_orders(
     increment: int | None,
 ) -> list[Tasks]:
     """The sequence of tasks for each seed."""
-    seeds = whole_number("number of seeds", seeds, 1, 1000)
+    seeds, (train, test) = whole_number("number of seeds", seeds, 1, 1000), splits.rows
     if train.tasks is None and test.tasks is None:
         orders = (_class_order(sorted(set(train.y)), order, seed) for seed in range(seeds))
         return [Tasks.by_class(train.y, test.y, own, count, base, increment) for own in orders]
@@ -304,18 +280,15 @@ def _class_order(classes: list[Any], given: Any, seed: int) -> list[Any]:
     return [known[name] for name in names]
 
 
-def compare(
-    train: Rows,
-    test: Rows,
-    makers: Mapping[str, Maker],
-    orders: Sequence[Tasks],
-    advance: Callable[[int], None] = lambda steps: None,
-) -> StreamResult:
-    runs = {
-        title: [_run(make(seed), train, test, tasks, advance) for seed, tasks in enumerate(orders)]
-        for title, make in makers.items()
-    }
-    return StreamResult(runs, [tasks.members for tasks in orders])
+def compare(splits: Splits, makers: Mapping[str, Maker], orders: Sequence[Tasks]) -> StreamResult:
+    runs: dict[str, list[Run]] = {title: [] for title in makers}
+    for seed, tasks in enumerate(orders):
+        train, test = splits.after_first_task(np.flatnonzero(tasks.train == 0))
+        steps, doing = len(makers) * len(tasks.members), f"Run {seed + 1} of {len(orders)}"
+        with progress_bar(steps, doing) as advance:
+            for title, make in makers.items():
+                runs[title].append(_run(make(seed), train, test, tasks, advance))
+    return StreamResult(runs, [tasks.members for tasks in orders], splits.adaptations)
 
 
 def _run(

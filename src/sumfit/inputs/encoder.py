@@ -13,6 +13,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, random_uniform
 from sumfit.errors import SumfitError, expect, quoted
+from sumfit.inputs.adapted import Adaptation
 from sumfit.inputs.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
 from sumfit.inputs.languages import MULTILINGUAL
 from sumfit.inputs.networks import E5_PROMPT, Network, Origin, fingerprints, network
@@ -72,6 +73,8 @@ class Encoder:
     english_only: bool = False
     """It is the default, taken because the first texts were English, and not one that was named."""
 
+    adaptation: Adaptation | None = None
+
     @property
     def name(self) -> str:
         return self.origin.name
@@ -110,9 +113,9 @@ class Encoder:
             found = Origin.of(name)
             like = like._replace(name=name, revision=found.revision) if like else found
         loaded = network(like, device)
-        return cls(
-            like, kind if kind and kind in loaded.kinds else loaded.kinds[0], loaded.fingerprint
-        )
+        kind = kind if kind and kind in loaded.kinds else loaded.kinds[0]
+        adaptation = loaded.training.adaptation if loaded.training else None
+        return cls(like, kind, loaded.fingerprint, adaptation=adaptation)
 
     @classmethod
     def of_function(cls, function: Callable[[Any], Any], sample: object) -> Self:
@@ -143,6 +146,8 @@ class Encoder:
             record["revision"] = self.origin.revision
         if self.kind is not ANY and not self.origin.plain:
             record["prompt"] = self.origin.prompt
+        if self.adaptation:
+            record["adaptation"] = self.adaptation._asdict()
         return record | {
             key: getattr(self, key) for key in ("probe", "english_only") if getattr(self, key)
         }
@@ -167,9 +172,12 @@ class Encoder:
             origin.revision is None or re.fullmatch("[0-9a-f]{40}", origin.revision), "a revision"
         )
         expect(origin.prompt in ("", E5_PROMPT), "a prompt")
-        return cls(
-            origin, kind, fingerprint, None, probe, kind is TEXT and "english_only" in record
+        english_only = kind is TEXT and "english_only" in record
+        adaptation = (
+            Adaptation.from_record(record["adaptation"]) if "adaptation" in record else None
         )
+        expect(not (adaptation and kind is ANY), "no adapted function")
+        return cls(origin, kind, fingerprint, None, probe, english_only, adaptation)
 
     def for_vectors(self, dim: int, device: str | None) -> "Encoder":
         """As it must run to match vectors that a user says it made, perhaps in another program."""
@@ -178,7 +186,7 @@ class Encoder:
         own = self.embed(PROBE_TEXTS[:1], device, str).shape[1]
         if own == dim:
             return self
-        if own == 2 * dim and not self.origin.plain:
+        if own == 2 * dim and not (self.origin.plain or self.adaptation):
             return self.of(self.name, TEXT, device, self.origin._replace(plain=True))
         raise SumfitError(
             f"A row has {dim:,} numbers, and the encoder {quoted(self.name)} gives {own:,}. Name "

@@ -84,7 +84,7 @@ class Examples:
         return self.inputs.shape[0] if hasattr(self.inputs, "shape") else len(self.inputs)
 
     def where(self, row: int) -> str:
-        return f"{self.source} {row if self.numbers is None else self.numbers[row]}"
+        return f"{self.source} {row if self.numbers is None else self.numbers[row]}".lstrip()
 
     def take(self, rows: slice) -> Self:
         return replace(
@@ -98,6 +98,24 @@ class Examples:
             beside=None if self.beside is None else self.beside[rows],
             numbers=(range(len(self)) if self.numbers is None else self.numbers)[rows],
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Batches of labelled texts or images as one, with only their tasks and places."""
+        return cls(
+            parts[0].kind,
+            [item for part in parts for item in part.inputs],
+            [label for part in parts for label in part.labels or []],
+            tasks=[task for part in parts for task in part.tasks or []] or None,
+            source="",
+            numbers=[part.where(row) for part in parts for row in range(len(part))],
+        )
+
+    def picked(self, rows: Sequence[int] | Array) -> Self:
+        """Some rows of a batch that was ``joined``."""
+        lists = {name: getattr(self, name) for name in ("inputs", "labels", "tasks", "numbers")}
+        some: dict[str, Any] = {k: own and [own[row] for row in rows] for k, own in lists.items()}
+        return replace(self, **some)
 
     def pieces(self, size: int) -> Iterator[Self]:
         return (self.take(rows) for rows in blocks(len(self), size))

@@ -11,6 +11,7 @@ from sumfit.core.arrays import Array
 from sumfit.errors import SumfitError, quoted, require_extra
 from sumfit.hardware import check_device, exact_device, uses_torch
 from sumfit.inputs import hub
+from sumfit.inputs.adapted import FILE, TrainingRecord
 from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
 from sumfit.inputs.languages import MULTILINGUAL
 from sumfit.inputs.texts import Reader
@@ -37,6 +38,9 @@ class Network(Reader, Protocol):
     callers: int
     """How many threads may call it at once."""
 
+    training: TrainingRecord | None
+    """If it was adapted."""
+
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array: ...
 
 
@@ -62,12 +66,13 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, name: str) -> Self:
         """For a new model."""
-        folder = _folder(cls(name))
+        folder = folder_of(cls(name))
         card = folder / "README.md"
         # The E5 family names its prompt only in prose, and a copy may have another name.
         is_e5 = re.search(r"(^|[-_])e5([-_]|$)", Path(name).name.lower()) or (
             card.is_file() and b'start with "query: "' in card.read_bytes()
         )
+        is_e5 = is_e5 and not (folder / FILE).is_file()  # an adapted encoder states its own
         revision = None if Path(name).is_dir() else folder.name
         return cls(name, revision, E5_PROMPT if is_e5 else "", _is_onnx(folder))
 
@@ -96,21 +101,13 @@ def local_network(origin: Origin, device: str | None) -> Network:
 
 @lru_cache(maxsize=4)
 def _load(origin: Origin, device: str) -> Network:
-    from sumfit.inputs.bert import Bert, Layout
-    from sumfit.inputs.minilm import MiniLM
-
-    folder = _folder(origin)
+    folder = folder_of(origin)
     try:
-        if _is_onnx(folder):
-            return MiniLM(folder)
-        if not origin.plain and (layout := Layout.of(folder, origin.prompt)):
-            return Bert(folder, layout, exact_device(device))
-        require_extra(
-            "torch", f"The encoder {quoted(origin.name)}", "torch", "sentence_transformers"
-        )
-        from sumfit.inputs import pretrained
-
-        return pretrained.load(folder, origin.prompt, origin.plain, device)
+        loaded: Network = _in_its_runtime(folder, origin, device)
+        loaded.training = TrainingRecord.in_folder(folder)
+        if loaded.training:  # so that the record cannot be lost unnoticed
+            loaded.fingerprint = hub.fingerprint([folder / FILE], loaded.fingerprint)
+        return loaded
     except SumfitError:
         raise
     except Exception as error:  # file and architecture errors have no common base
@@ -119,7 +116,26 @@ def _load(origin: Origin, device: str) -> Network:
         ) from error
 
 
-def _folder(origin: Origin) -> Path:
+def _in_its_runtime(folder: Path, origin: Origin, device: str) -> Any:
+    from sumfit.inputs.bert import Bert, Layout
+    from sumfit.inputs.minilm import MiniLM
+
+    if _is_onnx(folder):
+        return MiniLM(folder)
+    if not origin.plain and (layout := Layout.of(folder, origin.prompt)):
+        return Bert(folder, layout, exact_device(device))
+    require_extra("torch", f"The encoder {quoted(origin.name)}", "torch", "sentence_transformers")
+    from sumfit.inputs import pretrained
+
+    return pretrained.load(folder, origin.prompt, origin.plain, device)
+
+
+def forget_loaded() -> None:
+    """After an encoder's folder was written, in case another had that name before."""
+    _load.cache_clear()
+
+
+def folder_of(origin: Origin) -> Path:
     name = origin.name
     try:
         folder = hub.folder_of(name, origin.revision or PINNED.get(name), origin.plain)

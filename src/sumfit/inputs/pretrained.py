@@ -127,22 +127,22 @@ class Sentences(_OnTorch):
     def __init__(self, folder: Path, prompt: str, device: str) -> None:
         from sentence_transformers import SentenceTransformer
 
-        self._model, self._prompt = SentenceTransformer(str(folder), device=device).float(), prompt
-        tokenizer = self._model.tokenizer
+        self.model, self.prompt = SentenceTransformer(str(folder), device=device).float(), prompt
+        tokenizer = self.model.tokenizer
         if getattr(tokenizer, "pad_token", "") is None:
             tokenizer.pad_token = tokenizer.eos_token
-        known = self._model.modalities
+        known = self.model.modalities
         self.kinds: tuple[Kind, ...] = tuple(kind for kind in (IMAGE, TEXT) if kind.name in known)
-        self._read_with(tokenizer, min(self._model.max_seq_length or 512, 512))
+        self._read_with(tokenizer, min(self.model.max_seq_length or 512, 512))
 
     @_in_float32()
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
         if kind is TEXT:
-            return self._model.encode(
-                list(items), prompt=self._prompt or None, batch_size=BATCH_TEXTS
+            return self.model.encode(
+                list(items), prompt=self.prompt or None, batch_size=BATCH_TEXTS
             )
-        batches = _prefetched(items, where, lambda image: image)
-        return np.concatenate([self._model.encode(batch) for batch in batches])
+        batches = prefetched(items, where, lambda image: image)
+        return np.concatenate([self.model.encode(batch) for batch in batches])
 
 
 class Vision(_OnTorch):
@@ -151,9 +151,9 @@ class Vision(_OnTorch):
     def __init__(self, folder: Path, device: str) -> None:
         self._device = device
         # Pinned, because torchvision resizes differently, and is picked whenever it is installed.
-        self._processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        self.processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
         model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
-        self._model = model.to(device).eval().requires_grad_(False)
+        self.model = model.to(device).eval().requires_grad_(False)
         self._masks = hasattr(model.config, "mask_ratio")
         if self._masks:  # a masked autoencoder would hide most of the image, at random
             model.config.mask_ratio = 0.0
@@ -172,32 +172,32 @@ class Vision(_OnTorch):
             return self._texts(items)
         # On the CPU one image at a time is as fast, and its bits then depend on no other.
         size = 1 if self._device == "cpu" else BATCH_IMAGES
-        batches = _prefetched(items, where, self._prepared)
+        batches = prefetched(items, where, self.prepared)
         parts = (batch[rows] for batch in batches for rows in blocks(len(batch), size))
-        return np.concatenate([self._pooled(part).cpu().numpy() for part in parts])
+        return np.concatenate([self.pooled(part).cpu().numpy() for part in parts])
 
-    def _prepared(self, image: Image.Image) -> Mapping[str, torch.Tensor]:
+    def prepared(self, image: Image.Image) -> Mapping[str, torch.Tensor]:
         # The processor scales the short side up before it crops, which a thin strip would abuse.
         width, height = (min(side, MOST_ASPECT * min(image.size)) for side in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2
-        return self._processor(
+        return self.processor(
             image.crop((left, top, left + width, top + height)), return_tensors="pt"
         )
 
-    def _pooled(self, images: list[Mapping[str, torch.Tensor]]) -> torch.Tensor:
+    def pooled(self, images: list[Mapping[str, torch.Tensor]]) -> torch.Tensor:
         inputs = {
             key: torch.cat([own[key] for own in images]).to(self._device) for key in images[0]
         }
         if self._paired:
-            return self._model.get_image_features(**inputs).pooler_output
+            return self.model.get_image_features(**inputs).pooler_output
         if self._masks:  # it shuffles the patches by this, which would change the last bits
-            patches = self._model.embeddings.patch_embeddings.num_patches
+            patches = self.model.embeddings.patch_embeddings.num_patches
             inputs["noise"] = torch.arange(patches, device=self._device).expand(len(images), -1)
-        hidden = self._model(**inputs).last_hidden_state
+        hidden = self.model(**inputs).last_hidden_state
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
         # Not the pooler's output: a classifier's checkpoint leaves that layer random.
-        has_class_token = hasattr(getattr(self._model, "embeddings", None), "cls_token")
+        has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
         return hidden[:, 0] if has_class_token else hidden.mean(1)
 
     def _texts(self, texts: Sequence[str]) -> Array:
@@ -207,11 +207,11 @@ class Vision(_OnTorch):
             tokens = self._tokenizer(
                 list(texts[start : start + BATCH_TEXTS]), return_tensors="pt", **how
             )
-            vectors.append(self._model.get_text_features(**tokens.to(self._device)).pooler_output)
+            vectors.append(self.model.get_text_features(**tokens.to(self._device)).pooler_output)
         return torch.cat(vectors).cpu().numpy()
 
 
-def _prefetched(
+def prefetched(
     items: Sequence[Any], where: Where, prepare: Callable[[Image.Image], Any]
 ) -> Iterator[list[Any]]:
     """Batches of prepared images. Threads decode the next while the caller encodes this one."""

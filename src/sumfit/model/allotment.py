@@ -17,6 +17,7 @@ from sumfit.core.summary import Summary
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import BudgetError
+from sumfit.limits import MAX_ROWS
 from sumfit.plaintext import counted
 from sumfit.storage.format import to_json
 
@@ -36,6 +37,9 @@ class Allotment:
     multilabel: bool
     lists_rows: bool
     """Whether more than a sample of the fingerprints is of any use."""
+
+    is_adapted: bool
+    """Whether the encoder is, so that each class counts its rows' exposures."""
 
     @property
     def slots(self) -> int:
@@ -162,6 +166,7 @@ class Allotment:
     def _other_bytes(self, name: Label, like: Summary | None, labels: Sequence[Label]) -> int:
         """Those of a task's labels and, beside other tasks, of its name and header."""
         size = to_json([*labels, *self.retired.intersection(labels)]).nbytes + 2
+        size += budgets.packed_bytes(2 * len(labels) + 2, MAX_ROWS) * self.is_adapted
         if list(self.names) == [UNNAMED]:
             return size
         header = TABLE_HEADER_BYTES if like and like.takes_cells else TASK_HEADER_BYTES

@@ -50,7 +50,7 @@ class Predictor:
     @classmethod
     def of(cls, model: Model) -> Self:
         return cls(
-            readout=model.readout(),
+            readout=model.honest_readout(),
             classes=label_array(model.classes),
             live=model.live,
             log_prior=model.log_prior,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, stack_rows
-from sumfit.core.ledger import Ledger
+from sumfit.core.ledger import TRAINED, Ledger
 from sumfit.core.tally import Label, Targets
 from sumfit.errors import whole_number
 from sumfit.inputs.examples import Examples, pieces_of
@@ -40,12 +40,13 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
     confused: Counter[tuple[Label, Label]] = Counter()
     bins = np.zeros((3, BINS))  # rows, their confidence, and how many were right
     predictor, ledger = Predictor.of(model), Ledger(bound=model.ledger.bound)
-    commonest, guessed = model.classes[model.class_counts.argmax()], 0
+    commonest, guessed, trained = model.classes[model.class_counts.argmax()], 0, 0
     for part in pieces_of(parts, predictor.piece_rows):
         x, hits = model.embed(part), []
         answers = predictor.answer_vectors(x, part.where)
         truths = labelled(part, model.labels, model.multilabel).labels or []
         ledger = ledger.plus(Ledger.of(model.summary.prepare(x)[1], Targets.of(truths)))
+        trained += int(np.sum(model.exposure(x) == TRAINED))
         guessed += truths.count((commonest,) if model.multilabel else commonest)
         for pair in zip(truths, answers.best().tolist(), strict=True):
             truth, guess = (set(labels) if model.multilabel else {labels} for labels in pair)
@@ -71,6 +72,7 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
         "accuracy": bins[2].sum() / rows,
         "baseline": {"label": commonest, "accuracy": guessed / rows},
         "learned_share": model.ledger.repeated_share(ledger),
+        "adapted_share": trained / rows,
         "micro_f1": 2 * right.total() / max(actual.total() + said.total(), 1),
         "macro_f1": sum(figures["f1"] for figures in classes.values()) / max(len(classes), 1),
         "calibration_error": None if model.multilabel else np.abs(bins[1] - bins[2]).sum() / rows,
@@ -139,8 +141,7 @@ def _doubted(model: Model, start: int, group: list[Examples]) -> Iterator[dict[s
 
 def _judges(model: Model, x: Matrix, labels: list[Label]) -> Iterator[tuple[Array, Model]]:
     """Groups of rows, each with a model that has learned none of them, as far as it can tell."""
-    prepared, prints = model.summary.prepare(x)
-    distinct, inputs = np.unique(prints, return_inverse=True)
+    distinct, inputs = np.unique(model.summary.prepare(x)[1], return_inverse=True)
     copies = model.ledger.copies(distinct, model.multilabel) if model.summary.can_forget else []
     learned = np.isin(inputs, [row for row, _ in copies])
     folds = -(-FOLDS * int(learned.sum()) // max(model.rows, 1))
@@ -152,7 +153,7 @@ def _judges(model: Model, x: Matrix, labels: list[Label]) -> Iterator[tuple[Arra
         rows, judge = np.flatnonzero(fold_of == fold), model
         if fold >= 0:
             removal = Removal(model)
-            removal.remove_all_copies(prepared[rows], prints[rows])
+            removal.remove_all_copies(*removal.prepare(x[rows]))
             judge = replace(model, timeline=removal.timeline)
             judge = judge.with_only([*judge.tasks])
         if judge.classes:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array, softmax
-from sumfit.core.ledger import ENOUGH_SAMPLED
+from sumfit.core.ledger import ENOUGH_SAMPLED, TRAINED
 from sumfit.core.priors import PRIORS
 from sumfit.core.summary import sharpened
 from sumfit.core.tally import positions
@@ -21,22 +21,30 @@ from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 
 LEAST_ROWS = 20
+MOST_SEEN = 1 / 4
+"""Of a sample. Some rows are the same as learned ones by chance."""
 
 
 def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     """Record how familiar in-scope inputs are and, if they have labels, how often answers hold."""
     model = model.tuned()
-    predictor, answers, prints, truth = Predictor.of(model), [], [], []
+    predictor, answers, prints, truth, trained = Predictor.of(model), [], [], [], 0
     for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
         answers.append(predictor.answer_vectors(x))
         prints.append(model.summary.prepare(x)[1])
+        trained += int(np.sum(model.exposure(x) == TRAINED))
         if piece.labels is not None and not model.multilabel:
             truth += _class_positions(model, piece)
     familiarity = np.concatenate([[], *(part.familiarity for part in answers)])
     if len(familiarity) < LEAST_ROWS:
         raise SumfitError(f"The sample has {len(familiarity)} rows. Give at least {LEAST_ROWS}.")
     notes = _check_not_learned(model, np.concatenate(prints))
+    if trained > MOST_SEEN * len(familiarity):
+        raise SumfitError(
+            f"The encoder was adapted on {trained:,} of these {len(familiarity):,} rows, so they "
+            "would make the model overconfident. Calibrate on rows that it has not seen."
+        )
     quantiles, earlier = Quantiles.of(familiarity), model.annex.calibration
     calibration = Calibration(model.rows, len(model.classes), model.classes, frozenset(), quantiles)
     if truth:
@@ -97,7 +105,7 @@ def _check_not_learned(model: Model, prints: Array) -> list[str]:
     learned = repeats[
         list({row for row, _ in model.ledger.copies(distinct, model.multilabel)})
     ].sum()
-    if learned > len(checkable) / 4:
+    if learned > MOST_SEEN * len(checkable):
         raise SumfitError(
             f"The model has learned {learned * len(prints) // len(checkable):,} of these "
             f"{len(prints):,} rows, so they would make it overconfident. Calibrate on rows that it "

@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, blocks
-from sumfit.core.ledger import UNNAMED, Correction, Ledger
+from sumfit.core.ledger import TRAINED, UNNAMED, Correction, Ledger
 from sumfit.core.tally import Label, Targets
 from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import SumfitError, listed, quoted
+from sumfit.inputs.columns import names_in_role
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
 from sumfit.inputs.task_names import known_task, name_of_task, named_tasks
 from sumfit.model.learning import EMBED_ROWS, check_not_narrowed, comparable
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
+from sumfit.model.shell import Outcome, still_in_encoder
 from sumfit.plaintext import counted
 
 
@@ -32,6 +33,15 @@ class Removal:
     def __init__(self, model: Model) -> None:
         self.model, self.tasks = model, dict(model.learned.tasks)
         self.corrections = model.annex.corrections
+        self._exposures = dict[int, int]()
+        """By fingerprint, those of the inputs so far that have any."""
+
+    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
+        """Embedded rows as the other methods take them, and their fingerprints."""
+        rows, prints = self.model.summary.prepare(x)
+        some = np.flatnonzero(exposure := self.model.exposure(x))
+        self._exposures.update(zip(prints[some].tolist(), exposure[some].tolist(), strict=True))
+        return rows, prints
 
     @property
     def timeline(self) -> Timeline:
@@ -87,7 +97,8 @@ class Removal:
             chosen = [row for row, _ in entries[block]]
             targets = Targets.of([label for _, label in entries[block]])
             self._subtract(name, rows[chosen], targets, 1)
-            ledger = self.tasks[name].ledger.minus(Ledger.of(prints[chosen], targets))
+            exposure = np.array([self._exposures.get(own, 0) for own in prints[chosen].tolist()])
+            ledger = self.tasks[name].ledger.minus(Ledger.of(prints[chosen], targets, exposure))
             self.tasks[name] = replace(self.tasks[name], ledger=ledger)
 
     def remove_all_copies(self, rows: Matrix, prints: Array) -> list[int]:
@@ -100,8 +111,10 @@ class Removal:
         return removed
 
     def commit(self, facts: dict[str, Any], notes: Sequence[str] = ()) -> Outcome[Model]:
-        annex = replace(self.model.annex, corrections=self.corrections)
-        return self.model.commit(facts, notes, undoable=True, timeline=self.timeline, annex=annex)
+        model, annex = self.model, replace(self.model.annex, corrections=self.corrections)
+        if count := list(self._exposures.values()).count(TRAINED):
+            facts, notes = facts | {"in_encoder": count}, [*notes, still_in_encoder(model)]
+        return model.commit(facts, notes, undoable=True, timeline=self.timeline, annex=annex)
 
     def _subtract(self, name: Label, rows: Matrix, targets: Targets, weight: int) -> None:
         summary = self.tasks[name].summary.update(rows, targets, -weight, self.model.kernel)
@@ -127,7 +140,7 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
     for piece in pieces_of(batches, EMBED_ROWS):
         labels = labelled(piece, model.labels, model.multilabel).labels or []
         x = model.embed(piece)
-        rows, prints = model.summary.prepare(x)
+        rows, prints = removal.prepare(x)
         removal.remove_corrections(rows, prints)
         named = _tasks_named_by(piece, model)
         entries = defaultdict[Label, list[tuple[int, Label]]](list)
@@ -172,7 +185,7 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
     found: set[int] = set()
     for piece in pieces_of(batches, EMBED_ROWS):
-        rows, prints = model.summary.prepare(model.embed(piece))
+        rows, prints = removal.prepare(model.embed(piece))
         undone = [fingerprint for _, fingerprint in removal.remove_corrections(rows, prints)]
         removed = removal.remove_all_copies(rows, prints)
         found.update(undone, removed)
@@ -309,6 +322,9 @@ def _frozen_notes(model: Model) -> Iterator[str]:
             "The column encoder stays as it is, with some values from the model's first rows. To "
             "be rid of those too, start a new model."
         )
+    fields = len(names_in_role(model.columns.get("text", [])))
+    if model.adaptation and model.adaptation.fields != max(fields, 1):
+        yield still_in_encoder(model, is_sure=False)  # other fields give other embeddings
 
 
 def _what_remains(model: Model, copies: bool) -> Iterator[str]:

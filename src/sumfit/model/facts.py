@@ -34,6 +34,8 @@ def info(model: Model) -> dict[str, Any]:
         **model.rules.record(),
         "dim": model.dim,
         "encoder": model.encoder and model.encoder.name,
+        "adapted": model.adaptation
+        and {"rows": model.adaptation.rows, "learned": model.ledger.trained > 0},
         "input": (model.reads or VECTOR).name,
         "numbers": model.numbers_are,
         "columns": model.columns,

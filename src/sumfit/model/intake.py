@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, stack_rows
-from sumfit.core.ledger import UNNAMED, Ledger
+from sumfit.core.ledger import TRAINED, UNNAMED, Ledger
 from sumfit.core.tally import Label, Targets, positions
 from sumfit.core.timeline import Timeline, in_order
 from sumfit.inputs.task_names import check_task_count
@@ -56,7 +56,7 @@ class Intake:
         if self._waiting_rows >= self.model.summary.batch_rows:
             self._sum_waiting()
         prepared, prints = self.model.summary.prepare(x)
-        most = self.model.allotment(self.order).ledger_share()
+        most, exposure = self.model.allotment(self.order).ledger_share(), self.model.exposure(x)
         for name, rows, own in _by_task(names, labels):
             if name in self.expired:
                 self.expired[name] += len(own)
@@ -65,11 +65,13 @@ class Intake:
             self._waiting_rows += len(own)
             self.rows[name] += len(own)
             ledger = self._new_prints.get(name, Ledger())
-            ledger = ledger.plus(Ledger.of(prints[rows], Targets.of(own)))
+            ledger = ledger.plus(Ledger.of(prints[rows], Targets.of(own), exposure[rows]))
             self._new_prints[name] = ledger.thinned(most, len(self._expected[name]))
-            if name != UNNAMED and not self.model.is_shard:
+            is_new = exposure[rows] != TRAINED  # only such a row is an honest test
+            if name != UNNAMED and not self.model.is_shard and is_new.any():
                 held = min(TESTED_ROWS, HELD_ROWS // len(self.rows))
-                self.test_rows[name].offer(x, np.arange(len(labels))[rows], own, held)
+                fresh = np.arange(len(labels))[rows][is_new]
+                self.test_rows[name].offer(x, fresh, [*compress(own, is_new)], held)
 
     def end_file(self) -> tuple[Ledger, Ledger]:
         """The fingerprints that the model had before the rows since the last call, and theirs."""

@@ -14,11 +14,12 @@ from sumfit.core.forms import Settings
 from sumfit.core.kernels import Kernel, kernel_for
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.priors import log_prior
-from sumfit.core.summary import Estimate, Readout, Summary
+from sumfit.core.summary import Estimate, Readout, Summary, raised
 from sumfit.core.tally import Label, Tally, Targets, never_learned, spread, union
 from sumfit.core.timeline import Task, Timeline
 from sumfit.core.weighing import Weights
 from sumfit.errors import SumfitError, expect, listed
+from sumfit.inputs.adapted import ALIKE_SHARE
 from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT
@@ -29,7 +30,7 @@ from sumfit.model.allotment import Allotment
 from sumfit.model.annex import Annex
 from sumfit.model.rules import TaskRules
 from sumfit.model.saved_tasks import learned_state, loaded_timeline, saved_state
-from sumfit.model.shell import BaseModel, Outcome
+from sumfit.model.shell import BaseModel, Outcome, still_in_encoder
 from sumfit.storage.format import digest, from_json, to_json
 
 
@@ -183,7 +184,7 @@ class Model(BaseModel):
         ledgers = [task.ledger for task in self.timeline.tasks.values()] if self.timeline else []
         is_lost = len(ledgers) == 1 and not ledgers[0].bound and list(names) == [UNNAMED]
         how = self.retired, self.multilabel, self.settings.form.can_forget and not is_lost
-        return Allotment(self.settings.budget, self.rules.keep, names, *how)
+        return Allotment(self.settings.budget, self.rules.keep, names, *how, bool(self.adaptation))
 
     @property
     def default_prior(self) -> str:
@@ -218,7 +219,26 @@ class Model(BaseModel):
             return Estimate(
                 None, "it needs exact or compact memory, embeddings and one label a row"
             )
-        return self.tuned().readout().estimate(self.log_prior)
+        found = self.tuned().readout().estimate(self.log_prior)
+        if found.accuracy is None or not self.adaptation:
+            return found
+        error = raised(1 - found.accuracy, 1 - self.adaptation.accuracy, self.exposed_share)
+        return found._replace(accuracy=1 - error)
+
+    @property
+    def exposed_share(self) -> float:
+        """How much of its rows' weight is of the kind that the encoder was adapted on."""
+        tasks = self.learned.tasks.values()
+        weights = self.weights.of_a_row if self.weights else np.ones(len(tasks))
+        exposed = [task.ledger.exposed.total() / ALIKE_SHARE for task in tasks]
+        entries = [max(task.summary.tally.counts.sum(), task.rows) for task in tasks]
+        return min(float(weights @ exposed / max(weights @ entries, 1e-300)), 1.0)
+
+    def honest_readout(self) -> Readout:
+        """The readout, made less sure where an adapted encoder has flattered it."""
+        if self.adaptation is None:
+            return self.readout()
+        return self.readout().softened(self.adaptation.lead, self.exposed_share)
 
     def with_settings(self, asked: Settings) -> Self:
         return super().with_settings(self.like_own(asked, self.settings))
@@ -332,7 +352,7 @@ class Model(BaseModel):
         if annex.descriptions != self.annex.descriptions or annex.untuned != self.annex.untuned:
             model = replace(model, solved=None)
         notes = [*notes, *expiry_notes(expired), *model._side_effects(self)]
-        return Outcome(model, facts or {}, notes)
+        return Outcome(model, facts or {}, list(dict.fromkeys(notes)))
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         """With labels renamed wherever they occur. Those given one name become one."""
@@ -478,6 +498,9 @@ class Model(BaseModel):
                 "Some inputs of a task that has gone were corrected in a later one, where they "
                 "stay. To remove them, use erase."
             )
+        trained = {name: task.ledger.trained for name, task in self.learned.tasks.items()}
+        if any(task.ledger.trained > trained.get(name, 0) for name, task in earlier_tasks.items()):
+            yield still_in_encoder(self)
         ruled_out = [n for n, share in before.annex.preferences.items() if not share]
         if not self.annex.preferences and self.tasks.keys() & ruled_out and gone:
             yield f"No task with a preference is left, so {listed(self.tasks)} count again."

@@ -1,13 +1,15 @@
 """A model's tasks as the fields and arrays of a file. docs/format.md describes them."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sumfit.core.arrays import Array, State
 from sumfit.core.forms import Settings
-from sumfit.core.ledger import ALL, UNNAMED, Ledger
+from sumfit.core.ledger import ALL, EXPOSURES, UNNAMED, Ledger
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import expect, whole_number
@@ -43,6 +45,12 @@ def loaded_timeline(state: State, settings: Settings) -> Timeline:
         if "ledger" in own.arrays:
             bound = whole_number("bound", own.fields.get("ledger_bound", ALL), 1, ALL)
             ledger = Ledger.from_array(own.array("ledger", np.uint32, None), bound, labels)
+        if "exposed" in own.arrays:
+            counts = dict(
+                zip(_exposures(labels), own.array("exposed", int, None).tolist(), strict=True)
+            )
+            expect(min(counts.values()) >= 0, "counts of rows")
+            ledger = replace(ledger, exposed=+Counter(counts))
         tasks[name] = Task(summary, ledger)
     timeline = Timeline(tasks)
     if "tasks" in state.fields:
@@ -59,7 +67,13 @@ def _task_state(task: Task, with_ledger: bool) -> State:
     if with_ledger and task.ledger.bound:
         state.fields["ledger_bound"] = task.ledger.bound
         state.arrays["ledger"] = task.ledger.array(labels)
+    if with_ledger and task.ledger.exposed:
+        state.arrays["exposed"] = np.array([task.ledger.exposed[key] for key in _exposures(labels)])
     return state
+
+
+def _exposures(labels: tuple[Label, ...]) -> list[tuple[Label, int]]:
+    return [(label, level) for label in (*labels, None) for level in EXPOSURES]
 
 
 def _joined(states: dict[Label, State]) -> State:

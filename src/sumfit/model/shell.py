@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from sumfit.core.arrays import Matrix, State
+import numpy as np
+
+from sumfit.core.arrays import Array, Matrix, State
 from sumfit.core.budget import format_size
 from sumfit.errors import ModelFileError, SumfitError, expect, quoted
+from sumfit.inputs.adapted import Adaptation
 from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, shown_name
 from sumfit.inputs.examples import Examples, Reading
@@ -102,6 +105,15 @@ class BaseModel(ABC):
         dim = None if self.blank else self.dim
         return examples.embed(self.encoder, self.device, self.columns, dim, self.takes_cells)
 
+    @property
+    def adaptation(self) -> Adaptation | None:
+        return self.encoder.adaptation if self.encoder else None
+
+    def exposure(self, x: Matrix) -> Array:
+        """For each embedded row, one of the ledger's ``EXPOSURES``, or else 0."""
+        training = self.encoder and self.adaptation and self.encoder.network(self.device).training
+        return training.exposure(x) if training else np.zeros(x.shape[0], np.int8)
+
     def adjusted(self, asked: Any) -> Self:
         """With those of the asked settings that may change. The others are ignored."""
         settings = self.settings.adjusted(asked)
@@ -180,6 +192,15 @@ class BaseModel(ABC):
     @classmethod
     def from_bytes(cls, data: bytes, name: str, device: str | None = None) -> Self:
         return cls.from_state(decode(data, name), name, device)
+
+
+def still_in_encoder(model: BaseModel, is_sure: bool = True) -> str:
+    """What to say when rows go that its encoder was trained on, or may have been."""
+    return (
+        f"The encoder {shown_name(model.encoder)} {'was' if is_sure else 'may have been'} adapted "
+        "on some of the rows that are gone from the sums, and its weights keep something of them. "
+        "To be rid of that, adapt a new encoder without them, learn again, and delete this one."
+    )
 
 
 def encoder_notes(before: BaseModel, after: BaseModel) -> list[str]:

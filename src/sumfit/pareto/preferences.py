@@ -12,7 +12,7 @@ from sumfit.core.pareto.tradeoffs import lattice
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, non_negative, quoted, whole_number
 from sumfit.inputs.task_names import checked_preferences, known_task
-from sumfit.model.shell import Outcome
+from sumfit.model.shell import Outcome, still_in_encoder
 from sumfit.pareto.pareto_model import ParetoModel
 from sumfit.pareto.tasks import without_unused_indicators
 
@@ -33,7 +33,8 @@ def remove_task(model: ParetoModel, name: Label) -> Outcome[ParetoModel]:
     name = known_task(name, model.tasks)
     chosen = {key: value for key, value in (model.chosen or {}).items() if key != name}
     tasks = {key: task for key, task in model.tasks.items() if key != name}
-    return Outcome(without_unused_indicators(replace(model, tasks=tasks, chosen=chosen or None)))
+    left = without_unused_indicators(replace(model, tasks=tasks, chosen=chosen or None))
+    return Outcome(left, notes=[still_in_encoder(model, is_sure=False)] if model.adaptation else [])
 
 
 def current(model: ParetoModel) -> Point:

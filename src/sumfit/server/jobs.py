@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from sumfit.core.arrays import Array, blocks
 from sumfit.errors import BusyError
+from sumfit.inputs.adapted import TrainingRecord
 from sumfit.inputs.kinds import TEXT, Kind, Where
 from sumfit.inputs.networks import Network, Origin, take_networks_from
 from sumfit.inputs.texts import Token
@@ -88,6 +89,7 @@ class BorrowedNetwork:
     kinds: tuple[Kind, ...]
     fingerprint: str
     window_tokens: int | None
+    training: TrainingRecord | None
 
     def __init__(self, server: Connection, origin: Origin, fingerprint: str | None) -> None:
         self._server, self._known = server, (origin, fingerprint)
@@ -117,5 +119,5 @@ def lent(network: Network, question: str, *arguments: Any) -> Any:
     if question == "embed":
         kind, items, place = arguments
         return network.embed(kind, items, lambda _: place)
-    names = "kinds", "fingerprint", "fingerprint_with_hidden", "window_tokens"
+    names = "kinds", "fingerprint", "fingerprint_with_hidden", "window_tokens", "training"
     return {name: getattr(network, name) for name in names if hasattr(network, name)}

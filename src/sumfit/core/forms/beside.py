@@ -215,3 +215,6 @@ class BothReadouts(Readout):
 
     def without_cache(self) -> Self:
         return replace(self, text=self.text.without_cache())
+
+    def softened(self, lead: float, share: float) -> Readout:
+        return replace(self, text=self.text.softened(lead, share))

@@ -207,6 +207,10 @@ class Discriminant(Readout):
             sharpness = Sharpness(base, -0.32, -0.37, unit_means)
         return cls(expansion, weights, bias, sharpness, like_chance, tried)
 
+    @property
+    def lead(self) -> float:
+        return self.sharpness.factor / max(1 - 1 / len(self.weights), 0.5)
+
     def estimate(self, log_prior: Array) -> Estimate:
         why = "wide memory does not keep how each class's own rows vary"
         return Estimate(None, why, self.like_chance)

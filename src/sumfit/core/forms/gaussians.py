@@ -138,6 +138,11 @@ class Gaussians(Readout):
             sharpening=trial.damping if trial else None,
         )
 
+    @property
+    def lead(self) -> float:
+        """A class's mean is two reaches from another's, and more among few classes."""
+        return 2 * self.sharpness.factor / max(1 - 1 / len(self.means), 0.5)
+
     def estimate(self, log_prior: Array) -> Estimate:
         return self.trial.estimate(log_prior) if self.trial else Estimate(None, TOO_FEW_ROWS)
 

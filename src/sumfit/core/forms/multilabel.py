@@ -105,6 +105,10 @@ class LabelChances(Readout):
     least_scores: Array
     """A label is given to the rows that score higher."""
 
+    @property
+    def lead(self) -> float:
+        return self.scores.lead
+
     def read(self, x: Matrix, live: Array) -> Scores:
         logits = self._logits(self.scores.read(x, live).logits, live)
         return Scores(logits, (logits - self.thresholds(live)).max(axis=1))
@@ -143,9 +147,11 @@ def multilabel_readout(
     ridge = ridge_at(tuned_penalty(lightest, lambda at: ridge_at(at).overfit.shortfall(rows)))
     slopes, bias = ridge.logits(tally.rows, rows)
     weights = ridge.weights * slopes[:, None]
+    gaps = slopes * ridge.own / (1 - ridge.shares).clip(1e-12)
+    gap = max(float(np.average(gaps, weights=tally.counts)), 1e-6)
     faint = light.left_out(light.overfit.excess(rows)) + light.shares < FAINT
     if not faint.any() or tally.rows < LEAST_ROWS:
-        return Linear(features, weights, bias - weights @ mean, 1.0)
+        return Linear(features, weights, bias - weights @ mean, 1.0, gap=gap)
     heavy = ridge_at(lightest * FAINT_RIDGE)
     excess, spread = heavy.overfit.excess(rows), heavy.variance**0.5
     deviations = heavy.left_out(excess) / spread
@@ -154,5 +160,5 @@ def multilabel_readout(
     slopes = deviations.clip(1e-9) * heavy.shares / spread  # of the label, on its estimates
     weights[faint], bias[faint] = (heavy.weights * slopes[:, None])[faint], heavy.shares[faint]
     least = heavy.shares + np.maximum(deviations / 2, FAINT_DEVIATIONS) * spread * slopes
-    scores = Linear(features, weights, bias - weights @ mean, 1.0)
+    scores = Linear(features, weights, bias - weights @ mean, 1.0, gap=gap)
     return LabelChances(scores, FAINT_ERROR * heavy.shares, 1.0 * faint, least * faint)

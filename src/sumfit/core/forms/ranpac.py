@@ -200,7 +200,9 @@ class ClassMeans(Summary):
     def solve(
         self, kernel: Kernel = CPU, tuned: bool = True, earlier: Readout | None = None
     ) -> Readout:
-        return Linear(UnitLength(), unit_rows(self.tally.sums), 0.0, 20.0)
+        means = unit_rows(self.tally.sums)
+        gap = float(means.var(axis=0).sum()) / max(1 - 1 / len(means), 0.5)
+        return Linear(UnitLength(), means, 0.0, 20.0, gap=gap)
 
     def state(self) -> State:
         return State({"dim": self.dim}, self.tally.arrays())

@@ -1,0 +1,1 @@
+"""Training an encoder on the first task, before it is frozen."""
