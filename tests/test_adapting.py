@@ -101,7 +101,9 @@ def test_it_gains_on_new_rows_and_the_folder_needs_no_torch(adapted, monkeypatch
     networks.forget_loaded()
     for module in ("torch", "sentence_transformers"):
         monkeypatch.setitem(sys.modules, module, None)
-    own, frozen = (Classifier(backbone).fit(X, Y).score(FRESH, TRUTH) for backbone in (folder, None))
+    own, frozen = (
+        Classifier(backbone).fit(X, Y).score(FRESH, TRUTH) for backbone in (folder, None)
+    )
     assert own > frozen + 0.05
     modes = {path.stat().st_mode for path in folder.iterdir() if path.is_file()}
     assert len(modes) == 1 and not list(folder.glob(".*"))
@@ -175,7 +177,9 @@ def test_rows_are_known_after_rounding_beside_columns_and_in_a_papers_head(folde
     records = [{"text": text, "size": n % 7} for n, text in enumerate(X)]
     mixed = Classifier(folder).fit(records, Y)
     assert IN_WEIGHTS in notes_of(lambda: mixed.forget([records[row]], label))
-    records = [{"title": text, "body": f"as we wrote to you on day {n}"} for n, text in enumerate(X)]
+    records = [
+        {"title": text, "body": f"as we wrote to you on day {n}"} for n, text in enumerate(X)
+    ]
     fields = Classifier(folder, columns={"title": "text", "body": "text"}).fit(records, Y)
     assert "may have been adapted" in notes_of(lambda: fields.forget([records[row]], label))
 
@@ -323,7 +327,9 @@ def test_adapters_are_folded_into_a_vision_transformer(cli, vit):
 def test_a_stream_adapts_on_its_first_task_alone(vit):
     how = {"methods": ["exact", "ranpac:width=200"], "tasks": 2, "seeds": 2, "backbone": vit}
     rows = *stripes(800, 0), *stripes(400, 1)
-    frozen, own = (sumfit.stream(*rows, class_order=range(4), adapt=a, **how) for a in (False, True))
+    frozen, own = (
+        sumfit.stream(*rows, class_order=range(4), adapt=a, **how) for a in (False, True)
+    )
     (report,) = own.to_dict()["adaptations"]  # which both runs share
     assert report["rows"] + report["held_out"] == 400
     assert all(own.matrix(m)[0, 0] > frozen.matrix(m)[0, 0] + 0.03 for m in how["methods"])

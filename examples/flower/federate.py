@@ -1,7 +1,8 @@
-"""Three sites fit an exact classifier and a Pareto classifier over Flower, sharing no rows.
+"""Three sites fit an exact, a private and a Pareto classifier over Flower, sharing no rows.
 
 Run with no arguments, it starts a server and three client processes on loopback, and compares
-what they reach with the models of all the rows.
+what they reach with the models of all the rows. Sites that do not trust the server would send
+only the private release.
 """
 
 import os
@@ -12,6 +13,7 @@ os.environ.setdefault("FLWR_LOG_LEVEL", "ERROR")
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,12 +24,12 @@ from flwr.common import Code, FitIns, FitRes, Parameters, Status
 
 import sumfit
 
-SITES, ROUNDS = 3, 25
+SITES, ROUNDS, CLASSES, EPSILON = 3, 25, range(8), 2.0
 
 
-def embeddings(site: int) -> tuple[np.ndarray, np.ndarray]:
+def embeddings(site: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """Each site has its own mix of classes."""
-    rng = np.random.default_rng(site)
+    rng = np.random.default_rng([site, seed])
     y = rng.integers(2 * site, 2 * site + 4, size=300)
     return np.random.default_rng(99).normal(size=(8, 100))[y] + rng.normal(size=(300, 100)), y
 
@@ -43,6 +45,18 @@ def classifier() -> sumfit.Classifier:
     return sumfit.Classifier(budget="256KiB")
 
 
+def as_bytes(model: sumfit.Classifier) -> bytes:
+    with TemporaryDirectory() as folder:
+        model.save(Path(folder, "model"))
+        return Path(folder, "model").read_bytes()
+
+
+def opened(data: bytes) -> sumfit.Classifier:
+    with TemporaryDirectory() as folder:
+        Path(folder, "model").write_bytes(data)
+        return sumfit.load(Path(folder, "model"))
+
+
 class Site(flwr.client.Client):
     def __init__(self, number: int) -> None:
         self.number = number
@@ -52,11 +66,10 @@ class Site(flwr.client.Client):
         news = ins.parameters.tensors[0] if ins.parameters.tensors else None
         client = sumfit.ParetoClassifier()
         messages = [client.client_step(X, y, task=self.number, broadcast=news, refine=True)]
-        if news is None:  # exact sums need only one round
-            with TemporaryDirectory() as folder:
-                classifier().fit(*embeddings(self.number)).save(Path(folder, "shard"))
-                messages.append(Path(folder, "shard").read_bytes())
-        return FitRes(Status(Code.OK, ""), Parameters(messages, "sumfit"), len(y), {})
+        if news is None:  # sums need only one round
+            shard = classifier().fit(*embeddings(self.number))
+            messages += map(as_bytes, [shard, shard.release(EPSILON, classes=CLASSES)])
+        return FitRes(Status(Code.OK, ""), Parameters(messages, "sumfit"), 0, {})  # no exact count
 
 
 class Summing(flwr.server.strategy.FedAvg):
@@ -68,16 +81,17 @@ class Summing(flwr.server.strategy.FedAvg):
             fraction_evaluate=0, initial_parameters=Parameters([], "sumfit"), **everyone
         )
         self.exact, self.pareto = classifier(), sumfit.ParetoClassifier()
+        self.private, self.releases = sumfit.Classifier(), []
 
     def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
         if failures:
             raise RuntimeError(f"Round {server_round} lost {len(failures)} sites.")
         replies = [reply.parameters.tensors for _, reply in results]
         self.pareto.server_step(messages[0] for messages in replies)
-        for shard in (shard for messages in replies for shard in messages[1:]):
-            with TemporaryDirectory() as folder:
-                Path(folder, "shard").write_bytes(shard)
-                self.exact.merge(sumfit.load(Path(folder, "shard")))
+        for _, shard, release in replies if server_round == 1 else []:
+            self.exact.merge(opened(shard))
+            self.releases.append(opened(release))
+            self.private.merge(self.releases[-1])
         return Parameters([self.pareto.broadcast()], "sumfit"), {}
 
 
@@ -101,13 +115,19 @@ def main() -> None:
         f"Exact classifier: the digest is {'the same as' if same else 'NOT'} the centralised one."
     )
     print(f"Pareto classifier: the weights are within {gap:.0e} of the centralised ones.")
-    sys.exit(0 if same and gap < 1e-6 else 1)
+    fresh = pooled(lambda site: embeddings(site, seed=1))
+    merged, alone = strategy.private.score(*fresh), max(r.score(*fresh) for r in strategy.releases)
+    print(f"Private classifier: {merged:.0%} right, where the best site's release has {alone:.0%}.")
+    sys.exit(0 if same and gap < 1e-6 and merged > alone else 1)
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     else:
+        warnings.filterwarnings(
+            "ignore", "The model has no rows of"
+        )  # each site lacks some classes
         client = Site(int(sys.argv[2]))
         flwr.client.start_client(
             server_address=sys.argv[1], client=client, max_retries=20, max_wait_time=60

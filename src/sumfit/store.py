@@ -385,11 +385,9 @@ class Stream(ClassifierMethods):
 
     def load(self) -> Any:
         """A copy in memory, as a ``Classifier`` whose changes are not saved."""
-        from sumfit.estimators.classifiers import classifier_for  # the server needs no scikit-learn
-
         version, model = self.store.current(self.name)
         path = self.path if isinstance(self.store.place, Folder) else None
-        return classifier_for(model.settings, model.rules)._adopt(model, path, version)
+        return self._estimator_of(model, path, version)
 
     def save(self, path: PathLike, force: bool = False) -> Self:
         """Write a copy of the stream to a file, as ``Classifier.save`` does."""
@@ -398,6 +396,11 @@ class Stream(ClassifierMethods):
 
     def _model(self) -> Model:
         return self.store.model(self.name)
+
+    def _estimator_of(self, model: Model, *origin: Any) -> Any:
+        from sumfit.estimators.classifiers import classifier_for  # the server needs no scikit-learn
+
+        return classifier_for(model.settings, model.rules)._adopt(model, *origin)
 
     def _predictor(self) -> Predictor:
         return self.store.solved(self.name)[1]

@@ -9,6 +9,7 @@ from sumfit.cli import options
 from sumfit.cli.model_files import located, open_model, read_model
 from sumfit.cli.options import DataFlags, with_flags
 from sumfit.cli.predictions import noted
+from sumfit.cli.release_command import protection, spending
 from sumfit.cli.screen import say, table, tracked
 from sumfit.cli.task_commands import rules_in_words
 from sumfit.errors import SumfitError, listed, quoted
@@ -99,6 +100,11 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "estimate": _estimate(**known["estimate"]),
         "digest": known["digest"],
     }
+    if known["private"]:
+        lines["rows"] = f"about {lines['rows']}; all counts have noise"
+        lines["privacy"] = protection(known["privacy"])
+    elif known["privacy"]:
+        lines["privacy"] = f"none in this file, which has {spending(known['privacy'])}"
     if opened.learned.is_plain and not any(opened.rules.record().values()):
         del lines["tasks"]
     table([], lines.items(), left=2)

@@ -6,7 +6,7 @@ features depend on neither the BLAS, the thread count, the memory layout nor the
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import log, sqrt
 from typing import Any, Self
 
@@ -67,6 +67,26 @@ class Expansion:
     def unit_scale(self) -> float:
         """The factor that gives the projections of a row a length of about 1."""
         return 1 / (ROW_DEVIATION * WEIGHT_DEVIATION * sqrt(self.linear * self.width))
+
+    @property
+    def usual_length(self) -> float:
+        """That of a row's linear features."""
+        return LINEAR_SLOPE * sqrt(self.linear)
+
+    @cached_property
+    def greatest_length(self) -> float:
+        """No row's linear features are longer. docs/privacy.md derives this bound and the next."""
+        from scipy.linalg import eigvalsh
+
+        basis, root = self.weights[: self.linear].astype(float), sqrt(self.linear)
+        stretch = sqrt(eigvalsh(inner(basis, basis))[-1]) / (WEIGHT_DEVIATION * root)
+        quantised = (ROW_DEVIATION + 0.5) / ROW_DEVIATION
+        return (LINEAR_SLOPE * stretch * quantised + 0.5) * root * (1 + 1e-5)
+
+    @property
+    def greatest_products(self) -> float:
+        """Likewise, of their products in pairs, with each pair taken once."""
+        return self.greatest_length * sqrt((self.greatest_length**2 + PEAK**2) / 2)
 
     def __call__(self, x: Matrix) -> Array:
         return self.expand(self.quantise(x))

@@ -10,6 +10,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, State, blocks, dense, hash_rows
 from sumfit.core.budget import DEFAULT_BUDGET, parse_size, require_room, stored_bytes
+from sumfit.core.expansion import Expansion
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.tally import Label, Tally, Targets
@@ -147,6 +148,9 @@ class Summary(ABC):
     default_prior: ClassVar[str] = "balanced"
     """A name in ``priors.PRIORS``."""
 
+    can_learn: ClassVar[bool] = True
+    """Whether it has ``empty`` and ``update``."""
+
     can_forget: ClassVar[bool] = True
     """Whether ``update`` and ``add`` take a negative weight."""
 
@@ -214,6 +218,18 @@ class Summary(ABC):
     def is_cramped(self) -> bool:
         """Whether more room would make it much more accurate."""
         return False
+
+    @property
+    def linear_features(self) -> Expansion | None:
+        """Those of its embeddings, if it has exact sums of them all for ``linear_sums``."""
+        return None
+
+    def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
+        """Each label's sum, and the first rows of a Gram that has all their rows, in integers.
+
+        Only the Gram's upper triangle is valid. A label that it lacks has a sum of zero.
+        """
+        raise NotImplementedError
 
     @property
     def kind(self) -> tuple[Any, ...]:

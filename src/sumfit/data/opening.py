@@ -14,7 +14,7 @@ from sumfit.data.folders import FolderSource
 from sumfit.data.npz import NpzSource
 from sumfit.data.roles import LIKELY_NAMES, needed_columns
 from sumfit.data.sheets import DELIMITERS, QuotingError, Sheet, TextFile
-from sumfit.data.source import ReadOptions, Source, chunked
+from sumfit.data.source import ReadOptions, Source, chunked, label_text
 from sumfit.data.table import ArrowTable, SheetTable
 from sumfit.data.table_source import TableSource
 from sumfit.data.unpacking import plain_file
@@ -126,6 +126,13 @@ def open_source(given: Path, options: ReadOptions) -> Source:
         with suppress(QuotingError):
             return _sheet_source(sheet, name, given.parent, options)
     return _sheet_source(last, name, given.parent, options)
+
+
+def labels_in(path: Path) -> list[str]:
+    """From a text file with one on each line."""
+    with path.open("rb") as file:
+        lines = TextFile(path, str(path), file, None).lines()
+    return [label_text(line) for line in lines if line.strip()]
 
 
 def check_distinct(paths: Sequence[Path | Location]) -> None:

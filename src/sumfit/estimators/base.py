@@ -131,7 +131,7 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         self._versions = {}
         return self
 
-    def _adopt(self, model: M, path: PathLike | None, version: bytes) -> Self:
+    def _adopt(self, model: M, path: PathLike | None = None, version: bytes = b"") -> Self:
         """Take on the model that was loaded from a file, whose settings the parameters are."""
         self.backbone, self.device = model.encoder and model.encoder.spec, model.device
         self.model_ = model.with_settings(self._settings())

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin, TransformerMixin
 
 from sumfit.core.arrays import Array
-from sumfit.core.forms import Settings, methods
+from sumfit.core.forms import PrivateMeans, Settings, methods
 from sumfit.core.linear import Linear
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
@@ -65,6 +65,9 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
         shard._template = empty
         return shard
+
+    def _estimator_of(self, model: Model) -> "IncrementalClassifier":
+        return classifier_for(model.settings)._adopt(model)
 
     def _blank_model(self) -> Model:
         if self._template is None:
@@ -156,7 +159,7 @@ class Classifier(IncrementalClassifier):
 
     def _settings(self) -> Settings:
         offered = {name: form for name, form in methods().items() if name not in PAPER_HEADS}
-        form = offered.get(str(self.memory).partition(":")[0])
+        form = (offered | {PrivateMeans.form: PrivateMeans}).get(str(self.memory).partition(":")[0])
         if form is None:
             raise SumfitError(
                 f"There is no memory {quoted(self.memory)}. Use one of {listed(offered)}."

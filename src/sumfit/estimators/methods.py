@@ -26,6 +26,7 @@ from sumfit.model import (
     explanations,
     learning,
     monitoring,
+    releasing,
     revisions,
 )
 from sumfit.model.answers import Answers, Predictor
@@ -60,6 +61,9 @@ class ClassifierMethods:
     def _change(
         self, operation: Callable[[Model], Outcome[Model]], creates: bool = False
     ) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _estimator_of(self, model: Model) -> Any:
         raise NotImplementedError
 
     def _predictor(self) -> Predictor:
@@ -246,6 +250,39 @@ class ClassifierMethods:
         """
         self._change(lambda model: calibration.set_prior(model, prior))
         return self
+
+    def release(
+        self,
+        epsilon: float,
+        delta: float = 1e-5,
+        classes: Iterable[Label] | None = None,
+        rows_per_person: int = 1,
+        width: int | None = None,
+    ) -> Any:
+        """Make a model that is differentially private, and record in this one what that spent.
+
+        Args:
+            epsilon: How much one person may change the odds of any outcome: by ``exp(epsilon)``.
+            delta: The slack in that promise. Keep it under one over the number of people.
+            classes: The labels, if those are public: do not take them from the rows. With None,
+                they are chosen privately, and it warns of any that are too small to keep.
+            rows_per_person: The most rows that one person has. It is taken on your word.
+            width: How many rows of the covariance to release. None goes by the settings.
+
+        Returns:
+            A new ``Classifier``. It predicts, and merges with other releases, but cannot learn.
+        """
+        made: list[Model] = []
+
+        def operation(model: Model) -> Outcome[Model]:
+            done, released = releasing.release(
+                model, epsilon, delta, classes, rows_per_person, width
+            )
+            made.append(released)
+            return done
+
+        self._change(operation)
+        return self._estimator_of(made[-1])
 
     def predict(self, X: Any, abstain: float | None = None) -> Array:
         """Label inputs.

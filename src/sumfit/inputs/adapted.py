@@ -91,7 +91,7 @@ class TrainingRecord:
 
     def save(self, folder: Path, report: dict[str, Any]) -> None:
         """The ``report`` is kept for people to read."""
-        saved = {"report": report, "adaptation": self.adaptation._asdict()}
+        saved: dict[str, Any] = {"report": report, "adaptation": self.adaptation._asdict()}
         saved |= {"dim": self.means.shape[1], "least_cosine": self.least_cosine}
         for name in ("sketches", "means"):
             saved[name] = base64.b64encode(getattr(self, name).tobytes()).decode()

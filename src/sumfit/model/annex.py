@@ -21,6 +21,7 @@ from sumfit.inputs.columns import check_saved_columns
 from sumfit.inputs.labels import check_saved_labels
 from sumfit.limits import MAX_CLASSES, MAX_DESCRIPTION_CHARS, MAX_ROWS
 from sumfit.model.scorecard import Scorecard
+from sumfit.model.spending import Spend
 from sumfit.storage.format import canonical, parse_json
 
 # How far a model may move from the one that was calibrated. `benchmarks/trust.py` measures these.
@@ -127,6 +128,12 @@ class Annex:
     scorecards: Mapping[Label, Scorecard] = field(default_factory=dict)
     """By task, oldest first: how its rows were answered before they were learned."""
 
+    lost_corrections: bool = False
+    """Whether the sums have corrections that are no longer listed."""
+
+    spends: tuple[Spend, ...] = ()
+    """The private releases that were made from the model, or that it is made of."""
+
     def corrections_in(self, task: Label) -> list[Correction]:
         return [correction for correction in self.corrections if correction.task == task]
 
@@ -183,19 +190,23 @@ class Annex:
         Corrections may also use the ``spare`` bytes that the fingerprints leave of their share.
         """
         corrections = self.corrections[-((share + spare) // CORRECTION_BYTES) :]
-        annex = replace(self, corrections=corrections, keys=self.keys[-(share // KEY_BYTES) :])
+        annex = replace(self._keeping(corrections), keys=self.keys[-(share // KEY_BYTES) :])
         while annex.array.nbytes > share + (spare if annex.corrections else 0):
             if cards := list(annex.scorecards.items()):
                 annex = replace(annex, scorecards=dict(cards[len(cards) // 4 + 1 :]))
                 continue
             if not annex.corrections:
                 raise SumfitError(
-                    "The column names, descriptions, prior and preferences take "
+                    "The column names, descriptions, prior, preferences and releases take "
                     f"{format_size(annex.array.nbytes)}, and this budget keeps "
                     f"{format_size(share)} for them. Shorten or drop them, or raise the budget."
                 )
-            annex = replace(annex, corrections=annex.corrections[len(annex.corrections) // 4 + 1 :])
+            annex = annex._keeping(annex.corrections[len(annex.corrections) // 4 + 1 :])
         return annex
+
+    def _keeping(self, corrections: tuple[Correction, ...]) -> Self:
+        is_lost = self.lost_corrections or len(corrections) < len(self.corrections)
+        return replace(self, corrections=corrections, lost_corrections=is_lost)
 
     @cached_property
     def array(self) -> Array:
@@ -205,6 +216,7 @@ class Annex:
         saved |= {"keys": self.keys, "preferences": list(self.preferences.items())}
         saved["scorecards"] = [[name, *card.record()] for name, card in self.scorecards.items()]
         saved["descriptions"] = sorted(self.descriptions.items())
+        saved |= {"lost_corrections": self.lost_corrections, "spends": self.spends}
         if own := self.calibration:
             saved |= {
                 name: getattr(own, name)
@@ -246,7 +258,12 @@ class Annex:
         expect(chosen.keys() | cards.keys() <= timeline.rows.keys(), "its own tasks")
         expect(all(type(w) is float and 0 <= w <= 1 for w in chosen.values()), "preferences")
         expect(not chosen or any(chosen.get(name, 1) for name in timeline.rows), "a preferred task")
-        return cls(columns, prior, calibration, corrections, keys, descriptions, chosen, cards)
+        # Format 1 does not say so, but then its whole ledger falls short of the rows.
+        listed = timeline.ledger.size + sum(own.weight for own in corrections)
+        is_lost = "lost_corrections" in saved or (timeline.ledger.complete and listed < tally.rows)
+        spends = tuple(map(Spend.from_record, saved.get("spends", ())))
+        annex = cls(columns, prior, calibration, corrections, keys, descriptions, chosen, cards)
+        return replace(annex, lost_corrections=is_lost, spends=spends)
 
 
 def _prior(saved: Any) -> str | dict[Label, float] | None:

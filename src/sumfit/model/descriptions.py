@@ -26,6 +26,7 @@ def describe(
     Args:
         as_typed: Accept a label that differs from another only in case or spacing.
     """
+    model.check_can_learn("take descriptions")
     pairs = list(given.items()) if hasattr(given, "items") else []
     # A pandas series has items too, and is a list of labels if its index is only row numbers.
     if not isinstance(given, Mapping) and not any(isinstance(key, str) for key, _ in pairs):

@@ -17,7 +17,6 @@ from sumfit.core.ledger import TRAINED, UNNAMED, Correction, Ledger
 from sumfit.core.tally import Label, Targets
 from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import names_in_role
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
 from sumfit.inputs.task_names import known_task, name_of_task, named_tasks
@@ -259,6 +258,7 @@ def remove_task(model: Model, task: Any) -> Outcome[Model]:
 
 
 def require_forgetting(model: Model, action: str) -> None:
+    model.check_can_learn(action)
     if not model.summary.can_forget:
         raise SumfitError(
             f"A {model.settings.method} model cannot {action}: it keeps too little of each row to "
@@ -322,9 +322,8 @@ def _frozen_notes(model: Model) -> Iterator[str]:
             "The column encoder stays as it is, with some values from the model's first rows. To "
             "be rid of those too, start a new model."
         )
-    fields = len(names_in_role(model.columns.get("text", [])))
-    if model.adaptation and model.adaptation.fields != max(fields, 1):
-        yield still_in_encoder(model, is_sure=False)  # other fields give other embeddings
+    if not model.knows_trained_rows:
+        yield still_in_encoder(model, is_sure=False)
 
 
 def _what_remains(model: Model, copies: bool) -> Iterator[str]:
@@ -335,13 +334,12 @@ def _what_remains(model: Model, copies: bool) -> Iterator[str]:
             "labels. To remove every one, use erase."
         )
     yield from _frozen_notes(model)
-    on_record = model.ledger.size + sum(c.weight for c in model.annex.corrections)
     if not model.lists_every_row:
         yield (
             "Without all its fingerprints, the model cannot tell whether other copies of these "
             "rows remain, or corrections of them that are too old to undo."
         )
-    elif not model.multilabel and on_record < model.rows:  # only in a file of format 1
+    elif model.annex.lost_corrections:
         yield "Corrections that are too old to undo remain, and any of these inputs may be one."
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from sumfit.inputs.kinds import VECTOR
 from sumfit.model.model import Model
+from sumfit.model.spending import spent
 
 
 def outline(model: Model) -> dict[str, Any]:
@@ -46,6 +47,8 @@ def info(model: Model) -> dict[str, Any]:
         "descriptions": dict(model.annex.descriptions),
         "calibration_rows": calibration.familiarities.size if calibration else 0,
         "corrections": len({(c.label, c.fingerprint) for c in model.annex.corrections}),
+        "private": not model.summary.can_learn,
+        "privacy": spent(model.annex.spends),
         "laws": list(model.summary.laws),
         "digest": model.digest(),
     }

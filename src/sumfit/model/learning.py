@@ -58,6 +58,7 @@ def learn(
         coming: The rows of each label in all the batches, if that is known and they are of that
             one task, so that a budget too small for them is refused at the start.
     """
+    model.check_can_learn("learn rows")
     before, intake, notes, start = model, None, list[str](), perf_counter()
     labels, cut = LabelCounter(Counter(model.counts), as_typed), 0
     default = default_task(model, task)
@@ -193,6 +194,9 @@ def merge(
     if model.blank:
         return _take_over(model, other)
     other = comparable(model, other, "merge")
+    spends = tuple(sorted({*model.annex.spends, *other.annex.spends}))
+    if not model.summary.can_learn and len(spends) < len(model.annex.spends + other.annex.spends):
+        raise SumfitError("The model already has a release that this one holds. Leave it out.")
     if model.labels and not force:
         if model.ledger.repeated_share(other.ledger) == 1:
             raise SumfitError(
@@ -215,6 +219,8 @@ def merge(
         "columns": columns,
         "corrections": corrections,
         "descriptions": descriptions,
+        "lost_corrections": model.annex.lost_corrections or other.annex.lost_corrections,
+        "spends": spends,
     }
     return model.commit(
         timeline=_added(model, other, by_number),
@@ -294,6 +300,9 @@ def _learned_facts(
 
 def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     """The other model, with a blank one's settings."""
+    if not other.summary.can_learn:  # a release has no settings to change
+        whole = replace(other, device=blank.device).with_backbone(blank.backbone)
+        return whole.commit(annex=replace(other.annex, keys=blank.annex.keys))
     own = replace(blank, backbone=None, encoder=other.encoder, multilabel=other.multilabel)
     own = started_like(own, other).with_backbone(blank.backbone)
     own = own.with_asked_columns(blank.asked_columns)

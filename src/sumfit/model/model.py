@@ -20,7 +20,7 @@ from sumfit.core.timeline import Task, Timeline
 from sumfit.core.weighing import Weights
 from sumfit.errors import SumfitError, expect, listed
 from sumfit.inputs.adapted import ALIKE_SHARE
-from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
+from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds, names_in_role
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT
 from sumfit.inputs.labels import check_class_count, check_saved_labels
@@ -228,11 +228,19 @@ class Model(BaseModel):
     @property
     def exposed_share(self) -> float:
         """How much of its rows' weight is of the kind that the encoder was adapted on."""
+        if not self.summary.can_learn:  # a release does not know, and assumes the worst
+            return 1.0
         tasks = self.learned.tasks.values()
         weights = self.weights.of_a_row if self.weights else np.ones(len(tasks))
         exposed = [task.ledger.exposed.total() / ALIKE_SHARE for task in tasks]
         entries = [max(task.summary.tally.counts.sum(), task.rows) for task in tasks]
         return min(float(weights @ exposed / max(weights @ entries, 1e-300)), 1.0)
+
+    @property
+    def knows_trained_rows(self) -> bool:
+        """Whether it can tell which rows its encoder was adapted on. That takes the same fields."""
+        fields = max(len(names_in_role(self.columns.get(TEXT.name, []))), 1)
+        return self.adaptation is None or self.adaptation.fields == fields
 
     def honest_readout(self) -> Readout:
         """The readout, made less sure where an adapted encoder has flattered it."""
@@ -244,7 +252,9 @@ class Model(BaseModel):
         return super().with_settings(self.like_own(asked, self.settings))
 
     def like_own(self, asked: Settings, own: Settings) -> Settings:
-        """Under the method that takes over for several labels, if that is what ``own`` has."""
+        """Under the method that takes over for several labels or releases, if ``own`` has that."""
+        if not own.form.can_learn and not self.blank:
+            return own
         switches = self.multilabel and asked.form.multilabel_method == own.method
         return asked.for_several_labels() if switches else asked
 
@@ -261,6 +271,13 @@ class Model(BaseModel):
         """One with no rows, to stand among tasks of these names."""
         with self.allotment(names).rooms(name, self.summary, (), np.zeros(0), 0) as (_, room):
             return Task(self.summary.emptied(self.settings.options, room))
+
+    def check_can_learn(self, action: str) -> None:
+        if not self.settings.form.can_learn:
+            raise SumfitError(
+                f"A private model cannot {action}. Do that in a model with the default memory, "
+                "and release it. Releases of different rows can be merged."
+            )
 
     def check_keeps_tasks(self, names: Collection[Label]) -> None:
         """Refuse tasks of these names, or any rules for tasks, if its form cannot have them."""
@@ -413,6 +430,7 @@ class Model(BaseModel):
         expect(not annex.descriptions or self.reads in (TEXT, ANY), "an encoder for descriptions")
         expect(self._accounts_for_its_rows(), "no more rows on record than in the sums")
         expect(type(self.multilabel) is bool, "a Boolean")
+        expect(form.can_learn or (annex.spends and not annex.descriptions), "a release's record")
         for task in self.learned.tasks.values():
             tally, hidden = task.summary.tally, task.summary.without_classes(self.retired)
             expect(hidden.tally.labels == tally.labels, "no erased label hidden")

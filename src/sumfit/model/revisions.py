@@ -168,6 +168,7 @@ def _relabel(model: Model, labels: list[Label], name: Label, as_typed: bool) -> 
 
 
 def _checked_batches(model: Model, batches: Iterable[Examples]) -> list[Examples]:
+    model.check_can_learn("take corrections")
     if model.multilabel:
         raise SumfitError(
             "A multi-label model takes no corrections. Learn the row with its labels."

@@ -57,7 +57,8 @@ class ServedStore(Store):
         raise BusyError("Another writer has the stream.")  # so that this process can serve others
 
     def within_cap(self, settings: Settings) -> Settings:
-        if not settings.budget or settings.budget > self.budget:
+        """A private model has no budget, and is judged by its size."""
+        if settings.form.can_learn and not 0 < (settings.budget or 0) <= self.budget:
             raise SumfitError(
                 f"This server takes models with a budget of up to {format_size(self.budget)}. "
                 "Give such a budget, or shrink the model."
@@ -193,7 +194,13 @@ def merge(store: ServedStore, call: Call) -> Change:
 
     def operation(model: Model) -> Outcome[Model]:
         model = replace(model, rules=other.rules) if model.blank else model
-        return _solvable(learning.merge(model, other, force=call.force))
+        done = learning.merge(model, other, force=call.force)
+        if not done.model.settings.budget and len(done.model.to_bytes()) > store.budget:
+            raise SumfitError(
+                f"The merged model would take over {format_size(store.budget)}, which is this "
+                "server's budget. Merge fewer classes."
+            )
+        return _solvable(done)
 
     return Change(operation, other.settings)
 

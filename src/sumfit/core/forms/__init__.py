@@ -18,6 +18,8 @@ from sumfit.core.forms import (
     wide,
     wide_table,
 )
+from sumfit.core.forms.private import Noisy as Noisy
+from sumfit.core.forms.private import PrivateMeans as PrivateMeans
 from sumfit.core.summary import Option, Summary
 from sumfit.errors import SumfitError, listed, quoted, whole_number
 
@@ -33,13 +35,18 @@ FORMS: list[type[Summary]] = [
     ranpac.RidgeSums,
     ranpac.LinearRidgeSums,
     ranpac.ClassMeans,
+    PrivateMeans,
 ]
 
 SEED = Option(0, partial(whole_number, "seed", least=0, most=2**63 - 1))
 
 
 def methods() -> dict[str, type[Summary]]:
-    """The forms that users can choose, by name."""
+    """The forms that users can choose to learn in, by name."""
+    return {form.method: form for form in FORMS if form.method and form.can_learn}
+
+
+def _named() -> dict[str, type[Summary]]:
     return {form.method: form for form in FORMS if form.method}
 
 
@@ -63,12 +70,12 @@ class Settings:
         how every front end reaches a form's own.
         """
         name, given = _parse(method, given)
-        if name not in methods():
+        if name not in _named():
             raise SumfitError(
                 f"There is no method {quoted(name)}. Use one of {listed(methods())}, with any "
                 "options after colons, as in acil:width=2000:gamma=1."
             )
-        known = {"seed": SEED, **methods()[name].options}
+        known = {"seed": SEED, **_named()[name].options}
         if unknown := given.keys() - known.keys():
             raise SumfitError(
                 f"The method {name!r} has no {min(unknown)}. Its options are {listed(known)}."
@@ -81,7 +88,7 @@ class Settings:
 
     @property
     def form(self) -> type[Summary]:
-        return methods()[self.method]
+        return _named()[self.method]
 
     @property
     def budget(self) -> int | None:

@@ -182,6 +182,19 @@ class ClassSums(ByClass[ClassRecord]):
         most = min(self.tally.rows / max(len(self.classes), 1) / 2, self.expansion.linear, LEADING)
         return self.width < most
 
+    @property
+    def linear_features(self) -> Expansion | None:
+        return self.expansion if self.expansion.width == self.expansion.linear else None
+
+    def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
+        features = self.expansion.width
+        sums, gram = (np.zeros((rows, features), np.int64) for rows in (len(labels), width))
+        for place, label in enumerate(labels):
+            if record := self.classes.get(label):
+                sums[place] = record.sums
+                gram[_upper(width, features)] += record.leading(features, width).products
+        return sums, gram
+
     def is_much_narrower(self, earlier: Self) -> bool:
         """The first rows of the products hold most of a class's scatter."""
         fewer_features = self.expansion.width < 0.9 * earlier.expansion.width

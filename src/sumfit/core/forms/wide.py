@@ -105,6 +105,17 @@ class WideSums(Summary):
     def is_cramped(self) -> bool:
         return self.width < min(self.tally.rows / 2, 2 * AMPLE_WIDTH)
 
+    @property
+    def linear_features(self) -> Expansion | None:
+        is_whole = not self.takes_cells and self.width >= self.expansion.linear
+        return replace(self.expansion, width=self.expansion.linear) if is_whole else None
+
+    def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
+        linear, places = self.expansion.linear, {k: n for n, k in enumerate(self.tally.labels)}
+        sums = np.pad(self.tally.sums[:, :linear], [(0, 1), (0, 0)])
+        gram = self.gram().leading(linear).lower().T[:width].astype(np.int64)
+        return sums[[places.get(label, -1) for label in labels]], gram
+
     def gram(self) -> Gram:
         """The Gram of every row, the recent ones included."""
         gram = self.settled

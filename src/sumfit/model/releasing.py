@@ -1,0 +1,206 @@
+"""The operation that makes a differentially private model from another.
+
+The release is built afresh, from noisy sums and from settings. Nothing else that depends on the
+rows may decide what it holds: not the model's width, nor which labels it has.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sumfit.core.arrays import Array
+from sumfit.core.expansion import Expansion
+from sumfit.core.forms import Noisy, PrivateMeans, Settings
+from sumfit.core.ledger import UNNAMED, Ledger
+from sumfit.core.tally import Label, union
+from sumfit.core.timeline import Task, Timeline
+from sumfit.errors import BudgetError, SumfitError, listed, require_extra, whole_number
+from sumfit.inputs.arguments import as_rows
+from sumfit.inputs.columns import INPUT_ROLES
+from sumfit.inputs.labels import as_labels, check_class_count
+from sumfit.limits import MAX_CLASSES
+from sumfit.model.allotment import USUAL_SLOTS
+from sumfit.model.annex import Annex
+from sumfit.model.model import Model
+from sumfit.model.shell import Outcome
+from sumfit.model.spending import Spend, spent
+
+if TYPE_CHECKING:
+    from sumfit.model.noise import Noise
+
+# Shares of the privacy, chosen on held-out training rows.
+COUNTS_SHARE, LABELS_SHARE, MOST_GRAM_SHARE = 0.02, 0.1, 0.5
+BEARABLE_NOISE = 0.45
+"""In a class's mean, beside a row's length. With more, the Gram gets no share."""
+
+LEAST_WIDTH, MOST_PRODUCTS = 24, 2**20
+"""Fewer rows of the Gram are not worth their noise, and more products take too long to draw."""
+
+PLANNED_ROWS = 2**17
+
+
+def release(
+    model: Model, epsilon: Any, delta: Any, classes: Any, rows_per_person: Any, width: Any
+) -> tuple[Outcome[Model], Model]:
+    """The model with the cost on record, and the release. Save the first before showing the other.
+
+    Args:
+        classes: The labels, which are public. With None they are selected privately.
+        width: How many rows of the Gram to release. None goes by the settings and the noise.
+    """
+    spend = Spend.of(epsilon, delta, rows_per_person)
+    expansion = _check_releasable(model)
+    width = width if width is None else whole_number("width", width, 0, expansion.width)
+    require_extra("privacy", "A private release", "opendp")
+    from sumfit.model.noise import Noise
+
+    noise, notes = Noise(spend, selects_labels=classes is None), list[str]()
+    own = {label: count for label, count in model.counts.items() if label not in model.retired}
+    if classes is None:
+        labels, counts, threshold = noise.selected(
+            {k: n for k, n in own.items() if n}, LABELS_SHARE
+        )
+        why = f"Left out, as too small to keep (a class needs about {threshold:,} rows)"
+        if not labels:
+            raise SumfitError(
+                f"No class is large enough to name privately: that takes about {threshold:,} "
+                "rows. Give the labels as a public list (classes=, --classes), or raise epsilon."
+            )
+    else:
+        labels, why = _public_labels(model, classes), "Left out, as they are not listed"
+        counts = noise.added(np.array([own.get(label, 0) for label in labels]), 1.0, COUNTS_SHARE)
+        if empty := [label for label in labels if not own.get(label)]:
+            notes.append(f"The model has no rows of {listed(empty)}, so those are noise alone.")
+    if left_out := sorted(own.keys() - set(labels)):
+        notes.append(f"{why}: {listed(left_out)}.")
+
+    share = _gram_share(noise, expansion, counts)
+    if width is None:
+        planned = range(MAX_CLASSES) if classes is None else labels
+        width = _sure_width(model, planned, counts.values.sum()) if share >= 0.1 else 0
+    sums, gram = _exact_sums(model, labels, width)
+    products = _noisy_gram(noise, gram, expansion, max(share, 0.1))
+    noisy_sums = noise.added(sums, expansion.greatest_length, 1.0)
+    summary = PrivateMeans.of(expansion, labels, counts, noisy_sums, products)
+    columns = {
+        role: model.columns[role] for role in ("label", *INPUT_ROLES) if role in model.columns
+    }
+    released = Model(
+        settings=Settings.of(PrivateMeans.method, seed=expansion.seed),
+        encoder=model.encoder,
+        device=model.device,
+        timeline=Timeline({UNNAMED: Task(summary, Ledger(bound=0))}),
+        annex=Annex(columns, spends=(spend,)),
+    )
+    annex = replace(model.annex, spends=(*model.annex.spends, spend))
+    facts = {"kept": labels, "left_out": left_out, "privacy": spent(annex.spends)}
+    outcome = model.commit(facts, [*notes, *_remarks(model)], undoable=True, annex=annex)
+    return outcome, released
+
+
+def _check_releasable(model: Model) -> Expansion:
+    """Refuse a model in which a row may count more than once, or outside the sums."""
+    summary, adaptation = model.summary, model.adaptation
+    expansion = summary.linear_features
+    if model.multilabel:
+        why = "a row is in the sums of all its labels. Learn a model with one label to a row"
+    elif not summary.can_learn:
+        why = "it is already private. Share it as it is"
+    elif summary.takes_cells or summary.method is None:
+        why = (
+            "a table's cells have no bounds, and its categories and columns come from the rows. "
+            "Scale the numbers by public ranges, and learn them with columns='embeddings' "
+            "(--embeddings), or learn the text alone"
+        )
+    elif expansion is None:
+        why = (
+            "it lacks exact sums of whole embeddings, on which one row's effect is bounded. Learn "
+            "the rows in exact memory, with a budget that is not very small"
+        )
+    elif model.annex.corrections:
+        why = "a correction counts its row many times. Undo them all, and learn those rows instead"
+    elif model.annex.lost_corrections or not model.ledger.bound:
+        why = "it may hold corrections that are too old to undo. Learn the rows again"
+    elif model.weights:
+        why = (
+            "its tasks' weights depend on the rows. Remove the half-life and the preferences, and "
+            "any tasks that should not count"
+        )
+    elif adaptation and (model.ledger.trained or not model.knows_trained_rows):
+        why = (
+            "its encoder was adapted on some of its rows, or may have been, and no noise covers "
+            "those weights. Learn the rows with an encoder that has not seen them"
+        )
+    else:
+        return expansion
+    raise SumfitError(f"This model cannot be released privately: {why}.")
+
+
+def _public_labels(model: Model, classes: Any) -> list[Label]:
+    given = list(classes) if isinstance(classes, set | frozenset) else as_rows(classes, "classes")
+    labels = union(as_labels(list(given), model.labels, False, "class {}".format))
+    check_class_count(len(labels))
+    if not labels:
+        raise SumfitError("The list of classes is empty. List them, or leave it out.")
+    if model.classes and set(labels).isdisjoint(model.classes):
+        raise SumfitError(
+            f"The model has none of the classes {listed(labels)}. Check how they are spelled."
+        )
+    return list(labels)
+
+
+def _gram_share(noise: "Noise", expansion: Expansion, counts: Noisy) -> float:
+    """The Gram gets what the means can spare."""
+    rows = max(float(counts.values.mean()), 1)
+    on_a_sum = noise.scale(expansion.greatest_length, 1.0) * expansion.width**0.5
+    return MOST_GRAM_SHARE * (1 - on_a_sum / expansion.usual_length / rows / BEARABLE_NOISE)
+
+
+def _sure_width(model: Model, labels: Sequence[Label], noisy_rows: float) -> int:
+    """The rows of the Gram that the settings would keep for these labels and many more rows."""
+    rows = max(PLANNED_ROWS, 2 ** int(max(noisy_rows, 1)).bit_length() * 4)
+    counts = np.full(len(labels), -(-rows // len(labels)))
+    names = [UNNAMED] if model.learned.is_plain else range(model.rules.keep or USUAL_SLOTS)
+    shares, name = replace(model.allotment(names), retired=frozenset()), next(iter(names))
+    with suppress(BudgetError), shares.rooms(name, None, labels, counts, rows) as (_, room):
+        empty = model.summary.emptied(model.settings.options, room)
+        planned = shares.reserved(name, empty, labels, counts, rows)
+        if features := planned.linear_features:
+            width = min(planned.width, features.width, MOST_PRODUCTS // features.width)
+            return width if width >= min(LEAST_WIDTH, features.width) else 0
+    return 0
+
+
+def _exact_sums(model: Model, labels: list[Label], width: int) -> tuple[Array, Array]:
+    if any(summary.width < width for summary in model.learned.summaries):
+        raise SumfitError(
+            f"The release needs a width of {width:,}, and the model is narrower: it has other "
+            "labels than those listed, or has had more rows or tasks, or a smaller budget. Its own "
+            "width would tell of its rows, so pass width=0 (--width 0)."
+        )
+    live = [None if label in model.retired else label for label in labels]
+    sums, grams = zip(
+        *(own.linear_sums(live, width) for own in model.learned.summaries), strict=True
+    )
+    return np.sum(sums, axis=0), np.sum(grams, axis=0)
+
+
+def _noisy_gram(noise: "Noise", gram: Array, expansion: Expansion, share: float) -> Noisy:
+    """Each product is released once, and mirrored."""
+    noisy, width = np.zeros(gram.shape), len(gram)
+    if not width:
+        return Noisy(noisy, 0)
+    upper = np.triu_indices(width, 0, gram.shape[1])
+    noisy[upper], deviation = noise.added(gram[upper], expansion.greatest_products, share)
+    noisy[:, :width] += np.triu(noisy[:, :width], 1).T
+    return Noisy(noisy, deviation)
+
+
+def _remarks(model: Model) -> Iterator[str]:
+    if model.annex.descriptions or isinstance(model.annex.prior, dict):
+        yield "Descriptions and a given prior are not released."
+    if model.adaptation:
+        yield "The guarantee does not cover the rows that the encoder was adapted on."
