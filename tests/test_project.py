@@ -4,13 +4,18 @@ import ast
 import bz2
 import inspect
 import json
+import os
 import re
+import shutil
+import socket
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import load_sample
+from helpers import TICKETS, load_sample
 
 import sumfit
 from sumfit.storage.format import decode
@@ -85,6 +90,23 @@ def test_a_page_has_working_links_and_examples(page, tmp_path, monkeypatch):
             assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {})
+
+
+def test_the_walkthrough_prints_what_it_shows(tmp_path):
+    """In its output, dots stand for anything, and decimals may differ between machines."""
+    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.S)
+    steps = [step.split("\n", 1) for step in re.split(r"^\$ ", "".join(blocks), flags=re.M)[1:]]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        script = "\necho @@\n".join(command for command, _ in steps)
+        script = "trap 'kill $(jobs -p)' ERR\n" + script.replace("8000", str(free.getsockname()[1]))
+    folder = shutil.copytree(TICKETS, tmp_path / "tickets")
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    run = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=env, capture_output=True, text=True
+    )
+    for (command, shown), printed in zip(steps, run.stdout.split("@@\n"), strict=True):
+        pattern = re.sub(r"\d+\\\.\d+", r"[\\d.]+", re.escape(shown.strip()))
+        assert re.fullmatch(pattern.replace(r"\.\.\.", ".*"), printed.strip(), re.S), command
 
 
 def contents(path):

@@ -1,25 +1,18 @@
 """Many named classifiers, which any number of threads and processes may share."""
 
 import inspect
-import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from datetime import date
 from functools import wraps
-from hashlib import sha256
-from pathlib import Path, PurePath
+from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
-import numpy as np
-from scipy import sparse
-
 from sumfit.core.budget import parse_size
 from sumfit.core.forms import Settings
 from sumfit.errors import (
-    KeyReusedError,
     ModelFileError,
     NoStreamError,
     SumfitError,
@@ -27,43 +20,20 @@ from sumfit.errors import (
     quoted,
 )
 from sumfit.estimators.methods import ClassifierMethods, warn_of
-from sumfit.inputs.arguments import column_names
 from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.kinds import IMAGE
 from sumfit.model import ageing, facts, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
 from sumfit.model.rules import TaskRules
 from sumfit.model.shell import Outcome
+from sumfit.retries import KeyedRequest, content_hash
 from sumfit.storage.addresses import place_at
 from sumfit.storage.cache import VersionedCache
 from sumfit.storage.format import version_of
 from sumfit.storage.places import Folder, PathLike, Quota, file_name
 
 Operation = Callable[[Model], Outcome[Model]]
-
-
-class KeyedRequest(NamedTuple):
-    """A write's idempotency key, and bytes that are the same for any retry of it."""
-
-    key: str
-    content: bytes
-
-    def digest(self) -> str:
-        """64 bits of the key, and 32 that tell a retry from another request under the same key."""
-        salt = self.key.encode(errors="surrogatepass")
-        return sha256(salt).hexdigest()[:16] + sha256(salt + self.content).hexdigest()[:8]
-
-    def is_retry(self, model: Model) -> bool:
-        """Refuses a key that the model has seen with another request."""
-        digest = self.digest()
-        if digest not in model.annex.keys and any(digest[:16] == k[:16] for k in model.annex.keys):
-            raise KeyReusedError(
-                f"The idempotency key {quoted(self.key)} was used for another request. "
-                "Retry with the same request, and give each new write a new key."
-            )
-        return digest in model.annex.keys
 
 
 class Change(NamedTuple):
@@ -322,7 +292,7 @@ def _keyed(method: Callable[..., Any]) -> Callable[..., Any]:
         bound = signature.bind(self, *given, **named)
         bound.apply_defaults()
         values = [list(v) if isinstance(v, Iterator) else v for v in bound.args[1:]]
-        request = KeyedRequest(str(idempotency_key), _content([method.__name__, *values]))
+        request = KeyedRequest(str(idempotency_key), content_hash([method.__name__, *values]))
         keyed = replace(self, request=request)
         result = method(keyed, *values)
         return self if result is keyed else result
@@ -370,7 +340,7 @@ class Stream(ClassifierMethods):
             raise SumfitError(
                 f"A stream's {min(unknown)} cannot be set. Give keep, half_life or period."
             )
-        request = KeyedRequest(str(idempotency_key), _content(["set_params", rules]))
+        request = KeyedRequest(str(idempotency_key), content_hash(["set_params", rules]))
         keyed = self if idempotency_key is None else replace(self, request=request)
         keyed._change(lambda m: ageing.set_rules(m, TaskRules.of(**m.rules.record() | rules)))
         return self
@@ -413,27 +383,3 @@ class Stream(ClassifierMethods):
 
 def _no_stream(name: str) -> NoStreamError:
     return NoStreamError(f"There is no stream {quoted(name)}. It is created by learning.")
-
-
-def _content(value: Any) -> bytes:
-    """A hash of an argument that is the same in any process, and for a list or an array of it."""
-    if isinstance(value, ClassifierMethods):
-        value = value.digest()
-    elif sparse.issparse(value):
-        entries = sparse.coo_array(value)
-        value = [entries.row, entries.col, entries.data]
-    elif IMAGE.is_decoded(value):
-        value = [value.mode, value.getpalette(), np.asarray(value)]
-    elif isinstance(value, Mapping | Set):
-        value = sorted(value.items() if isinstance(value, Mapping) else value, key=str)
-    elif hasattr(value, "__array__"):
-        array, names = np.asarray(value), column_names(value)
-        value = list(array) if array.ndim > 2 else array.tolist()
-        value = [names, value] if names else value
-    if isinstance(value, list | tuple):
-        if all(isinstance(item, int | float | np.number) for item in value):
-            return sha256(np.array(value, float).data).digest()
-        return sha256(b"".join(map(_content, value))).digest()
-    if isinstance(value, str | bytes | int | float | PurePath | date | None):
-        return sha256(ascii(str(value)).encode()).digest()
-    return sha256(pickle.dumps(value)).digest()  # whatever a user's own backbone takes

@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 
 from sumfit.core.arrays import Array, scatter_keys
 from sumfit.core.forms import Settings
-from sumfit.core.summary import Softened
+from sumfit.core.readout import Softened
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError
 from sumfit.inputs.columns import EMBEDDINGS

@@ -29,7 +29,7 @@ class Trainee(Protocol):
     """Those that are trained."""
 
     rate: float
-    """The learning rate at its peak."""
+    """A gentle learning rate for them."""
 
     def embed(self, rows: Array) -> torch.Tensor:
         """The rows at these positions, as the start of what the encoder gives them."""
@@ -101,7 +101,7 @@ class TextTrainee:
 class ImageTrainee:
     """The body stays frozen under low-rank adapters (LoRA), which are folded into it at the end."""
 
-    rate = 1e-3
+    rate = 5e-4
 
     def __init__(self, network: pretrained.Vision, rows: Examples) -> None:
         from peft import LoraConfig, get_peft_model

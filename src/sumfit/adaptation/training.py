@@ -18,6 +18,9 @@ HEAD_RATE = 1e-3
 WARM_UP = 0.1
 """The learning rate rises for this share of the steps, and then falls to zero."""
 
+FEW_ROWS, MOST_SMOOTHING = 100, 0.1
+"""Between this many rows to a class and ten times that, the rate doubles and smoothing sets in."""
+
 LEAST_EPOCHS, MOST_EPOCHS, AMPLE_STEPS = 3, 10, 100
 
 
@@ -31,7 +34,7 @@ def batches_of(rows: Array, epochs: int, seed: int) -> list[Array]:
 
 
 def train(trainee: Trainee, x: Array, targets: Targets, batches: list[Array]) -> Iterator[None]:
-    """Yields after each batch. ``x`` has every row's embedding from before the training.
+    """Yields after each batch. ``x`` has every row's embedding before the training.
 
     Since the classifier is good from the start, its first gradients do not wreck the encoder.
     Embeddings often share one large direction, so cosines are measured from the classes' centre.
@@ -43,7 +46,9 @@ def train(trainee: Trainee, x: Array, targets: Targets, batches: list[Array]) ->
     means = sums / targets.member[seen].sum(axis=0).clip(1)[:, None]
     centre = sample.new_tensor(means.mean(axis=0))
     head = torch.nn.Parameter(sample.new_tensor(unit_rows(means - means.mean(axis=0))))
-    groups = [{"params": trainee.weights, "lr": trainee.rate}, {"params": [head], "lr": HEAD_RATE}]
+    boldness = float(np.clip(np.log10(len(seen) / len(means) / FEW_ROWS), 0, 1))
+    rate, smoothing = trainee.rate * (1 + boldness), MOST_SMOOTHING * boldness
+    groups = [{"params": trainee.weights, "lr": rate}, {"params": [head], "lr": HEAD_RATE}]
     optimiser, steps = torch.optim.AdamW(groups, fused=True), len(batches)
 
     def rate_share(step: int) -> float:
@@ -53,7 +58,7 @@ def train(trainee: Trainee, x: Array, targets: Targets, batches: list[Array]) ->
     for rows in batches:
         wanted = normalize(sample.new_tensor(dense(targets.member[rows])), p=1)
         cosines = normalize(normalize(trainee.embed(rows)) - centre) @ normalize(head).T
-        cross_entropy(SHARPNESS * cosines, wanted).backward()
+        cross_entropy(SHARPNESS * cosines, wanted, label_smoothing=smoothing).backward()
         torch.nn.utils.clip_grad_norm_(trainee.weights, 1.0)
         optimiser.step()
         optimiser.zero_grad()

@@ -9,7 +9,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, dense, inner, random_uniform, unit_rows
 from sumfit.core.graph import Value
-from sumfit.core.summary import Readout, Scores
+from sumfit.core.readout import Readout, Scores
 from sumfit.errors import SumfitError, whole_number
 from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, softmax
 from sumfit.core.graph import Graph
-from sumfit.core.summary import CLEAR_LEAD, Readout, sharpened
+from sumfit.core.readout import CLEAR_LEAD, Readout, sharpened
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, fraction, whole_number
 from sumfit.inputs.encoder import Encoder

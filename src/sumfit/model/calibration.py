@@ -10,7 +10,7 @@ import numpy as np
 from sumfit.core.arrays import Array, softmax
 from sumfit.core.ledger import ENOUGH_SAMPLED, TRAINED
 from sumfit.core.priors import PRIORS
-from sumfit.core.summary import sharpened
+from sumfit.core.readout import sharpened
 from sumfit.core.tally import positions
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of

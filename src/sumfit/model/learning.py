@@ -24,9 +24,10 @@ from sumfit.inputs.languages import Languages
 from sumfit.inputs.task_names import name_of_task, named_tasks, own_name, present_task
 from sumfit.inputs.texts import cut_notes
 from sumfit.model.intake import Intake, counts_by_task
-from sumfit.model.model import Model, expiry_notes
+from sumfit.model.model import Model
 from sumfit.model.monitoring import beats_chance, scorecards_after
 from sumfit.model.shell import Outcome, encoder_notes
+from sumfit.model.side_effects import expiry_notes
 from sumfit.model.starting import settled_by, started_like, with_columns
 from sumfit.plaintext import counted
 

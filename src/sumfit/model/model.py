@@ -1,57 +1,41 @@
-"""A classifier as an immutable value: its tasks' sums, and all that goes with them into a file."""
+"""A classifier as an immutable value: how it is solved, changed and saved."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
 from sumfit.core import budget as budgets
-from sumfit.core.arrays import Array, Matrix, State
+from sumfit.core.arrays import State
 from sumfit.core.forms import Settings
-from sumfit.core.kernels import Kernel, kernel_for
-from sumfit.core.ledger import UNNAMED, Ledger
-from sumfit.core.priors import log_prior
-from sumfit.core.summary import Estimate, Readout, Summary, raised
-from sumfit.core.tally import Label, Tally, Targets, never_learned, spread, union
+from sumfit.core.ledger import UNNAMED
+from sumfit.core.readout import Estimate, Readout, raised
+from sumfit.core.summary import Summary
+from sumfit.core.tally import Label, Targets, never_learned
 from sumfit.core.timeline import Task, Timeline
-from sumfit.core.weighing import Weights
-from sumfit.errors import SumfitError, expect, listed
-from sumfit.inputs.adapted import ALIKE_SHARE
-from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds, names_in_role
+from sumfit.errors import SumfitError, expect
+from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.kinds import ANY, TEXT
 from sumfit.inputs.labels import check_class_count, check_saved_labels
 from sumfit.inputs.task_names import check_task_count
 from sumfit.limits import MAX_ROWS
-from sumfit.model.allotment import Allotment
 from sumfit.model.annex import Annex
+from sumfit.model.contents import Contents
 from sumfit.model.rules import TaskRules
 from sumfit.model.saved_tasks import learned_state, loaded_timeline, saved_state
-from sumfit.model.shell import BaseModel, Outcome, still_in_encoder
+from sumfit.model.shell import Outcome
+from sumfit.model.side_effects import expiry_notes, side_effects
 from sumfit.storage.format import digest, from_json, to_json
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Model(BaseModel):
+class Model(Contents):
     learner = "classifier"
     wrong_learner = "is a Pareto model. Use the `sumfit pareto` commands."
     like_hint = ", as Classifier.like(model) and --like MODEL do"
-
-    settings: Settings
-    rules: TaskRules = field(default_factory=TaskRules)
-    timeline: Timeline | None = None
-    """None until the first rows show how many columns there are."""
-
-    multilabel: bool = False
-    retired: frozenset[Label] = frozenset()
-    """Labels that are still in the sums, but are never predicted."""
-
-    annex: Annex = field(default_factory=Annex)
-    is_shard: bool = False
-    """Whether it only sums rows for another model, which will judge them and let tasks expire."""
 
     solved: tuple[Any, Readout] | None = None
     """The latest readout, and what it was solved from if that is still this model's."""
@@ -65,146 +49,6 @@ class Model(BaseModel):
 
     def __getstate__(self) -> dict[str, Any]:
         return {own.name: getattr(self, own.name) for own in fields(self)} | {"solved": None}
-
-    @property
-    def blank(self) -> bool:
-        return self.timeline is None
-
-    @property
-    def learned(self) -> Timeline:
-        if self.timeline is None:
-            raise SumfitError("This model has learned nothing yet. Give it labelled rows first.")
-        return self.timeline
-
-    @cached_property
-    def summary(self) -> Summary:
-        """That of the narrowest task. It stands for them all in what they have in common."""
-        return self.learned.narrowest
-
-    @property
-    def tally(self) -> Tally:
-        return self.timeline.tally if self.timeline else Tally.of_counts({})
-
-    @property
-    def ledger(self) -> Ledger:
-        return self.timeline.ledger if self.timeline else Ledger()
-
-    @property
-    def lists_every_row(self) -> bool:
-        """Whether it has all its fingerprints."""
-        return self.blank or all(task.ledger.complete for task in self.learned.tasks.values())
-
-    @property
-    def tasks(self) -> dict[Label, int]:
-        """Each task's rows, oldest first."""
-        return self.timeline.rows if self.timeline else {}
-
-    @property
-    def weights(self) -> Weights | None:
-        """None unless some tasks weigh more than others."""
-        if len(self.tasks) < 2 or not (self.annex.preferences or self.rules.half_life):
-            return None
-        return Weights.of(self.tasks, self.annex.preferences, self.rules.half_life)
-
-    @property
-    def preferences(self) -> dict[Label, float]:
-        """Each task's share of all the weight."""
-        masses = np.array([*self.tasks.values()]) * (self.weights.of_a_row if self.weights else 1)
-        return dict(zip(self.tasks, (masses / masses.sum()).tolist(), strict=True))
-
-    @property
-    def heaviest_task(self) -> Label:
-        return list(self.learned.tasks)[self.weights.heaviest if self.weights else -1]
-
-    @property
-    def dim(self) -> int:
-        return self.summary.dim
-
-    @property
-    def columns(self) -> Mapping[str, Any]:
-        return self.annex.columns
-
-    @property
-    def takes_cells(self) -> bool:
-        if self.blank:
-            return self.settings.takes_tables and self.asked_columns != EMBEDDINGS
-        return self.summary.takes_cells
-
-    @property
-    def mixes(self) -> bool:
-        """Whether it should take a file's other columns beside a text, unasked. A form that cannot
-        forget was chosen for its size, which those would undo."""
-        return self.takes_cells and self.settings.form.can_forget
-
-    @property
-    def numbers_are(self) -> str:
-        """How it reads a row of numbers."""
-        return RAW if self.summary.method is None else EMBEDDINGS
-
-    def embed(self, examples: Examples) -> Matrix:
-        if not self.blank and self.takes_cells:
-            examples.check_sizes()
-        return super().embed(examples)
-
-    @property
-    def rows(self) -> int:
-        return self.tally.rows
-
-    @property
-    def labels(self) -> tuple[Label, ...]:
-        """Those in the sums, and those that have only a description."""
-        summed = self.tally.labels
-        return union(summed, [*self.annex.descriptions]) if self.annex.descriptions else summed
-
-    @property
-    def classes(self) -> tuple[Label, ...]:
-        """The labels that may be predicted."""
-        return tuple(label for label in self.labels if label not in self.retired)
-
-    @property
-    def live(self) -> Array:
-        """The positions of the classes among the labels."""
-        return np.flatnonzero([label not in self.retired for label in self.labels])
-
-    @property
-    def counts(self) -> dict[Label, int]:
-        summed = zip(self.tally.labels, self.tally.counts.tolist(), strict=True)
-        return dict.fromkeys(self.labels, 0) | dict(summed)
-
-    @property
-    def class_counts(self) -> Array:
-        return np.array([*self.counts.values()], np.int64)[self.live]
-
-    @property
-    def kernel(self) -> Kernel:
-        return kernel_for(self.device)
-
-    def allotment(self, names: Collection[Label]) -> Allotment:
-        """How its budget is shared among tasks of these names."""
-        ledgers = [task.ledger for task in self.timeline.tasks.values()] if self.timeline else []
-        is_lost = len(ledgers) == 1 and not ledgers[0].bound and list(names) == [UNNAMED]
-        how = self.retired, self.multilabel, self.settings.form.can_forget and not is_lost
-        return Allotment(self.settings.budget, self.rules.keep, names, *how, bool(self.adaptation))
-
-    @property
-    def default_prior(self) -> str:
-        """Several labels to a row do not compete."""
-        return "balanced" if self.multilabel else self.summary.default_prior
-
-    @property
-    def prior(self) -> str | Mapping[Label, float]:
-        return self.annex.prior or self.default_prior
-
-    @property
-    def log_prior(self) -> Array:
-        counts, weights = self.class_counts.clip(1), self.weights
-        if weights is None:
-            return log_prior(self.prior, self.classes, counts)
-        gains, logits = (
-            spread(values, self.tally.labels, self.labels)[self.live]
-            for values in weights.of_classes(self.learned.counts_by_task())
-        )
-        return log_prior(self.prior, self.classes, counts * gains.clip(1)) + logits
 
     def tuned(self) -> Self:
         """Without any calibration that keeps the readout from tuning itself."""
@@ -224,23 +68,6 @@ class Model(BaseModel):
             return found
         error = raised(1 - found.accuracy, 1 - self.adaptation.accuracy, self.exposed_share)
         return found._replace(accuracy=1 - error)
-
-    @property
-    def exposed_share(self) -> float:
-        """How much of its rows' weight is of the kind that the encoder was adapted on."""
-        if not self.summary.can_learn:  # a release does not know, and assumes the worst
-            return 1.0
-        tasks = self.learned.tasks.values()
-        weights = self.weights.of_a_row if self.weights else np.ones(len(tasks))
-        exposed = [task.ledger.exposed.total() / ALIKE_SHARE for task in tasks]
-        entries = [max(task.summary.tally.counts.sum(), task.rows) for task in tasks]
-        return min(float(weights @ exposed / max(weights @ entries, 1e-300)), 1.0)
-
-    @property
-    def knows_trained_rows(self) -> bool:
-        """Whether it can tell which rows its encoder was adapted on. That takes the same fields."""
-        fields = max(len(names_in_role(self.columns.get(TEXT.name, []))), 1)
-        return self.adaptation is None or self.adaptation.fields == fields
 
     def honest_readout(self) -> Readout:
         """The readout, made less sure where an adapted encoder has flattered it."""
@@ -368,7 +195,7 @@ class Model(BaseModel):
         model = draft._with_annex_in_budget(annex)
         if annex.descriptions != self.annex.descriptions or annex.untuned != self.annex.untuned:
             model = replace(model, solved=None)
-        notes = [*notes, *expiry_notes(expired), *model._side_effects(self)]
+        notes = [*notes, *expiry_notes(expired), *side_effects(self, model)]
         return Outcome(model, facts or {}, list(dict.fromkeys(notes)))
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
@@ -494,48 +321,3 @@ class Model(BaseModel):
         return State(
             tasks.fields | shared, tasks.arrays | {"retired": to_json(sorted(self.retired))}
         )
-
-    def _side_effects(self, before: Self) -> Iterator[str]:
-        if back := before.retired.intersection(self.classes):
-            yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
-        earlier_tasks = before.timeline.tasks if before.timeline and before.rows else {}
-        has_more = self.learned.tasks.keys() - earlier_tasks.keys() or self.rules != before.rules
-        if has_more and any(
-            task.summary.detail < earlier_tasks[name].summary.detail
-            for name, task in self.learned.tasks.items()
-            if name in earlier_tasks
-        ):
-            yield (
-                f"To make room for more tasks, earlier ones were narrowed for good, to "
-                f"width {self.summary.width:,}. A larger budget would have kept them as they were."
-            )
-        gone = [task.ledger for name, task in earlier_tasks.items() if name not in self.tasks]
-        corrected = np.unique(np.array([c.fingerprint for c in self.annex.corrections], np.uint32))
-        if len(corrected) and any(ledger.copies(corrected, False) for ledger in gone):
-            yield (
-                "Some inputs of a task that has gone were corrected in a later one, where they "
-                "stay. To remove them, use erase."
-            )
-        trained = {name: task.ledger.trained for name, task in self.learned.tasks.items()}
-        if any(task.ledger.trained > trained.get(name, 0) for name, task in earlier_tasks.items()):
-            yield still_in_encoder(self)
-        ruled_out = [n for n, share in before.annex.preferences.items() if not share]
-        if not self.annex.preferences and self.tasks.keys() & ruled_out and gone:
-            yield f"No task with a preference is left, so {listed(self.tasks)} count again."
-        if before.lists_every_row and not self.lists_every_row and self.summary.can_forget:
-            yield (
-                "The model now has more rows and corrections than its budget keeps fingerprints "
-                "for. From here on, forget needs force, and erase is refused."
-            )
-        if before.annex.calibration and not self.annex.calibration:
-            yield (
-                "The model has changed too much for its calibration, which is dropped. Calibrate "
-                "again before asking for prediction sets or abstention."
-            )
-        now, earlier = self.annex.calibration, before.annex.calibration
-        if now and earlier and now.truths and len(now.newer) > len(earlier.newer):
-            yield "Every prediction set will hold the new classes until you calibrate again."
-
-
-def expiry_notes(expired: Sequence[Label]) -> list[str]:
-    return [f"Expired, as older than the tasks that are kept: {listed(expired)}."] * bool(expired)

@@ -21,13 +21,14 @@ from sumfit.model.explanations import explain
 from sumfit.model.facts import outline
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
+from sumfit.retries import KeyedRequest
 from sumfit.server import messages
 from sumfit.server.config import Config
 from sumfit.server.encoders import Offer
 from sumfit.server.replies import Reply, as_json
 from sumfit.storage.format import decode, reporting_damage
 from sumfit.storage.places import Quota
-from sumfit.store import Change, KeyedRequest, Store
+from sumfit.store import Change, Store
 
 
 class Call(NamedTuple):

@@ -13,7 +13,8 @@ from sumfit.core.arrays import Array, Matrix, State, blocks, dense, inner
 from sumfit.core.gram import triangle_size
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.linear import RIDGE_SHARPNESS, Linear, Projection
-from sumfit.core.summary import Option, Readout, Summary, width_option
+from sumfit.core.readout import Readout
+from sumfit.core.summary import Option, Summary, width_option
 from sumfit.core.tally import Label, Tally, Targets, never_learned, positions, spread, union
 from sumfit.errors import SumfitError, expect, quoted
 

@@ -20,7 +20,8 @@ from sumfit.core.forms.wide import WideSums
 from sumfit.core.forms.wide_table import WideTableSums
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import EXACT_LAWS, Estimate, Readout, Scores, Summary, sharpened
+from sumfit.core.readout import Estimate, Readout, Scores, sharpened
+from sumfit.core.summary import EXACT_LAWS, Summary
 from sumfit.core.tally import Label, Targets
 from sumfit.core.yardstick import Yardstick
 from sumfit.errors import BudgetError, SumfitError, expect

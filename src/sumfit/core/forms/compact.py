@@ -17,7 +17,8 @@ from sumfit.core.forms.gaussians import Gaussians
 from sumfit.core.forms.scatter import Scatter
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import BUDGET, Option, Readout, width_option
+from sumfit.core.readout import Readout
+from sumfit.core.summary import BUDGET, Option, width_option
 from sumfit.core.tally import Label, Targets, check_counts
 from sumfit.errors import SumfitError, expect
 

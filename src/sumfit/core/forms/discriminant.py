@@ -15,7 +15,7 @@ from sumfit.core.gram import Gram
 from sumfit.core.graph import Value
 from sumfit.core.kernels import Kernel, Solver
 from sumfit.core.linear import Sharpness
-from sumfit.core.summary import Estimate, Readout, Scores
+from sumfit.core.readout import Estimate, Readout, Scores
 from sumfit.core.tally import Label, Tally, Targets, spread, union
 
 COSINE_SHARE = 0.6

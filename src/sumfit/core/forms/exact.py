@@ -20,7 +20,8 @@ from sumfit.core.forms.gaussians import Gaussians
 from sumfit.core.forms.scatter import LEADING, Moments, Scatter
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.packing import Packing, pack, unpack
-from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout
+from sumfit.core.readout import Readout
+from sumfit.core.summary import BUDGET, EXACT_LAWS, Option
 from sumfit.core.tally import Label, Targets, check_counts, never_learned
 from sumfit.core.yardstick import Yardstick
 from sumfit.errors import expect, quoted, whole_number

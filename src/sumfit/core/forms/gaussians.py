@@ -13,7 +13,7 @@ from sumfit.core.forms.scatter import LEADING, Pooled, Scatter, shrinks
 from sumfit.core.forms.trial import TOO_FEW_ROWS, Trial, Tuning
 from sumfit.core.graph import Value
 from sumfit.core.linear import FeatureMap, Sharpness
-from sumfit.core.summary import Estimate, Readout, Scores
+from sumfit.core.readout import Estimate, Readout, Scores
 
 # The shape of the readout, chosen like `_boost` on held-out training rows of eight data sets.
 OWN_SHARE = 0.55

@@ -31,7 +31,8 @@ from sumfit.core.forms.table_form import TableForm
 from sumfit.core.forms.table_readout import LinearReadout, linear_label_readout
 from sumfit.core.forms.term_features import TermFeatures
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import EXACT_LAWS, Readout
+from sumfit.core.readout import Readout
+from sumfit.core.summary import EXACT_LAWS
 from sumfit.core.tally import Label, Tally, Targets, check_counts, never_learned, union
 from sumfit.core.term_products import exact_sums
 from sumfit.core.terms import DETAILS, Plan, Terms

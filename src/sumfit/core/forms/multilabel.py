@@ -19,7 +19,7 @@ from sumfit.core.arrays import Array, Matrix
 from sumfit.core.forms.penalty import LEAST_TEMPERATURE, PROBES, Overfit, probes, tuned_penalty
 from sumfit.core.graph import Value
 from sumfit.core.linear import FeatureMap, Linear
-from sumfit.core.summary import Readout, Scores
+from sumfit.core.readout import Readout, Scores
 from sumfit.core.tally import Tally
 
 # All chosen on held-out training rows of NLU++.

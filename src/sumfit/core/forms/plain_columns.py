@@ -20,7 +20,8 @@ from sumfit.core.forms.multilabel import multilabel_readout
 from sumfit.core.gram import triangle_size
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.linear import Affine, Linear
-from sumfit.core.summary import EXACT_LAWS, Readout, Summary
+from sumfit.core.readout import Readout
+from sumfit.core.summary import EXACT_LAWS, Summary
 from sumfit.core.tally import Label, Tally, Targets, never_learned
 from sumfit.errors import SumfitError, expect, whole_number
 from sumfit.limits import MAX_TABLE_VALUE

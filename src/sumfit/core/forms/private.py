@@ -14,7 +14,8 @@ from sumfit.core.arrays import Array, Matrix, State, inner
 from sumfit.core.expansion import Expansion
 from sumfit.core.forms.noisy_means import Covariance, Means, noisy_readout
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import Readout, Summary
+from sumfit.core.readout import Readout
+from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Tally, Targets, check_counts, spread, union
 from sumfit.errors import SumfitError, expect
 from sumfit.limits import MAX_ROWS

@@ -12,7 +12,8 @@ from sumfit.core.arrays import Array, Matrix, State, blocks, dense, inner, rando
 from sumfit.core.gram import Gram, triangle_size
 from sumfit.core.kernels import CPU, Kernel
 from sumfit.core.linear import RIDGE_SHARPNESS, Linear, Projection, UnitLength
-from sumfit.core.summary import Option, Readout, Summary, width_option
+from sumfit.core.readout import Readout
+from sumfit.core.summary import Option, Summary, width_option
 from sumfit.core.tally import Label, Tally, Targets
 from sumfit.errors import expect, whole_number
 from sumfit.limits import MAX_WIDTH

@@ -16,7 +16,7 @@ from sumfit.core.forms.multilabel import LabelChances, above_zero, export_above_
 from sumfit.core.forms.scoring import Canonical, Inverse, Problem, Ridge
 from sumfit.core.graph import Value
 from sumfit.core.linear import FeatureMap, Linear
-from sumfit.core.summary import Estimate, Readout, Scores
+from sumfit.core.readout import Estimate, Readout, Scores
 
 NOT_EXPORTED = (
     "An exported graph takes only numbers, and this model also reads categories, dates or text. "

@@ -17,7 +17,7 @@ import numpy as np
 from sumfit.core.arrays import Array, blocks, inner, random_words, softmax
 from sumfit.core.forms.scatter import Pooled, Scatter, shrinks
 from sumfit.core.priors import PRIORS
-from sumfit.core.summary import Estimate, sharpened
+from sumfit.core.readout import Estimate, sharpened
 
 MOST_STAND_INS = 1000
 MOST_RIVALS = 128

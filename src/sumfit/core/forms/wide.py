@@ -21,7 +21,8 @@ from sumfit.core.forms.multilabel import multilabel_readout
 from sumfit.core.forms.penalty import lightest_penalty
 from sumfit.core.gram import Gram, triangle_size
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Readout, Summary, width_option
+from sumfit.core.readout import Readout
+from sumfit.core.summary import BUDGET, EXACT_LAWS, Option, Summary, width_option
 from sumfit.core.tally import Label, Tally, Targets, never_learned
 from sumfit.core.yardstick import Yardstick
 from sumfit.errors import expect

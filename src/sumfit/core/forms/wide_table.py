@@ -18,7 +18,8 @@ from sumfit.core.forms.table_readout import NOT_EXPORTED, CurvedReadout, curved_
 from sumfit.core.forms.wide import WideSums
 from sumfit.core.graph import Value
 from sumfit.core.kernels import CPU, Kernel
-from sumfit.core.summary import EXACT_LAWS, Readout
+from sumfit.core.readout import Readout
+from sumfit.core.summary import EXACT_LAWS
 from sumfit.core.tally import Label, Targets
 from sumfit.core.yardstick import Yardstick
 from sumfit.errors import SumfitError, expect, whole_number
