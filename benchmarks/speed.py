@@ -12,16 +12,14 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 from common import DATA, header, load, row, seconds
-from scipy.linalg import blas, lapack
+from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassifier
 
 import sumfit
-from sumfit.core.arrays import Array
+from sumfit.core.arrays import unit_rows
 from sumfit.core.budget import parse_size
 from sumfit.inputs.encoder import Encoder
 from sumfit.inputs.kinds import TEXT
-from sumfit.inputs.networks import FORMAT_1_TEXT
 
-ROWS, WIDTH = 5000, 8192
 TRAIN = DATA / "banking77" / "train.csv"
 
 MEASURED = """
@@ -36,16 +34,6 @@ print(time.perf_counter() - start, 1024 * (kib("VmHWM") - before))
 """
 
 
-def task() -> tuple[Array, Array]:
-    data = load("Banking77")
-    rows = np.random.default_rng(0).permutation(len(data.y))[:ROWS]
-    return data.X[rows], data.y[rows]
-
-
-def learn_and_solve(x: Array, y: Array) -> None:
-    sumfit.Classifier(memory="wide", width=WIDTH).fit(x, y).predict(x[:1])
-
-
 def texts_of(path: Path) -> tuple[list[str], list[str]]:
     with path.open(newline="") as file:
         rows = list(csv.reader(file))[1:]
@@ -56,38 +44,6 @@ def python(*arguments: object) -> str:
     return subprocess.run(
         [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True
     ).stdout
-
-
-def arithmetic(folder: Path) -> None:
-    x, y = task()
-    square = np.asfortranarray(np.random.default_rng(0).random((4096, 4096), np.float32))
-    rate = 2 * 4096**3 / seconds(lambda: blas.sgemm(1, square, square), 3)
-    limit = (ROWS * WIDTH**2 + WIDTH**3 / 3 + 2 * ROWS * x.shape[1] * WIDTH) / rate
-    took = seconds(lambda: learn_and_solve(x, y), 3)
-    row(
-        f"5,000 rows at width 8,192; the limit at {rate / 1e9:.0f} GFLOPS",
-        f"{took:.2f} s",
-        f"{limit:.2f} s",
-        f"{took / limit:.2f}",
-    )
-
-    data = load("Banking77")
-    model = sumfit.Classifier(memory="wide").fit(data.X, data.y)
-    model.predict(x[:1])
-    rows = np.random.default_rng(0).permutation(len(data.y_test))[:400, None]
-    took = seconds(
-        lambda: [model.partial_fit(data.X_test[r], data.y_test[r]).predict(x[:1]) for r in rows]
-    ) / len(rows)
-    side = square[: model.width_, : model.width_]
-    matrix = blas.ssyrk(1, side) + np.eye(len(side), dtype=np.float32)
-    copies = [matrix.copy(order="F") for _ in range(5)]
-    factorising = seconds(lambda: lapack.spotrf(copies.pop(), overwrite_a=True, clean=False), 5)
-    row(
-        "one row and a prediction, mean of 400; one Cholesky",
-        f"{1e3 * took:.1f} ms",
-        f"{1e3 * factorising:.1f} ms",
-        f"{took / factorising:.2f}",
-    )
 
 
 def memories(folder: Path) -> None:
@@ -177,46 +133,44 @@ def scale(folder: Path) -> None:
 
 
 def rivals(folder: Path) -> None:
-    """Needs scikit-learn-intelex and adaptive-classifier, which sumfit does not depend on."""
-    from adaptive_classifier import AdaptiveClassifier
-    from sklearn.linear_model import RidgeClassifier
-    from sklearnex.linear_model import IncrementalRidge
-
-    x, y = task()
-    expand = (
-        sumfit.Classifier(memory="wide", width=WIDTH).fit(x[:1], y[:1]).model_.summary.expansion
-    )
-    onehot, probe = (y[:, None] == np.unique(y)).astype(np.float32), expand(x[:1])
-    jobs = {
-        "sumfit": lambda: learn_and_solve(x, y),
-        "`RidgeClassifier`": lambda: RidgeClassifier(1e4).fit(expand(x), y).predict(probe),
-        "`IncrementalRidge`": lambda: (
-            IncrementalRidge(alpha=1e4).partial_fit(expand(x), onehot).predict(probe)
-        ),
+    """The default beside what a user would run instead, on the same embeddings."""
+    data = load("CIFAR-100")
+    X, X_test = unit_rows(data.X).astype(np.float32), unit_rows(data.X_test).astype(np.float32)
+    learners = {
+        "sumfit": sumfit.Classifier(),
+        "sumfit, wide": sumfit.Classifier(memory="wide"),
+        "`LogisticRegression`": LogisticRegression(C=10, max_iter=300),
+        "`RidgeClassifier`": RidgeClassifier(),
+        "`SGDClassifier`": SGDClassifier(random_state=0),
     }
-    ours, *others = np.min([[seconds(job, 2) for job in jobs.values()] for _ in range(2)], axis=0)
-    for name, theirs in zip(list(jobs)[1:], others, strict=True):
-        row(
-            f"5,000 rows at width 8,192; {name}",
-            f"{ours:.2f} s",
-            f"{theirs:.2f} s",
-            f"{ours / theirs:.2f}",
-        )
+    header("CIFAR-100", "Accuracy %", "Learning 50,000 rows", "One more, and a prediction")
+    for name, own in learners.items():
+        learning = seconds(lambda: own.fit(X, data.y).predict(X[:1]))  # noqa: B023
+        accuracy, more = 100 * own.score(X_test, data.y_test), "all again"
+        if hasattr(own, "partial_fit"):
+            rows = iter(np.arange(20)[:, None])
+
+            def learn_one(own=own, rows=rows) -> None:
+                own.partial_fit(X_test[at := next(rows)], data.y_test[at]).predict(X[:1])
+
+            more = f"{1e3 * np.median([seconds(learn_one) for _ in range(20)]):.0f} ms"
+        row(name, accuracy, f"{learning:.1f} s", more)
+
+
+def adaptive(folder: Path) -> None:
+    """Needs adaptive-classifier, which sumfit does not depend on. Each learns in 7 calls."""
+    from adaptive_classifier import AdaptiveClassifier
+
     texts, labels = texts_of(TRAIN)
-    ours = seconds(
-        lambda: (
-            sumfit.Classifier(FORMAT_1_TEXT, memory="wide").fit(texts, labels).predict(texts[:1])
-        )
-    )
-    rival = AdaptiveClassifier("sentence-transformers/all-MiniLM-L6-v2", use_onnx=False)
-
-    def adapt() -> None:
-        for rows in np.array_split(np.arange(len(texts)), 7):
-            rival.add_examples([texts[r] for r in rows], [labels[r] for r in rows])
-
-    theirs = seconds(adapt)
+    calls = [
+        ([texts[r] for r in rows], [labels[r] for r in rows])
+        for rows in np.array_split(np.arange(len(texts)), 7)
+    ]
+    own, rival = sumfit.Classifier(), AdaptiveClassifier(TEXT.default_encoder, use_onnx=False)
+    ours = seconds(lambda: [own.partial_fit(*call) for call in calls][-1].predict(texts[:1]))
+    theirs = seconds(lambda: [rival.add_examples(*call) for call in calls])
     row(
-        "Banking77 from text; adaptive-classifier, in 7 calls",
+        "10,003 texts in 7 calls; adaptive-classifier",
         f"{ours:.1f} s",
         f"{theirs:.1f} s",
         f"{ours / theirs:.2f}",
@@ -224,7 +178,7 @@ def rivals(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (arithmetic, memories, text, scale, rivals)}
+    parts = {part.__name__: part for part in (rivals, memories, text, adaptive, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:

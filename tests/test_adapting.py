@@ -25,7 +25,8 @@ transformers = pytest.importorskip("transformers", reason="needs the torch extra
 
 pytestmark = pytest.mark.filterwarnings("ignore:The labels look|Training did not|Each task has")
 
-IN_WEIGHTS = "was adapted on some of the rows"
+IN_WEIGHTS = "was adapted on some of these rows"
+MAY_BE = "in any form"
 ANIMALS = ["cat", "dog", "fox", "owl", "pig", "cow", "rat", "bear", "wolf", "duck", "goat", "frog"]
 PLACES = ["Rome", "Oslo", "Lima", "Cairo", "Paris", "Delhi", "Tokyo", "Perth", "Quito", "Berlin"]
 
@@ -157,16 +158,16 @@ def test_the_least_budget_is_kept(folder, vectors):
 def test_no_removal_passes_over_a_row_that_is_in_the_weights(folder, sides):
     seen, unseen = ([X[rows[0]]] for rows in sides)
     model = Classifier(folder, keep=2).fit(X, Y, task="first")
-    assert IN_WEIGHTS not in notes_of(lambda: model.erase(unseen))
+    assert MAY_BE in notes_of(lambda: model.erase(unseen))
     assert IN_WEIGHTS in notes_of(lambda: model.erase(seen))
     assert IN_WEIGHTS in notes_of(lambda: model.erase(seen))  # which it now has no trace of
     model.partial_fit(FRESH[:40], TRUTH[:40], task="second")
-    assert IN_WEIGHTS not in notes_of(lambda: reloaded(model).remove_task("second"))
+    assert MAY_BE in notes_of(lambda: reloaded(model).remove_task("second"))
     assert IN_WEIGHTS in notes_of(lambda: reloaded(model).remove_task("first"))
     assert IN_WEIGHTS in notes_of(lambda: model.partial_fit(FRESH[40:50], TRUTH[40:50], task="c"))
     pareto = sumfit.ParetoClassifier(backbone=folder).fit(X, Y, task="a")
     pareto.partial_fit(FRESH[:40], TRUTH[:40], task="b")
-    assert "may have been adapted" in notes_of(lambda: pareto.remove_task("a"))
+    assert MAY_BE in notes_of(lambda: pareto.remove_task("a"))
 
 
 def test_rows_are_known_after_rounding_beside_columns_and_in_a_papers_head(folder, vectors, sides):
@@ -181,7 +182,7 @@ def test_rows_are_known_after_rounding_beside_columns_and_in_a_papers_head(folde
         {"title": text, "body": f"as we wrote to you on day {n}"} for n, text in enumerate(X)
     ]
     fields = Classifier(folder, columns={"title": "text", "body": "text"}).fit(records, Y)
-    assert "may have been adapted" in notes_of(lambda: fields.forget([records[row]], label))
+    assert MAY_BE in notes_of(lambda: fields.forget([records[row]], label))
 
 
 def test_rows_in_the_weights_are_no_test_of_a_model(cli, folder, sides):
@@ -221,6 +222,18 @@ def test_the_record_of_the_training_cannot_be_lost_unnoticed(folder, tmp_path):
     networks.forget_loaded()
     with pytest.raises(SumfitError, match="have changed"):
         model.erase(X[:1])
+    copy.rename(tmp_path / "moved")
+    networks.forget_loaded()
+    with pytest.raises(SumfitError, match="If its folder has moved"):
+        model.predict(X[:1])
+
+
+def test_no_release_claims_to_cover_rows_that_are_in_the_weights(folder):
+    with pytest.raises(SumfitError, match="no noise covers those weights"):
+        Classifier(folder).fit(X, Y).release(1)
+    with pytest.warns(UserWarning, match="does not cover the rows that the encoder"):
+        released = Classifier(folder).fit(FRESH, TRUTH).release(8, classes=set(Y), width=0)
+    assert reloaded(released).score(FRESH, TRUTH) > 0.6
 
 
 def test_an_encoder_that_gains_nothing_is_handed_over_as_it_was(cli, tiny):
@@ -263,6 +276,7 @@ def test_what_cannot_be_adapted_is_refused_and_nothing_is_written(folder, tiny, 
         (([*X, " "], [*Y, "odd"]), {}, "row 300 is blank"),
         ((X, Y), {"backbone": folder}, "already adapted"),
         ((X, Y), {"backbone": len}, "no weights that can be trained"),
+        (stripes(60, 0), {"backbone": tiny}, "cannot be adapted on images"),
         ((X, Y), {"epochs": 0}, "number of epochs"),
         ((X, Y), {"backbone": tiny, "device": "cuda:99"}, "cannot be used"),
     ]:
@@ -330,6 +344,8 @@ def test_a_stream_adapts_on_its_first_task_alone(vit):
     frozen, own = (
         sumfit.stream(*rows, class_order=range(4), adapt=a, **how) for a in (False, True)
     )
+    with pytest.raises(SumfitError, match=r"first task.*two or more classes"):
+        sumfit.stream(*rows, adapt=True, **how | {"tasks": 4})
     (report,) = own.to_dict()["adaptations"]  # which both runs share
     assert report["rows"] + report["held_out"] == 400
     assert all(own.matrix(m)[0, 0] > frozen.matrix(m)[0, 0] + 0.03 for m in how["methods"])

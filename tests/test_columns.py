@@ -357,6 +357,19 @@ def test_a_saved_model_of_an_embedding_and_columns_opens_whole():
     assert model.score(rows, y) == 1 and not len(model.forget(rows, y).classes_)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("label", "least"), [("occupation", 0.3), ("native_country", 0.86)])
+def test_a_tiny_class_with_a_rare_category_claims_no_usual_rows(data, label, least):
+    table = pd.read_csv(data / "tables" / "adult" / "train.csv").dropna(subset=label)
+    for seed in range(3):
+        rows = table.sample(3000, random_state=seed)
+        X, y = rows.drop(columns=label), rows[label]
+        model = Classifier().fit(X[:2000], y[:2000])
+        accuracy = model.score(X[2000:], y[2000:])
+        assert accuracy > least - 0.02
+        assert abs(model.predict_proba(X[2000:]).max(axis=1).mean() - accuracy) < 0.1
+
+
 @pytest.mark.parametrize("several", [False, True])
 def test_an_embedding_with_columns_keeps_the_laws_and_loses_nothing_to_noise(several):
     (X, y), rng = blobs(600, classes=8, noise=2.5), np.random.default_rng(0)

@@ -22,7 +22,7 @@ from sumfit.model.spending import Spend
 from sumfit.storage.format import decode
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Left out|The model has no rows of|The labels look|Each task has"
+    "ignore:Left out|The model has no|The labels look|Each task has|The classes have|Save the"
 )
 
 X, Y = blobs(4000, 70, 4, noise=3)
@@ -87,15 +87,17 @@ def test_what_a_person_changes_is_within_the_guarantee(monkeypatch, memory, epsi
     assert gaussian_delta(epsilon, shift) <= 1e-5 < gaussian_delta(epsilon, 1.4 * shift)
 
 
-@pytest.mark.parametrize("rows", [1, 4])
-def test_the_threshold_for_labels_keeps_to_its_share(rows):
-    noise = Noise(Spend.of(1, 1e-5, rows), selects_labels=True)
+@pytest.mark.parametrize(("epsilon", "rows"), [(1, 1), (1, 4), (8, 1), (66, 1), (1000, 1)])
+def test_the_threshold_for_labels_keeps_to_its_share(epsilon, rows):
+    noise = Noise(Spend.of(epsilon, 1e-5, rows), selects_labels=True)
     whole = noise.left
     labels, counts, threshold = noise.selected({"rare": rows, "common": 10_000}, 0.1)
     assert labels == ["common"] and abs(counts.values[0] - 10_000) < 6 * counts.deviation
     assert (rows / counts.deviation) ** 2 / 2 == pytest.approx(whole - noise.left)
-    chance = rows * stats.norm.sf((threshold - rows) / counts.deviation)
-    assert chance + gaussian_delta(1, (2 * whole) ** 0.5) <= 1e-5
+    draws = np.arange(-1000, 1000)
+    odds = stats.norm.pdf(draws, scale=counts.deviation)
+    assert rows * odds[draws + rows >= threshold].sum() / odds.sum() <= 5e-7
+    assert epsilon > 100 or gaussian_delta(epsilon, (2 * whole) ** 0.5) <= 9.5e-6
 
 
 def test_a_membership_test_that_always_succeeds_on_the_source_stays_within_the_bound():
@@ -154,10 +156,12 @@ def test_the_width_of_a_release_is_not_that_of_its_source():
     x, y = blobs(30_000, 100, 12)
     sources = [Classifier(budget="96KiB").fit(x[:rows], y[:rows]) for rows in (1500, 30_000)]
     assert sources[0].width_ > sources[1].width_
+    digest = sources[0].digest()
     one, other = (source.release(100, classes=source.classes_) for source in sources)
+    assert sources[0].digest() == digest
     assert all_but_the_noise(one) == all_but_the_noise(other)
     assert 0 < len(one.model_.summary.covariance.values) <= sources[1].width_
-    with pytest.raises(SumfitError, match="pass width=0"):
+    with pytest.raises(SumfitError, match="is narrower"):
         sources[1].release(100, classes=["c0", "c1"])
     assert info(sources[1].model_)["privacy"]["epsilon"] == 100  # the refusal cost nothing
 
@@ -197,6 +201,7 @@ def test_what_the_bound_does_not_cover_is_refused(released):
         ({"epsilon": 1, "rows_per_person": 0}, "rows per person"),
         ({"epsilon": 1, "classes": "c0"}, "single value"),
         ({"epsilon": 1, "classes": ["C0"]}, "none of the classes"),
+        ({"epsilon": 1, "delta": 1e-12, "rows_per_person": 5000}, "so small a delta"),
         ({"epsilon": 0.01}, "No class is large enough"),
     ],
 )
@@ -216,12 +221,31 @@ def test_a_release_answers_sensibly_and_exports(released, tmp_path):
     assert np.allclose(graph[0], chances, atol=0.02)
 
 
+@pytest.mark.parametrize(("rows", "classes"), [(6, 3), (900, 3), (3000, 60)])
+def test_a_release_of_noise_says_so_and_is_unsure(rows, classes):
+    x, y = blobs(rows, 70, classes)
+    with pytest.warns(UserWarning, match="mostly noise"):
+        made = [Classifier().fit(x, y).release(0.01, classes=set(y)) for _ in range(20)]
+    assert np.mean([own.predict_proba(x).max(axis=1) for own in made]) < 1.6 / classes + 0.1
+
+
+def test_copies_are_pointed_out_and_the_record_outlasts_the_rows(tmp_path):
+    model = Classifier().describe(["delivery", "billing"])
+    model.partial_fit(["where is it?"] * 3, ["delivery"] * 3, task="a").save(tmp_path / "m")
+    with pytest.warns(UserWarning) as said:
+        model.release(1, classes=["delivery"], rows_per_person=2)
+    for words in ("learned 3 times", "Save the model again"):
+        assert any(words in str(note.message) for note in said)
+    model.remove_task("a").partial_fit(["late and costly"], [["delivery", "billing"]])
+    assert info(model.model_)["privacy"]["epsilon"] == 1
+
+
 def test_a_release_cannot_learn_but_its_labels_can_change(released):
     model = reloaded(released)
     for change in (model.partial_fit, model.correct, model.forget):
         with pytest.raises(SumfitError, match="A private model cannot"):
             change(X[:1], Y[:1])
-    with pytest.raises(SumfitError, match="different methods"):
+    with pytest.raises(SumfitError, match="Release that too"):
         model.merge(Classifier().fit(X, Y), force=True)
     with pytest.warns(UserWarning) as said:
         model.calibrate(FRESH, TRUTH)
@@ -264,7 +288,7 @@ def test_the_commands_record_what_is_spent_on_both(cli):
     assert "epsilon 2 and delta 1e-05 for anyone with up to 3 rows" in cli("info", "a")
     assert cli.json("info", "m")["digest"] == digest
     cli("merge", "both", "a", "b")
-    assert "in one of its 2 releases; epsilon 3" in cli("info", "both")
+    assert "who is in them all, epsilon 3" in cli("info", "both")
     assert cli.json("evaluate", "both", "rows.npz")["accuracy"] > 0.8
     assert "cannot learn rows" in cli.refusal("learn", "a", "rows.npz")
 

@@ -305,7 +305,7 @@ class Stream(ClassifierMethods):
     """A classifier in a store. Its methods are those of ``Classifier``, except ``fit``.
 
     One that changes it returns once the change is on disk, and takes ``idempotency_key=``: a retry
-    with the same key and arguments counts once.
+    with the same key and arguments counts once. Only ``release`` takes none, and always counts.
     """
 
     store: Store
@@ -355,9 +355,11 @@ class Stream(ClassifierMethods):
 
     def load(self) -> Any:
         """A copy in memory, as a ``Classifier`` whose changes are not saved."""
+        from sumfit.estimators.classifiers import classifier_for  # the server needs no scikit-learn
+
         version, model = self.store.current(self.name)
         path = self.path if isinstance(self.store.place, Folder) else None
-        return self._estimator_of(model, path, version)
+        return classifier_for(model.settings, model.rules)._adopt(model, path, version)
 
     def save(self, path: PathLike, force: bool = False) -> Self:
         """Write a copy of the stream to a file, as ``Classifier.save`` does."""
@@ -367,10 +369,10 @@ class Stream(ClassifierMethods):
     def _model(self) -> Model:
         return self.store.model(self.name)
 
-    def _estimator_of(self, model: Model, *origin: Any) -> Any:
-        from sumfit.estimators.classifiers import classifier_for  # the server needs no scikit-learn
+    def _handed_over(self, model: Model) -> Any:
+        from sumfit.estimators.classifiers import classifier_for
 
-        return classifier_for(model.settings, model.rules)._adopt(model, *origin)
+        return classifier_for(model.settings)._adopt(model)
 
     def _predictor(self) -> Predictor:
         return self.store.solved(self.name)[1]

@@ -1,17 +1,19 @@
 """From labelled texts or images to the folder of an encoder that suits them better."""
 
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from sumfit.adaptation.holdout import Exam, Split
+from sumfit.adaptation.holdout import HeldOutTest, Split
 from sumfit.core.arrays import Array, scattered, unit_rows
 from sumfit.core.tally import Targets
 from sumfit.errors import SumfitError, quoted, require_extra, whole_number
@@ -25,7 +27,7 @@ from sumfit.inputs.hub import weight_files
 from sumfit.inputs.kinds import IMAGE, TEXT
 from sumfit.inputs.labels import LabelCounter, any_several, labels_of
 from sumfit.inputs.networks import forget_loaded
-from sumfit.inputs.texts import all_fields, fields_of
+from sumfit.inputs.texts import fields_of
 from sumfit.progress import progress_bar
 from sumfit.storage.places import PathLike
 
@@ -34,6 +36,8 @@ MOST_ROWS = 50_000
 
 SHOWN_ROWS = 256
 """How many are embedded between two steps of the progress bar."""
+
+DRAFT = ".adapting"
 
 
 def adapt(
@@ -88,52 +92,48 @@ def adapt_encoder(
     require_extra("torch", "Adapting an encoder", "torch", "sentence_transformers", "peft")
     epochs = epochs if epochs is None else whole_number("number of epochs", epochs, 1, 1000)
     seed, start = whole_number("seed", seed, 0, 2**63 - 1), perf_counter()
-    with _filling(folder) as draft:
+    with _reserved(folder):
         rows, notes = _gathered(batches)
         from sumfit.adaptation import trainees, training
 
-        # Texts are embedded quickly on the CPU, in the arithmetic that models will use.
         trains_on = device or fastest_device()
-        device = trains_on if rows.kind is IMAGE else device
-        first, labels = _starting_encoder(rows, backbone, device), rows.labels or []
-        trainee = trainees.trainee_for(first.origin, rows, trains_on, seed)
-        x = embedded(first, rows, device)
-        split = Split.of(x, labels, seed)
-        before, steps = Exam.of(x, labels, split).score(), 0
+        # Texts are embedded quickly on the CPU, in the arithmetic that models will use.
+        embeds_on = trains_on if rows.kind is IMAGE else device
+        original, labels = _starting_encoder(rows, backbone, embeds_on), rows.labels or []
+        trainee = trainees.trainee_for(original.origin, rows, trains_on, seed)
+        frozen = embedded(original, rows, embeds_on)
+        split = Split.of(frozen, labels, seed)
+        before = HeldOutTest.of(frozen, labels, split).score()
         epochs = epochs or training.usual_epochs(len(split.trained))
-        lessons = training.batches_of(split.trained, epochs, seed)
-        stop = suppress(KeyboardInterrupt) if stops_early else nullcontext()
-        with stop, progress_bar(len(lessons), "Training", logs=True) as advance:
-            for _ in training.train(trainee, x, Targets.of(labels), lessons):
-                steps += 1
-                advance(1)
-        trainee.save(draft)
-        x = embedded(Encoder.of(draft, rows.kind, device), rows, device, "Testing")
-        exam = Exam.of(x, labels, split)
-        after = exam.score()
-        report = {
-            "adapted": after > before,
-            "before": before,
-            "after": after,
-            "measure": "micro-F1" if exam.model.multilabel else "accuracy",
-            "held_out": len(split.held),
-            "rows": len(split.trained),
-            "epochs": round(epochs * steps / len(lessons), 2),
-            "start": first.name,
-        }
-        notes += [] if backbone else choice_notes(first)
-        if steps < len(lessons):
-            notes.append(f"Interrupted after {steps / len(lessons):.0%} of the training.")
-        if report["adapted"]:
-            _record(rows, x, split, exam).save(draft, report)
-        else:
-            forget_loaded()  # which lets go of the files
-            shutil.rmtree(draft)
-            trainees.trainee_for(first.origin, rows, "cpu", seed).save(draft)
-            notes.append(
-                f"Training did not raise the {report['measure']} on held-out rows, so {folder} "
-                f"holds {first.name} as it was."
-            )
+        order = training.batches_of(split.trained, epochs, seed)
+        steps = training.train(trainee, frozen, Targets.of(labels), order)
+        done = _share_done(steps, len(order), stops_early)
+        with _filling(folder) as draft:
+            trainee.save(draft)
+            x = embedded(Encoder.of(draft, rows.kind, embeds_on), rows, embeds_on, "Testing")
+            test = HeldOutTest.of(x, labels, split)
+            report = {
+                "adapted": (after := test.score()) > before,
+                "before": before,
+                "after": after,
+                "measure": "micro-F1" if test.model.multilabel else "accuracy",
+                "held_out": len(split.held),
+                "rows": len(split.trained),
+                "epochs": round(epochs * done, 2),
+                "start": original.name,
+            }
+            if report["adapted"]:
+                _record(rows, x, split, test).save(draft, report)
+            else:
+                forget_loaded()  # which lets go of the files
+                shutil.rmtree(draft)
+                trainees.trainee_for(original.origin, rows, "cpu", seed).save(draft)
+                notes.append(
+                    f"Training did not raise the {report['measure']} on held-out rows, so {folder} "
+                    f"holds a copy of {original.name} as it was. You may as well go on with that."
+                )
+    notes += [] if backbone else choice_notes(original)
+    notes += [f"Interrupted after {done:.0%} of the training."] * (done < 1)
     return report | {"seconds": round(perf_counter() - start, 1)}, notes
 
 
@@ -166,7 +166,7 @@ def _gathered(batches: Iterable[Examples]) -> tuple[Examples, list[str]]:
         parts.append(counter.add(check_adaptable(batch), is_multilabel))
         notes += batch.notes if batch.beside is None else []
     if len(counter.counts) < 2:
-        raise SumfitError("An encoder is adapted to tell classes apart. Give rows of two or more.")
+        raise SumfitError("An encoder is adapted to tell classes apart. Give two or more classes.")
     rows = Examples.joined(parts)
     if rows.kind is TEXT:  # beside other columns, a text may be blank
         rows = rows.picked([n for n, item in enumerate(rows.inputs) if fields_of(item)[0].strip()])
@@ -190,23 +190,58 @@ def _starting_encoder(rows: Examples, backbone: Any, device: str | None) -> Enco
     return encoder
 
 
-def _record(rows: Examples, x: Array, split: Split, exam: Exam) -> TrainingRecord:
-    fields = max(map(len, map(all_fields, rows.inputs))) if rows.kind is TEXT else 1
-    figures = (float(f"{figure:.4g}") for figure in (exam.score(), exam.honest_lead()))
-    trained, adaptation = x[split.trained], Adaptation(len(split.trained), fields, *figures)
+def _share_done(steps: Iterator[None], count: int, stops_early: bool) -> float:
+    """Run the training until it ends or is interrupted."""
+    done = 0
+    try:
+        with progress_bar(count, "Training", logs=True) as advance:
+            for _ in steps:
+                done += 1
+                advance(1)
+    except KeyboardInterrupt:
+        if not stops_early:
+            raise
+        print("Stopped. Testing what was gained; Ctrl-C again discards it.", file=sys.stderr)
+    return done / count
+
+
+def _record(rows: Examples, x: Array, split: Split, test: HeldOutTest) -> TrainingRecord:
+    figures = (float(f"{figure:.4g}") for figure in (test.score(), test.honest_lead()))
+    trained, adaptation = x[split.trained], Adaptation(len(split.trained), *figures)
     sums = Targets.of(rows.picked(split.trained).labels or []).sums(unit_rows(trained))[:-1]
     return TrainingRecord.of(adaptation, trained, sums, x[split.held])
 
 
 @contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """Gives a hidden folder, whose files move into this one if all goes well."""
-    is_new, draft = not folder.exists(), folder / ".adapting"
-    if not is_new and (not folder.is_dir() or any(folder.iterdir())):
+def _reserved(folder: Path) -> Iterator[None]:
+    """Make sure of an empty folder ahead of the work. One that is new goes if it stays empty."""
+    _check_is_free(folder)
+    is_new = not folder.exists()
+    folder.mkdir(exist_ok=True)
+    try:
+        TemporaryFile(dir=folder).close()
+        yield
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _check_is_free(folder: Path) -> None:
+    if (folder / DRAFT).exists():
+        raise SumfitError(
+            f"{folder / DRAFT} is from another run. If that was cut off, remove it, and try again."
+        )
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SumfitError(
             f"{folder} exists, and models may depend on what it holds. Name a new folder."
         )
-    draft.mkdir(parents=True)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Gives a hidden folder, whose files move into this one if all goes well."""
+    _check_is_free(folder)
+    (draft := folder / DRAFT).mkdir()
     try:
         yield draft
         forget_loaded()
@@ -217,5 +252,3 @@ def _filling(folder: Path) -> Iterator[Path]:
             path.rename(folder / path.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()

@@ -18,6 +18,7 @@ from sumfit.inputs.kinds import VECTOR
 from sumfit.model import learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
+from sumfit.plaintext import counted
 
 LEAST_HELD, MOST_HELD = 200, 500
 """A tenth of the inputs are held out, within these bounds, but never more than a fifth."""
@@ -27,14 +28,14 @@ SOFTEST = 0.01
 
 
 class Split(NamedTuple):
-    """The positions of the rows to train on, and of those held out. Repeats are in neither."""
+    """The positions of the rows to train on, and of those held out. Equal rows count once."""
 
     trained: Array
     held: Array
 
     @classmethod
     def of(cls, x: Array, labels: Sequence[Label], seed: int) -> Self:
-        """Each class gives its share, and keeps a row. An input's copies go to the same side."""
+        """Each class gives its share, and keeps a row. No input is on both sides."""
         inputs = np.unique(x.astype(np.float16), axis=0, return_inverse=True)[1].ravel()
         classes = np.unique(list(map(str, labels)), return_inverse=True)[1]
         rows = np.unique(np.column_stack([inputs, classes]), axis=0, return_index=True)[1]
@@ -45,16 +46,16 @@ class Split(NamedTuple):
         chosen = spare[np.argsort(scatter_keys(np.arange(len(spare))))[:count]]
         if len(chosen) < FEWEST_HELD:
             raise SumfitError(
-                f"With {len(rows):,} distinct rows in {classes.max() + 1:,} classes, too few can "
-                f"be held out to test an adapted encoder. Give at least {5 * FEWEST_HELD}, with "
-                "several to a class, or learn them with the encoder as it is."
+                f"Of {counted(len(rows), 'distinct row')} in {counted(classes.max() + 1, 'class')}"
+                ", too few can be held out to test an adapted encoder. That takes "
+                f"{5 * FEWEST_HELD} rows, and several to a class. Give more, or do not adapt."
             )
         is_held = np.isin(inputs[rows], inputs[chosen])
         return cls(np.sort(rows[~is_held]), np.sort(rows[is_held]))
 
 
 @dataclass(frozen=True, eq=False)
-class Exam:
+class HeldOutTest:
     """A default model of the trained rows' embeddings, and the held-out rows to put to it."""
 
     model: Model

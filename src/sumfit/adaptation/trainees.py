@@ -32,7 +32,7 @@ class Trainee(Protocol):
     """A gentle learning rate for them."""
 
     def embed(self, rows: Array) -> torch.Tensor:
-        """The rows at these positions, as the start of what the encoder gives them."""
+        """The rows at these positions. The frozen encoder may add more numbers after these."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -44,7 +44,7 @@ def trainee_for(origin: Origin, rows: Examples, device: str, seed: int) -> Train
         with torch.random.fork_rng(devices=[]):  # the adapters start at random
             torch.default_generator.manual_seed(seed)
             return ImageTrainee(loaded, rows)
-    if isinstance(loaded, pretrained.Sentences) and loaded.kinds == (TEXT,):
+    if isinstance(loaded, pretrained.Sentences) and loaded.kinds == (TEXT,) == (rows.kind,):
         return TextTrainee(loaded, rows)
     raise SumfitError(
         f"The encoder {quoted(origin.name)} cannot be adapted on {rows.kind.name}s. For texts, "

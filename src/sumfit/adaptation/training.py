@@ -18,8 +18,8 @@ HEAD_RATE = 1e-3
 WARM_UP = 0.1
 """The learning rate rises for this share of the steps, and then falls to zero."""
 
-FEW_ROWS, MOST_SMOOTHING = 100, 0.1
-"""Between this many rows to a class and ten times that, the rate doubles and smoothing sets in."""
+FEW_ROWS, MANY_ROWS, MOST_SMOOTHING = 100, 400, 0.1
+"""From few rows to a class up to many, the rate doubles and smoothing sets in."""
 
 LEAST_EPOCHS, MOST_EPOCHS, AMPLE_STEPS = 3, 10, 100
 
@@ -46,7 +46,7 @@ def train(trainee: Trainee, x: Array, targets: Targets, batches: list[Array]) ->
     means = sums / targets.member[seen].sum(axis=0).clip(1)[:, None]
     centre = sample.new_tensor(means.mean(axis=0))
     head = torch.nn.Parameter(sample.new_tensor(unit_rows(means - means.mean(axis=0))))
-    boldness = float(np.clip(np.log10(len(seen) / len(means) / FEW_ROWS), 0, 1))
+    boldness = float(np.interp(len(seen) / len(means), [FEW_ROWS, MANY_ROWS], [0, 1]))
     rate, smoothing = trainee.rate * (1 + boldness), MOST_SMOOTHING * boldness
     groups = [{"params": trainee.weights, "lr": rate}, {"params": [head], "lr": HEAD_RATE}]
     optimiser, steps = torch.optim.AdamW(groups, fused=True), len(batches)

@@ -124,12 +124,13 @@ def report_change(path: str, outcome: "Outcome[Model]", as_json: bool, done: str
 
     facts = outcome.facts | outline(outcome.model)
     tasks = "" if outcome.model.learned.is_plain else f" and {counted(len(facts['tasks']), 'task')}"
+    about = "about " * outcome.model.is_private
     if count := facts.get("in_encoder"):
         done += f", but the encoder's weights still hold {counted(count, 'input')}"
     result(
         facts,
         as_json,
-        f"{done}. {located(path)} now has {counted(facts['rows'], 'row')} in "
+        f"{done}. {located(path)} now has {about}{counted(facts['rows'], 'row')} in "
         f"{counted(len(facts['classes']), 'class')}{tasks}, at width {facts['width']:,}, "
         f"in {format_size(facts['bytes'])}.",
     )

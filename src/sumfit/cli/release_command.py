@@ -96,6 +96,6 @@ def protection(privacy: dict[str, Any]) -> str:
         return guarantee(privacy)
     weakest = privacy | {key: max(part[key] for part in parts) for key in ("epsilon", "delta")}
     return (
-        f"{guarantee(weakest)} in one of its {len(parts):,} releases; epsilon "
-        f"{privacy['epsilon']:.10g} and delta {privacy['delta']:.10g} if in all"
+        f"{len(parts):,} releases, each with at most {guarantee(weakest)}; for someone who is in "
+        f"them all, epsilon {privacy['epsilon']:.10g} and delta {privacy['delta']:.10g}"
     )

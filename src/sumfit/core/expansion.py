@@ -6,12 +6,13 @@ features depend on neither the BLAS, the thread count, the memory layout nor the
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import log, sqrt
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import eigvalsh
 
 from sumfit.core.arrays import Array, Matrix, blocks, dense, hash_rows, inner, random_words
 from sumfit.core.graph import Value
@@ -73,13 +74,11 @@ class Expansion:
         """That of a row's linear features."""
         return LINEAR_SLOPE * sqrt(self.linear)
 
-    @cached_property
+    @property
     def greatest_length(self) -> float:
         """No row's linear features are longer. docs/privacy.md derives this bound and the next."""
-        from scipy.linalg import eigvalsh
-
-        basis, root = self.weights[: self.linear].astype(float), sqrt(self.linear)
-        stretch = sqrt(eigvalsh(inner(basis, basis))[-1]) / (WEIGHT_DEVIATION * root)
+        root = sqrt(self.linear)
+        stretch = _largest_singular_value(self.linear, self.seed) / (WEIGHT_DEVIATION * root)
         quantised = (ROW_DEVIATION + 0.5) / ROW_DEVIATION
         return (LINEAR_SLOPE * stretch * quantised + 0.5) * root * (1 + 1e-5)
 
@@ -169,6 +168,13 @@ def _folding(dim: int, seed: int) -> Matrix:
     targets = (words % np.uint64(FOLDED_COLUMNS)).astype(np.int32)
     starts = np.arange(dim + 1, dtype=np.int32)
     return sparse.csr_array((signs, targets, starts), shape=(dim, FOLDED_COLUMNS))
+
+
+@lru_cache(maxsize=4)
+def _largest_singular_value(dim: int, seed: int) -> float:
+    """Of the basis of the linear features."""
+    basis = Expansion(dim, dim, seed).weights.astype(float)
+    return sqrt(eigvalsh(inner(basis, basis))[-1])
 
 
 def hartley_wave(dim: int) -> Array:

@@ -14,7 +14,7 @@ from sumfit.core.forms import PrivateMeans, Settings, methods
 from sumfit.core.linear import Linear
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
-from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn_of
+from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn, warn_of
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.columns import Asked
 from sumfit.inputs.encoder import BackboneSpec
@@ -66,7 +66,9 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         shard._template = empty
         return shard
 
-    def _estimator_of(self, model: Model) -> "IncrementalClassifier":
+    def _handed_over(self, model: Model) -> "IncrementalClassifier":
+        if self._versions:
+            warn([f"Save the model again, so that {listed(self._versions)} records this release."])
         return classifier_for(model.settings)._adopt(model)
 
     def _blank_model(self) -> Model:

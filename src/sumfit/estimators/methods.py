@@ -63,7 +63,8 @@ class ClassifierMethods:
     ) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _estimator_of(self, model: Model) -> Any:
+    def _handed_over(self, model: Model) -> Any:
+        """The estimator for a release of this one."""
         raise NotImplementedError
 
     def _predictor(self) -> Predictor:
@@ -261,6 +262,8 @@ class ClassifierMethods:
     ) -> Any:
         """Make a model that is differentially private, and record in this one what that spent.
 
+        A stream saves that record itself. Save any other model afterwards, or it is lost.
+
         Args:
             epsilon: How much one person may change the odds of any outcome: by ``exp(epsilon)``.
             delta: The slack in that promise. Keep it under one over the number of people.
@@ -282,7 +285,7 @@ class ClassifierMethods:
             return done
 
         self._change(operation)
-        return self._estimator_of(made[-1])
+        return self._handed_over(made[-1])
 
     def predict(self, X: Any, abstain: float | None = None) -> Array:
         """Label inputs.

@@ -61,7 +61,13 @@ class AdaptedSplits(Splits):
         with TemporaryDirectory() as folder:
             how: dict[str, Any] = {"backbone": self._backbone, "device": self._device}
             first = [self._inputs[0].picked(rows)]
-            self.adaptations.append(adapt_encoder(first, Path(folder), stops_early=False, **how)[0])
+            try:
+                report, _ = adapt_encoder(first, Path(folder), stops_early=False, **how)
+            except SumfitError as error:
+                raise SumfitError(
+                    f"Cannot adapt on the first task, whose classes base= (--base) sets. {error}"
+                ) from None
+            self.adaptations.append(report)
             encoder = Encoder.of(folder, first[0].kind, self._device)
             self.rows = [_rows([own], embedded(encoder, own, self._device)) for own in self._inputs]
         self._first = rows

@@ -13,7 +13,7 @@ from sumfit.core.arrays import Array, Matrix, blocks, inner, random_uniform, uni
 from sumfit.core.ledger import ALIKE, TRAINED
 from sumfit.errors import expect, whole_number
 from sumfit.inputs.hub import settings_in
-from sumfit.limits import MAX_COLUMNS, MAX_ROWS, MAX_TABLE_COLUMNS
+from sumfit.limits import MAX_COLUMNS, MAX_ROWS
 
 FILE = "adaptation.json"
 
@@ -33,22 +33,18 @@ class Adaptation(NamedTuple):
     """
 
     rows: int
-    fields: int
-    """How many texts a row had."""
-
     accuracy: float
     """On held-out rows."""
 
     lead: float
-    """That of a readout whose confidence was right for them."""
+    """The ``Readout.lead`` at which confidence matched that accuracy."""
 
     @classmethod
     def from_record(cls, record: Any) -> Self:
-        rows, fields, accuracy, lead = cls(**record)
+        rows, accuracy, lead = cls(**record)
         expect(type(accuracy) is float and 0 <= accuracy <= 1, "an adaptation's accuracy")
         expect(type(lead) is float and 1e-12 < lead < 1e12, "an adaptation's lead")
-        rows = whole_number("number of rows", rows, 1, MAX_ROWS)
-        return cls(rows, whole_number("fields", fields, 1, MAX_TABLE_COLUMNS), accuracy, lead)
+        return cls(whole_number("number of rows", rows, 1, MAX_ROWS), accuracy, lead)
 
 
 @dataclass(frozen=True, eq=False)

@@ -137,6 +137,11 @@ def forget_loaded() -> None:
 
 def folder_of(origin: Origin) -> Path:
     name = origin.name
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise SumfitError(
+            f"There is no encoder at {name}. If its folder has moved, give that as the backbone "
+            "(backbone=, --backbone)."
+        )
     try:
         folder = hub.folder_of(name, origin.revision or PINNED.get(name), origin.plain)
         if not hub.weight_files(folder):

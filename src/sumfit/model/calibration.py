@@ -45,7 +45,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
             f"The encoder was adapted on {trained:,} of these {len(familiarity):,} rows, so they "
             "would make the model overconfident. Calibrate on rows that it has not seen."
         )
-    if not model.summary.can_learn:
+    if model.is_private:
         notes.append("The calibration is saved in the model, and no noise covers its sample.")
     quantiles, earlier = Quantiles.of(familiarity), model.annex.calibration
     calibration = Calibration(model.rows, len(model.classes), model.classes, frozenset(), quantiles)

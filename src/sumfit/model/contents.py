@@ -18,9 +18,8 @@ from sumfit.core.timeline import Timeline
 from sumfit.core.weighing import Weights
 from sumfit.errors import SumfitError
 from sumfit.inputs.adapted import ALIKE_SHARE
-from sumfit.inputs.columns import EMBEDDINGS, RAW, names_in_role
+from sumfit.inputs.columns import EMBEDDINGS, RAW
 from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import TEXT
 from sumfit.model.allotment import Allotment
 from sumfit.model.annex import Annex
 from sumfit.model.rules import TaskRules
@@ -117,6 +116,10 @@ class Contents(BaseModel):
         """How it reads a row of numbers."""
         return RAW if self.summary.method is None else EMBEDDINGS
 
+    @property
+    def is_private(self) -> bool:
+        return not self.settings.form.can_learn
+
     def embed(self, examples: Examples) -> Matrix:
         if not self.blank and self.takes_cells:
             examples.check_sizes()
@@ -185,16 +188,10 @@ class Contents(BaseModel):
     @property
     def exposed_share(self) -> float:
         """How much of its rows' weight is of the kind that the encoder was adapted on."""
-        if not self.summary.can_learn:  # a release does not know, and assumes the worst
+        if self.is_private:  # a release does not know, and assumes the worst
             return 1.0
         tasks = self.learned.tasks.values()
         weights = self.weights.of_a_row if self.weights else np.ones(len(tasks))
         exposed = [task.ledger.exposed.total() / ALIKE_SHARE for task in tasks]
         entries = [max(task.summary.tally.counts.sum(), task.rows) for task in tasks]
         return min(float(weights @ exposed / max(weights @ entries, 1e-300)), 1.0)
-
-    @property
-    def knows_trained_rows(self) -> bool:
-        """Whether it can tell which rows its encoder was adapted on. That takes the same fields."""
-        fields = max(len(names_in_role(self.columns.get(TEXT.name, []))), 1)
-        return self.adaptation is None or self.adaptation.fields == fields

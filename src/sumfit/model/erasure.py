@@ -322,8 +322,6 @@ def _frozen_notes(model: Model) -> Iterator[str]:
             "The column encoder stays as it is, with some values from the model's first rows. To "
             "be rid of those too, start a new model."
         )
-    if not model.knows_trained_rows:
-        yield still_in_encoder(model, is_sure=False)
 
 
 def _what_remains(model: Model, copies: bool) -> Iterator[str]:

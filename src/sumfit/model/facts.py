@@ -47,7 +47,7 @@ def info(model: Model) -> dict[str, Any]:
         "descriptions": dict(model.annex.descriptions),
         "calibration_rows": calibration.familiarities.size if calibration else 0,
         "corrections": len({(c.label, c.fingerprint) for c in model.annex.corrections}),
-        "private": not model.summary.can_learn,
+        "private": model.is_private,
         "privacy": spent(model.annex.spends),
         "laws": list(model.summary.laws),
         "digest": model.digest(),

@@ -196,7 +196,7 @@ def merge(
         return _take_over(model, other)
     other = comparable(model, other, "merge")
     spends = tuple(sorted({*model.annex.spends, *other.annex.spends}))
-    if not model.summary.can_learn and len(spends) < len(model.annex.spends + other.annex.spends):
+    if model.is_private and len(spends) < len(model.annex.spends + other.annex.spends):
         raise SumfitError("The model already has a release that this one holds. Leave it out.")
     if model.labels and not force:
         if model.ledger.repeated_share(other.ledger) == 1:
@@ -258,6 +258,8 @@ def comparable(model: Model, other: Model, action: str) -> Model:
 
     Refuses one whose sums cannot be added.
     """
+    if model.is_private != other.is_private:
+        raise SumfitError(f"Cannot {action} a private model and one that is not. Release that too.")
     model.check_addable(other, action)
     labels = as_labels(other.labels, model.labels, False, "the other model's class {}".format)
     names = {old: new for old, new in zip(other.labels, labels, strict=True) if old is not new}
@@ -301,7 +303,7 @@ def _learned_facts(
 
 def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     """The other model, with a blank one's settings."""
-    if not other.summary.can_learn:  # a release has no settings to change
+    if other.is_private:  # a release has no settings to change
         whole = replace(other, device=blank.device).with_backbone(blank.backbone)
         return whole.commit(annex=replace(other.annex, keys=blank.annex.keys))
     own = replace(blank, backbone=None, encoder=other.encoder, multilabel=other.multilabel)

@@ -59,6 +59,8 @@ class Model(Contents):
     def estimate(self) -> Estimate:
         if not self.classes:
             return Estimate(None, "it has no classes")
+        if self.is_private:
+            return Estimate(None, "a private model keeps too little of how rows vary")
         if self.multilabel or not self.summary.tests_itself:
             return Estimate(
                 None, "it needs exact or compact memory, embeddings and one label a row"
@@ -100,10 +102,10 @@ class Model(Contents):
             return Task(self.summary.emptied(self.settings.options, room))
 
     def check_can_learn(self, action: str) -> None:
-        if not self.settings.form.can_learn:
+        if self.is_private:
             raise SumfitError(
-                f"A private model cannot {action}. Do that in a model with the default memory, "
-                "and release it. Releases of different rows can be merged."
+                f"A private model cannot {action}. Do that in its source. Another release of that "
+                "spends privacy again, and does not take this one back."
             )
 
     def check_keeps_tasks(self, names: Collection[Label]) -> None:

@@ -85,6 +85,7 @@ def beats_chance(model: Model) -> bool:
 
 def history(model: Model) -> list[dict[str, Any]]:
     """For each task, oldest first, and ready for JSON. A figure that is not known is None."""
+    model.check_can_learn("show a history")
     if not model.summary.keeps_tasks:
         raise SumfitError(
             "This model's form cannot keep tasks apart, so it has no history. Use exact or wide "

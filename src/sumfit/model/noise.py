@@ -13,6 +13,7 @@ import opendp.prelude as dp
 from sumfit.core.arrays import Array
 from sumfit.core.forms import Noisy
 from sumfit.core.tally import Label
+from sumfit.errors import SumfitError
 from sumfit.model.spending import Spend
 
 LABELS_DELTA = 0.05
@@ -53,9 +54,15 @@ class Noise:
         )
         # A person's rows may each have another label, or all have one.
         person = self._rows, float(self._rows), float(self._rows)
-        threshold = dp.binary_search(
-            lambda least: mechanism(least).map(person)[1] <= self._labels_delta,
-            (self._rows + 1, self._rows + 1 + int(20 * scale)),
+        bounds = self._rows, self._rows + 2 + int(20 * scale)
+        if mechanism(bounds[1]).map(person)[1] > self._labels_delta:
+            raise SumfitError(
+                "Labels cannot be chosen privately at so small a delta, for so many rows to a "
+                "person. Give them as a public list (classes=, --classes)."
+            )
+        # OpenDP gives the chance of passing a threshold, and keeps counts that merely reach it.
+        threshold = 1 + dp.binary_search(
+            lambda least: mechanism(least).map(person)[1] <= self._labels_delta, bounds
         )
         self.left -= mechanism(threshold).map(person)[0]
         self._labels_delta = 0.0

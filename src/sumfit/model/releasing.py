@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from sumfit.model.noise import Noise
 
 # Shares of the privacy, chosen on held-out training rows.
-COUNTS_SHARE, LABELS_SHARE, MOST_GRAM_SHARE = 0.02, 0.1, 0.5
-BEARABLE_NOISE = 0.45
-"""In a class's mean, beside a row's length. With more, the Gram gets no share."""
+COUNTS_SHARE, LABELS_SHARE, LEAST_GRAM_SHARE, MOST_GRAM_SHARE = 0.02, 0.1, 0.1, 0.5
+BEARABLE_NOISE, RUINOUS_NOISE = 0.45, 2.0
+"""In a class's mean. Past the first the Gram gets no share, and past the second little is left."""
 
 LEAST_WIDTH, MOST_PRODUCTS = 24, 2**20
 """Fewer rows of the Gram are not worth their noise, and more products take too long to draw."""
@@ -70,19 +70,20 @@ def release(
                 "rows. Give the labels as a public list (classes=, --classes), or raise epsilon."
             )
     else:
-        labels, why = _public_labels(model, classes), "Left out, as they are not listed"
+        labels, why = _public_labels(model, classes), "Left out, as not listed"
         counts = noise.added(np.array([own.get(label, 0) for label in labels]), 1.0, COUNTS_SHARE)
         if empty := [label for label in labels if not own.get(label)]:
             notes.append(f"The model has no rows of {listed(empty)}, so those are noise alone.")
     if left_out := sorted(own.keys() - set(labels)):
         notes.append(f"{why}: {listed(left_out)}.")
 
-    share = _gram_share(noise, expansion, counts)
+    blur = _noise_in_a_mean(noise, expansion, counts)
+    share = MOST_GRAM_SHARE * (1 - blur / BEARABLE_NOISE)  # the Gram gets what the means can spare
     if width is None:
         planned = range(MAX_CLASSES) if classes is None else labels
-        width = _sure_width(model, planned, counts.values.sum()) if share >= 0.1 else 0
+        width = _sure_width(model, planned, counts.values.sum()) if share >= LEAST_GRAM_SHARE else 0
     sums, gram = _exact_sums(model, labels, width)
-    products = _noisy_gram(noise, gram, expansion, max(share, 0.1))
+    products = _noisy_gram(noise, gram, expansion, max(share, LEAST_GRAM_SHARE))
     noisy_sums = noise.added(sums, expansion.greatest_length, 1.0)
     summary = PrivateMeans.of(expansion, labels, counts, noisy_sums, products)
     columns = {
@@ -97,17 +98,18 @@ def release(
     )
     annex = replace(model.annex, spends=(*model.annex.spends, spend))
     facts = {"kept": labels, "left_out": left_out, "privacy": spent(annex.spends)}
-    outcome = model.commit(facts, [*notes, *_remarks(model)], undoable=True, annex=annex)
+    outcome = model.commit(
+        facts, [*notes, *_remarks(model, spend, blur)], undoable=True, annex=annex
+    )
     return outcome, released
 
 
 def _check_releasable(model: Model) -> Expansion:
     """Refuse a model in which a row may count more than once, or outside the sums."""
-    summary, adaptation = model.summary, model.adaptation
-    expansion = summary.linear_features
+    summary, expansion = model.summary, model.summary.linear_features
     if model.multilabel:
         why = "a row is in the sums of all its labels. Learn a model with one label to a row"
-    elif not summary.can_learn:
+    elif model.is_private:
         why = "it is already private. Share it as it is"
     elif summary.takes_cells or summary.method is None:
         why = (
@@ -129,10 +131,10 @@ def _check_releasable(model: Model) -> Expansion:
             "its tasks' weights depend on the rows. Remove the half-life and the preferences, and "
             "any tasks that should not count"
         )
-    elif adaptation and (model.ledger.trained or not model.knows_trained_rows):
+    elif model.ledger.trained:
         why = (
-            "its encoder was adapted on some of its rows, or may have been, and no noise covers "
-            "those weights. Learn the rows with an encoder that has not seen them"
+            "its encoder was adapted on some of its rows, and no noise covers those weights. "
+            "Learn the rows with an encoder that has not seen them"
         )
     else:
         return expansion
@@ -147,16 +149,17 @@ def _public_labels(model: Model, classes: Any) -> list[Label]:
         raise SumfitError("The list of classes is empty. List them, or leave it out.")
     if model.classes and set(labels).isdisjoint(model.classes):
         raise SumfitError(
-            f"The model has none of the classes {listed(labels)}. Check how they are spelled."
+            f"The model has none of the classes {listed(labels)}. Spell them as its own: "
+            f"{listed(model.classes)}."
         )
     return list(labels)
 
 
-def _gram_share(noise: "Noise", expansion: Expansion, counts: Noisy) -> float:
-    """The Gram gets what the means can spare."""
+def _noise_in_a_mean(noise: "Noise", expansion: Expansion, counts: Noisy) -> float:
+    """Beside a row's length, if the sums had all the privacy that is left."""
     rows = max(float(counts.values.mean()), 1)
     on_a_sum = noise.scale(expansion.greatest_length, 1.0) * expansion.width**0.5
-    return MOST_GRAM_SHARE * (1 - on_a_sum / expansion.usual_length / rows / BEARABLE_NOISE)
+    return on_a_sum / expansion.usual_length / rows
 
 
 def _sure_width(model: Model, labels: Sequence[Label], noisy_rows: float) -> int:
@@ -178,8 +181,9 @@ def _exact_sums(model: Model, labels: list[Label], width: int) -> tuple[Array, A
     if any(summary.width < width for summary in model.learned.summaries):
         raise SumfitError(
             f"The release needs a width of {width:,}, and the model is narrower: it has other "
-            "labels than those listed, or has had more rows or tasks, or a smaller budget. Its own "
-            "width would tell of its rows, so pass width=0 (--width 0)."
+            "labels than those listed, or has had more rows or tasks, or a smaller budget. Learn "
+            "the listed classes afresh. Or pass width=0 (--width 0), if it does no harm that the "
+            "release then shows this much of the model."
         )
     live = [None if label in model.retired else label for label in labels]
     sums, grams = zip(
@@ -199,8 +203,19 @@ def _noisy_gram(noise: "Noise", gram: Array, expansion: Expansion, share: float)
     return Noisy(noisy, deviation)
 
 
-def _remarks(model: Model) -> Iterator[str]:
+def _remarks(model: Model, spend: Spend, blur: float) -> Iterator[str]:
+    if blur > RUINOUS_NOISE:
+        yield (
+            "The classes have so few rows that the release is mostly noise. It takes more rows, a "
+            "larger epsilon, or a merge with the releases of other sites."
+        )
+    repeats = (np.unique(own, return_counts=True)[1].max() for own in model.ledger.prints.values())
+    if (copies := max(repeats, default=0)) > spend.rows_per_person:
+        yield (
+            f"Some row was learned {copies:,} times. If those are one person's, they are protected "
+            "less than epsilon says, unless rows_per_person (--rows-per-person) covers them."
+        )
     if model.annex.descriptions or isinstance(model.annex.prior, dict):
         yield "Descriptions and a given prior are not released."
     if model.adaptation:
-        yield "The guarantee does not cover the rows that the encoder was adapted on."
+        yield "The guarantee does not cover the rows that the encoder was adapted or tested on."

@@ -196,10 +196,14 @@ class BaseModel(ABC):
 
 def still_in_encoder(model: BaseModel, is_sure: bool = True) -> str:
     """What to say when rows go that its encoder was trained on, or may have been."""
+    name = quoted(model.encoder and model.encoder.name)
+    if not is_sure:
+        return (
+            f"If the encoder {name} was adapted on these rows in any form, its weights keep that."
+        )
     return (
-        f"The encoder {shown_name(model.encoder)} {'was' if is_sure else 'may have been'} adapted "
-        "on some of the rows that are gone from the sums, and its weights keep something of them. "
-        "To be rid of that, adapt a new encoder without them, learn again, and delete this one."
+        f"The encoder {name} was adapted on some of these rows, and its weights keep something of "
+        "them. To be rid of that, adapt a new encoder without them, learn again, and delete this."
     )
 
 

@@ -34,6 +34,8 @@ def side_effects(before: Contents, after: Contents) -> Iterator[str]:
     trained = {name: task.ledger.trained for name, task in after.learned.tasks.items()}
     if any(task.ledger.trained > trained.get(name, 0) for name, task in earlier_tasks.items()):
         yield still_in_encoder(after)
+    elif after.adaptation and any(t.rows > after.tasks.get(n, 0) for n, t in earlier_tasks.items()):
+        yield still_in_encoder(after, is_sure=False)  # an edited copy of a row is not known again
     ruled_out = [n for n, share in before.annex.preferences.items() if not share]
     if not after.annex.preferences and after.tasks.keys() & ruled_out and gone:
         yield f"No task with a preference is left, so {listed(after.tasks)} count again."

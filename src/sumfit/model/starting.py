@@ -40,7 +40,8 @@ def settled_by(model: Model, first: Examples) -> Model:
     encoder = first.new_encoder(None, model.device) if chooses else model.encoder
     if encoder == model.encoder and (model.multilabel or not several):
         return model
-    annex = Annex(model.columns, keys=model.annex.keys, descriptions=model.annex.descriptions)
+    kept = {name: getattr(model.annex, name) for name in ("keys", "descriptions", "spends")}
+    annex = Annex(model.columns, **kept)
     changed = replace(
         model, timeline=None, encoder=encoder, multilabel=model.multilabel or several, annex=annex
     )

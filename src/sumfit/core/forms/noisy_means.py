@@ -13,11 +13,17 @@ from sumfit.core.linear import FeatureMap, Linear
 RIDGE = 0.3
 """In units of the mean variance. It grows with the noise in the means."""
 
+UNSEEN = 0.01
+"""Classes that cannot be told from noise are still taken to lie this far apart, squared."""
+
+SPREAD = 0.5
+"""How much classes differ in the share of their offset that is real, and not noise."""
+
 COSINE_SHARE = 0.5
 WITHIN_SHARE = 0.7
 """Of the variance that the covariance shows along a class's direction."""
 
-HIDDEN_DIRECTIONS = 110
+HIDDEN_DIRECTIONS = 100
 """What it does not show is taken to lie in this many directions, the classes' own among them."""
 
 MOST_LEAD = 3.7
@@ -64,35 +70,64 @@ class Covariance(NamedTuple):
         return axes[: len(sizes)], np.sqrt((sizes**2 - edge**2).clip(0) * dim / rows)
 
 
+class Offsets(NamedTuple):
+    """The classes' means, measured from their centre."""
+
+    centre: Array
+    values: Array
+    noise: Array
+    """What that adds to each one's squared length."""
+
+    between: float
+    """Their usual squared length without it."""
+
+    @classmethod
+    def of(cls, means: Means) -> Self:
+        dim = means.values.shape[1]
+        noise = dim * means.variances.astype(float)
+        trust = 1 / (noise + 0.25)
+        trust /= trust.sum()
+        centre = trust @ means.values
+        values, noise = means.values - centre, noise * (1 - 2 * trust) + trust**2 @ noise
+        trust = trust**2 / (trust @ trust)
+        between = trust @ (np.square(values).sum(axis=1) - noise)
+        # Less its own error, so that noise alone is not taken for a difference between classes.
+        error = float(np.linalg.norm(trust * noise)) * (2 / dim) ** 0.5
+        return cls(centre, values, noise, max(between - error, min(error, UNSEEN), 1e-9))
+
+
 def noisy_readout(
     features: FeatureMap, means: Means, counts: Array, covariance: Covariance
 ) -> Linear:
     """For rows of length 1. A class's direction is shortened as far as it is noise."""
-    values, variances = means.values.astype(float), means.variances.astype(float)
-    (classes, dim), shares = values.shape, counts / counts.sum()
-    noise, (axes, strengths) = dim * variances, covariance.strong_axes()
-    trust = 1 / (noise + 0.25)
-    centre = np.average(values, axis=0, weights=trust)
-    offsets = values - centre
-    between = max(np.average(np.square(offsets).sum(axis=1) - noise, weights=trust**2), 1e-4)
-    total = max(1 - np.square(shares @ values).sum() + shares**2 @ noise, 0.02)
+    (classes, dim), shares = means.values.shape, counts / counts.sum()
+    (centre, offsets, noise, between), (axes, strengths) = (
+        Offsets.of(means),
+        covariance.strong_axes(),
+    )
+    # The covariance is the strengths along the axes, and the rest of the variance spread evenly.
+    total = max(
+        1 - np.square(shares @ means.values).sum() + dim * shares**2 @ means.variances, 0.02
+    )
     hidden = max(total - strengths.sum(), 0)
     ridge = (hidden + RIDGE * total * (1 + shares @ noise / between)) / dim
     damping = strengths / (strengths + ridge)
     weights = (offsets - inner(inner(offsets, axes) * damping, axes.T)) / ridge
 
+    # A class's reach is its squared distance under that covariance. Only a share of it is real.
     reach = np.einsum("ij,ij->i", weights, offsets).clip(1e-12)
-    real = np.maximum(1 - variances * (dim - damping.sum()) / ridge / reach, 0.05)
+    own, usual = 1 - noise * (1 - damping.sum() / dim) / ridge / reach, between / (between + noise)
+    real = np.maximum(usual + (own - usual) / (1 + 2 / dim / (SPREAD * usual) ** 2), usual / 10)
     reach *= real
     cosine = COSINE_SHARE * max(1 - 2 / classes, 0)
     scales = real**0.5 * (cosine * np.sqrt(shares @ reach / reach) + 1 - cosine)
     weights *= scales[:, None]
     bias = -weights @ centre - (1 - cosine) * reach * real / 2
 
-    gap, apart = shares @ (reach * scales), weights - weights.mean(axis=0)
-    lengths = np.square(apart).sum(axis=1)
-    shown = np.square(inner(apart, axes)) @ strengths + lengths * hidden / dim
-    lengths -= scales**2 * variances * (dim - len(axes)) / ridge**2 * (1 - 1 / classes)
+    # Scores become logits by the gap to a row's own class, over their variance within a class.
+    gap, lengths = shares @ (reach * scales), np.square(weights).sum(axis=1)
+    shown = np.square(inner(weights, axes)) @ strengths + lengths * hidden / dim
+    lengths -= scales**2 * noise * (1 - len(axes) / dim) / ridge**2
     unshown = lengths.clip(0) * hidden**2 / total / HIDDEN_DIRECTIONS
     variance = shares @ (WITHIN_SHARE * shown + unshown) + gap**2 / MOST_LEAD / log(classes + 1)
     return Linear(features, weights, bias, gap / variance, gap=gap / max(1 - 1 / classes, 0.5))

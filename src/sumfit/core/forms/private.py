@@ -26,6 +26,9 @@ LENGTH_SPREAD = 0.1
 DOUBTFUL = 2.0
 """A class whose sum stands out from the noise by this many deviations counts half."""
 
+LEAST_COUNTED = 0.3
+"""Of a doubtful class's rows, so that chance does not make the prior uneven."""
+
 
 class Noisy(NamedTuple):
     values: Array
@@ -75,7 +78,7 @@ class PrivateMeans(Summary):
             between[np.diag_indices(width)] -= (sums.deviation**2 / rows).sum()
             noise = np.full(width, (products.deviation / total) ** 2 + 1 / (dim**2 * total))
             covariance = Covariance(products.values / total - between / rows.sum(), noise)
-        return cls._of(expansion, labels, rows * trust, means, covariance)
+        return cls._of(expansion, labels, rows * trust.clip(LEAST_COUNTED), means, covariance)
 
     @classmethod
     def _of(cls, expansion: Expansion, labels: Sequence[Label], counts: Array, *parts: Any) -> Self:
@@ -99,7 +102,7 @@ class PrivateMeans(Summary):
 
     @property
     def width(self) -> int:
-        return self.expansion.width
+        return len(self.covariance.values)
 
     def add(self, other: Self, weight: int = 1) -> Self:
         means = Means(*map(np.concatenate, zip(self.means, other.means, strict=True)))

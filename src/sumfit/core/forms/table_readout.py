@@ -35,6 +35,9 @@ apart, so the temperature rises at least by this share of their squared distance
 FULL_LIFT = 2.0
 """An indicator counts in full for a class that has it up to this much more often than all do."""
 
+TRUSTED_ROWS = 60
+"""Past that it is cut. In a class with fewer rows than this, the cut is itself mostly chance."""
+
 
 class Temperature(NamedTuple):
     """What discriminant analysis's logits are divided by."""
@@ -72,20 +75,28 @@ class Levels(NamedTuple):
     """By class, as features."""
 
     lifts: Array
+    alone: Array
+    """By class, the weight that each would have if there were no other feature."""
 
-    def excess(self, weights: Array) -> Array:
-        """What the classes' weights on the indicators overstate."""
+    def excess(self, weights: Array, trust: Array) -> Array:
+        """What the classes' weights on the indicators overstate. ``trust`` is from 0 to 1."""
         by_group = np.zeros((self.groups.max(initial=0) + 1, len(weights)))
         np.add.at(by_group, self.groups, (weights * self.shares).T)
         against_others = (weights - by_group[self.groups].T) / (1 - self.shares)
+        # A much larger weight only offsets other features', which would run wild without it.
+        against_others = np.minimum(against_others, (0.5 + 0.75 * trust[:, None]) * self.alone)
         beyond = (self.lifts - FULL_LIFT).clip(0)
         kept = (FULL_LIFT + np.log1p(beyond / (1 + FULL_LIFT))) / (FULL_LIFT + beyond)
         return against_others.clip(0) * (1 - kept)
 
-    def corrected(self, canonical: Canonical) -> tuple[Array, Array]:
+    def corrected(self, canonical: Canonical, counts: Array) -> tuple[Array, Array]:
         """The classes' weights and biases, without that excess."""
         weights = inner(canonical.centres, canonical.directions.T)
-        excess = self.excess(weights[:, self.places])
+        trust = counts / (counts + TRUSTED_ROWS)
+        excess = self.excess(weights[:, self.places], trust)
+        # The rest of a class's distance from the centre must keep it from claiming usual rows.
+        lost = (excess * self.means).sum(axis=1) / 2
+        excess *= np.minimum(-(1 + trust) / 2 * canonical.bias / lost.clip(1e-12), 1)[:, None]
         weights[:, self.places] -= excess
         return weights, canonical.bias + (excess * self.means).sum(axis=1) / 2
 
@@ -118,7 +129,7 @@ class LinearReadout(Readout):
         )
 
     def weights_and_bias(self, canonical: Canonical) -> tuple[Array, Array]:
-        weights, bias = self.levels.corrected(canonical)
+        weights, bias = self.levels.corrected(canonical, self.counts)
         return weights / self.temperature(canonical), bias / self.temperature(canonical)
 
     @cached_property
@@ -216,7 +227,7 @@ def linear_label_readout(
     """For several labels to a row. Each gets the logit that it would in a model of it alone."""
     weights, biases = [], []
     for pair, ridge in problem.for_each_label():
-        own, bias = levels(pair.means).corrected(Canonical.of(ridge, pair.counts))
+        own, bias = levels(pair.means).corrected(Canonical.of(ridge, pair.counts), pair.counts)
         weights.append(own[1] - own[0])
         biases.append(np.diff(bias + np.log(pair.counts))[0])
     return Linear(features, np.array(weights), np.array(biases), 1.0)
