@@ -23,7 +23,9 @@ from sumfit.inputs.kinds import IMAGE, TEXT
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the torch extra")
 
-pytestmark = pytest.mark.filterwarnings("ignore:The labels look|Training did not|Each task has")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The labels look|Training did not|Each task has|If the encoder"
+)
 
 IN_WEIGHTS = "was adapted on some of these rows"
 MAY_BE = "in any form"
@@ -128,6 +130,14 @@ def test_a_stream_of_other_rows_keeps_its_own_confidence(folder, tickets):
     x = Encoder.of(folder, TEXT, None).embed(texts, None, str)
     told, untold = (Classifier(own).fit(x, labels) for own in (folder, None))
     assert np.array_equal(told.predict_proba(x), untold.predict_proba(x))
+
+
+def test_a_long_text_goes_by_its_start_but_is_told_apart_by_its_end(folder):
+    start, filler = f"{X[0]} " * 22, "\n\nand then there was some more of the same" * 90
+    texts = [start, f"{start}{filler} cat", f"{start}{filler} dog"]
+    x = Encoder.of(folder, TEXT, None).embed(texts, None, str)
+    assert x[0] @ x[1] > 0.95
+    assert Classifier(folder).fit(texts, ["a", "b", "b"]).erase(texts[2:]) == 1
 
 
 def test_the_laws_hold_to_the_byte(folder, vectors):

@@ -110,7 +110,9 @@ def adapt_encoder(
         done = _share_done(steps, len(order), stops_early)
         with _filling(folder) as draft:
             trainee.save(draft)
-            x = embedded(Encoder.of(draft, rows.kind, embeds_on), rows, embeds_on, "Testing")
+            untested = Adaptation(len(split.trained), accuracy=0.0, lead=1.0)
+            adapted = replace(Encoder.of(draft, rows.kind, embeds_on), adaptation=untested)
+            x = embedded(adapted, rows, embeds_on, "Testing")
             test = HeldOutTest.of(x, labels, split)
             report = {
                 "adapted": (after := test.score()) > before,

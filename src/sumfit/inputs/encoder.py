@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -209,7 +210,8 @@ class Encoder:
             return self._call(items)
         loaded = self.network(device)
         if self.kind is TEXT:
-            return embed_texts(items, loaded, lambda texts: loaded.embed(TEXT, texts, where))
+            run = partial(loaded.embed, TEXT, where=where)
+            return embed_texts(items, loaded, run, self.adaptation is not None)
         return loaded.embed(self.kind, items, where)
 
     def _call(self, items: Any) -> Array:

@@ -85,22 +85,28 @@ def cut_notes(count: int) -> list[str]:
 
 
 def embed_texts(
-    items: Sequence[Text], reader: Reader, embed: Callable[[list[str]], Array]
+    items: Sequence[Text], reader: Reader, embed: Callable[[list[str]], Array], is_adapted: bool
 ) -> Array:
     """A row is the sum of its fields, a field of its passages, and a passage of its windows.
 
     Each sum is of unit vectors, so a long disclaimer or log counts no more than a short request.
-    Later passages count less, as held-out training rows of software issues favoured.
+    Later passages count less, as held-out training rows of software issues favoured. An adapted
+    encoder was trained on first windows, and there they favoured a much steeper fall.
     """
     rows = [[(f, windows_of(f, reader)) for f in sorted(fields_of(item))] for item in items]
     distinct = list({text: None for row in rows for _, own in row for text in chain(*own.passages)})
     vectors = dict(zip(distinct, embed(distinct), strict=True))
 
     def field_vector(field: str, own: Windows) -> Array:
-        passages = [_blend([vectors[text] for text in windows]) for windows in own.passages]
-        vector = _blend(passages, 1 / np.sqrt(np.arange(1, len(passages) + 1)))
+        if is_adapted:
+            parts = [vectors[text] for text in chain(*own.passages)]
+            vector = _blend(parts, 1 / np.arange(1, len(parts) + 1) ** 3)
+        else:
+            parts = [_blend([vectors[text] for text in windows]) for windows in own.passages]
+            vector = _blend(parts, 1 / np.sqrt(np.arange(1, len(parts) + 1)))
         # Without this, forget would take a text for any other that is the same in what was read.
-        if unread := field if own.is_cut else _unknown_words(field, reader):
+        is_skimmed = own.is_cut or (is_adapted and len(parts) > 1)
+        if unread := field if is_skimmed else _unknown_words(field, reader):
             purpose = " ".join(["text", *unread.casefold().split()])
             noise = random_uniform(0, purpose, 1, len(vector))[0] - 0.5
             vector = _blend([vector, noise], [1, UNREAD_LENGTH])
