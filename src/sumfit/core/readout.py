@@ -28,11 +28,6 @@ def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
     return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
 
 
-def raised(value: float, floor: float, share: float) -> float:
-    """A value brought a ``share`` of the way up to a floor, in squares."""
-    return (value**2 + share * max(floor**2 - value**2, 0)) ** 0.5
-
-
 class Estimate(NamedTuple):
     """The accuracy to expect on new rows like those learned, or else why that cannot be told."""
 
@@ -74,8 +69,8 @@ class Readout(ABC):
         raise NotImplementedError
 
     def softened(self, lead: float, share: float) -> "Readout":
-        """With no more than this ``lead``, if that holds for all its rows, and not a ``share``."""
-        return Softened(self, 1 / raised(1, self.lead / lead, share))
+        """Brought a ``share`` of the way down to this ``lead``, if its own is larger."""
+        return Softened(self, (lead / max(self.lead, lead)) ** share)
 
 
 @dataclass(frozen=True, eq=False)

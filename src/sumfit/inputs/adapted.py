@@ -24,6 +24,9 @@ SAME_ROW = 0.005
 ALIKE_SHARE = 0.8
 """A row is alike if it is as near a class's mean as this share of the held-out rows were."""
 
+ALIKE_BY_CHANCE = 0.25
+"""Up to this share of the rows of unrelated sets of texts were."""
+
 
 class Adaptation(NamedTuple):
     """What a model records of it.

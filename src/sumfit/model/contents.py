@@ -17,7 +17,7 @@ from sumfit.core.tally import Label, Tally, spread, union
 from sumfit.core.timeline import Timeline
 from sumfit.core.weighing import Weights
 from sumfit.errors import SumfitError
-from sumfit.inputs.adapted import ALIKE_SHARE
+from sumfit.inputs.adapted import ALIKE_BY_CHANCE, ALIKE_SHARE
 from sumfit.inputs.columns import EMBEDDINGS, RAW
 from sumfit.inputs.examples import Examples
 from sumfit.model.allotment import Allotment
@@ -192,6 +192,8 @@ class Contents(BaseModel):
             return 1.0
         tasks = self.learned.tasks.values()
         weights = self.weights.of_a_row if self.weights else np.ones(len(tasks))
-        exposed = [task.ledger.exposed.total() / ALIKE_SHARE for task in tasks]
-        entries = [max(task.summary.tally.counts.sum(), task.rows) for task in tasks]
-        return min(float(weights @ exposed / max(weights @ entries, 1e-300)), 1.0)
+        entries = weights @ [max(task.summary.tally.counts.sum(), task.rows) for task in tasks]
+        counts = [(task.ledger.trained, task.ledger.exposed.total()) for task in tasks]
+        trained, exposed = weights @ counts / max(entries, 1e-300)
+        alike = (exposed - ALIKE_BY_CHANCE) / (ALIKE_SHARE - ALIKE_BY_CHANCE)
+        return float(min(max(trained, alike), 1))

@@ -11,7 +11,7 @@ from sumfit.core import budget as budgets
 from sumfit.core.arrays import State
 from sumfit.core.forms import Settings
 from sumfit.core.ledger import UNNAMED
-from sumfit.core.readout import Estimate, Readout, raised
+from sumfit.core.readout import Estimate, Readout
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Targets, never_learned
 from sumfit.core.timeline import Task, Timeline
@@ -68,8 +68,8 @@ class Model(Contents):
         found = self.tuned().readout().estimate(self.log_prior)
         if found.accuracy is None or not self.adaptation:
             return found
-        error = raised(1 - found.accuracy, 1 - self.adaptation.accuracy, self.exposed_share)
-        return found._replace(accuracy=1 - error)
+        flattery = max(found.accuracy - self.adaptation.accuracy, 0) * self.exposed_share
+        return found._replace(accuracy=found.accuracy - flattery)
 
     def honest_readout(self) -> Readout:
         """The readout, made less sure where an adapted encoder has flattered it."""
