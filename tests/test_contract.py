@@ -67,8 +67,8 @@ def same_model(form, found, expected, X):
 
 
 def test_every_form_is_reached():
-    """Only format 1 has one of the others, and test_columns.py has the last, which needs names."""
-    assert set(CASES) == set(forms.FORMS) - {ColumnSums, TextAndTable}
+    """Of the others, one is only in format 1, one needs named columns, and one cannot learn."""
+    assert set(CASES) == set(forms.FORMS) - {ColumnSums, TextAndTable, forms.PrivateMeans}
 
 
 @pytest.mark.parametrize(

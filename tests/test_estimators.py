@@ -34,7 +34,9 @@ def test_pareto_models_keep_scikit_learns_conventions(estimator, check):
 
 
 def test_pipelines_and_searches_on_text(tickets):
-    texts, labels = texts_and_labels(*sorted(tickets.glob("*.csv")))
+    texts, labels = texts_and_labels(
+        *sorted(set(tickets.glob("*.csv")) - {tickets / "mislabelled.csv"})
+    )
     search = GridSearchCV(Classifier(), {"budget": ["64KiB", "256KiB"]}, cv=2).fit(texts, labels)
     assert search.best_score_ > 0.7
     words = make_pipeline(

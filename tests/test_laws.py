@@ -14,7 +14,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from sumfit import BudgetError, Classifier, SumfitError
-from sumfit.core.ledger import UNNAMED
+from sumfit.core.ledger import SHORT, UNNAMED
 
 seeds = st.integers(0, 2**32)
 dims = st.sampled_from([7, 65, 100, 400])
@@ -27,7 +27,7 @@ def make(request):
     return partial(Classifier, memory=request.param, columns=columns)
 
 
-@given(seeds, dims, st.sampled_from([40, 400, 3000]), st.sampled_from([1, 2]))
+@given(seeds, dims, st.sampled_from([40, 400, 550, 3000]), st.sampled_from([1, 2]))
 def test_any_order_batching_sharding_and_reloading_gives_the_same_file(
     make, seed, dim, rows, threads
 ):
@@ -176,8 +176,31 @@ def test_fingerprints_last_to_a_million_rows_at_the_default_budget(make):
     with pytest.raises(SumfitError, match="never learned"):
         model.forget(X[:1], y[:1])
     assert model.erase(X[1:2]) == 1024
+    more = blobs(60_000, 70, seed=1)
+    with pytest.warns(UserWarning, match="erase is refused. Use forget"):
+        model.partial_fit(*more)
+    with pytest.raises(SumfitError, match=r"Cannot find these inputs.*to forget\."):
+        model.erase(X[2:3])
+    with pytest.raises(SumfitError, match="never learned"):
+        reloaded(model).forget(more[0][:9], more[1][:9]).forget(X[:1], y[:1])
     with pytest.warns(UserWarning, match="more rows and corrections than its budget"):
         model.merge(model, force=True)
+
+
+def test_an_input_is_not_taken_for_one_that_shares_32_bits_of_its_fingerprint(make):
+    many = np.random.default_rng(0).standard_normal((200_000, 70), np.float32)
+    model = make().fit(*blobs(60, 70))
+    short = model.model_.summary.prepare(many)[1] % SHORT
+    values, counts = np.unique(short, return_counts=True)
+    mine, other = many[short == values[counts == 2][0], None]
+    model = reloaded(model.partial_fit(mine, ["c0"]).correct(mine, ["c1"]))
+    before = model.digest()
+    with pytest.raises(SumfitError, match="never learned"):
+        model.forget(other, ["c0"])
+    with pytest.warns(UserWarning, match="no trace"):
+        assert model.erase(other) == 0
+    assert model.digest() == before
+    assert model.erase(mine) == 2
 
 
 def test_past_its_fingerprints_a_model_forgets_only_by_force(make):

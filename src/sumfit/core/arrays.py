@@ -78,9 +78,11 @@ def random_uniform(seed: int, purpose: str, rows: int, columns: int) -> Array:
 
 
 def hash_rows(words: Array) -> Array:
-    """A 32-bit multiply-shift hash of each row of integers that fit 32 bits."""
-    keys = random_words(0, "fingerprint", words.shape[1])
-    return (words.astype(np.int64).view(np.uint64) @ keys >> np.uint64(32)).astype(np.uint32)
+    """A 48-bit hash of each row of integers, from two multiply-shift hashes of 32 and 16 bits."""
+    unsigned = words.astype(np.int64).view(np.uint64)
+    low = unsigned @ random_words(0, "fingerprint", words.shape[1]) >> 32
+    high = unsigned @ random_words(0, "long fingerprint", words.shape[1]) >> 48
+    return (high << 32 | low).astype(np.int64)
 
 
 def unit_rows(x: Matrix) -> Array:

@@ -11,6 +11,7 @@ from sumfit.errors import BudgetError, SumfitError, quoted
 
 DEFAULT_BUDGET = 16 * 2**20
 HEADER_BYTES = 2560
+FINGERPRINT_BYTES = 6
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -39,11 +40,11 @@ def format_size(size: float) -> str:
 def ledger_share(budget: int, fingerprints: float) -> int:
     """Bytes set aside for the fingerprints of learned rows: 1/32, and more as they need it.
 
-    From the default budget up it stops at a quarter. A smaller budget needs its bytes for
+    From the default budget up it stops at 3/8. A smaller budget needs its bytes for
     accuracy, so it gives up less, in proportion.
     """
-    most = budget * min(budget, DEFAULT_BUDGET) // (4 * DEFAULT_BUDGET)
-    return max(budget // 32, int(min(4 * fingerprints, most)))
+    most = 3 * budget * min(budget, DEFAULT_BUDGET) // (8 * DEFAULT_BUDGET)
+    return max(budget // 32, int(min(FINGERPRINT_BYTES * fingerprints, most)))
 
 
 def annex_share(budget: int) -> int:

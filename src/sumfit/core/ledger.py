@@ -10,12 +10,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array
+from sumfit.core.arrays import Array, State
+from sumfit.core.budget import FINGERPRINT_BYTES
 from sumfit.core.tally import Label, Tally, Targets
-from sumfit.errors import expect
+from sumfit.errors import expect, whole_number
 
-ALL = 2**32
-"""The bound under which every fingerprint lies."""
+LONG, SHORT = 256**FINGERPRINT_BYTES, 2**32
+"""The bounds under which every fingerprint lies, whole or cut to its low 32 bits."""
+
+MOST_SHORT = 2**17
+"""Among more short fingerprints than this, an input would too often match another row's."""
 
 UNNAMED = "(unnamed)"
 """The task of rows that are given none."""
@@ -26,11 +30,14 @@ ENOUGH_SAMPLED = 8
 ALIKE, TRAINED = EXPOSURES = 1, 2
 """What an adapted encoder has seen of a row: others like it, or the row itself."""
 
-_NONE = np.zeros(0, np.uint32)
+_NONE = np.zeros(0, np.int64)
 
 
 class Correction(NamedTuple):
-    """A row that a correction added ``weight`` times. Predicting does not use this record."""
+    """A row that a correction added ``weight`` times. Predicting does not use this record.
+
+    One from a file in format 1 has a ``SHORT`` fingerprint.
+    """
 
     label: Label
     fingerprint: int
@@ -42,13 +49,14 @@ class Correction(NamedTuple):
 class Ledger:
     """Each class's fingerprints, sorted so that the order of learning leaves no mark.
 
-    Only those below ``bound`` are kept. It halves whenever they outgrow their share of the budget,
-    which leaves a sample that is the same in any order. A sample cannot vouch for every row, but
-    it still shows that a whole file or shard was learned before.
+    Whenever they outgrow their share of the budget, ``bound`` falls. First they are all cut to be
+    ``SHORT``. Then it halves, and only those below it are kept, which leaves a sample that is the
+    same in any order. A sample cannot vouch for every row, but it still shows that a whole file or
+    shard was learned before.
     """
 
     prints: Mapping[Label, Array] = field(default_factory=dict)
-    bound: int = ALL
+    bound: int = LONG
     exposed: Counter[tuple[Label, int]] = field(default_factory=Counter)
     """How many of each class's rows have each of the ``EXPOSURES``. It is never a sample."""
 
@@ -61,28 +69,28 @@ class Ledger:
                 exposed.update(
                     (label, level) for level in exposure[rows[exposure[rows] > 0]].tolist()
                 )
-        return cls(prints, ALL, exposed)
+        return cls(prints, LONG, exposed)
 
     @classmethod
     def pooled(cls, ledgers: Sequence[Self]) -> Self:
         if len(ledgers) == 1:
             return ledgers[0]
         groups, exposed = defaultdict(list), Counter[tuple[Label, int]]()
+        bound = min((ledger.bound for ledger in ledgers), default=LONG)
         for ledger in ledgers:
             exposed.update(ledger.exposed)
-            for label, own in ledger.prints.items():
+            for label, own in ledger.below(bound).prints.items():
                 groups[label].append(own)
         # A stable sort merges sorted runs in linear time.
         prints = {
             label: np.sort(np.concatenate(own), kind="stable") if len(own) > 1 else own[0]
             for label, own in groups.items()
         }
-        bound = min((ledger.bound for ledger in ledgers), default=ALL)
-        return cls(prints, ALL, exposed)._below(bound)
+        return cls(prints, bound, exposed)
 
     @property
     def complete(self) -> bool:
-        return self.bound == ALL
+        return self.bound >= SHORT
 
     @property
     def size(self) -> int:
@@ -97,25 +105,43 @@ class Ledger:
         return self.pooled([self, other])
 
     def minus(self, other: Self) -> Self:
-        prints = dict(self.prints)
-        for label, theirs in other.prints.items():
-            where, found = self._match(label, theirs)
+        mine = self.below(other.bound)
+        prints = dict(mine.prints)
+        for label, theirs in other.below(self.bound).prints.items():
+            where, found = mine._match(label, theirs)
             prints[label] = np.delete(prints.get(label, _NONE), where[found])
         kept = {label: own for label, own in prints.items() if len(own)}
-        left = type(self)(kept, ALL, self.exposed - other.exposed)
-        return left._below(min(self.bound, other.bound))
+        return type(self)(kept, mine.bound, self.exposed - other.exposed)
 
     def saved_bytes(self, classes: int) -> int:
-        return 4 * (self.size + classes + 1) if self.bound else 0
+        each = FINGERPRINT_BYTES if self.bound == LONG else 4
+        return each * (self.size + classes + 1) if self.bound else 0
 
-    def halved(self) -> Self:
-        return self._below(self.bound // 2)
+    def as_kept(self, fingerprints: Array) -> Array:
+        """Cut short, if those here are."""
+        return fingerprints if self.bound == LONG else fingerprints % SHORT
+
+    def covers(self, fingerprints: Array) -> Array:
+        """Which of these it would list, if they were learned."""
+        return self.as_kept(fingerprints) < self.bound
+
+    def below(self, bound: int) -> Self:
+        """With no higher a bound than this."""
+        if bound >= self.bound:
+            return self
+        short = {label: own % SHORT for label, own in self.prints.items()}
+        kept = {label: np.sort(own[own < bound]) for label, own in short.items()}
+        kept = {label: own for label, own in kept.items() if len(own)}
+        return type(self)(kept, bound, self.exposed)
+
+    def smaller(self) -> Self:
+        return self.below(min(self.bound // 2, SHORT))
 
     def thinned(self, share: int, classes: int) -> Self:
-        """The largest sample that takes at most ``share`` bytes in a file."""
+        """As much of it as takes at most ``share`` bytes in a file."""
         ledger = self
         while ledger.saved_bytes(classes) > max(share, 0):
-            ledger = ledger.halved()
+            ledger = ledger.smaller()
         return ledger
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
@@ -135,16 +161,15 @@ class Ledger:
     def missing_rows(self, fingerprints: Array, targets: Targets) -> Array:
         """Which rows are known not to be here under these labels, or not that many times."""
         missing = np.zeros(len(fingerprints), bool)
-        for label, rows, marks in _entries(fingerprints, targets):
+        for label, rows, marks in _entries(self.as_kept(fingerprints), targets):
             missing[rows] |= ~self._match(label, marks)[1] & (marks < self.bound)
         return missing
 
     def overlap(self, other: Self) -> tuple[int, int]:
         """Of the other's fingerprints that can be checked: how many are here, and their number."""
-        sample = other._below(min(self.bound, other.bound))
-        return sum(
-            int(self._match(*entry)[1].sum()) for entry in sample.prints.items()
-        ), sample.size
+        mine, theirs = self.below(other.bound), other.below(self.bound)
+        found = sum(int(mine._match(*entry)[1].sum()) for entry in theirs.prints.items())
+        return found, theirs.size
 
     def repeated_share(self, other: Self) -> float:
         """The share of the other's rows that are already here, or 0 if that cannot be told."""
@@ -154,14 +179,13 @@ class Ledger:
 
     def shared_inputs(self, other: Self) -> float:
         """The share of the other's checkable inputs that are here, under whatever label."""
-        bound = min(self.bound, other.bound)
-        mine, theirs = (np.concatenate([_NONE, *own.prints.values()]) for own in (self, other))
-        theirs = theirs[theirs < bound]
+        alike = self.below(other.bound), other.below(self.bound)
+        mine, theirs = (np.concatenate([_NONE, *own.prints.values()]) for own in alike)
         return float(np.isin(theirs, mine).mean()) if len(theirs) else 0.0
 
     def copies(self, fingerprints: Array, multilabel: bool) -> list[tuple[int, Label]]:
         """Each copy of these distinct rows: its position among them, and its label or labels."""
-        labels = list(self.prints)
+        labels, fingerprints = list(self.prints), self.as_kept(fingerprints)
         marks = np.concatenate([_NONE, *self.prints.values()])
         owners = np.repeat(np.arange(len(labels)), [len(own) for own in self.prints.values()])
         found: dict[tuple[int, int], list[Label]] = defaultdict(list)
@@ -184,6 +208,11 @@ class Ledger:
                 copies += [(row, group if multilabel else group[0]) for group in dealt]
         return copies
 
+    def lists_any(self, corrections: Sequence[Correction]) -> bool:
+        """Whether it has the input of any of these."""
+        inputs = np.unique(np.array([own.fingerprint for own in corrections], np.int64))
+        return bool(corrections and self.below(SHORT).copies(inputs, False))
+
     def fits(self, tally: Tally, corrections: Sequence[Correction]) -> bool:
         """Whether the sums have at least the rows that this ledger and these corrections list."""
         listed = Counter({label: len(own) for label, own in self.prints.items()})
@@ -197,24 +226,27 @@ class Ledger:
     def array(self, labels: tuple[Label, ...]) -> Array:
         """How many fingerprints each class has, and no class, and then all of them."""
         groups = [self.prints.get(label, _NONE) for label in (*labels, None)]
-        return np.concatenate([np.array([len(group) for group in groups], np.uint32), *groups])
+        values = np.concatenate([[len(group) for group in groups], *groups], dtype="<i8")
+        if self.bound < LONG:
+            return values.astype(np.uint32)
+        return values[:, None].view(np.uint8)[:, :FINGERPRINT_BYTES].copy()
 
     @classmethod
-    def from_array(cls, array: Array, bound: int, labels: tuple[Label, ...]) -> Self:
-        sizes, prints = np.split(array, [len(labels) + 1])
+    def from_state(cls, state: State, labels: tuple[Label, ...]) -> Self:
+        bound = whole_number("bound", state.fields.get("ledger_bound", SHORT), 1, LONG)
+        if bound > SHORT:
+            digits = state.array("ledger", np.uint8, None, FINGERPRINT_BYTES)
+            values = np.pad(digits, [(0, 0), (0, 8 - FINGERPRINT_BYTES)]).view("<i8").ravel()
+        else:
+            values = state.array("ledger", np.uint32, None).astype(np.int64)
+        sizes, prints = np.split(values, [len(labels) + 1])
         expect(sizes.sum() == len(prints), "as many fingerprints as the ledger lists")
-        expect(bound.bit_count() == 1 and (prints < bound).all(), "fingerprints under their bound")
+        expect(bound == LONG or SHORT % bound == 0, "a bound that a ledger can have")
+        expect((prints < bound).all(), "fingerprints under their bound")
         groups = zip((*labels, None), np.split(prints, np.cumsum(sizes))[:-1], strict=True)
         ledger = cls({label: group for label, group in groups if len(group)}, bound)
         expect(all((p[1:] >= p[:-1]).all() for p in ledger.prints.values()), "sorted fingerprints")
         return ledger
-
-    def _below(self, bound: int) -> Self:
-        if bound == self.bound:
-            return self
-        kept = {label: own[own < bound] for label, own in self.prints.items()}
-        kept = {label: own for label, own in kept.items() if len(own)}
-        return type(self)(kept, bound, self.exposed)
 
     def _match(self, label: Label, wanted: Array) -> tuple[Array, Array]:
         """Pair the k-th copy of each wanted fingerprint with the k-th copy here."""
@@ -231,7 +263,7 @@ def _entries(fingerprints: Array, targets: Targets) -> Iterator[tuple[Label, Arr
     forgotten under only some of them. With one label, it is the fingerprint itself.
     """
     sizes = np.diff(targets.member.indptr)
-    marks = fingerprints ^ (sizes ^ 1).astype(np.uint32)
+    marks = fingerprints ^ (sizes ^ 1)
     groups = targets.groups() | ({} if sizes.all() else {None: np.flatnonzero(sizes == 0)})
     for label, rows in groups.items():
         rows = rows[np.argsort(marks[rows], kind="stable")]

@@ -154,7 +154,7 @@ class Summary(ABC):
         return self.width < 0.9 * earlier.width
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
-        """Embeddings as ``update`` takes them, and a 32-bit fingerprint of each.
+        """Embeddings as ``update`` takes them, and a fingerprint of each.
 
         Rows that add the same to the sums must have the same fingerprint.
         """

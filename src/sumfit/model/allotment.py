@@ -139,7 +139,7 @@ class Allotment:
             room = max(room, self._left_by_sums(timeline))
         while sum(map(size, tasks)) > room:
             name = max(tasks, key=lambda name: (size(name), str(name)))
-            tasks[name] = replace(tasks[name], ledger=tasks[name].ledger.halved())
+            tasks[name] = replace(tasks[name], ledger=tasks[name].ledger.smaller())
         return Timeline(tasks), room - sum(map(size, tasks))
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
-from sumfit.core.ledger import ALL, UNNAMED, Correction
+from sumfit.core.ledger import LONG, UNNAMED, Correction
 from sumfit.core.priors import PRIORS
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Timeline
@@ -288,6 +288,6 @@ def _corrections(saved: Any, timeline: Timeline) -> tuple[Correction, ...]:
     for label, fingerprint, weight, task in corrections:
         expect(type(label) is type(timeline.tally.labels[0]), "a correction's label")
         expect(task in timeline.tasks, "a correction's task")
-        whole_number("fingerprint", fingerprint, 0, ALL - 1)
+        whole_number("fingerprint", fingerprint, 0, LONG - 1)
         whole_number("weight", weight, 1, MAX_ROWS)
     return corrections

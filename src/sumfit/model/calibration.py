@@ -98,7 +98,7 @@ def set_prior(model: Model, prior: Any) -> Outcome[Model]:
 
 def _check_not_learned(model: Model, prints: Array) -> list[str]:
     """Refuse a sample of learned rows. If that cannot be told, return a note."""
-    checkable = prints[prints < model.ledger.bound]
+    checkable = prints[model.ledger.covers(prints)]
     if len(checkable) < ENOUGH_SAMPLED:
         return [
             "The model cannot tell which rows it has learned. The sample must hold none of them."

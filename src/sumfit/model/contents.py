@@ -10,7 +10,7 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix
 from sumfit.core.forms import Settings
 from sumfit.core.kernels import Kernel, kernel_for
-from sumfit.core.ledger import UNNAMED, Ledger
+from sumfit.core.ledger import MOST_SHORT, SHORT, UNNAMED, Ledger
 from sumfit.core.priors import log_prior
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Tally, spread, union
@@ -68,6 +68,13 @@ class Contents(BaseModel):
     def lists_every_row(self) -> bool:
         """Whether it has all its fingerprints."""
         return self.blank or all(task.ledger.complete for task in self.learned.tasks.values())
+
+    @property
+    def finds_inputs(self) -> bool:
+        """Whether its fingerprints are sure to tell which rows are copies of an input."""
+        ledgers = [] if self.blank else [task.ledger for task in self.learned.tasks.values()]
+        short = sum(ledger.size for ledger in ledgers if ledger.bound == SHORT)
+        return self.lists_every_row and short <= MOST_SHORT
 
     @property
     def tasks(self) -> dict[Label, int]:

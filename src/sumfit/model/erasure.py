@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, blocks
-from sumfit.core.ledger import TRAINED, UNNAMED, Correction, Ledger
+from sumfit.core.ledger import SHORT, TRAINED, UNNAMED, Correction, Ledger
 from sumfit.core.tally import Label, Targets
 from sumfit.core.timeline import Task, Timeline
 from sumfit.errors import SumfitError, listed, quoted
@@ -57,9 +57,10 @@ class Removal:
         for name, task in reversed(self.tasks.items()):
             rows = [r for r, own in enumerate(named) if found[r] is None and own in (None, name)]
             targets, known = Targets.of([labels[r] for r in rows]), set(task.summary.tally.labels)
+            is_listed = task.ledger.covers(prints)
             for row in np.array(rows, int)[~task.ledger.missing_rows(prints[rows], targets)]:
                 own = labels[row] if self.model.multilabel else [labels[row]]
-                if prints[row] < task.ledger.bound:
+                if is_listed[row]:
                     found[row] = name
                 elif known.issuperset(own) or len(self.tasks) == 1:
                     unsure[row] += (name,)
@@ -72,21 +73,24 @@ class Removal:
 
         Returns the label and fingerprint of each.
         """
-        row_of = {fingerprint: row for row, fingerprint in enumerate(prints.tolist())}
-        chosen = set(zip(labels, prints.tolist(), strict=True)) if labels else None
-        weights = Counter[tuple[Label, int, Label]]()
-        for label, fingerprint, weight, task in self.corrections:
-            if fingerprint in row_of and (chosen is None or (label, fingerprint) in chosen):
-                weights[label, fingerprint, task] += weight
+        given = prints.tolist()
+        row_of = {form: row for row, own in enumerate(given) for form in (own, own % SHORT)}
+        chosen = set(zip(labels, given, strict=True)) if labels else None
+        weights, kept = Counter[tuple[Label, int, Label]](), []
+        for correction in self.corrections:
+            label, row = correction.label, row_of.get(correction.fingerprint)
+            if row is not None and (chosen is None or (label, given[row]) in chosen):
+                weights[label, row, correction.task] += correction.weight
+            else:
+                kept.append(correction)
         alike = defaultdict(list)
-        for (label, fingerprint, task), weight in weights.items():
-            alike[task, weight].append((label, fingerprint))
+        for (label, row, task), weight in weights.items():
+            alike[task, weight].append((label, row))
         for (task, weight), entries in alike.items():
-            own = rows[[row_of[fingerprint] for _, fingerprint in entries]]
+            own = rows[[row for _, row in entries]]
             self._subtract(task, own, Targets.of([label for label, _ in entries]), weight)
-        undone = {entry[:2] for entry in weights}
-        self.corrections = tuple(c for c in self.corrections if c[:2] not in undone)
-        return undone
+        self.corrections = tuple(kept)
+        return {(label, given[row]) for label, row, _ in weights}
 
     def remove_rows(
         self, name: Label, rows: Matrix, prints: Array, entries: Sequence[tuple[int, Label]]
@@ -102,11 +106,12 @@ class Removal:
 
     def remove_all_copies(self, rows: Matrix, prints: Array) -> list[int]:
         """Take out every learned copy of these inputs. Returns the fingerprint of each."""
-        (distinct, first), removed = np.unique(prints, return_index=True), []
+        removed = []
         for name, task in self.tasks.items():
+            distinct, first = np.unique(task.ledger.as_kept(prints), return_index=True)
             copies = task.ledger.copies(distinct, self.model.multilabel)
             self.remove_rows(name, rows, prints, [(first[row], label) for row, label in copies])
-            removed += [int(distinct[row]) for row, _ in copies]
+            removed += [int(prints[first[row]]) for row, _ in copies]
         return removed
 
     def commit(self, facts: dict[str, Any], notes: Sequence[str] = ()) -> Outcome[Model]:
@@ -133,14 +138,14 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
     """
     _require_fingerprints(force, model)
     removal, count, notes = Removal(model), 0, []
-    corrected = {correction[:2] for correction in model.annex.corrections}
-    seen, bound = set[int](), max(task.ledger.bound for task in removal.tasks.values())
+    corrected, seen = set[tuple[Label, int]](), set[int]()
+    fullest = max((task.ledger for task in removal.tasks.values()), key=lambda own: own.bound)
     overridden: list[tuple[Matrix, Array]] = []
     for piece in pieces_of(batches, EMBED_ROWS):
         labels = labelled(piece, model.labels, model.multilabel).labels or []
         x = model.embed(piece)
         rows, prints = removal.prepare(x)
-        removal.remove_corrections(rows, prints)
+        corrected |= removal.remove_corrections(rows, prints)
         named = _tasks_named_by(piece, model)
         entries = defaultdict[Label, list[tuple[int, Label]]](list)
         for row, task in enumerate(removal.tasks_holding(prints, labels, named)):
@@ -160,11 +165,11 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
             entries[task].append((row, labels[row]))
         for task, own in entries.items():
             removal.remove_rows(task, rows, prints, own)
-        seen.update(prints[prints < bound].tolist())
+        seen.update(prints[fullest.covers(prints)].tolist())
         count += len(piece)
     for rows, prints in overridden:  # last, since later rows may name these copies themselves
         removal.remove_all_copies(rows, prints)
-    given = np.array(list(seen), np.uint32)
+    given = np.array(list(seen), np.int64)
     copies = sum(len(t.ledger.copies(given, model.multilabel)) for t in removal.tasks.values())
     return removal.commit(
         {"forgotten": count, "copies_left": copies if model.lists_every_row else None},
@@ -175,11 +180,12 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
 def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     """Remove every copy and correction of these inputs, under whatever label."""
     require_forgetting(model, "erase inputs")
-    if not model.lists_every_row:
+    if not model.finds_inputs:
+        force = "" if model.lists_every_row else " with force=True (--force)"
         raise SumfitError(
-            "Cannot find these inputs: there have been more rows than the budget keeps "
-            "fingerprints for. Give each copy, with the label that it was learned with, to forget "
-            "with force=True (--force)."
+            "Cannot find these inputs: there have been more rows than the model keeps whole "
+            "fingerprints for. Give each copy, with the label that it was learned with, to "
+            f"forget{force}."
         )
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
     found: set[int] = set()
@@ -223,7 +229,7 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
             "or has already forgotten. Subtract only a shard that was merged, and only once."
         )
     kept: tuple[Correction, ...] = tuple((mine - theirs).elements())
-    if other.ledger.copies(np.unique([c.fingerprint for c in kept]).astype(np.uint32), False):
+    if other.ledger.lists_any(kept):
         raise SumfitError(
             "Cannot subtract: some of the other model's rows have been corrected in this one, and "
             "a correction cannot be removed without its input. Undo those corrections first, or "
@@ -345,7 +351,7 @@ def _not_learned(
     model: Model, where: str, label: Label, fingerprint: int, task: Label
 ) -> SumfitError:
     ledger = model.ledger if task is None else model.learned.tasks[task].ledger
-    copies = ledger.copies(np.array([fingerprint], np.uint32), model.multilabel)
+    copies = ledger.copies(np.array([fingerprint]), model.multilabel)
     learned = {own for _, own in copies}
     if label in learned:
         why = "it is listed more times than it was learned"

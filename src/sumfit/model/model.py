@@ -10,7 +10,7 @@ import numpy as np
 from sumfit.core import budget as budgets
 from sumfit.core.arrays import State
 from sumfit.core.forms import Settings
-from sumfit.core.ledger import UNNAMED
+from sumfit.core.ledger import SHORT, UNNAMED
 from sumfit.core.readout import Estimate, Readout
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Targets, never_learned
@@ -291,8 +291,8 @@ class Model(Contents):
         share = budgets.annex_share(self.settings.budget or budgets.DEFAULT_BUDGET)
         kept, tasks = annex.within(share, spare), dict(timeline.tasks)
         for name in {c.task for c in Counter(annex.corrections) - Counter(kept.corrections)}:
-            if tasks[name].ledger.complete:  # the task can no longer account for every row
-                tasks[name] = replace(tasks[name], ledger=tasks[name].ledger.halved())
+            sample = tasks[name].ledger.below(SHORT // 2)  # it no longer accounts for every row
+            tasks[name] = replace(tasks[name], ledger=sample)
         return replace(self, timeline=Timeline(tasks), annex=kept)
 
     @property

@@ -9,10 +9,10 @@ import numpy as np
 
 from sumfit.core.arrays import Array, State
 from sumfit.core.forms import Settings
-from sumfit.core.ledger import ALL, EXPOSURES, UNNAMED, Ledger
+from sumfit.core.ledger import EXPOSURES, UNNAMED, Ledger
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
-from sumfit.errors import expect, whole_number
+from sumfit.errors import expect
 from sumfit.inputs.labels import check_saved_labels
 from sumfit.inputs.task_names import check_task_count, task_name
 from sumfit.storage.format import from_json, to_json
@@ -41,10 +41,7 @@ def loaded_timeline(state: State, settings: Settings) -> Timeline:
         summary = form.from_state(
             State(own.fields["summary"], own.arrays), labels, settings.options
         )
-        ledger = Ledger(bound=0)
-        if "ledger" in own.arrays:
-            bound = whole_number("bound", own.fields.get("ledger_bound", ALL), 1, ALL)
-            ledger = Ledger.from_array(own.array("ledger", np.uint32, None), bound, labels)
+        ledger = Ledger.from_state(own, labels) if "ledger" in own.arrays else Ledger(bound=0)
         if "exposed" in own.arrays:
             counts = dict(
                 zip(_exposures(labels), own.array("exposed", int, None).tolist(), strict=True)

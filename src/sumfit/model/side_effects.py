@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from sumfit.core.tally import Label
 from sumfit.errors import listed
 from sumfit.model.contents import Contents
@@ -25,8 +23,7 @@ def side_effects(before: Contents, after: Contents) -> Iterator[str]:
             f"width {after.summary.width:,}. A larger budget would have kept them as they were."
         )
     gone = [task.ledger for name, task in earlier_tasks.items() if name not in after.tasks]
-    corrected = np.unique(np.array([c.fingerprint for c in after.annex.corrections], np.uint32))
-    if len(corrected) and any(ledger.copies(corrected, False) for ledger in gone):
+    if any(ledger.lists_any(after.annex.corrections) for ledger in gone):
         yield (
             "Some inputs of a task that has gone were corrected in a later one, where they "
             "stay. To remove them, use erase."
@@ -43,6 +40,11 @@ def side_effects(before: Contents, after: Contents) -> Iterator[str]:
         yield (
             "The model now has more rows and corrections than its budget keeps fingerprints "
             "for. From here on, forget needs force, and erase is refused."
+        )
+    elif before.finds_inputs and not after.finds_inputs and after.summary.can_forget:
+        yield (
+            "The model now has more rows than its fingerprints can tell apart without their "
+            "labels. From here on, erase is refused. Use forget."
         )
     if before.annex.calibration and not after.annex.calibration:
         yield (

@@ -33,10 +33,11 @@ DOUBT = 0.04
 apart, so the temperature rises at least by this share of their squared distance."""
 
 FULL_LIFT = 2.0
-"""An indicator counts in full for a class that has it up to this much more often than all do."""
+"""An indicator counts in full for a class that has it up to this much more often than all do.
+Past that, its weight is cut."""
 
 TRUSTED_ROWS = 60
-"""Past that it is cut. In a class with fewer rows than this, the cut is itself mostly chance."""
+"""In a class with fewer rows than this, that cut is mostly chance, and so is held back."""
 
 
 class Temperature(NamedTuple):
