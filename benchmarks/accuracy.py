@@ -57,12 +57,12 @@ def logistic(split: Split) -> float:
     """On unit rows. The penalty is chosen on a held-out fifth of the distinct training rows."""
     x, x_test = (unit_rows(part).astype(np.float32) for part in (split.X, split.X_test))
     held = np.random.default_rng(0).permutation(len(x))[np.unique(x @ x[0], return_inverse=True)[1]]
-    held, model = held % 5 == 0, LogisticRegression(warm_start=True, tol=3e-4)
+    held, model = held % 5 == 0, LogisticRegression(max_iter=300)
     scores = {
         c: model.set_params(C=c).fit(x[~held], split.y[~held]).score(x[held], split.y[held])
         for c in (1, 10, 100)
     }
-    best = LogisticRegression(C=max(scores, key=scores.__getitem__), max_iter=300)
+    best = model.set_params(C=max(scores, key=scores.__getitem__))
     return 100 * best.fit(x, split.y).score(x_test, split.y_test)
 
 

@@ -18,6 +18,7 @@ from sumfit.core.expansion import Expansion
 from sumfit.hardware import onnx_session
 from sumfit.model.facts import info
 from sumfit.model.noise import Noise
+from sumfit.model.releasing import greatest_products
 from sumfit.model.spending import Spend
 from sumfit.storage.format import decode
 
@@ -46,14 +47,29 @@ def extreme_rows(expansion, rng):
     return np.vstack(rows)
 
 
+def each_as_a_class(rows, memory, seed=0):
+    """What each row adds to the sums, and the most that the memory says a row can."""
+    width, labels = rows.shape[1] * (memory == "wide"), range(len(rows))
+    model = Classifier(memory=memory, width=width, seed=seed, columns="embeddings")
+    summary = model.fit(rows, list(labels)).model_.summary
+    return summary.linear_sums(labels, 0)[0].astype(float), summary.greatest_length
+
+
+@pytest.mark.parametrize("memory", ["exact", "wide"])
 @given(st.sampled_from([1, 2, 3, 8, 65, 100, 128, 384]), st.integers(0, 2**32))
-def test_no_row_moves_the_sums_by_more_than_the_sensitivity(dim, seed):
-    expansion = Expansion(dim, dim, seed)
-    h = expansion(extreme_rows(expansion, np.random.default_rng(seed))).astype(float)
+def test_no_row_moves_the_sums_by_more_than_the_sensitivity(memory, dim, seed):
+    rows = extreme_rows(Expansion(dim, dim, seed), np.random.default_rng(seed))
+    h, bound = each_as_a_class(rows, memory, seed)
     lengths = np.linalg.norm(h, axis=1)
-    assert 0.8 * expansion.greatest_length < lengths.max() <= expansion.greatest_length
+    assert 0.7 * bound < lengths.max() <= bound
     for row in h[np.argsort(np.square(h * h).sum(axis=1) + lengths**4)[-5:]]:
-        assert np.linalg.norm(np.triu(np.outer(row, row))) <= expansion.greatest_products
+        assert np.linalg.norm(np.triu(np.outer(row, row))) <= greatest_products(bound)
+
+
+@pytest.mark.parametrize("dim", [8, 100, 384])
+def test_the_cap_on_length_leaves_ordinary_rows_as_they_are(dim):
+    rows = blobs(2000, dim)[0]
+    assert np.array_equal(each_as_a_class(rows, "exact")[0], Expansion(dim, dim, 0)(rows))
 
 
 def gaussian_delta(epsilon, shift):
@@ -68,7 +84,7 @@ def test_what_a_person_changes_is_within_the_guarantee(monkeypatch, memory, epsi
     """Over every draw that a release makes, for the worst person that can be found."""
     expansion, draws, added = Expansion(70, 70, 0), [], Noise.added
     extremes = extreme_rows(expansion, np.random.default_rng(0))
-    worst = extremes[[np.linalg.norm(expansion(extremes), axis=1).argmax()] * rows]
+    worst = extremes[[np.linalg.norm(each_as_a_class(extremes, memory)[0], axis=1).argmax()] * rows]
 
     def watched(self, values, *how):
         noisy = added(self, values, *how)

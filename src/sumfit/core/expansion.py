@@ -7,7 +7,7 @@ features depend on neither the BLAS, the thread count, the memory layout nor the
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from math import log, sqrt
+from math import ceil, log, sqrt
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,9 @@ WEIGHT_DEVIATION = 8
 LINEAR_SLOPE = 5
 HINGE_SLOPE = 7
 HINGE_MEAN = 1
+
+LENGTH_SLACK = 2
+"""Rounding moves the length of a row's linear features by about a fifth of this."""
 
 
 @dataclass(frozen=True)
@@ -76,16 +79,23 @@ class Expansion:
 
     @property
     def greatest_length(self) -> float:
-        """No row's linear features are longer. docs/privacy.md derives this bound and the next."""
+        """No row's linear features are longer. docs/privacy.md derives this bound."""
         root = sqrt(self.linear)
         stretch = _largest_singular_value(self.linear, self.seed) / (WEIGHT_DEVIATION * root)
         quantised = (ROW_DEVIATION + 0.5) / ROW_DEVIATION
         return (LINEAR_SLOPE * stretch * quantised + 0.5) * root * (1 + 1e-5)
 
     @property
-    def greatest_products(self) -> float:
-        """Likewise, of their products in pairs, with each pair taken once."""
-        return self.greatest_length * sqrt((self.greatest_length**2 + PEAK**2) / 2)
+    def length_cap(self) -> int:
+        """Hardly any are longer than this, unless the row was made to be."""
+        return ceil(self.usual_length + LENGTH_SLACK)
+
+    def capped(self, linear: Array) -> Array:
+        """Linear features, with any row that is past that cap shortened in place."""
+        squares = np.einsum("ij,ij->i", linear, linear).astype(float)  # exact: under 2^24
+        long = squares > self.length_cap**2
+        linear[long] = np.trunc(linear[long] * (self.length_cap / np.sqrt(squares[long, None])))
+        return linear
 
     def __call__(self, x: Matrix) -> Array:
         return self.expand(self.quantise(x))

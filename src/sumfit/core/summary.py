@@ -132,6 +132,11 @@ class Summary(ABC):
         """Those of its embeddings, if it has exact sums of them all for ``linear_sums``."""
         return None
 
+    @property
+    def greatest_length(self) -> float:
+        """The most that one row adds to its class's sum of those features."""
+        raise NotImplementedError
+
     def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
         """Each label's sum, and the first rows of a Gram that has all their rows, in integers.
 

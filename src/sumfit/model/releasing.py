@@ -7,12 +7,13 @@ rows may decide what it holds: not the model's width, nor which labels it has.
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import sqrt
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.core.expansion import Expansion
+from sumfit.core.expansion import PEAK, Expansion
 from sumfit.core.forms import Noisy, PrivateMeans, Settings
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.tally import Label, union
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
 
 # Shares of the privacy, chosen on held-out training rows.
 COUNTS_SHARE, LABELS_SHARE, LEAST_GRAM_SHARE, MOST_GRAM_SHARE = 0.02, 0.1, 0.1, 0.5
-BEARABLE_NOISE, RUINOUS_NOISE = 0.45, 2.0
-"""In a class's mean. Past the first the Gram gets no share, and past the second little is left."""
+BEARABLE_NOISE, RUINOUS_NOISE = 0.1, 2.0
+"""In a class's mean. At the first the Gram's share is halved, and past the second little is left."""
 
 LEAST_WIDTH, MOST_PRODUCTS = 24, 2**20
 """Fewer rows of the Gram are not worth their noise, and more products take too long to draw."""
@@ -77,14 +78,15 @@ def release(
     if left_out := sorted(own.keys() - set(labels)):
         notes.append(f"{why}: {listed(left_out)}.")
 
-    blur = _noise_in_a_mean(noise, expansion, counts)
-    share = MOST_GRAM_SHARE * (1 - blur / BEARABLE_NOISE)  # the Gram gets what the means can spare
+    length = model.summary.greatest_length
+    blur = _noise_in_a_mean(noise, expansion, length, counts)
+    share = MOST_GRAM_SHARE / (1 + blur / BEARABLE_NOISE)  # the Gram gets what the means can spare
     if width is None:
         planned = range(MAX_CLASSES) if classes is None else labels
         width = _sure_width(model, planned, counts.values.sum()) if share >= LEAST_GRAM_SHARE else 0
     sums, gram = _exact_sums(model, labels, width)
-    products = _noisy_gram(noise, gram, expansion, max(share, LEAST_GRAM_SHARE))
-    noisy_sums = noise.added(sums, expansion.greatest_length, 1.0)
+    products = _noisy_gram(noise, gram, length, max(share, LEAST_GRAM_SHARE))
+    noisy_sums = noise.added(sums, length, 1.0)
     summary = PrivateMeans.of(expansion, labels, counts, noisy_sums, products)
     columns = {
         role: model.columns[role] for role in ("label", *INPUT_ROLES) if role in model.columns
@@ -155,10 +157,10 @@ def _public_labels(model: Model, classes: Any) -> list[Label]:
     return list(labels)
 
 
-def _noise_in_a_mean(noise: "Noise", expansion: Expansion, counts: Noisy) -> float:
+def _noise_in_a_mean(noise: "Noise", expansion: Expansion, length: float, counts: Noisy) -> float:
     """Beside a row's length, if the sums had all the privacy that is left."""
     rows = max(float(counts.values.mean()), 1)
-    on_a_sum = noise.scale(expansion.greatest_length, 1.0) * expansion.width**0.5
+    on_a_sum = noise.scale(length, 1.0) * expansion.width**0.5
     return on_a_sum / expansion.usual_length / rows
 
 
@@ -192,13 +194,18 @@ def _exact_sums(model: Model, labels: list[Label], width: int) -> tuple[Array, A
     return np.sum(sums, axis=0), np.sum(grams, axis=0)
 
 
-def _noisy_gram(noise: "Noise", gram: Array, expansion: Expansion, share: float) -> Noisy:
+def greatest_products(length: float) -> float:
+    """The most that a row of this length adds to a Gram, with each pair of features taken once."""
+    return length * sqrt((length**2 + PEAK**2) / 2)
+
+
+def _noisy_gram(noise: "Noise", gram: Array, length: float, share: float) -> Noisy:
     """Each product is released once, and mirrored."""
     noisy, width = np.zeros(gram.shape), len(gram)
     if not width:
         return Noisy(noisy, 0)
     upper = np.triu_indices(width, 0, gram.shape[1])
-    noisy[upper], deviation = noise.added(gram[upper], expansion.greatest_products, share)
+    noisy[upper], deviation = noise.added(gram[upper], greatest_products(length), share)
     noisy[:, :width] += np.triu(noisy[:, :width], 1).T
     return Noisy(noisy, deviation)
 

@@ -187,6 +187,10 @@ class ClassSums(ByClass[ClassRecord]):
     def linear_features(self) -> Expansion | None:
         return self.expansion if self.expansion.width == self.expansion.linear else None
 
+    @property
+    def greatest_length(self) -> float:
+        return self.expansion.length_cap
+
     def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
         features = self.expansion.width
         sums, gram = (np.zeros((rows, features), np.int64) for rows in (len(labels), width))
@@ -205,7 +209,7 @@ class ClassSums(ByClass[ClassRecord]):
         whole = replace(self.expansion, width=self.expansion.linear)
         h = np.empty(rows.shape, np.int8)
         for block in blocks(len(rows), 1024):
-            h[block] = whole.expand(rows[block])
+            h[block] = whole.capped(whole.expand(rows[block]))
         shape = self.expansion.width, self.width
         records = (
             (label, ClassRecord.of(h[own[block]].astype(np.float32), *shape, kernel))

@@ -111,6 +111,10 @@ class WideSums(Summary):
         is_whole = not self.takes_cells and self.width >= self.expansion.linear
         return replace(self.expansion, width=self.expansion.linear) if is_whole else None
 
+    @property
+    def greatest_length(self) -> float:
+        return self.expansion.greatest_length
+
     def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
         linear, places = self.expansion.linear, {k: n for n, k in enumerate(self.tally.labels)}
         sums = np.pad(self.tally.sums[:, :linear], [(0, 1), (0, 0)])
