@@ -11,7 +11,6 @@ from sumfit.errors import BudgetError, SumfitError, quoted
 
 DEFAULT_BUDGET = 16 * 2**20
 HEADER_BYTES = 2560
-FINGERPRINT_BYTES = 6
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -37,14 +36,14 @@ def format_size(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
-def ledger_share(budget: int, fingerprints: float) -> int:
+def ledger_share(budget: int, ledger_bytes: float) -> int:
     """Bytes set aside for the fingerprints of learned rows: 1/32, and more as they need it.
 
     From the default budget up it stops at 3/8. A smaller budget needs its bytes for
     accuracy, so it gives up less, in proportion.
     """
     most = 3 * budget * min(budget, DEFAULT_BUDGET) // (8 * DEFAULT_BUDGET)
-    return max(budget // 32, int(min(FINGERPRINT_BYTES * fingerprints, most)))
+    return max(budget // 32, int(min(ledger_bytes, most)))
 
 
 def annex_share(budget: int) -> int:
@@ -52,16 +51,16 @@ def annex_share(budget: int) -> int:
     return max(2048, budget // 64)
 
 
-def summary_room(budget: int, label_bytes: int, fingerprints: int = 0) -> int:
+def summary_room(budget: int, label_bytes: int, ledger_bytes: int = 0) -> int:
     """Bytes left for the summary's arrays."""
-    shares = ledger_share(budget, fingerprints) + annex_share(budget)
+    shares = ledger_share(budget, ledger_bytes) + annex_share(budget)
     return budget - HEADER_BYTES - label_bytes - shares
 
 
-def least_budget(room: int, label_bytes: int, fingerprints: int) -> int:
+def least_budget(room: int, label_bytes: int, ledger_bytes: int) -> int:
     """The fewest whole KiB, in bytes, that leave this much room."""
     return 1024 * bisect_right(
-        range(2**32), room - 1, key=lambda kib: summary_room(kib * 1024, label_bytes, fingerprints)
+        range(2**32), room - 1, key=lambda kib: summary_room(kib * 1024, label_bytes, ledger_bytes)
     )
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sumfit.core.arrays import Array, State
-from sumfit.core.budget import FINGERPRINT_BYTES
 from sumfit.core.tally import Label, Tally, Targets
 from sumfit.errors import expect, whole_number
 
-LONG, SHORT = 256**FINGERPRINT_BYTES, 2**32
+LONG_BYTES, SHORT_BYTES = 6, 4
+LONG, SHORT = 256**LONG_BYTES, 256**SHORT_BYTES
 """The bounds under which every fingerprint lies, whole or cut to its low 32 bits."""
 
 MOST_SHORT = 2**17
@@ -114,7 +114,7 @@ class Ledger:
         return type(self)(kept, mine.bound, self.exposed - other.exposed)
 
     def saved_bytes(self, classes: int) -> int:
-        each = FINGERPRINT_BYTES if self.bound == LONG else 4
+        each = LONG_BYTES if self.bound == LONG else SHORT_BYTES
         return each * (self.size + classes + 1) if self.bound else 0
 
     def as_kept(self, fingerprints: Array) -> Array:
@@ -229,14 +229,14 @@ class Ledger:
         values = np.concatenate([[len(group) for group in groups], *groups], dtype="<i8")
         if self.bound < LONG:
             return values.astype(np.uint32)
-        return values[:, None].view(np.uint8)[:, :FINGERPRINT_BYTES].copy()
+        return values[:, None].view(np.uint8)[:, :LONG_BYTES].copy()
 
     @classmethod
     def from_state(cls, state: State, labels: tuple[Label, ...]) -> Self:
         bound = whole_number("bound", state.fields.get("ledger_bound", SHORT), 1, LONG)
         if bound > SHORT:
-            digits = state.array("ledger", np.uint8, None, FINGERPRINT_BYTES)
-            values = np.pad(digits, [(0, 0), (0, 8 - FINGERPRINT_BYTES)]).view("<i8").ravel()
+            digits = state.array("ledger", np.uint8, None, LONG_BYTES)
+            values = np.pad(digits, [(0, 0), (0, 8 - LONG_BYTES)]).view("<i8").ravel()
         else:
             values = state.array("ledger", np.uint32, None).astype(np.int64)
         sizes, prints = np.split(values, [len(labels) + 1])

@@ -12,7 +12,7 @@ import numpy as np
 
 from sumfit.core import budget as budgets
 from sumfit.core.arrays import Array
-from sumfit.core.ledger import UNNAMED
+from sumfit.core.ledger import LONG_BYTES, SHORT_BYTES, UNNAMED
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
@@ -58,10 +58,10 @@ class Allotment:
         may_borrow = not self.keep and UNNAMED not in self.names
         return 1 / self.slots, 1 / (self._least_slots if may_borrow else self.slots)
 
-    def ledger_share(self, fingerprints: float = inf) -> int:
-        """The bytes that this many fingerprints may take, in a whole budget."""
+    def ledger_share(self, needed: float = inf) -> int:
+        """The bytes that fingerprints which need this many may take, in a whole budget."""
         budget = self.budget or budgets.DEFAULT_BUDGET
-        return budgets.ledger_share(budget, fingerprints if self.lists_rows else 0)
+        return budgets.ledger_share(budget, needed if self.lists_rows else 0)
 
     @contextmanager
     def rooms(
@@ -75,7 +75,7 @@ class Allotment:
             yield None, None
             return
         budget, (own, most) = self.budget, self.parts(name)
-        sizes = self._other_bytes(name, like, labels), self._most_fingerprints(counts, rows)
+        sizes = self._other_bytes(name, like, labels), self._ledger_bytes(name, counts, rows)
 
         def room(part: float) -> int:
             return int(part * budgets.summary_room(budget, *(ceil(n / part) for n in sizes)))
@@ -150,8 +150,8 @@ class Allotment:
 
     def _ledger_room(self, name: Label, task: Task) -> int:
         tally, part = task.summary.tally, self.parts(name)[0]
-        fingerprints = self._most_fingerprints(tally.counts, tally.rows)
-        return int(part * self.ledger_share(fingerprints / part))
+        needed = self._ledger_bytes(name, tally.counts, tally.rows)
+        return int(part * self.ledger_share(needed / part))
 
     def _left_by_sums(self, timeline: Timeline) -> int:
         if self.budget is None:
@@ -172,10 +172,13 @@ class Allotment:
         header = TABLE_HEADER_BYTES if like and like.takes_cells else TASK_HEADER_BYTES
         return size + to_json(str(name)).nbytes + header
 
-    def _most_fingerprints(self, counts: Array, rows: int) -> int:
-        """In a multi-label model a row has one for each label, or one if it has none."""
+    def _ledger_bytes(self, name: Label, counts: Array, rows: int) -> int:
+        """In a multi-label model a row has a fingerprint for each label, or one if it has none.
+
+        A named task sets aside room only for short ones, since its sums leave some for the rest.
+        """
         entries = rows + (int(np.sum(counts)) if self.multilabel else 0) + len(counts) + 1
-        return entries if self.lists_rows else 0
+        return entries * (LONG_BYTES if name == UNNAMED else SHORT_BYTES) * self.lists_rows
 
 
 def _stored_bytes(summary: Summary) -> int:

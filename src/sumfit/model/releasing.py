@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 # Shares of the privacy, chosen on held-out training rows.
 COUNTS_SHARE, LABELS_SHARE, LEAST_GRAM_SHARE, MOST_GRAM_SHARE = 0.02, 0.1, 0.1, 0.5
 BEARABLE_NOISE, RUINOUS_NOISE = 0.1, 2.0
-"""In a class's mean. At the first the Gram's share is halved, and past the second little is left."""
+"""In a class's mean. The first halves the Gram's share, and past the second little is left."""
 
 LEAST_WIDTH, MOST_PRODUCTS = 24, 2**20
 """Fewer rows of the Gram are not worth their noise, and more products take too long to draw."""
