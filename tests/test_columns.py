@@ -358,6 +358,18 @@ def test_a_saved_model_of_an_embedding_and_columns_opens_whole():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(3))
+def test_confidence_is_honest_among_hundreds_of_small_classes(data, seed):
+    table = pd.read_csv(data / "tables" / "housing" / "train.csv")
+    table = table.iloc[np.random.default_rng(seed).permutation(len(table))]
+    y = (3 * table.latitude).round().astype(str) + (3 * table.longitude).round().astype(str)
+    X = table.drop(columns=["latitude", "longitude"])
+    model = Classifier().fit(X[:3000], y[:3000])
+    accuracy = model.score(X[-1500:], y[-1500:])
+    assert abs(model.predict_proba(X[-1500:]).max(axis=1).mean() - accuracy) < 0.07
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("label", "least"), [("occupation", 0.3), ("native_country", 0.86)])
 def test_a_tiny_class_with_a_rare_category_claims_no_usual_rows(data, label, least):
     table = pd.read_csv(data / "tables" / "adult" / "train.csv").dropna(subset=label)

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from sumfit import BudgetError, Classifier, SumfitError
 from sumfit.core.ledger import SHORT, UNNAMED
+from sumfit.model.facts import info
 
 seeds = st.integers(0, 2**32)
 dims = st.sampled_from([7, 65, 100, 400])
@@ -185,6 +186,25 @@ def test_fingerprints_last_to_a_million_rows_at_the_default_budget(make):
         reloaded(model).forget(more[0][:9], more[1][:9]).forget(X[:1], y[:1])
     with pytest.warns(UserWarning, match="more rows and corrections than its budget"):
         model.merge(model, force=True)
+
+
+def test_a_shard_does_not_cost_a_model_its_fingerprints_unless_by_force():
+    X, y = blobs(1000, 70, 2)
+    model, shard = Classifier().fit(X[:9], y[:9]), Classifier(budget="64KiB").fit(X[9:], y[9:])
+    with pytest.raises(SumfitError, match="erase would be refused"):
+        model.merge(shard)
+    assert info(model.model_)["can_erase"]
+    with pytest.warns(UserWarning, match="erase is refused"):
+        assert not info(model.merge(shard, force=True).model_)["can_erase"]
+
+
+def test_fingerprints_are_cut_short_before_a_correction_is_lost():
+    X, y = blobs(400, 70, 2)
+    model = Classifier(budget="64KiB").fit(X[:330], y[:330])
+    before, others = model.digest(), np.random.default_rng(0).normal(size=(75, 70))
+    for row in others:
+        model.correct([row], [({"c0", "c1"} - {model.predict([row])[0]}).pop()])
+    assert model.erase(others) == 75 and model.digest() == before
 
 
 def test_an_input_is_not_taken_for_one_that_shares_32_bits_of_its_fingerprint(make):

@@ -72,6 +72,14 @@ def test_the_cap_on_length_leaves_ordinary_rows_as_they_are(dim):
     assert np.array_equal(each_as_a_class(rows, "exact")[0], Expansion(dim, dim, 0)(rows))
 
 
+def test_a_row_past_the_cap_keeps_nearly_its_length():
+    expansion = Expansion(384, 384, 0)
+    rows = extreme_rows(expansion, np.random.default_rng(0))
+    is_long = np.linalg.norm(expansion(rows), axis=1) > expansion.length_cap
+    lengths = np.linalg.norm(each_as_a_class(rows[is_long], "exact")[0], axis=1)
+    assert len(lengths) > 100 and np.median(lengths) > 0.95 * expansion.length_cap
+
+
 def gaussian_delta(epsilon, shift):
     """The exact curve of a Gaussian that one person shifts by this many deviations."""
     tails = stats.norm.cdf(np.array([shift, -shift]) / 2 - epsilon / shift)
@@ -191,7 +199,7 @@ def test_what_the_bound_does_not_cover_is_refused(released):
     for model, why in [
         (Classifier().fit(x, y).correct(x[:1], ["c9"]), "a correction counts"),
         (
-            Classifier(budget="32KiB").fit(X[-9:], Y[-9:]).merge(reloaded(outgrown)),
+            Classifier(budget="32KiB").fit(X[-9:], Y[-9:]).merge(reloaded(outgrown), force=True),
             "too old to undo",
         ),
         (Classifier().fit(x, [[label] for label in y]), "all its labels"),

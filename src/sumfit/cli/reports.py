@@ -95,7 +95,7 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
         "encoder": (known["encoder"] or "none") + _adapted(known["adapted"]),
         "columns": "; ".join(_columns(known["columns"])) or "none recorded",
         "laws": "; ".join(known["laws"]),
-        "forget": known["forget"],
+        "forget": known["forget"] + ("" if known["can_erase"] else "; cannot erase"),
         "answers": "; ".join(_answering(known)),
         "estimate": _estimate(**known["estimate"]),
         "digest": known["digest"],

@@ -78,7 +78,10 @@ def random_uniform(seed: int, purpose: str, rows: int, columns: int) -> Array:
 
 
 def hash_rows(words: Array) -> Array:
-    """A 48-bit hash of each row of integers, from two multiply-shift hashes of 32 and 16 bits."""
+    """A 48-bit hash of each row of integers that fit 32 bits, or are hashes themselves.
+
+    It joins two multiply-shift hashes, so that its low 32 bits are a hash of their own.
+    """
     unsigned = words.astype(np.int64).view(np.uint64)
     low = unsigned @ random_words(0, "fingerprint", words.shape[1]) >> 32
     high = unsigned @ random_words(0, "long fingerprint", words.shape[1]) >> 48

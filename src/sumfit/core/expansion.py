@@ -78,7 +78,7 @@ class Expansion:
         return LINEAR_SLOPE * sqrt(self.linear)
 
     @property
-    def greatest_length(self) -> float:
+    def worst_length(self) -> float:
         """No row's linear features are longer. docs/privacy.md derives this bound."""
         root = sqrt(self.linear)
         stretch = _largest_singular_value(self.linear, self.seed) / (WEIGHT_DEVIATION * root)
@@ -87,14 +87,25 @@ class Expansion:
 
     @property
     def length_cap(self) -> int:
-        """Hardly any are longer than this, unless the row was made to be."""
+        """What ``capped`` keeps them to. Rounding takes hardly any embedding past it."""
         return ceil(self.usual_length + LENGTH_SLACK)
 
     def capped(self, linear: Array) -> Array:
-        """Linear features, with any row that is past that cap shortened in place."""
-        squares = np.einsum("ij,ij->i", linear, linear).astype(float)  # exact: under 2^24
-        long = squares > self.length_cap**2
-        linear[long] = np.trunc(linear[long] * (self.length_cap / np.sqrt(squares[long, None])))
+        """Linear features, with any row that is past the cap scaled down in place, by 2% steps.
+
+        A private release adds noise in proportion to the longest row that the sums could hold.
+        """
+
+        def too_long(rows: Array) -> Array:
+            return np.einsum("ij,ij->i", rows, rows) > self.length_cap**2  # exact: under 2^24
+
+        long = np.flatnonzero(too_long(linear))
+        original, percent = linear[long].astype(float), 100
+        while len(long):
+            percent -= 2
+            linear[long] = np.rint(original * percent / 100)
+            still = too_long(linear[long])
+            long, original = long[still], original[still]
         return linear
 
     def __call__(self, x: Matrix) -> Array:

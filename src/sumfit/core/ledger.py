@@ -126,7 +126,7 @@ class Ledger:
         return self.as_kept(fingerprints) < self.bound
 
     def below(self, bound: int) -> Self:
-        """With no higher a bound than this."""
+        """With no higher a bound than this. To lower it cuts the fingerprints short too."""
         if bound >= self.bound:
             return self
         short = {label: own % SHORT for label, own in self.prints.items()}
@@ -209,7 +209,7 @@ class Ledger:
         return copies
 
     def lists_any(self, corrections: Sequence[Correction]) -> bool:
-        """Whether it has the input of any of these."""
+        """Whether it has the input of any of these, whose fingerprints may be short."""
         inputs = np.unique(np.array([own.fingerprint for own in corrections], np.int64))
         return bool(corrections and self.below(SHORT).copies(inputs, False))
 

@@ -20,7 +20,12 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
 from sumfit.inputs.task_names import known_task, name_of_task, named_tasks
-from sumfit.model.learning import EMBED_ROWS, check_not_narrowed, comparable
+from sumfit.model.learning import (
+    EMBED_ROWS,
+    check_keeps_fingerprints,
+    check_not_narrowed,
+    comparable,
+)
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome, still_in_encoder
 from sumfit.plaintext import counted
@@ -183,9 +188,9 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     if not model.finds_inputs:
         force = "" if model.lists_every_row else " with force=True (--force)"
         raise SumfitError(
-            "Cannot find these inputs: there have been more rows than the model keeps whole "
-            "fingerprints for. Give each copy, with the label that it was learned with, to "
-            f"forget{force}."
+            "Cannot find these inputs: the model has too many rows to tell apart by what it "
+            "keeps of their fingerprints. Give each copy, with the label that it was "
+            f"learned with, to forget{force}."
         )
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
     found: set[int] = set()
@@ -237,6 +242,7 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
         )
     if not force:
         check_not_narrowed(model, other)
+        check_keeps_fingerprints(model, other)
     for name in other.tasks:
         own, less = tasks[name], other.learned.tasks[name]
         tasks[name] = Task(own.summary.add(less.summary, -1), own.ledger.minus(less.ledger))

@@ -41,6 +41,7 @@ def info(model: Model) -> dict[str, Any]:
         "numbers": model.numbers_are,
         "columns": model.columns,
         "forget": checks if model.summary.can_forget else "refused",
+        "can_erase": model.summary.can_forget and model.finds_inputs,
         "multilabel": model.multilabel,
         "prior": model.prior,
         "estimate": estimate._asdict(),

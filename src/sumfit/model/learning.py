@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from sumfit.core.budget import format_size, parse_size
-from sumfit.core.ledger import UNNAMED, Ledger
+from sumfit.core.ledger import LONG, LONG_BYTES, MOST_SHORT, UNNAMED, Ledger
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline, in_order
 from sumfit.errors import SumfitError, listed, quoted
@@ -188,8 +188,8 @@ def merge(
     A blank model also takes the other's encoder, prior and calibration.
 
     Args:
-        force: Accept a shard that repeats the model's rows, that would narrow it, or whose labels
-            differ from its own only in case or spacing.
+        force: Accept a shard that repeats the model's rows, that would narrow it or cost it its
+            fingerprints, or whose labels differ from its own only in case or spacing.
         by_number: Whether numbers in names place its tasks among the model's, or they come after.
     """
     if model.blank:
@@ -210,6 +210,7 @@ def merge(
                 "they are two classes, pass force=True (--force)."
             )
         check_not_narrowed(model, other)
+        check_keeps_fingerprints(model, other)
     columns = joined_columns(model.columns, other.columns)
     corrections = model.annex.corrections + other.annex.corrections
     descriptions = {**other.annex.descriptions, **model.annex.descriptions}
@@ -271,6 +272,20 @@ def comparable(model: Model, other: Model, action: str) -> Model:
     cards = {tasks[name]: card for name, card in other.annex.scorecards.items()}
     annex = replace(other.annex, corrections=corrections, scorecards=cards, preferences={})
     return replace(other, timeline=timeline, annex=annex)
+
+
+def check_keeps_fingerprints(model: Model, other: Model) -> None:
+    """Refuse a shard for whose lack of whole fingerprints the model could no longer erase."""
+    rows = model.rows + other.rows
+    has_room = LONG_BYTES * rows <= model.allotment(model.tasks).ledger_share()
+    is_lost = rows > MOST_SHORT or not other.lists_every_row
+    is_cut = other.ledger.bound < model.ledger.bound == LONG
+    if model.summary.can_forget and has_room and is_lost and is_cut:
+        raise SumfitError(
+            "The other model has lost part of its fingerprints, and this one would too, so that "
+            "erase would be refused for good. Learn those rows again with this model's settings "
+            "(like, --like), or pass force=True (--force)."
+        )
 
 
 def check_not_narrowed(model: Model, other: Model) -> None:

@@ -290,10 +290,13 @@ class Model(Contents):
         timeline, spare = self.allotment(self.learned.tasks).with_thinned_ledgers(self.learned)
         share = budgets.annex_share(self.settings.budget or budgets.DEFAULT_BUDGET)
         kept, tasks = annex.within(share, spare), dict(timeline.tasks)
-        for name in {c.task for c in Counter(annex.corrections) - Counter(kept.corrections)}:
-            sample = tasks[name].ledger.below(SHORT // 2)  # it no longer accounts for every row
-            tasks[name] = replace(tasks[name], ledger=sample)
-        return replace(self, timeline=Timeline(tasks), annex=kept)
+        losing = {c.task for c in Counter(annex.corrections) - Counter(kept.corrections)}
+        # Short fingerprints may leave room enough. If not, a task no longer accounts for every row.
+        bound = SHORT if any(tasks[name].ledger.bound > SHORT for name in losing) else SHORT // 2
+        for name in losing:
+            tasks[name] = replace(tasks[name], ledger=tasks[name].ledger.below(bound))
+        model = replace(self, timeline=Timeline(tasks))
+        return model._with_annex_in_budget(annex) if bound == SHORT else replace(model, annex=kept)
 
     @property
     def _solved_from(self) -> Any:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Shares of the privacy, chosen on held-out training rows.
 COUNTS_SHARE, LABELS_SHARE, LEAST_GRAM_SHARE, MOST_GRAM_SHARE = 0.02, 0.1, 0.1, 0.5
-BEARABLE_NOISE, RUINOUS_NOISE = 0.1, 2.0
+HALVING_NOISE, RUINOUS_NOISE = 0.1, 2.0
 """In a class's mean. The first halves the Gram's share, and past the second little is left."""
 
 LEAST_WIDTH, MOST_PRODUCTS = 24, 2**20
@@ -80,7 +80,7 @@ def release(
 
     length = model.summary.greatest_length
     blur = _noise_in_a_mean(noise, expansion, length, counts)
-    share = MOST_GRAM_SHARE / (1 + blur / BEARABLE_NOISE)  # the Gram gets what the means can spare
+    share = MOST_GRAM_SHARE / (1 + blur / HALVING_NOISE)  # the Gram gets what the means can spare
     if width is None:
         planned = range(MAX_CLASSES) if classes is None else labels
         width = _sure_width(model, planned, counts.values.sum()) if share >= LEAST_GRAM_SHARE else 0

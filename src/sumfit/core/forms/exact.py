@@ -189,7 +189,7 @@ class ClassSums(ByClass[ClassRecord]):
 
     @property
     def greatest_length(self) -> float:
-        return self.expansion.length_cap
+        return min(self.expansion.length_cap, self.expansion.worst_length)
 
     def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
         features = self.expansion.width

@@ -149,7 +149,8 @@ class Problem:
             yield pair, shared._replace(targets=targets, mixing=mixing, weights=weights)
 
     def on_plain_features(self, ridge: Ridge) -> Ridge:
-        return self.solved(np.where(self.is_plain, ridge.penalties, PENALTY_RANGE * self.rows))
+        """The others get a penalty so large that ``Canonical`` drops their directions."""
+        return self.solved(np.where(self.is_plain, ridge.penalties, PENALTY_RANGE**2 * self.rows))
 
     def plain_spread(self) -> Inverse:
         """Lengths under it are Mahalanobis distances in the plain features, over the rows."""

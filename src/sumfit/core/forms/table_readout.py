@@ -50,8 +50,10 @@ class Temperature(NamedTuple):
     def of(cls, problem: Problem, ridge: Ridge, canonical: Canonical) -> Self:
         if not (rivalry := _rivalry(problem.counts)):
             return cls(0, 0)
-        plain = Canonical.of(problem.on_plain_features(ridge), problem.counts)
-        gained = 1 - (problem.counts @ plain.bias) / min(problem.counts @ canonical.bias, -1e-9)
+        gained, counts = 1.0, problem.counts
+        if problem.is_plain.any():
+            plain = Canonical.of(problem.on_plain_features(ridge), counts)
+            gained -= (counts @ plain.bias) / min(counts @ canonical.bias, -1e-9)
         return cls(
             SOFTENING * float(np.clip(gained, 0, 0.5)) * rivalry, DOUBT * (1 - exp(-rivalry))
         )

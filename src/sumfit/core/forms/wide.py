@@ -113,7 +113,7 @@ class WideSums(Summary):
 
     @property
     def greatest_length(self) -> float:
-        return self.expansion.greatest_length
+        return self.expansion.worst_length
 
     def linear_sums(self, labels: Sequence[Label], width: int) -> tuple[Array, Array]:
         linear, places = self.expansion.linear, {k: n for n, k in enumerate(self.tally.labels)}
