@@ -61,7 +61,7 @@ def test_no_row_moves_the_sums_by_more_than_the_sensitivity(memory, dim, seed):
     rows = extreme_rows(Expansion(dim, dim, seed), np.random.default_rng(seed))
     h, bound = each_as_a_class(rows, memory, seed)
     lengths = np.linalg.norm(h, axis=1)
-    assert 0.7 * bound < lengths.max() <= bound
+    assert 0.8 * bound < lengths.max() <= bound
     for row in h[np.argsort(np.square(h * h).sum(axis=1) + lengths**4)[-5:]]:
         assert np.linalg.norm(np.triu(np.outer(row, row))) <= greatest_products(bound)
 

@@ -19,7 +19,8 @@ from sumfit.errors import (
     UnavailableError,
     quoted,
 )
-from sumfit.estimators.methods import ClassifierMethods, warn_of
+from sumfit.estimators.methods import ClassifierMethods
+from sumfit.estimators.remarks import warn_of
 from sumfit.inputs.columns import Asked, checked_request
 from sumfit.inputs.encoder import BackboneSpec
 from sumfit.model import ageing, facts, learning

@@ -4,26 +4,24 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from sumfit.adaptation.drafts import filling, reserved
 from sumfit.adaptation.holdout import HeldOutTest, Split
 from sumfit.core.arrays import Array, scattered, unit_rows
 from sumfit.core.tally import Targets
 from sumfit.errors import SumfitError, quoted, require_extra, whole_number
-from sumfit.estimators.methods import warn
+from sumfit.estimators.remarks import warn
 from sumfit.hardware import fastest_device
 from sumfit.inputs.adapted import Adaptation, TrainingRecord
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes
 from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.hub import weight_files
 from sumfit.inputs.kinds import IMAGE, TEXT
 from sumfit.inputs.labels import LabelCounter, any_several, labels_of
 from sumfit.inputs.networks import forget_loaded
@@ -36,8 +34,6 @@ MOST_ROWS = 50_000
 
 SHOWN_ROWS = 256
 """How many are embedded between two steps of the progress bar."""
-
-DRAFT = ".adapting"
 
 
 def adapt(
@@ -92,7 +88,7 @@ def adapt_encoder(
     require_extra("torch", "Adapting an encoder", "torch", "sentence_transformers", "peft")
     epochs = epochs if epochs is None else whole_number("number of epochs", epochs, 1, 1000)
     seed, start = whole_number("seed", seed, 0, 2**63 - 1), perf_counter()
-    with _reserved(folder):
+    with reserved(folder):
         rows, notes = _gathered(batches)
         from sumfit.adaptation import trainees, training
 
@@ -108,7 +104,7 @@ def adapt_encoder(
         order = training.batches_of(split.trained, epochs, seed)
         steps = training.train(trainee, frozen, Targets.of(labels), order)
         done = _share_done(steps, len(order), stops_early)
-        with _filling(folder) as draft:
+        with filling(folder) as draft:
             trainee.save(draft)
             untested = Adaptation(len(split.trained), accuracy=0.0, lead=1.0)
             adapted = replace(Encoder.of(draft, rows.kind, embeds_on), adaptation=untested)
@@ -212,45 +208,3 @@ def _record(rows: Examples, x: Array, split: Split, test: HeldOutTest) -> Traini
     trained, adaptation = x[split.trained], Adaptation(len(split.trained), *figures)
     sums = Targets.of(rows.picked(split.trained).labels or []).sums(unit_rows(trained))[:-1]
     return TrainingRecord.of(adaptation, trained, sums, x[split.held])
-
-
-@contextmanager
-def _reserved(folder: Path) -> Iterator[None]:
-    """Make sure of an empty folder ahead of the work. One that is new goes if it stays empty."""
-    _check_is_free(folder)
-    is_new = not folder.exists()
-    folder.mkdir(exist_ok=True)
-    try:
-        TemporaryFile(dir=folder).close()
-        yield
-    finally:
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def _check_is_free(folder: Path) -> None:
-    if (folder / DRAFT).exists():
-        raise SumfitError(
-            f"{folder / DRAFT} is from another run. If that was cut off, remove it, and try again."
-        )
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise SumfitError(
-            f"{folder} exists, and models may depend on what it holds. Name a new folder."
-        )
-
-
-@contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """Gives a hidden folder, whose files move into this one if all goes well."""
-    _check_is_free(folder)
-    (draft := folder / DRAFT).mkdir()
-    try:
-        yield draft
-        forget_loaded()
-        weights = weight_files(draft)
-        for path in weights:  # which safetensors lets only their owner read
-            path.chmod(draft.stat().st_mode & 0o666)
-        for path in sorted(draft.iterdir(), key=weights.__contains__):  # it loads only when whole
-            path.rename(folder / path.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 
 from sumfit.core.arrays import Array
 from sumfit.errors import SumfitError
-from sumfit.estimators.methods import warn_of
+from sumfit.estimators.remarks import warn_of
 from sumfit.inputs.columns import EMBEDDINGS
 from sumfit.model.shell import M, Outcome
 from sumfit.storage.format import version_of

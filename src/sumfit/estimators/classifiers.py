@@ -14,7 +14,8 @@ from sumfit.core.forms import PrivateMeans, Settings, methods
 from sumfit.core.linear import Linear
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
-from sumfit.estimators.methods import ClassifierMethods, learn_rows, warn, warn_of
+from sumfit.estimators.methods import ClassifierMethods, learn_rows
+from sumfit.estimators.remarks import warn, warn_of
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.columns import Asked
 from sumfit.inputs.encoder import BackboneSpec

@@ -1,11 +1,7 @@
 """The methods of a classifier, whether it is in memory or in a store. Each calls one operation."""
 
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
-from traceback import walk_stack
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +9,7 @@ import numpy as np
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, whole_number
+from sumfit.estimators.remarks import warn
 from sumfit.inputs.arguments import examples_of
 from sumfit.inputs.examples import Examples
 from sumfit.inputs.labels import label_array, labelled, labels_of
@@ -31,21 +28,8 @@ from sumfit.model import (
 )
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
-from sumfit.model.shell import M, Outcome
+from sumfit.model.shell import Outcome
 from sumfit.storage.places import PathLike
-
-
-def warn_of(outcome: Outcome[M]) -> Outcome[M]:
-    """Call it before the outcome takes effect, since warnings may be set to raise."""
-    warn(outcome.notes)
-    return outcome
-
-
-def warn(notes: Sequence[str]) -> None:
-    for note in notes:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-        ours = takewhile(lambda module: module.startswith("sumfit."), modules)
-        warnings.warn(note, stacklevel=1 + len(list(ours)))  # so that it names the user's line
 
 
 class ClassifierMethods:
@@ -102,8 +86,9 @@ class ClassifierMethods:
 
         Args:
             other: A model with the same settings and encoder. It is not changed.
-            force: Accept one whose rows this model already has, one that would narrow it, or one
-                whose labels differ from its own only in case or spacing.
+            force: Accept one whose rows this model already has, one that would narrow it or
+                cost it its fingerprints, or one whose labels differ from its own only in case or
+                spacing.
         """
         theirs = _model_of(other)
         self._change(lambda model: learning.merge(model, theirs, force=force), creates=True)
@@ -147,7 +132,8 @@ class ClassifierMethods:
 
         Args:
             other: A model whose rows this one has learned.
-            force: As in ``forget``. Also accept a model that would narrow this one.
+            force: As in ``forget``. Also accept a model that would narrow this one, or cost it its
+                fingerprints.
         """
         theirs = _model_of(other)
         self._change(lambda model: erasure.subtract(model, theirs, force=force))

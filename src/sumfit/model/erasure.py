@@ -20,12 +20,7 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.inputs.examples import Examples, pieces_of
 from sumfit.inputs.labels import labelled
 from sumfit.inputs.task_names import known_task, name_of_task, named_tasks
-from sumfit.model.learning import (
-    EMBED_ROWS,
-    check_keeps_fingerprints,
-    check_not_narrowed,
-    comparable,
-)
+from sumfit.model.learning import EMBED_ROWS, check_costs_nothing, comparable
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome, still_in_encoder
 from sumfit.plaintext import counted
@@ -241,8 +236,7 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
             "give the rows themselves to forget."
         )
     if not force:
-        check_not_narrowed(model, other)
-        check_keeps_fingerprints(model, other)
+        check_costs_nothing(model, other)
     for name in other.tasks:
         own, less = tasks[name], other.learned.tasks[name]
         tasks[name] = Task(own.summary.add(less.summary, -1), own.ledger.minus(less.ledger))

@@ -209,8 +209,7 @@ def merge(
                 f"The labels {listed(twins)} differ only in case or spacing. Rename one, or if "
                 "they are two classes, pass force=True (--force)."
             )
-        check_not_narrowed(model, other)
-        check_keeps_fingerprints(model, other)
+        check_costs_nothing(model, other)
     columns = joined_columns(model.columns, other.columns)
     corrections = model.annex.corrections + other.annex.corrections
     descriptions = {**other.annex.descriptions, **model.annex.descriptions}
@@ -274,7 +273,13 @@ def comparable(model: Model, other: Model, action: str) -> Model:
     return replace(other, timeline=timeline, annex=annex)
 
 
-def check_keeps_fingerprints(model: Model, other: Model) -> None:
+def check_costs_nothing(model: Model, other: Model) -> None:
+    """Refuse a shard that would take something from the model for good."""
+    _check_not_narrowed(model, other)
+    _check_keeps_fingerprints(model, other)
+
+
+def _check_keeps_fingerprints(model: Model, other: Model) -> None:
     """Refuse a shard for whose lack of whole fingerprints the model could no longer erase."""
     rows = model.rows + other.rows
     has_room = LONG_BYTES * rows <= model.allotment(model.tasks).ledger_share()
@@ -288,7 +293,7 @@ def check_keeps_fingerprints(model: Model, other: Model) -> None:
         )
 
 
-def check_not_narrowed(model: Model, other: Model) -> None:
+def _check_not_narrowed(model: Model, other: Model) -> None:
     """Refuse a shard that is narrower because it was made with other settings."""
     if (other.settings, other.rules.keep) == (model.settings, model.rules.keep):
         return

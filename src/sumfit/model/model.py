@@ -292,11 +292,13 @@ class Model(Contents):
         kept, tasks = annex.within(share, spare), dict(timeline.tasks)
         losing = {c.task for c in Counter(annex.corrections) - Counter(kept.corrections)}
         # Short fingerprints may leave room enough. If not, a task no longer accounts for every row.
-        bound = SHORT if any(tasks[name].ledger.bound > SHORT for name in losing) else SHORT // 2
+        can_cut = any(tasks[name].ledger.bound > SHORT for name in losing)
         for name in losing:
-            tasks[name] = replace(tasks[name], ledger=tasks[name].ledger.below(bound))
-        model = replace(self, timeline=Timeline(tasks))
-        return model._with_annex_in_budget(annex) if bound == SHORT else replace(model, annex=kept)
+            ledger = tasks[name].ledger.below(SHORT if can_cut else SHORT // 2)
+            tasks[name] = replace(tasks[name], ledger=ledger)
+        if can_cut:
+            return replace(self, timeline=Timeline(tasks))._with_annex_in_budget(annex)
+        return replace(self, timeline=Timeline(tasks), annex=kept)
 
     @property
     def _solved_from(self) -> Any:

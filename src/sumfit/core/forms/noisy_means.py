@@ -101,10 +101,8 @@ def noisy_readout(
 ) -> Linear:
     """For rows of length 1. A class's direction is shortened as far as it is noise."""
     (classes, dim), shares = means.values.shape, counts / counts.sum()
-    (centre, offsets, noise, between), (axes, strengths) = (
-        Offsets.of(means),
-        covariance.strong_axes(),
-    )
+    centre, offsets, noise, between = Offsets.of(means)
+    axes, strengths = covariance.strong_axes()
     # The covariance is the strengths along the axes, and the rest of the variance spread evenly.
     total = max(
         1 - np.square(shares @ means.values).sum() + dim * shares**2 @ means.variances, 0.02

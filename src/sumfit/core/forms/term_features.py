@@ -56,10 +56,8 @@ class TermFeatures:
         # A date has three indicators on at once, so each stands alone.
         groups = np.where(term_of(keys) == Term.CALENDAR, keys, -1 - column_of(keys))
         lifts = means * self.scale[places] / shares
-        alone, groups = (
-            lifts * self.scale[places] / (1 - shares) ** 2,
-            np.unique(groups, return_inverse=True)[1],
-        )
+        alone = lifts * self.scale[places] / (1 - shares) ** 2
+        groups = np.unique(groups, return_inverse=True)[1]
         return Levels(places, groups, shares, means, lifts, alone)
 
     def export(self, x: Value) -> Value:
