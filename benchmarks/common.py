@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT
-from sumfit.inputs.networks import FORMAT_1_TEXT
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT
+from sumfit.encoders.networks import FORMAT_1_TEXT
 
 DATA = Path(os.environ.get("SUMFIT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 SETS = {

@@ -11,7 +11,7 @@ from scipy.linalg import null_space
 
 import sumfit
 from sumfit.core.arrays import Array
-from sumfit.core.pareto.bounds import Logistic, Loss, Squared
+from sumfit.pareto.bounds import Logistic, Loss, Squared
 
 Tasks = list[tuple[Array, Array]]
 Outcome = tuple[Array, int]

@@ -22,8 +22,8 @@ from common import load as load_split
 from servers import Database, Server, write_through_kills
 
 import sumfit
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT
 
 
 def banking(name: str) -> tuple[list[str], list[str]]:

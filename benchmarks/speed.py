@@ -17,8 +17,8 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassif
 import sumfit
 from sumfit.core.arrays import unit_rows
 from sumfit.core.budget import parse_size
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT
 
 TRAIN = DATA / "banking77" / "train.csv"
 

@@ -16,9 +16,9 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 
 import sumfit
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT
-from sumfit.inputs.networks import FORMAT_1_TEXT
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT
+from sumfit.encoders.networks import FORMAT_1_TEXT
 
 SETS = {
     "TREC": "texts/trec/train.csv",

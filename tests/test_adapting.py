@@ -14,11 +14,11 @@ from PIL import Image
 from servers import Server
 
 import sumfit
-from sumfit import Classifier, SumfitError, progress
+from sumfit import Classifier, SumfitError, display
 from sumfit.adaptation.holdout import Split
-from sumfit.inputs import networks
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import IMAGE, TEXT
+from sumfit.encoders import networks
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import IMAGE, TEXT
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the torch extra")
@@ -264,7 +264,7 @@ def test_an_interrupt_ends_the_training_or_else_leaves_nothing(tiny, tmp_path, m
 
         monkeypatch.setattr(sys.stderr, "write", write)
 
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    monkeypatch.setattr(display, "LOG_SECONDS", 0)
     sumfit.adapt(X, [[label, "any"] for label in Y], tmp_path / "whole", backbone=tiny, epochs=1)
     assert "Training: 50%, 0:00:0" in capsys.readouterr().err
     interrupt_at("Training: 50%")

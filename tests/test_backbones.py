@@ -14,11 +14,11 @@ from PIL import Image
 import sumfit
 from sumfit import Classifier, SumfitError
 from sumfit.core.arrays import unit_rows
-from sumfit.inputs import networks
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.hub import fingerprint
-from sumfit.inputs.images import decoded
-from sumfit.inputs.kinds import IMAGE, TEXT
+from sumfit.encoders import networks
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import fingerprint
+from sumfit.encoders.images import decoded
+from sumfit.encoders.kinds import IMAGE, TEXT
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the torch extra")

@@ -12,8 +12,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 import sumfit
 from sumfit import Classifier
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT
 
 SMALL = ("--budget", "256KiB")
 

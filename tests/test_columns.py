@@ -18,7 +18,7 @@ from sumfit.core.cells import Term, category_cells, term_of
 from sumfit.core.fixed_point import UNIT
 from sumfit.core.forms.scoring import Inverse
 from sumfit.core.terms import Terms
-from sumfit.inputs.arguments import examples_of
+from sumfit.data.arguments import examples_of
 
 seeds = st.integers(0, 2**32)
 pytestmark = pytest.mark.filterwarnings(

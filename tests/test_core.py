@@ -10,8 +10,8 @@ from scipy import sparse
 from sumfit import Classifier
 from sumfit.core.arrays import inner
 from sumfit.core.budget import parse_size
-from sumfit.core.expansion import FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
-from sumfit.core.forms.wide import FLOAT32_ROWS, WideSums
+from sumfit.core.expansion import FLOAT32_ROWS, FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
+from sumfit.core.forms.wide import WideSums
 from sumfit.core.gram import Gram
 from sumfit.core.kernels import CpuKernel
 from sumfit.core.tally import Targets

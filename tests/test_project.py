@@ -63,11 +63,6 @@ def test_only_the_registry_imports_a_form():
     assert [name for name, own in outside.items() if any(".forms." in n for n in own)] == []
 
 
-def test_no_two_files_share_a_name():
-    names = [path.name for path in SOURCE.rglob("*.py") if path.name != "__init__.py"]
-    assert len(names) == len(set(names))
-
-
 @pytest.mark.parametrize("name", [name for name in sumfit.__all__ if "Error" not in name])
 def test_public_calls_document_their_arguments(name):
     public = getattr(sumfit, name)

@@ -13,10 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sumfit import Classifier, ParetoRegressor, SumfitError
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT
-from sumfit.inputs.languages import MULTILINGUAL, Languages
-from sumfit.inputs.texts import WINDOW_TOKENS, windows_of
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT
+from sumfit.encoders.texts import MULTILINGUAL, WINDOW_TOKENS, Languages, windows_of
 
 X, Y = texts_and_labels(TICKETS / "january.csv")
 DISCLAIMER = " ".join(

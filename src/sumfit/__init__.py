@@ -8,11 +8,11 @@ from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitErro
 if TYPE_CHECKING:
     from sumfit.adaptation.adapting import adapt
     from sumfit.cluster import learn_on_cluster
-    from sumfit.core.pareto.bounds import Huber, Logistic, Loss, Squared
     from sumfit.estimators.classifiers import ACIL, Classifier, RanPAC
     from sumfit.estimators.loading import load
-    from sumfit.estimators.pareto_estimators import ParetoClassifier, ParetoRegressor
+    from sumfit.estimators.pareto import ParetoClassifier, ParetoRegressor
     from sumfit.evaluation.comparison import stream
+    from sumfit.pareto.bounds import Huber, Logistic, Loss, Squared
     from sumfit.store import Store
 
 __version__ = "0.1.0"
@@ -41,8 +41,8 @@ __all__ = [
 # Imported on first use, so that the command line starts without scikit-learn.
 _HOMES = {
     **dict.fromkeys(["ACIL", "Classifier", "RanPAC"], "estimators.classifiers"),
-    **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "estimators.pareto_estimators"),
-    **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "core.pareto.bounds"),
+    **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "estimators.pareto"),
+    **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "pareto.bounds"),
     "adapt": "adaptation.adapting",
     "load": "estimators.loading",
     "learn_on_cluster": "cluster",

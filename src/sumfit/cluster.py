@@ -9,20 +9,20 @@ from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sumfit.data.arguments import examples_of
+from sumfit.data.columns import IGNORE, TEXT_FIELD, all_kinds, names_in_role
+from sumfit.data.examples import Examples
+from sumfit.data.labels import is_several, labels_of, printed_list
 from sumfit.data.opening import Dataset, check_distinct
+from sumfit.data.parsing import column_from, days_of
 from sumfit.data.source import ReadOptions, choose_columns, task_columns
+from sumfit.encoders.kinds import COLUMN_KINDS
 from sumfit.errors import SumfitError, listed, quoted, require_extra
-from sumfit.inputs.arguments import examples_of
-from sumfit.inputs.columns import IGNORE, TEXT_FIELD, all_kinds, names_in_role
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import COLUMN_KINDS
-from sumfit.inputs.labels import is_several, labels_of, printed_list
-from sumfit.inputs.parsing import column_from, days_of
-from sumfit.inputs.task_names import tasks_of
 from sumfit.model import learning
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 from sumfit.model.starting import settled_by, without_rows
+from sumfit.model.task_names import tasks_of
 
 if TYPE_CHECKING:
     from sumfit.estimators.classifiers import IncrementalClassifier

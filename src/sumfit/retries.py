@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from sumfit.data.arguments import column_names
+from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import (
     KeyReusedError,
     quoted,
 )
 from sumfit.estimators.methods import ClassifierMethods
-from sumfit.inputs.arguments import column_names
-from sumfit.inputs.kinds import IMAGE
 from sumfit.model.model import Model
 
 

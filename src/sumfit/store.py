@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 
 from sumfit.core.budget import parse_size
 from sumfit.core.forms import Settings
+from sumfit.data.columns import Asked, checked_request
+from sumfit.encoders.encoder import BackboneSpec
 from sumfit.errors import (
     ModelFileError,
     NoStreamError,
@@ -21,8 +23,6 @@ from sumfit.errors import (
 )
 from sumfit.estimators.methods import ClassifierMethods
 from sumfit.estimators.remarks import warn_of
-from sumfit.inputs.columns import Asked, checked_request
-from sumfit.inputs.encoder import BackboneSpec
 from sumfit.model import ageing, facts, learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model

@@ -15,18 +15,18 @@ from sumfit.adaptation.drafts import filling, reserved
 from sumfit.adaptation.holdout import HeldOutTest, Split
 from sumfit.core.arrays import Array, scattered, unit_rows
 from sumfit.core.tally import Targets
+from sumfit.data.arguments import examples_of
+from sumfit.data.examples import Examples, Reading
+from sumfit.data.labels import LabelCounter, any_several, labels_of
+from sumfit.display import progress_bar
+from sumfit.encoders.adapted import Adaptation, TrainingRecord
+from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes
+from sumfit.encoders.kinds import IMAGE, TEXT
+from sumfit.encoders.networks import forget_loaded
+from sumfit.encoders.texts import fields_of
 from sumfit.errors import SumfitError, quoted, require_extra, whole_number
 from sumfit.estimators.remarks import warn
 from sumfit.hardware import fastest_device
-from sumfit.inputs.adapted import Adaptation, TrainingRecord
-from sumfit.inputs.arguments import examples_of
-from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import IMAGE, TEXT
-from sumfit.inputs.labels import LabelCounter, any_several, labels_of
-from sumfit.inputs.networks import forget_loaded
-from sumfit.inputs.texts import fields_of
-from sumfit.progress import progress_bar
 from sumfit.storage.places import PathLike
 
 MOST_ROWS = 50_000

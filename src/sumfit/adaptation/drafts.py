@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from sumfit.encoders.hub import weight_files
+from sumfit.encoders.networks import forget_loaded
 from sumfit.errors import SumfitError
-from sumfit.inputs.hub import weight_files
-from sumfit.inputs.networks import forget_loaded
 
 DRAFT = ".adapting"
 

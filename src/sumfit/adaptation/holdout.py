@@ -11,14 +11,14 @@ from sumfit.core.arrays import Array, scatter_keys
 from sumfit.core.forms import Settings
 from sumfit.core.readout import Softened
 from sumfit.core.tally import Label
+from sumfit.data.columns import EMBEDDINGS
+from sumfit.data.examples import Examples
+from sumfit.display import counted
+from sumfit.encoders.kinds import VECTOR
 from sumfit.errors import SumfitError
-from sumfit.inputs.columns import EMBEDDINGS
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import VECTOR
 from sumfit.model import learning
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
-from sumfit.plaintext import counted
 
 LEAST_HELD, MOST_HELD = 200, 500
 """A tenth of the inputs are held out, within these bounds, but never more than a fifth."""

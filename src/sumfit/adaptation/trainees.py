@@ -10,13 +10,13 @@ import torch
 from torch.nn.functional import normalize
 
 from sumfit.core.arrays import Array
+from sumfit.data.examples import Examples
+from sumfit.encoders import pretrained
+from sumfit.encoders.kinds import TEXT
+from sumfit.encoders.networks import Origin, folder_of
+from sumfit.encoders.texts import fields_of, windows_of
 from sumfit.errors import SumfitError, quoted
 from sumfit.hardware import check_device
-from sumfit.inputs import pretrained
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import TEXT
-from sumfit.inputs.networks import Origin, folder_of
-from sumfit.inputs.texts import fields_of, windows_of
 
 ADAPTER_RANK = 16
 

@@ -13,7 +13,7 @@ from sumfit.cli import (
     adapt_command,
     changes,
     deployment,
-    pareto_commands,
+    pareto,
     predictions,
     release_command,
     reports,
@@ -58,7 +58,7 @@ for command in (
 
 app.add_typer(changes.labels, name="labels")
 app.add_typer(task_commands.app, name="tasks")
-app.add_typer(pareto_commands.app, name="pareto")
+app.add_typer(pareto.app, name="pareto")
 
 
 def _print_version(asked: bool) -> None:

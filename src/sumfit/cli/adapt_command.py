@@ -8,7 +8,7 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.options import DataFlags, with_flags
 from sumfit.cli.screen import note, result, say
-from sumfit.plaintext import counted
+from sumfit.display import counted
 
 
 @with_flags

@@ -20,12 +20,11 @@ from sumfit.cli.model_files import (
 )
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
 from sumfit.cli.screen import note, result, table, tracked
+from sumfit.display import counted, progress_bar
 from sumfit.errors import SumfitError, listed
-from sumfit.plaintext import counted
-from sumfit.progress import progress_bar
 
 if TYPE_CHECKING:
-    from sumfit.inputs.examples import Examples
+    from sumfit.data.examples import Examples
     from sumfit.model.model import Model
     from sumfit.model.shell import Outcome
 
@@ -351,7 +350,7 @@ def _in_task(batches: "Iterable[Examples]", task: str | None) -> "Iterable[Examp
 
 
 def _say_how_numbers_were_read(model: "Model") -> None:
-    from sumfit.inputs.columns import FEWEST_EMBEDDED
+    from sumfit.data.columns import FEWEST_EMBEDDED
 
     if not model.takes_cells:
         note("Rows are read as embeddings, by their direction. If they are a table's, pass --raw.")

@@ -8,8 +8,8 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.model_files import located, open_model
 from sumfit.cli.screen import note, result, tracked
+from sumfit.display import counted
 from sumfit.errors import SumfitError, listed, require_extra
-from sumfit.plaintext import counted
 
 
 def serve(

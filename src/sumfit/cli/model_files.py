@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from sumfit.cli.options import InputFlags
 from sumfit.cli.screen import note, result
+from sumfit.display import counted
 from sumfit.errors import SumfitError
-from sumfit.plaintext import counted
 
 if TYPE_CHECKING:
     from sumfit.model.model import Model

@@ -15,9 +15,9 @@ from sumfit.cli.screen import note
 from sumfit.errors import SumfitError, quoted
 
 if TYPE_CHECKING:
+    from sumfit.data.examples import Examples
     from sumfit.data.opening import Dataset
     from sumfit.data.source import ReadOptions
-    from sumfit.inputs.examples import Examples
     from sumfit.model.model import Model
     from sumfit.model.rules import TaskRules
     from sumfit.model.shell import BaseModel
@@ -253,8 +253,8 @@ def open_dataset(
 
 def typed_inputs(model: "Model", inputs: list[str]) -> "Examples":
     """Inputs given as arguments of the command."""
-    from sumfit.inputs.examples import Examples
-    from sumfit.inputs.kinds import COLUMN_KINDS, TEXT
+    from sumfit.data.examples import Examples
+    from sumfit.encoders.kinds import COLUMN_KINDS, TEXT
 
     if not model.blank and not model.reads:
         raise SumfitError("This model reads rows of a table or numbers. Give a file, with --input.")
@@ -287,7 +287,7 @@ def names_in(given: list[str] | None) -> list[str]:
 
 
 def asked_reading(embeddings: bool | None) -> str | None:
-    from sumfit.inputs.columns import EMBEDDINGS, RAW
+    from sumfit.data.columns import EMBEDDINGS, RAW
 
     return None if embeddings is None else EMBEDDINGS if embeddings else RAW
 

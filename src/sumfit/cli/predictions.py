@@ -21,7 +21,7 @@ from sumfit.cli.screen import note, say, table, tracked
 from sumfit.errors import SumfitError
 
 if TYPE_CHECKING:
-    from sumfit.inputs.examples import Examples
+    from sumfit.data.examples import Examples
     from sumfit.model.answers import Predictor
     from sumfit.model.model import Model
 
@@ -102,7 +102,7 @@ def _predictions(
     coverage: float | None,
     with_cells: bool,
 ) -> Iterator[Prediction]:
-    from sumfit.inputs.kinds import CELLS, VECTOR
+    from sumfit.encoders.kinds import CELLS, VECTOR
     from sumfit.model.answers import Predictor
 
     predictor = Predictor.of(model)
@@ -119,7 +119,7 @@ def _predictions(
 def _whole_rows(part: "Examples") -> list[Any] | None:
     if part.whole_rows is None:
         return None
-    from sumfit.inputs.parsing import texts_of, whole_column
+    from sumfit.data.parsing import texts_of, whole_column
 
     return list(zip(*(texts_of(whole_column(c)) for c in part.whole_rows.columns), strict=True))
 
@@ -199,7 +199,7 @@ def _added_cells(prediction: Prediction) -> dict[str, Any]:
 
 def _inert(value: object) -> str:
     """Text that a spreadsheet would run gets a leading apostrophe. Numbers stay numbers."""
-    from sumfit.inputs.parsing import marks_fitting
+    from sumfit.data.parsing import marks_fitting
 
     text = "" if value is None else str(value)
     risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))

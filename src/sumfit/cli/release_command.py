@@ -8,8 +8,8 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.model_files import located, open_model, save_outcome
 from sumfit.cli.screen import result
+from sumfit.display import counted
 from sumfit.errors import SumfitError
-from sumfit.plaintext import counted
 
 if TYPE_CHECKING:
     from sumfit.model.model import Model

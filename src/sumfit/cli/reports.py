@@ -12,8 +12,8 @@ from sumfit.cli.predictions import noted
 from sumfit.cli.release_command import protection, spending
 from sumfit.cli.screen import say, table, tracked
 from sumfit.cli.task_commands import rules_in_words
+from sumfit.display import counted
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.plaintext import counted
 
 if TYPE_CHECKING:
     from sumfit.model.model import Model
@@ -113,7 +113,7 @@ def info(model: options.ModelPath, as_json: options.Json = False) -> None:
 
 
 def _columns(columns: dict[str, Any]) -> list[str]:
-    from sumfit.inputs.columns import all_kinds, names_in_role
+    from sumfit.data.columns import all_kinds, names_in_role
 
     names: dict[str, list[str]] = {
         role: names_in_role(columns[role])

@@ -5,8 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from sumfit.plaintext import aligned, printable
-from sumfit.progress import progress_bar
+from sumfit.display import aligned, printable, progress_bar
 
 T = TypeVar("T")
 

@@ -13,9 +13,8 @@ from sumfit.cli.adapt_command import outcome_of
 from sumfit.cli.model_files import open_model
 from sumfit.cli.options import DataFlags, check_output, names_in, with_flags
 from sumfit.cli.screen import note, result, say, table, tracked
+from sumfit.display import counted, progress_bar
 from sumfit.errors import SumfitError
-from sumfit.plaintext import counted
-from sumfit.progress import progress_bar
 
 
 @with_flags
@@ -31,8 +30,8 @@ def embed(
     as_json: options.Json = False,
 ) -> None:
     """Write embeddings once, to use in place of the data."""
+    from sumfit.data.examples import Embedder
     from sumfit.data.npz import write_npz
-    from sumfit.inputs.examples import Embedder
     from sumfit.model.model import Model
 
     check_output(output, (".npz",), overwrite)
@@ -147,9 +146,9 @@ def plan(
     """Recommend a memory and a budget for your own data."""
     from sumfit.core.budget import format_size, parse_size
     from sumfit.core.forms import methods
+    from sumfit.data.examples import Embedder
     from sumfit.evaluation import planning
     from sumfit.evaluation.plots import check_plot_path, plan_plot
-    from sumfit.inputs.examples import Embedder
 
     budgets = sorted(set(map(parse_size, names_in(budget or ["256KiB,1MiB,4MiB,16MiB"]))))
     if plot:

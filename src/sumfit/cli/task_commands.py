@@ -8,8 +8,8 @@ from typer import Argument
 from sumfit.cli import options
 from sumfit.cli.model_files import change_model, open_model, report_change
 from sumfit.cli.screen import say, table
+from sumfit.display import counted
 from sumfit.errors import SumfitError, quoted
-from sumfit.plaintext import counted
 
 if TYPE_CHECKING:
     from sumfit.model.model import Model

@@ -17,8 +17,8 @@ from sumfit.cli.model_files import open_model, report_change, save_outcome, star
 from sumfit.cli.options import DataFlags, InputFlags, with_flags
 from sumfit.cli.predictions import noted
 from sumfit.cli.screen import say, table
+from sumfit.display import counted, printable
 from sumfit.errors import SumfitError, quoted
-from sumfit.plaintext import counted, printable
 
 if TYPE_CHECKING:
     from sumfit.model.model import Model
@@ -87,8 +87,8 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show the words that carried an answer against the runner-up."""
-    from sumfit.inputs.examples import pieces_of
-    from sumfit.inputs.texts import all_fields
+    from sumfit.data.examples import pieces_of
+    from sumfit.encoders.texts import all_fields
     from sumfit.model import explanations
     from sumfit.model.answers import Predictor
     from sumfit.model.model import Model

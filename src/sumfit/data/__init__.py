@@ -1,1 +1,1 @@
-"""Tables, embedding files and image folders, read in chunks."""
+"""Rows from Python, requests and files, as batches of examples with typed columns and labels."""

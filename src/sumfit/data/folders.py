@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from sumfit.data.examples import Examples
 from sumfit.data.source import ReadOptions, Source, chunked, label_text
+from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import IMAGE
 
 _SPLITS = {"train", "test", "val", "valid", "validation"}
 

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.lib import format as npy
 
 from sumfit.core.arrays import Array
+from sumfit.data.columns import check_saved_columns
+from sumfit.data.examples import Examples
+from sumfit.data.labels import any_several
 from sumfit.data.sheets import unreadable
 from sumfit.data.source import ReadOptions, Source
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import VECTOR
 from sumfit.errors import SumfitError, listed
-from sumfit.inputs.columns import check_saved_columns
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import VECTOR
-from sumfit.inputs.labels import any_several
 from sumfit.storage.format import parse_json, reporting_damage
 from sumfit.storage.places import replacing
 

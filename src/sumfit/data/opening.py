@@ -10,7 +10,9 @@ from pathlib import Path
 
 from sumfit.core.tally import Label
 from sumfit.data import documents, sheets
+from sumfit.data.examples import Examples
 from sumfit.data.folders import FolderSource
+from sumfit.data.labels import LabelCounter, any_several, folded, is_several
 from sumfit.data.npz import NpzSource
 from sumfit.data.roles import LIKELY_NAMES, needed_columns
 from sumfit.data.sheets import DELIMITERS, QuotingError, Sheet, TextFile
@@ -18,11 +20,9 @@ from sumfit.data.source import ReadOptions, Source, chunked, label_text
 from sumfit.data.table import ArrowTable, SheetTable
 from sumfit.data.table_source import TableSource
 from sumfit.data.unpacking import plain_file
+from sumfit.display import counted
+from sumfit.encoders.kinds import IMAGE, TEXT
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import IMAGE, TEXT
-from sumfit.inputs.labels import LabelCounter, any_several, folded, is_several
-from sumfit.plaintext import counted
 from sumfit.storage.addresses import Location
 from sumfit.storage.format import VERSION_BYTES, is_model
 

@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sumfit.data.source import ReadOptions
-from sumfit.data.table import Chunk, Table
-from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import (
+from sumfit.data.columns import (
     CATEGORY,
     DATE,
     EMBEDDING,
@@ -19,9 +16,8 @@ from sumfit.inputs.columns import (
     names_in_role,
     roles_of,
 )
-from sumfit.inputs.kinds import IMAGE
-from sumfit.inputs.labels import folded
-from sumfit.inputs.parsing import (
+from sumfit.data.labels import folded
+from sumfit.data.parsing import (
     Column,
     Frame,
     is_fraction,
@@ -30,7 +26,7 @@ from sumfit.inputs.parsing import (
     mostly,
     texts_of,
 )
-from sumfit.inputs.recognition import (
+from sumfit.data.recognition import (
     TEXT_NAMES,
     TITLE_NAMES,
     kind_of_cell,
@@ -39,6 +35,10 @@ from sumfit.inputs.recognition import (
     some_texts,
     words_in,
 )
+from sumfit.data.source import ReadOptions
+from sumfit.data.table import Chunk, Table
+from sumfit.encoders.kinds import IMAGE
+from sumfit.errors import SumfitError, listed, quoted
 
 # By rank: a column named as in the first group wins over those named as in the second.
 _LABEL_NAMES = (

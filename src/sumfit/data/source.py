@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any, Self, TypeVar
 from unicodedata import normalize
 
+from sumfit.data.columns import EMPTY, INPUT_ROLES, cell_kinds
+from sumfit.data.examples import Examples
 from sumfit.errors import SumfitError
-from sumfit.inputs.columns import EMPTY, INPUT_ROLES, cell_kinds
-from sumfit.inputs.examples import Examples
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from sumfit.core.arrays import Array, scatter_keys
+from sumfit.data.columns import numbered
+from sumfit.data.labels import folded
+from sumfit.data.parsing import Column, cell_text, column_from, texts_of
+from sumfit.data.recognition import COUNTING_ROWS
 from sumfit.data.sheets import Record, Sheet, unreadable
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import numbered
-from sumfit.inputs.labels import folded
-from sumfit.inputs.parsing import Column, cell_text, column_from, texts_of
-from sumfit.inputs.recognition import COUNTING_ROWS
 
 HEAD_ROWS = 200
 CHUNK_CELLS, CHUNK_CHARS = 2**18, 2**24

@@ -12,16 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from sumfit.core.arrays import Array
-from sumfit.data.roles import find_roles, needed_columns
-from sumfit.data.source import ReadOptions, Source, label_text
-from sumfit.data.table import Chunk, Table
-from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import DATE, NUMBER, all_kinds, cell_kinds, names_in_role
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.frames import frame_examples
-from sumfit.inputs.kinds import IMAGE, Where
-from sumfit.inputs.labels import printed_list
-from sumfit.inputs.parsing import (
+from sumfit.data.columns import DATE, NUMBER, all_kinds, cell_kinds, names_in_role
+from sumfit.data.examples import Examples
+from sumfit.data.frames import frame_examples
+from sumfit.data.labels import printed_list
+from sumfit.data.parsing import (
     Column,
     cell_text,
     days_of,
@@ -32,7 +27,12 @@ from sumfit.inputs.parsing import (
     number_column,
     texts_of,
 )
-from sumfit.inputs.recognition import kind_of_column
+from sumfit.data.recognition import kind_of_column
+from sumfit.data.roles import find_roles, needed_columns
+from sumfit.data.source import ReadOptions, Source, label_text
+from sumfit.data.table import Chunk, Table
+from sumfit.encoders.kinds import IMAGE, Where
+from sumfit.errors import SumfitError, listed, quoted
 
 _HEADINGS = {"number": "numbers", "category": "categories", "date": "dates", "empty": "only gaps"}
 

@@ -10,9 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from sumfit.core.arrays import Array
+from sumfit.data.columns import EMBEDDINGS
 from sumfit.errors import SumfitError
 from sumfit.estimators.remarks import warn_of
-from sumfit.inputs.columns import EMBEDDINGS
 from sumfit.model.shell import M, Outcome
 from sumfit.storage.format import version_of
 from sumfit.storage.places import Files, PathLike

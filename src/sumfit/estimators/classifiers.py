@@ -12,13 +12,13 @@ from sklearn.base import ClassifierMixin, TransformerMixin
 from sumfit.core.arrays import Array
 from sumfit.core.forms import PrivateMeans, Settings, methods
 from sumfit.core.linear import Linear
+from sumfit.data.arguments import examples_of
+from sumfit.data.columns import Asked
+from sumfit.encoders.encoder import BackboneSpec
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.methods import ClassifierMethods, learn_rows
 from sumfit.estimators.remarks import warn, warn_of
-from sumfit.inputs.arguments import examples_of
-from sumfit.inputs.columns import Asked
-from sumfit.inputs.encoder import BackboneSpec
 from sumfit.model import ageing, learning
 from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model

@@ -4,12 +4,12 @@ import errno
 import os
 from typing import Any
 
-from sumfit.core.pareto.bounds import Loss
+from sumfit.encoders.encoder import BackboneSpec
 from sumfit.estimators.classifiers import classifier_for
-from sumfit.estimators.pareto_estimators import ParetoClassifier, ParetoRegressor
-from sumfit.inputs.encoder import BackboneSpec
+from sumfit.estimators.pareto import ParetoClassifier, ParetoRegressor
 from sumfit.model.model import Model
-from sumfit.pareto.pareto_model import ParetoModel
+from sumfit.pareto.bounds import Loss
+from sumfit.pareto.model import ParetoModel
 from sumfit.storage.format import decode, version_of
 from sumfit.storage.places import Files, PathLike
 

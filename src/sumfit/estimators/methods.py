@@ -8,12 +8,11 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
+from sumfit.data.arguments import examples_of
+from sumfit.data.examples import Examples
+from sumfit.data.labels import label_array, labelled, labels_of
 from sumfit.errors import SumfitError, whole_number
 from sumfit.estimators.remarks import warn
-from sumfit.inputs.arguments import examples_of
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import label_array, labelled, labels_of
-from sumfit.inputs.task_names import tasks_of
 from sumfit.model import (
     ageing,
     assessment,
@@ -29,6 +28,7 @@ from sumfit.model import (
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
+from sumfit.model.task_names import tasks_of
 from sumfit.storage.places import PathLike
 
 

@@ -14,17 +14,16 @@ from sumfit.core.arrays import Array, random_words
 from sumfit.core.budget import format_size
 from sumfit.core.forms import Settings
 from sumfit.core.forms import methods as form_methods
+from sumfit.data.arguments import examples_of
+from sumfit.data.examples import Reading
+from sumfit.data.labels import is_several, label_array, labels_of
+from sumfit.display import aligned, progress_bar
+from sumfit.encoders.encoder import BackboneSpec
+from sumfit.encoders.kinds import ANY
 from sumfit.errors import SumfitError, listed, quoted, whole_number
 from sumfit.estimators.classifiers import IncrementalClassifier, classifier_for
 from sumfit.evaluation.references import JointLogistic, SequentialSGD
 from sumfit.evaluation.splits import AdaptedSplits, Rows, Splits
-from sumfit.inputs.arguments import examples_of
-from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import Reading
-from sumfit.inputs.kinds import ANY
-from sumfit.inputs.labels import is_several, label_array, labels_of
-from sumfit.plaintext import aligned
-from sumfit.progress import progress_bar
 from sumfit.storage.places import PathLike
 
 REFERENCES = {"sgd": SequentialSGD, "joint": JointLogistic}

@@ -10,10 +10,10 @@ import numpy as np
 from sumfit.core.arrays import Array, dense, random_words
 from sumfit.core.forms import Settings, memories, methods
 from sumfit.core.tally import Targets
+from sumfit.data.columns import Asked
+from sumfit.data.examples import Embedder, Examples
+from sumfit.data.labels import label_array, labelled
 from sumfit.errors import BudgetError, SumfitError
-from sumfit.inputs.columns import Asked
-from sumfit.inputs.examples import Embedder, Examples
-from sumfit.inputs.labels import label_array, labelled
 from sumfit.model.answers import Predictor
 from sumfit.model.learning import learn
 from sumfit.model.model import Model

@@ -15,9 +15,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
+from sumfit.display import printable
 from sumfit.errors import SumfitError
 from sumfit.pareto.preferences import Point
-from sumfit.plaintext import printable
 from sumfit.storage.places import PathLike
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg")

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from sumfit.core.arrays import Array, softmax
-from sumfit.inputs.columns import are_embeddings
+from sumfit.data.columns import are_embeddings
 
 
 def _scale(x: Array) -> tuple[Array, Array]:

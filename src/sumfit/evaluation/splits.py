@@ -10,10 +10,10 @@ import numpy as np
 
 from sumfit.adaptation.adapting import adapt_encoder, check_adaptable, embedded
 from sumfit.core.arrays import Array, dense
+from sumfit.data.examples import Embedder, Examples
+from sumfit.data.labels import labelled
+from sumfit.encoders.encoder import BackboneSpec, Encoder
 from sumfit.errors import SumfitError
-from sumfit.inputs.encoder import BackboneSpec, Encoder
-from sumfit.inputs.examples import Embedder, Examples
-from sumfit.inputs.labels import labelled
 
 
 @dataclass(frozen=True, eq=False)

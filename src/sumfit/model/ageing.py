@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from sumfit.inputs.task_names import checked_preferences
 from sumfit.model.model import Model
 from sumfit.model.rules import TaskRules
 from sumfit.model.shell import Outcome
+from sumfit.model.task_names import checked_preferences
 
 
 def set_preferences(model: Model, preferences: Any) -> Outcome[Model]:

@@ -16,9 +16,9 @@ from sumfit.core.ledger import LONG_BYTES, SHORT_BYTES, UNNAMED
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
+from sumfit.display import counted
 from sumfit.errors import BudgetError
 from sumfit.limits import MAX_ROWS
-from sumfit.plaintext import counted
 from sumfit.storage.format import to_json
 
 USUAL_SLOTS = 12

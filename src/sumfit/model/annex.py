@@ -16,9 +16,9 @@ from sumfit.core.ledger import LONG, UNNAMED, Correction
 from sumfit.core.priors import PRIORS
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Timeline
+from sumfit.data.columns import check_saved_columns
+from sumfit.data.labels import check_saved_labels
 from sumfit.errors import SumfitError, expect, whole_number
-from sumfit.inputs.columns import check_saved_columns
-from sumfit.inputs.labels import check_saved_labels
 from sumfit.limits import MAX_CLASSES, MAX_DESCRIPTION_CHARS, MAX_ROWS
 from sumfit.model.scorecard import Scorecard
 from sumfit.model.spending import Spend

@@ -12,12 +12,12 @@ from sumfit.core.arrays import Array, Matrix, softmax
 from sumfit.core.graph import Graph
 from sumfit.core.readout import CLEAR_LEAD, Readout, sharpened
 from sumfit.core.tally import Label
+from sumfit.data.examples import Examples, Reading
+from sumfit.data.labels import label_array
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import Kind, Where
+from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, fraction, whole_number
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import Kind, Where
-from sumfit.inputs.labels import label_array
-from sumfit.inputs.languages import Languages
 from sumfit.model.annex import Calibration
 from sumfit.model.model import Model
 from sumfit.storage.places import PathLike, replacing

@@ -11,10 +11,10 @@ import numpy as np
 from sumfit.core.arrays import Array, Matrix, stack_rows
 from sumfit.core.ledger import TRAINED, Ledger
 from sumfit.core.tally import Label, Targets
+from sumfit.data.examples import Examples, pieces_of
+from sumfit.data.labels import labelled
+from sumfit.encoders.kinds import CELLS, VECTOR
 from sumfit.errors import whole_number
-from sumfit.inputs.examples import Examples, pieces_of
-from sumfit.inputs.kinds import CELLS, VECTOR
-from sumfit.inputs.labels import labelled
 from sumfit.model.answers import PREDICT_ROWS, Answers, Predictor
 from sumfit.model.erasure import Removal
 from sumfit.model.model import Model

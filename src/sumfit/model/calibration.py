@@ -12,9 +12,9 @@ from sumfit.core.ledger import ENOUGH_SAMPLED, TRAINED
 from sumfit.core.priors import PRIORS
 from sumfit.core.readout import sharpened
 from sumfit.core.tally import positions
+from sumfit.data.examples import Examples, pieces_of
+from sumfit.data.labels import as_labels, labelled
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples, pieces_of
-from sumfit.inputs.labels import as_labels, labelled
 from sumfit.model.annex import Calibration, Quantiles
 from sumfit.model.answers import PREDICT_ROWS, Predictor
 from sumfit.model.model import Model

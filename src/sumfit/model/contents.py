@@ -16,10 +16,10 @@ from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Tally, spread, union
 from sumfit.core.timeline import Timeline
 from sumfit.core.weighing import Weights
+from sumfit.data.columns import EMBEDDINGS, RAW
+from sumfit.data.examples import Examples
+from sumfit.encoders.adapted import ALIKE_BY_CHANCE, ALIKE_SHARE
 from sumfit.errors import SumfitError
-from sumfit.inputs.adapted import ALIKE_BY_CHANCE, ALIKE_SHARE
-from sumfit.inputs.columns import EMBEDDINGS, RAW
-from sumfit.inputs.examples import Examples
 from sumfit.model.allotment import Allotment
 from sumfit.model.annex import Annex
 from sumfit.model.rules import TaskRules

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
+from sumfit.data.arguments import as_rows
+from sumfit.data.examples import Examples
+from sumfit.data.labels import as_labels, check_class_count, check_spelling, lookalikes
+from sumfit.encoders.kinds import ANY, TEXT
+from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.arguments import as_rows
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, TEXT
-from sumfit.inputs.labels import as_labels, check_class_count, check_spelling, lookalikes
-from sumfit.inputs.languages import Languages
 from sumfit.limits import MAX_DESCRIPTION_CHARS
 from sumfit.model.model import Model
 from sumfit.model.revisions import check_not_retired

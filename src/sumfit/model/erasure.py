@@ -16,14 +16,14 @@ from sumfit.core.arrays import Array, Matrix, blocks
 from sumfit.core.ledger import SHORT, TRAINED, UNNAMED, Correction, Ledger
 from sumfit.core.tally import Label, Targets
 from sumfit.core.timeline import Task, Timeline
+from sumfit.data.examples import Examples, pieces_of
+from sumfit.data.labels import labelled
+from sumfit.display import counted
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples, pieces_of
-from sumfit.inputs.labels import labelled
-from sumfit.inputs.task_names import known_task, name_of_task, named_tasks
 from sumfit.model.learning import EMBED_ROWS, check_costs_nothing, comparable
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome, still_in_encoder
-from sumfit.plaintext import counted
+from sumfit.model.task_names import known_task, name_of_task, named_tasks
 
 
 class Removal:

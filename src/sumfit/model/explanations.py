@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sumfit.core.arrays import blocks
+from sumfit.data.examples import Examples
+from sumfit.encoders.kinds import ANY, TEXT
+from sumfit.encoders.texts import Text, all_fields
 from sumfit.errors import SumfitError
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, TEXT
-from sumfit.inputs.texts import Text, all_fields
 from sumfit.model.answers import Predictor
 
 MOST_SPANS = 48

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sumfit.inputs.kinds import VECTOR
+from sumfit.encoders.kinds import VECTOR
 from sumfit.model.model import Model
 from sumfit.model.spending import spent
 

@@ -11,9 +11,9 @@ from sumfit.core.arrays import Array, Matrix, stack_rows
 from sumfit.core.ledger import TRAINED, UNNAMED, Ledger
 from sumfit.core.tally import Label, Targets, positions
 from sumfit.core.timeline import Timeline, in_order
-from sumfit.inputs.task_names import check_task_count
 from sumfit.model.model import Model
 from sumfit.model.monitoring import HELD_ROWS, TESTED_ROWS, TestRows
+from sumfit.model.task_names import check_task_count
 
 
 class Intake:

@@ -11,25 +11,19 @@ from sumfit.core.budget import format_size, parse_size
 from sumfit.core.ledger import LONG, LONG_BYTES, MOST_SHORT, UNNAMED, Ledger
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline, in_order
+from sumfit.data.columns import joined_columns
+from sumfit.data.examples import Examples
+from sumfit.data.labels import LabelCounter, as_labels, check_spelling, lookalikes
+from sumfit.display import counted
+from sumfit.encoders.texts import Languages, cut_notes
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import joined_columns
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import (
-    LabelCounter,
-    as_labels,
-    check_spelling,
-    lookalikes,
-)
-from sumfit.inputs.languages import Languages
-from sumfit.inputs.task_names import name_of_task, named_tasks, own_name, present_task
-from sumfit.inputs.texts import cut_notes
 from sumfit.model.intake import Intake, counts_by_task
 from sumfit.model.model import Model
 from sumfit.model.monitoring import beats_chance, scorecards_after
 from sumfit.model.shell import Outcome, encoder_notes
 from sumfit.model.side_effects import expiry_notes
 from sumfit.model.starting import settled_by, started_like, with_columns
-from sumfit.plaintext import counted
+from sumfit.model.task_names import name_of_task, named_tasks, own_name, present_task
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""

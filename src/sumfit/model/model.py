@@ -15,12 +15,11 @@ from sumfit.core.readout import Estimate, Readout
 from sumfit.core.summary import Summary
 from sumfit.core.tally import Label, Targets, never_learned
 from sumfit.core.timeline import Task, Timeline
+from sumfit.data.columns import EMBEDDINGS, RAW, cell_kinds
+from sumfit.data.examples import Examples
+from sumfit.data.labels import check_class_count, check_saved_labels
+from sumfit.encoders.kinds import ANY, TEXT
 from sumfit.errors import SumfitError, expect
-from sumfit.inputs.columns import EMBEDDINGS, RAW, cell_kinds
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, TEXT
-from sumfit.inputs.labels import check_class_count, check_saved_labels
-from sumfit.inputs.task_names import check_task_count
 from sumfit.limits import MAX_ROWS
 from sumfit.model.annex import Annex
 from sumfit.model.contents import Contents
@@ -28,6 +27,7 @@ from sumfit.model.rules import TaskRules
 from sumfit.model.saved_tasks import learned_state, loaded_timeline, saved_state
 from sumfit.model.shell import Outcome
 from sumfit.model.side_effects import expiry_notes, side_effects
+from sumfit.model.task_names import check_task_count
 from sumfit.storage.format import digest, from_json, to_json
 
 

@@ -18,10 +18,10 @@ from sumfit.core.forms import Noisy, PrivateMeans, Settings
 from sumfit.core.ledger import UNNAMED, Ledger
 from sumfit.core.tally import Label, union
 from sumfit.core.timeline import Task, Timeline
+from sumfit.data.arguments import as_rows
+from sumfit.data.columns import INPUT_ROLES
+from sumfit.data.labels import as_labels, check_class_count
 from sumfit.errors import BudgetError, SumfitError, listed, require_extra, whole_number
-from sumfit.inputs.arguments import as_rows
-from sumfit.inputs.columns import INPUT_ROLES
-from sumfit.inputs.labels import as_labels, check_class_count
 from sumfit.limits import MAX_CLASSES
 from sumfit.model.allotment import USUAL_SLOTS
 from sumfit.model.annex import Annex

@@ -10,15 +10,15 @@ from sumfit.core.arrays import Array, Matrix
 from sumfit.core.ledger import Correction
 from sumfit.core.tally import Label, Targets
 from sumfit.core.timeline import Task, in_order
+from sumfit.data.examples import Examples
+from sumfit.data.labels import as_labels, check_spelling, is_several, labelled, lookalikes
+from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import as_labels, check_spelling, is_several, labelled, lookalikes
-from sumfit.inputs.languages import Languages
-from sumfit.inputs.task_names import named_tasks
 from sumfit.model.answers import Predictor
 from sumfit.model.erasure import Removal, require_forgetting
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
+from sumfit.model.task_names import named_tasks
 
 MARGIN = 0.5
 """The lead in logits that a correction is given, so that it outlasts later ones."""

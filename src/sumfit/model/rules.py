@@ -6,8 +6,8 @@ from numbers import Real
 from typing import Any, Self
 
 from sumfit.errors import SumfitError, listed, quoted, whole_number
-from sumfit.inputs.task_names import PERIODS
 from sumfit.limits import MAX_TASKS
+from sumfit.model.task_names import PERIODS
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from sumfit.core.forms import Settings
 from sumfit.core.ledger import EXPOSURES, UNNAMED, Ledger
 from sumfit.core.tally import Label
 from sumfit.core.timeline import Task, Timeline
+from sumfit.data.labels import check_saved_labels
 from sumfit.errors import expect
-from sumfit.inputs.labels import check_saved_labels
-from sumfit.inputs.task_names import check_task_count, task_name
+from sumfit.model.task_names import check_task_count, task_name
 from sumfit.storage.format import from_json, to_json
 
 

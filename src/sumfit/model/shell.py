@@ -9,12 +9,12 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, State
 from sumfit.core.budget import format_size
+from sumfit.data.columns import Asked, checked_request
+from sumfit.data.examples import Examples, Reading
+from sumfit.encoders.adapted import Adaptation
+from sumfit.encoders.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, shown_name
+from sumfit.encoders.kinds import ANY, Kind
 from sumfit.errors import ModelFileError, SumfitError, expect, quoted
-from sumfit.inputs.adapted import Adaptation
-from sumfit.inputs.columns import Asked, checked_request
-from sumfit.inputs.encoder import BackboneSpec, Encoder, check_backbone, choice_notes, shown_name
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import ANY, Kind
 from sumfit.storage.format import decode, encode, reporting_damage
 
 M = TypeVar("M", bound="BaseModel")

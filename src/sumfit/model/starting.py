@@ -13,11 +13,11 @@ from sumfit.core.forms import methods
 from sumfit.core.ledger import UNNAMED
 from sumfit.core.summary import Summary
 from sumfit.core.timeline import Timeline
+from sumfit.data.columns import EMBEDDINGS, are_embeddings, joined_columns
+from sumfit.data.examples import Examples
+from sumfit.data.labels import any_several
+from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR
 from sumfit.errors import SumfitError
-from sumfit.inputs.columns import EMBEDDINGS, are_embeddings, joined_columns
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR
-from sumfit.inputs.labels import any_several
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.model.annex import Annex
 from sumfit.model.model import Model

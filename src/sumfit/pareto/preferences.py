@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.core.pareto.quadratic import Fit
-from sumfit.core.pareto.tradeoffs import lattice
 from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, non_negative, quoted, whole_number
-from sumfit.inputs.task_names import checked_preferences, known_task
 from sumfit.model.shell import Outcome, still_in_encoder
-from sumfit.pareto.pareto_model import ParetoModel
+from sumfit.model.task_names import checked_preferences, known_task
+from sumfit.pareto.model import ParetoModel
+from sumfit.pareto.quadratic import Fit
 from sumfit.pareto.tasks import without_unused_indicators
+from sumfit.pareto.tradeoffs import lattice
 
 Point = dict[str, dict[Label, float]]
 """``preferences``, ``losses`` and ``forgetting``, each by task."""

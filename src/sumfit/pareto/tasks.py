@@ -9,19 +9,19 @@ import numpy as np
 
 from sumfit.core.arrays import Array, State, dense
 from sumfit.core.ledger import UNNAMED
-from sumfit.core.pareto.bounds import Batch, Task
-from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.core.tally import Label, positions, union
+from sumfit.data.columns import cell_kinds, in_column_order, joined_columns
+from sumfit.data.examples import Examples
+from sumfit.data.labels import as_labels, check_class_count, labelled
+from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, listed, non_negative, quoted
-from sumfit.inputs.columns import cell_kinds, in_column_order, joined_columns
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import as_labels, check_class_count, labelled
-from sumfit.inputs.languages import Languages
-from sumfit.inputs.task_names import task_name
 from sumfit.model.shell import Outcome, encoder_notes
+from sumfit.model.task_names import task_name
 from sumfit.pareto.basis import Basis, check_feature_count
+from sumfit.pareto.bounds import Batch, Task
 from sumfit.pareto.dummies import Dummies
-from sumfit.pareto.pareto_model import ParetoModel, Space, check_size, class_outputs
+from sumfit.pareto.model import ParetoModel, Space, check_size, class_outputs
+from sumfit.pareto.quadratic import Fit, Quadratic
 from sumfit.storage.format import decode, encode
 
 POOLING = "adding to the task {}, which the model already has"

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT, Kind
+from sumfit.encoders.networks import FORMAT_1_TEXT, Network, Origin, fingerprints, local_network
+from sumfit.encoders.texts import MULTILINGUAL
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.encoder import Encoder
-from sumfit.inputs.kinds import TEXT, Kind
-from sumfit.inputs.languages import MULTILINGUAL
-from sumfit.inputs.networks import FORMAT_1_TEXT, Network, Origin, fingerprints, local_network
 
 
 class Offer(NamedTuple):

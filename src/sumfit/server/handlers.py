@@ -10,9 +10,9 @@ import numpy as np
 
 from sumfit.core.budget import format_size, parse_size
 from sumfit.core.forms import Settings
+from sumfit.data.examples import Examples
+from sumfit.encoders.kinds import TEXT, Kind
 from sumfit.errors import BusyError, SumfitError
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import TEXT, Kind
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQUEST_EXPLANATIONS
 from sumfit.model import ageing, assessment, erasure, learning, revisions
 from sumfit.model.answers import Answers, Predictor

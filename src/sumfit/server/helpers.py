@@ -29,7 +29,7 @@ REMEMBERED_STREAMS = 4096
 
 if "forkserver" in multiprocessing.get_all_start_methods():  # which shares the imported modules
     _context: Any = multiprocessing.get_context("forkserver")
-    _context.set_forkserver_preload([jobs.__name__, "sumfit.inputs.frames"])
+    _context.set_forkserver_preload([jobs.__name__, "sumfit.data.frames"])
 else:
     _context = multiprocessing.get_context("spawn")
 

@@ -12,11 +12,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from sumfit.core.arrays import Array, blocks
+from sumfit.encoders.adapted import TrainingRecord
+from sumfit.encoders.kinds import TEXT, Kind, Where
+from sumfit.encoders.networks import Network, Origin, take_networks_from
+from sumfit.encoders.texts import Token
 from sumfit.errors import BusyError
-from sumfit.inputs.adapted import TrainingRecord
-from sumfit.inputs.kinds import TEXT, Kind, Where
-from sumfit.inputs.networks import Network, Origin, take_networks_from
-from sumfit.inputs.texts import Token
 from sumfit.server import handlers
 from sumfit.server.config import Config
 from sumfit.server.encoders import Offer

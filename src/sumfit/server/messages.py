@@ -8,12 +8,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from sumfit.data.arguments import records_of
+from sumfit.data.examples import Examples, Reading
+from sumfit.encoders.images import opened
+from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR
 from sumfit.errors import SumfitError
-from sumfit.inputs.arguments import records_of
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.images import opened
-from sumfit.inputs.kinds import IMAGE, TEXT, VECTOR
-from sumfit.inputs.task_names import tasks_of
 from sumfit.limits import (
     MAX_REQUEST_CELLS,
     MAX_REQUEST_COLUMNS,
@@ -22,6 +21,7 @@ from sumfit.limits import (
     MAX_REQUEST_PIXELS,
 )
 from sumfit.model.rules import TaskRules
+from sumfit.model.task_names import tasks_of
 
 Label = str | int | bool
 TaskName = str | int

@@ -12,9 +12,9 @@ from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
+from sumfit.data.examples import Examples
+from sumfit.encoders.kinds import IMAGE, TEXT
 from sumfit.hardware import cores
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import IMAGE, TEXT
 from sumfit.model.answers import Answers, Predictor
 from sumfit.server.handlers import Call, ServedStore, predictions
 from sumfit.server.messages import Predict

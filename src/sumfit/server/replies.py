@@ -6,8 +6,8 @@ import logging
 import traceback
 from typing import Any, NamedTuple, Self
 
+from sumfit.display import printable
 from sumfit.errors import NoStreamError, QuotaError, SumfitError, UnavailableError
-from sumfit.plaintext import printable
 
 log = logging.getLogger("uvicorn.error")
 

@@ -7,8 +7,8 @@ from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
 
+from sumfit.encoders.networks import take_networks_from
 from sumfit.hardware import cores
-from sumfit.inputs.networks import take_networks_from
 from sumfit.model.answers import Predictor
 from sumfit.server import jobs
 from sumfit.server.access import Grant

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from sumfit.core.arrays import Array
-from sumfit.errors import SumfitError, listed
-from sumfit.inputs import parsing
-from sumfit.inputs.columns import (
+from sumfit.data import parsing
+from sumfit.data.columns import (
     CATEGORY,
     DATE,
     EMBEDDING,
@@ -24,10 +23,11 @@ from sumfit.inputs.columns import (
     names_in_role,
     roles_of,
 )
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import CELLS, TEXT, VECTOR, Where, check_cell_sizes
-from sumfit.inputs.parsing import Column, Frame, column_from, in_column
-from sumfit.inputs.recognition import kind_of_cell, recognise
+from sumfit.data.examples import Examples, Reading
+from sumfit.data.parsing import Column, Frame, column_from, in_column
+from sumfit.data.recognition import kind_of_cell, recognise
+from sumfit.encoders.kinds import CELLS, TEXT, VECTOR, Where, check_cell_sizes
+from sumfit.errors import SumfitError, listed
 
 _ROW = "row {}".format
 

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from sumfit.core.arrays import scattered
-from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
-from sumfit.inputs.parsing import (
+from sumfit.data.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
+from sumfit.data.parsing import (
     DATE_FORMATS,
     GAP_WORDS,
     Column,
@@ -23,6 +22,7 @@ from sumfit.inputs.parsing import (
     seconds_of,
     texts_of,
 )
+from sumfit.errors import SumfitError, listed, quoted
 
 TEXT_NAMES = (
     {"text"},

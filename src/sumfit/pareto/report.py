@@ -9,7 +9,7 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
-from sumfit.pareto.pareto_model import ParetoModel
+from sumfit.pareto.model import ParetoModel
 from sumfit.pareto.tasks import TaskRows, targets_of
 
 

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 
 from sumfit.core.arrays import Array
 from sumfit.core.cells import category_cells, date_cells, values_in
+from sumfit.data.columns import UNIX_TIME, unix_seconds
+from sumfit.encoders.kinds import Where, is_unicode
 from sumfit.errors import SumfitError, quoted
-from sumfit.inputs.columns import UNIX_TIME, unix_seconds
-from sumfit.inputs.kinds import Where, is_unicode
 
 Column: TypeAlias = Any
 """An Arrow array."""

@@ -10,8 +10,8 @@ from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
 from sumfit.core.arrays import Array, inner, softmax
-from sumfit.core.pareto.quadratic import Fit, Quadratic
 from sumfit.errors import SumfitError
+from sumfit.pareto.quadratic import Fit, Quadratic
 
 ROUNDING_MARGIN = 1e-11
 """Added to each row's bound, so that rounding cannot take it below the loss at the anchor."""

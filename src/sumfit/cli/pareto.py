@@ -16,7 +16,7 @@ from sumfit.errors import SumfitError
 
 if TYPE_CHECKING:
     from sumfit.model.shell import Outcome
-    from sumfit.pareto.pareto_model import ParetoModel
+    from sumfit.pareto.model import ParetoModel
 
 app = options.Commands(help="Fit tasks that conflict.")
 Apply = Annotated[bool, Option("--apply", help="Save these preferences in the model.")]
@@ -72,9 +72,9 @@ def learn(
     as_json: options.Json = False,
 ) -> None:
     """Learn tasks, creating the model if it is new."""
-    from sumfit.data.task_batches import TaskReader, task_names
     from sumfit.pareto import tasks
-    from sumfit.pareto.pareto_model import ParetoModel, ParetoSettings
+    from sumfit.pareto.model import ParetoModel, ParetoSettings
+    from sumfit.pareto.task_batches import TaskReader, task_names
 
     names = task_names(data, task, task_column, unnamed)
     asked = {"loss": loss, "basis": basis, "ridge": ridge, "decay": decay, "anchor": anchor}
@@ -155,8 +155,8 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure the fit on rows with known answers: all together, and for each file or task."""
-    from sumfit.data.task_batches import TaskReader
-    from sumfit.evaluation.report import evaluate_tasks
+    from sumfit.pareto.report import evaluate_tasks
+    from sumfit.pareto.task_batches import TaskReader
 
     opened = _open(model, flags)
     reader = TaskReader.of(
@@ -217,7 +217,7 @@ def front(
     as_json: options.Json = False,
 ) -> None:
     """Trace the Pareto front."""
-    from sumfit.inputs.task_names import known_task
+    from sumfit.model.task_names import known_task
     from sumfit.pareto import preferences
 
     opened = _open(model)
@@ -287,7 +287,7 @@ def merge(
 ) -> None:
     """Add the tasks of models fitted apart. Tasks of one name are pooled."""
     from sumfit.pareto import tasks
-    from sumfit.pareto.pareto_model import ParetoModel
+    from sumfit.pareto.model import ParetoModel
 
     def with_notes(merged: ParetoModel, shard: ParetoModel) -> "Outcome[ParetoModel]":
         done = tasks.merge(merged, shard, force=force)
@@ -297,7 +297,7 @@ def merge(
 
 
 def _open(path: str, flags: InputFlags | None = None) -> "ParetoModel":
-    from sumfit.pareto.pareto_model import ParetoModel
+    from sumfit.pareto.model import ParetoModel
 
     return open_model(ParetoModel, path, flags)
 

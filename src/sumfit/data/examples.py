@@ -7,18 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, blocks, dense
+from sumfit.data.columns import Asked, cell_kinds, coded_columns, in_column_order, names_in_role
+from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes, shown_name
+from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_sizes, check_no_gaps
+from sumfit.encoders.texts import MULTILINGUAL, Languages, count_cut, cut_notes
 from sumfit.errors import SumfitError, listed
-from sumfit.inputs.columns import (
-    Asked,
-    cell_kinds,
-    coded_columns,
-    in_column_order,
-    names_in_role,
-)
-from sumfit.inputs.encoder import BackboneSpec, Encoder, choice_notes, shown_name
-from sumfit.inputs.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_sizes, check_no_gaps
-from sumfit.inputs.languages import MULTILINGUAL, Languages
-from sumfit.inputs.texts import count_cut, cut_notes
 
 
 class Reading(NamedTuple):

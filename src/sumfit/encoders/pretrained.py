@@ -13,12 +13,12 @@ import transformers
 from PIL import Image
 
 from sumfit.core.arrays import Array, blocks
+from sumfit.encoders.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
+from sumfit.encoders.images import decoded
+from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
+from sumfit.encoders.texts import WINDOW_TOKENS, Token
 from sumfit.errors import SumfitError
 from sumfit.hardware import cores
-from sumfit.inputs.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
-from sumfit.inputs.images import decoded
-from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
-from sumfit.inputs.texts import WINDOW_TOKENS, Token
 
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from sumfit.core.arrays import Array, random_uniform
+from sumfit.encoders.adapted import Adaptation
+from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
+from sumfit.encoders.networks import E5_PROMPT, Network, Origin, fingerprints, network
+from sumfit.encoders.texts import MULTILINGUAL, embed_texts
 from sumfit.errors import SumfitError, expect, quoted
-from sumfit.inputs.adapted import Adaptation
-from sumfit.inputs.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
-from sumfit.inputs.languages import MULTILINGUAL
-from sumfit.inputs.networks import E5_PROMPT, Network, Origin, fingerprints, network
-from sumfit.inputs.texts import embed_texts
 
 MAX_NAME_BYTES = 400
 

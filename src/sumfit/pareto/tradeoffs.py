@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from sumfit.core.arrays import Array
-from sumfit.core.pareto.quadratic import Fit, Quadratic
+from sumfit.pareto.quadratic import Fit, Quadratic
 
 PRECISION = 1e-10
 

@@ -8,13 +8,12 @@ from threading import Lock
 from typing import Any, NamedTuple, Protocol, Self
 
 from sumfit.core.arrays import Array
+from sumfit.encoders import hub
+from sumfit.encoders.adapted import FILE, TrainingRecord
+from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
+from sumfit.encoders.texts import MULTILINGUAL, Reader
 from sumfit.errors import SumfitError, quoted, require_extra
 from sumfit.hardware import check_device, exact_device, uses_torch
-from sumfit.inputs import hub
-from sumfit.inputs.adapted import FILE, TrainingRecord
-from sumfit.inputs.kinds import IMAGE, TEXT, Kind, Where
-from sumfit.inputs.languages import MULTILINGUAL
-from sumfit.inputs.texts import Reader
 
 FORMAT_1_TEXT = "Xenova/all-MiniLM-L6-v2"
 """The default text encoder of models in format 1."""
@@ -117,15 +116,15 @@ def _load(origin: Origin, device: str) -> Network:
 
 
 def _in_its_runtime(folder: Path, origin: Origin, device: str) -> Any:
-    from sumfit.inputs.bert import Bert, Layout
-    from sumfit.inputs.minilm import MiniLM
+    from sumfit.encoders.bert import Bert, Layout
+    from sumfit.encoders.minilm import MiniLM
 
     if _is_onnx(folder):
         return MiniLM(folder)
     if not origin.plain and (layout := Layout.of(folder, origin.prompt)):
         return Bert(folder, layout, exact_device(device))
     require_extra("torch", f"The encoder {quoted(origin.name)}", "torch", "sentence_transformers")
-    from sumfit.inputs import pretrained
+    from sumfit.encoders import pretrained
 
     return pretrained.load(folder, origin.prompt, origin.plain, device)
 

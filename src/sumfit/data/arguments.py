@@ -9,8 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.core.arrays import Matrix
-from sumfit.errors import SumfitError, listed, quoted
-from sumfit.inputs.columns import (
+from sumfit.data.columns import (
     CATEGORY,
     EMPTY,
     IGNORE,
@@ -19,8 +18,9 @@ from sumfit.inputs.columns import (
     names_in_role,
     numbered,
 )
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import ANY, IMAGE, TEXT, VECTOR, kind_of
+from sumfit.data.examples import Examples, Reading
+from sumfit.encoders.kinds import ANY, IMAGE, TEXT, VECTOR, kind_of
+from sumfit.errors import SumfitError, listed, quoted
 
 NUMERIC = np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"
 
@@ -72,7 +72,7 @@ def column_names(table: Any) -> list[str]:
 
 def records_of(records: Sequence[Any], reading: Reading) -> Examples:
     """Rows with named fields. A field that a row lacks is a gap, and a plain text is the first."""
-    from sumfit.inputs import frames  # Arrow is slow to import, and only tables need it
+    from sumfit.data import frames  # Arrow is slow to import, and only tables need it
 
     if not all(isinstance(row, Mapping) for row in records):
         field = next(name for row in records if isinstance(row, Mapping) for name in row)
@@ -116,7 +116,7 @@ def _table(X: Any, names: list[str], reading: Reading) -> Examples:
 
     Beside a text, with no names to go by, columns of nothing but words are its other fields.
     """
-    from sumfit.inputs import frames
+    from sumfit.data import frames
 
     is_frame = hasattr(X, "columns")
     rows = (row for row in X if isinstance(row, list | tuple | np.ndarray))

@@ -9,10 +9,10 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
+from sumfit.data.examples import Examples
 from sumfit.data.source import Source
 from sumfit.errors import SumfitError
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.task_names import check_task_count
+from sumfit.model.task_names import check_task_count
 from sumfit.pareto.tasks import TaskRows
 
 BATCH_ROWS = 2**16

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from sumfit.core.arrays import Array, unit_rows
+from sumfit.encoders.bert_graph import BertGraph
+from sumfit.encoders.hub import fingerprint, prompt_of, settings_in
+from sumfit.encoders.kinds import TEXT, Kind, Where
+from sumfit.encoders.texts import WINDOW_TOKENS, Token
 from sumfit.hardware import cores, in_threads, onnx_session
-from sumfit.inputs.bert_graph import BertGraph
-from sumfit.inputs.hub import fingerprint, prompt_of, settings_in
-from sumfit.inputs.kinds import TEXT, Kind, Where
-from sumfit.inputs.texts import WINDOW_TOKENS, Token
 
 WEIGHTS, WORDS = "model.safetensors", "embeddings.word_embeddings.weight"
 BATCH_TOKENS, DEVICE_BATCH_TOKENS = 192, 16384
@@ -100,7 +100,7 @@ class Bert:
             self.callers, self._batch_tokens = cores(), BATCH_TOKENS
             self._session = onnx_session(graph.serialise(states), threads=1, optimise=False)
         else:
-            from sumfit.inputs.graph_on_torch import TorchSession
+            from sumfit.encoders.graph_on_torch import TorchSession
 
             self.callers, self._batch_tokens = 1, DEVICE_BATCH_TOKENS
             self._session = TorchSession(graph, states, device)

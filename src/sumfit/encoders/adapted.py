@@ -11,8 +11,8 @@ import numpy as np
 
 from sumfit.core.arrays import Array, Matrix, blocks, inner, random_uniform, unit_rows
 from sumfit.core.ledger import ALIKE, TRAINED
+from sumfit.encoders.hub import settings_in
 from sumfit.errors import expect, whole_number
-from sumfit.inputs.hub import settings_in
 from sumfit.limits import MAX_COLUMNS, MAX_ROWS
 
 FILE = "adaptation.json"

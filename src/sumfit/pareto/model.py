@@ -9,21 +9,21 @@ from typing import Any, Self
 import numpy as np
 
 from sumfit.core.arrays import Array, State, dense
-from sumfit.core.pareto.bounds import Huber, Logistic, Loss, Squared, Task
-from sumfit.core.pareto.quadratic import Fit, Quadratic
-from sumfit.core.pareto.tradeoffs import Problem
 from sumfit.core.tally import Label
 from sumfit.core.weighing import shares_of
+from sumfit.data.columns import cell_kinds, check_saved_columns
+from sumfit.data.examples import Examples, Reading
+from sumfit.data.labels import as_label, check_saved_labels
+from sumfit.encoders.kinds import check_no_gaps
 from sumfit.errors import SumfitError, expect, non_negative, quoted, whole_number
-from sumfit.inputs.columns import cell_kinds, check_saved_columns
-from sumfit.inputs.examples import Examples, Reading
-from sumfit.inputs.kinds import check_no_gaps
-from sumfit.inputs.labels import as_label, check_saved_labels
-from sumfit.inputs.task_names import own_name
 from sumfit.limits import MAX_CLASSES, MAX_PARETO_FEATURES, MAX_ROWS
 from sumfit.model.shell import BaseModel
+from sumfit.model.task_names import own_name
 from sumfit.pareto.basis import Basis, check_feature_count
+from sumfit.pareto.bounds import Huber, Logistic, Loss, Squared, Task
 from sumfit.pareto.dummies import Dummies
+from sumfit.pareto.quadratic import Fit, Quadratic
+from sumfit.pareto.tradeoffs import Problem
 from sumfit.storage.format import from_json, to_json
 
 """The task that batches without a name fold into."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from sumfit.core.ledger import UNNAMED
 from sumfit.core.tally import Label
+from sumfit.data.arguments import as_rows
+from sumfit.data.columns import UNIX_TIME, unix_seconds
+from sumfit.data.examples import Examples
+from sumfit.data.labels import as_label
 from sumfit.errors import SumfitError, listed, non_negative, quoted
-from sumfit.inputs.arguments import as_rows
-from sumfit.inputs.columns import UNIX_TIME, unix_seconds
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import as_label
 from sumfit.limits import MAX_TASKS
 
 PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}

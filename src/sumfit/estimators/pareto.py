@@ -9,19 +9,19 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import check_array
 
 from sumfit.core.arrays import Array, softmax
-from sumfit.core.pareto.bounds import Loss
 from sumfit.core.tally import Label
+from sumfit.data.arguments import column_names, examples_of
+from sumfit.data.columns import Asked
+from sumfit.data.examples import Examples
+from sumfit.data.labels import label_array, labels_of
+from sumfit.encoders.encoder import BackboneSpec
 from sumfit.errors import SumfitError
 from sumfit.estimators.base import ModelEstimator
-from sumfit.inputs.arguments import column_names, examples_of
-from sumfit.inputs.columns import Asked
-from sumfit.inputs.encoder import BackboneSpec
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.labels import label_array, labels_of
 from sumfit.pareto import preferences as choosing
 from sumfit.pareto import tasks as operations
 from sumfit.pareto.basis import Basis
-from sumfit.pareto.pareto_model import ParetoModel, ParetoSettings
+from sumfit.pareto.bounds import Loss
+from sumfit.pareto.model import ParetoModel, ParetoSettings
 
 
 class ParetoEstimator(ModelEstimator[ParetoModel]):

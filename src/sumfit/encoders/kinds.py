@@ -10,8 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.core.arrays import Matrix
+from sumfit.encoders.texts import all_fields, fields_of
 from sumfit.errors import SumfitError, quoted
-from sumfit.inputs.texts import all_fields, fields_of
 from sumfit.limits import MAX_COLUMNS, MAX_TABLE_VALUE
 
 Where: TypeAlias = Callable[[int], str]
@@ -126,7 +126,7 @@ class Images(Kind):
         return isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim in (2, 3)
 
     def check_files(self, inputs: Any, where: Where) -> None:
-        from sumfit.inputs.images import opened
+        from sumfit.encoders.images import opened
 
         for row, path in enumerate(inputs):
             with opened(path, where(row)):

@@ -15,10 +15,10 @@ import numpy as np
 
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
+from sumfit.data.arguments import as_rows
+from sumfit.data.examples import Examples
+from sumfit.encoders.kinds import Where, is_unicode
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.inputs.arguments import as_rows
-from sumfit.inputs.examples import Examples
-from sumfit.inputs.kinds import Where, is_unicode
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 
 _MISSING = ("None", "nan", "<NA>", "NaT")
