@@ -17,7 +17,6 @@ from sumfit.core.arrays import unit_rows
 from sumfit.encoders import networks
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.hub import fingerprint
-from sumfit.encoders.images import decoded
 from sumfit.encoders.kinds import IMAGE, TEXT
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
@@ -130,7 +129,7 @@ def test_an_encoder_on_torch_reads_long_texts_and_notices_its_settings(clip, tmp
         assert old.embed([picture(COLOURS["red"])], None, str).shape == (1, 72)
     path = folder / "preprocessor_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"do_normalize": False}))
-    networks._load.cache_clear()
+    networks.forget_loaded()
     assert Encoder.of(folder, IMAGE, None) != Encoder.of(clip, IMAGE, None)
 
 
@@ -230,7 +229,7 @@ def test_changed_weights_are_refused(clip, tmp_path):
     Classifier(folder, width=100).fit(["a cat"], [0]).save(tmp_path / "m")
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
-    networks._load.cache_clear()
+    networks.forget_loaded()
     with pytest.raises(SumfitError, match=r"weights or settings of the encoder .* have changed"):
         sumfit.load(tmp_path / "m").predict(["a cat"])
 
@@ -257,12 +256,12 @@ def test_images_decode_as_a_viewer_shows_them(tmp_path):
     Image.fromarray(np.asarray(grey, np.uint16) * 257).save(tmp_path / "deep.png")
     upright.save(tmp_path / "plain.ppm")
     upright.save(tmp_path / "lossy.avif")
-    assert decoded(tmp_path / "lossy.avif", "").size == upright.size
+    assert IMAGE.decoded(tmp_path / "lossy.avif", "").size == upright.size
     Image.new("RGBA", upright.size, (0, 0, 0, 0)).save(tmp_path / "clear.png")
     expected = dict.fromkeys(["turned.png", "cmyk.tif", "plain.ppm"], upright)
     expected |= {"grey.png": grey, "deep.png": grey}
     for name, image in (expected | {"clear.png": Image.new("RGB", upright.size, "white")}).items():
-        assert np.array_equal(decoded(tmp_path / name, ""), image.convert("RGB")), name
+        assert np.array_equal(IMAGE.decoded(tmp_path / name, ""), image.convert("RGB")), name
 
 
 def test_folders_tables_and_saved_embeddings_give_one_model(cli, clip, photos):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -19,7 +20,6 @@ from sumfit import Classifier, SumfitError
 from sumfit.core.graph import Graph
 from sumfit.encoders import bert_graph, networks
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import folder_of
 from sumfit.encoders.kinds import TEXT
 from sumfit.hardware import onnx_session
 
@@ -35,14 +35,14 @@ def embedded(texts, name=ENGLISH, device=None):
 @pytest.fixture
 def copy(tmp_path):
     """The default encoder as a folder."""
-    source = folder_of(ENGLISH, Encoder.of(ENGLISH, TEXT, None).origin.revision)
+    source = Encoder.of(ENGLISH, TEXT, None).origin.folder()
     yield shutil.copytree(source, tmp_path / "encoder")
-    networks._load.cache_clear()
+    networks.forget_loaded()
 
 
 def change(path, **settings):
     path.write_text(json.dumps(json.loads(path.read_text()) | settings, indent=7))
-    networks._load.cache_clear()
+    networks.forget_loaded()
 
 
 def test_the_bits_are_those_of_every_other_machine_and_release():
@@ -59,6 +59,15 @@ def test_a_texts_bits_do_not_depend_on_its_batch():
     assert all(
         np.array_equal(embedded([t])[0], row) for t, row in zip(texts, together, strict=True)
     )
+
+
+def test_an_encoder_keeps_its_network_only_while_the_cache_does(copy):
+    encoder = Encoder.of(copy, TEXT, None)
+    assert encoder.network(None) is encoder.network(None)
+    assert pickle.loads(pickle.dumps(encoder)) == encoder
+    change(copy / "config.json", num_attention_heads=6)
+    with pytest.raises(SumfitError, match="have changed"):
+        encoder.network(None)
 
 
 def test_the_last_layer_is_close_to_the_float_encoders():
@@ -174,7 +183,7 @@ def test_a_model_keeps_its_revision_when_the_hub_moves_on(copy, tmp_path, monkey
     (copy / "config_sentence_transformers.json").unlink()
     (copy / "config_sentence_transformers.json").write_text('{"prompts": {"query": "New: "}}')
     publish("b" * 40)
-    networks._load.cache_clear()
+    networks.forget_loaded()
     assert Classifier("maker/encoder").fit(X, Y).digest() != first.digest()
     assert Classifier.like(first).fit(X, Y).digest() == first.digest()
     assert not len(first.forget(X, Y).classes_)

@@ -5,26 +5,27 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from sumfit.core.arrays import Array, random_uniform
 from sumfit.encoders.adapted import Adaptation
 from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
-from sumfit.encoders.networks import E5_PROMPT, Network, Origin, fingerprints, network
+from sumfit.encoders.networks import E5_PROMPT, Network, Origin, find_network, fingerprints
 from sumfit.encoders.texts import MULTILINGUAL, embed_texts
 from sumfit.errors import SumfitError, expect, quoted
 
-MAX_NAME_BYTES = 400
+MAX_NAME_BYTES, MAX_FINGERPRINT_CHARS = 400, 60
 
 PROBE_TEXTS = ("Where is my order? It was due on 3 May.", "the quick brown fox", "Grüße, 你好!")
 PROBE_NUMBERS = 16
 PROBE_TOLERANCE = 0.02
-"""Wide enough for the rounding of half precision, as when the same weights run on a GPU."""
+"""This allows for the rounding of half precision, as when the same weights run on a GPU."""
 
 BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
 
@@ -33,13 +34,13 @@ class Probe(NamedTuple):
     """A few projections of a function's output on fixed inputs. They stand in for its weights."""
 
     shape: list[int]
-    """That of each input, if they are arrays. If it is empty, they are texts."""
+    """The shape of each input, if they are arrays. If it is empty, they are texts."""
 
     output: list[float]
 
     @classmethod
     def of(cls, function: Callable[[Any], Any], shape: list[int]) -> "Probe | None":
-        """None if the function rejects the inputs, or does not give the same answer twice."""
+        """Return a function's probe, or None if it rejects the inputs or answers at random."""
 
         def run() -> Probe:
             arrays = random_uniform(0, "probe", 3, prod(shape)).reshape(3, *shape)
@@ -53,14 +54,16 @@ class Probe(NamedTuple):
         return None
 
     def matches(self, other: "Probe") -> bool:
+        """Return whether the two outputs are finite, and equal but for rounding."""
         gap = np.linalg.norm(np.subtract(self.output, other.output))
         return bool(gap <= PROBE_TOLERANCE * np.linalg.norm(self.output) < np.inf)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """Two are equal if they read the same kind of input with the same weights and settings.
+    """A named network or a user's function, as a model records it.
 
+    Two are equal if they read the same kind of input with the same weights and settings.
     A function's weights cannot be seen. Its name serves as its fingerprint, and functions of one
     name are told apart by their probes, or failing those by the objects that they hold.
     """
@@ -71,33 +74,17 @@ class Encoder:
     function: Callable[[Any], Any] | None = None
     probe: Probe | None = None
     english_only: bool = False
-    """It is the default, taken because the first texts were English, and not one that was named."""
+    """Whether nobody named it, and it was taken because the first texts were English."""
 
     adaptation: Adaptation | None = None
-
-    @property
-    def name(self) -> str:
-        return self.origin.name
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Encoder):
-            return False
-        if (self.kind, self.fingerprint) != (other.kind, other.fingerprint):
-            return False
-        at_hand = self.function is not None and other.function is not None
-        if at_hand and self.function == other.function:
-            return True
-        if self.probe and other.probe and self.probe.shape == other.probe.shape:
-            return self.probe.matches(other.probe)
-        return not at_hand or _same_contents(self.function, other.function)
 
     @classmethod
     def of(
         cls, spec: object, kind: Kind | None, device: str | None, like: Origin | None = None
     ) -> Self:
-        """The network that a user named, for input of this kind if that is known.
+        """Load the network that a user named, for input of this kind if that is known.
 
-        It is run ``like`` the one that a model has, if it is to take that one's place.
+        If it is to take the place of a model's network, it is run ``like`` that one.
         """
         if not isinstance(spec, str | os.PathLike):
             raise SumfitError(
@@ -109,18 +96,19 @@ class Encoder:
                 f"The backbone's name {quoted(name)} is over {MAX_NAME_BYTES} bytes long. "
                 "Move its folder to a shorter path."
             )
-        if like is None or like.name != name:
-            found = Origin.of(name)
-            like = like._replace(name=name, revision=found.revision) if like else found
-        loaded = network(like, device)
-        kind = kind if kind and kind in loaded.kinds else loaded.kinds[0]
-        adaptation = loaded.training.adaptation if loaded.training else None
-        return cls(like, kind, loaded.fingerprint, adaptation=adaptation)
+        origin = like or Origin.of(name)
+        if origin.name != name:
+            origin = origin._replace(name=name, revision=Origin.of(name).revision)
+        network = find_network(origin, device)
+        kind = kind if kind and kind in network.kinds else network.kinds[0]
+        adaptation = network.training.adaptation if network.training else None
+        return cls(origin, kind, network.fingerprint, adaptation=adaptation)
 
     @classmethod
     def of_function(cls, function: Callable[[Any], Any], sample: object) -> Self:
-        """``sample`` is an input that it takes. Only its type and shape are used."""
-        name, probe = str(getattr(function, "__name__", type(function).__name__))[:60], None
+        """Return the encoder for a user's function, probed with inputs like the ``sample``."""
+        name = str(getattr(function, "__name__", type(function).__name__))[:MAX_FINGERPRINT_CHARS]
+        probe = None
         if isinstance(sample, str):
             probe = Probe.of(function, [])
         elif isinstance(sample, np.ndarray | list | tuple):
@@ -130,13 +118,30 @@ class Encoder:
         return cls(Origin(name), ANY, name, function, probe)
 
     @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
     def spec(self) -> BackboneSpec | None:
-        """What a user would pass as the backbone. None for a default, or a function not at hand."""
+        """What a user would pass as the backbone: None for a default, or a function not at hand."""
         if self.english_only:
             return None
         return self.function if self.kind is ANY else self.name
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Encoder):
+            return False
+        if (self.kind, self.fingerprint) != (other.kind, other.fingerprint):
+            return False
+        at_hand = self.function is not None and other.function is not None
+        if at_hand and self.function == other.function:
+            return True
+        if self.probe and other.probe and self.probe.shape == other.probe.shape:
+            return self.probe.matches(other.probe)
+        return not at_hand or _have_same_contents(self.function, other.function)
+
     def record(self) -> dict[str, Any]:
+        """Return what a file keeps of the encoder, ready for JSON."""
         record: dict[str, Any] = {
             "name": self.name,
             "kind": self.kind.name,
@@ -148,72 +153,89 @@ class Encoder:
             record["prompt"] = self.origin.prompt
         if self.adaptation:
             record["adaptation"] = self.adaptation._asdict()
-        return record | {
-            key: getattr(self, key) for key in ("probe", "english_only") if getattr(self, key)
-        }
+        if self.probe:
+            record["probe"] = self.probe
+        if self.english_only:
+            record["english_only"] = True
+        return record
 
     @classmethod
     def from_record(cls, record: Any) -> Self | None:
+        """Return the encoder that a file records, if any, and check each value. Nothing loads."""
         if record is None:
             return None
-        name, fingerprint, probe = record["name"], record["fingerprint"], None
+        name, fingerprint, revision = record["name"], record["fingerprint"], record.get("revision")
         expect(type(name) is str and len(name.encode()) <= MAX_NAME_BYTES, "an encoder's name")
-        expect(type(fingerprint) is str and len(fingerprint) <= 60, "an encoder's fingerprint")
+        is_short = type(fingerprint) is str and len(fingerprint) <= MAX_FINGERPRINT_CHARS
+        expect(is_short, "an encoder's fingerprint")
+        expect(revision is None or re.fullmatch("[0-9a-f]{40}", revision), "a revision")
+        origin = Origin(name, revision, record.get("prompt", ""), plain="prompt" not in record)
+        expect(origin.prompt in ("", E5_PROMPT), "a prompt")
+        kind = {**COLUMN_KINDS, ANY.name: ANY}[record["kind"]]
+        probe = adaptation = None
         if "probe" in record:
             shape, output = record["probe"]
             expect(all(type(n) is int and n > 0 for n in shape) and prod(shape) <= 2**24, "a shape")
             expect(list(map(type, output)) == [float] * PROBE_NUMBERS, "a probe's output")
             probe = Probe(list(shape), output)
-        kind = {**COLUMN_KINDS, ANY.name: ANY}[record["kind"]]
-        origin = Origin(
-            name, record.get("revision"), record.get("prompt", ""), "prompt" not in record
-        )
-        expect(
-            origin.revision is None or re.fullmatch("[0-9a-f]{40}", origin.revision), "a revision"
-        )
-        expect(origin.prompt in ("", E5_PROMPT), "a prompt")
+        if "adaptation" in record:
+            adaptation = Adaptation.from_record(record["adaptation"])
+            expect(kind is not ANY, "no adapted function")
         english_only = kind is TEXT and "english_only" in record
-        adaptation = (
-            Adaptation.from_record(record["adaptation"]) if "adaptation" in record else None
-        )
-        expect(not (adaptation and kind is ANY), "no adapted function")
         return cls(origin, kind, fingerprint, None, probe, english_only, adaptation)
 
     def for_vectors(self, dim: int, device: str | None) -> "Encoder":
-        """As it must run to match vectors that a user says it made, perhaps in another program."""
+        """Return this encoder in the form that gives ``dim`` numbers, or raise if none does.
+
+        Vectors from another program are the model's own output, without our middle layer.
+        """
         if self.kind is not TEXT:
             return self
-        own = self.embed(PROBE_TEXTS[:1], device, str).shape[1]
-        if own == dim:
+        width = self.embed(PROBE_TEXTS[:1], device, str).shape[1]
+        if width == dim:
             return self
-        if own == 2 * dim and not (self.origin.plain or self.adaptation):
+        if width == 2 * dim and not (self.origin.plain or self.adaptation):
             return self.of(self.name, TEXT, device, self.origin._replace(plain=True))
         raise SumfitError(
-            f"A row has {dim:,} numbers, and the encoder {quoted(self.name)} gives {own:,}. Name "
+            f"A row has {dim:,} numbers, and the encoder {quoted(self.name)} gives {width:,}. Name "
             "the one that made them, or leave the backbone out."
         )
 
     def network(self, device: str | None) -> Network:
-        """Refuses files that are not those that the model learned with."""
-        loaded = network(self.origin, device, self.fingerprint)
-        if self.fingerprint not in fingerprints(loaded):
-            raise SumfitError(
-                f"The weights or settings of the encoder {quoted(self.name)} have changed since "
-                "this model was learned. Restore them, or give a folder that holds them as the "
-                "backbone."
-            )
-        return loaded
+        """Return the loaded network. Raise if its files are not those that the model knew."""
+        network = self._networks.get(device)
+        if network is None:
+            network = find_network(self.origin, device, self.fingerprint)
+            if self.fingerprint not in fingerprints(network):
+                raise SumfitError(
+                    f"The weights or settings of the encoder {quoted(self.name)} have changed "
+                    "since this model was learned. Restore them, or give a folder that holds them "
+                    "as the backbone."
+                )
+            self._networks[device] = network
+        return network
+
+    @cached_property
+    def _networks(self) -> WeakValueDictionary[str | None, Network]:
+        """The checked network on each device, for as long as the process's cache keeps it."""
+        return WeakValueDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave loaded networks out of a pickle or a copy."""
+        return {name: value for name, value in vars(self).items() if name != "_networks"}
 
     def embed(self, items: Any, device: str | None, where: Where) -> Array:
+        """Return a row of numbers for each input. ``where`` names one that cannot be read."""
         if self.kind is ANY:
-            return self._call(items)
-        loaded = self.network(device)
+            return self._call_function(items)
+        network = self.network(device)
+        embed = partial(network.embed, self.kind, where=where)
         if self.kind is TEXT:
-            run = partial(loaded.embed, TEXT, where=where)
-            return embed_texts(items, loaded, run, self.adaptation is not None)
-        return loaded.embed(self.kind, items, where)
+            return embed_texts(items, network, embed, is_adapted=self.adaptation is not None)
+        return embed(items)
 
-    def _call(self, items: Any) -> Array:
+    def _call_function(self, items: Any) -> Array:
+        """Return what the user's function gives, or raise unless that is a row for each input."""
         if self.function is None:
             raise SumfitError(
                 f"This model reads its input through the function {quoted(self.name)}, which a "
@@ -229,45 +251,48 @@ class Encoder:
 
 
 def check_backbone(
-    own: Encoder | None, backbone: BackboneSpec | None, device: str | None
+    known: Encoder | None, backbone: BackboneSpec | None, device: str | None
 ) -> Encoder | None:
-    """A model's encoder as reached through ``backbone``: a moved folder, or its function.
+    """Return a model's ``known`` encoder as reached through a moved folder, or its function.
 
-    Refuses a backbone that is any other encoder.
+    Raise if the backbone is any other encoder.
     """
-    if backbone is None or (own and backbone == own.spec):
-        return own
-    if not callable(backbone):
-        named = Encoder.of(backbone, own.kind if own else None, device, own.origin if own else None)
-    elif own and own.probe:
-        named = Encoder.of_function(backbone, np.zeros(own.probe.shape) if own.probe.shape else "")
+    if backbone is None or (known and backbone == known.spec):
+        return known
+    if callable(backbone):
+        sample: object = None
+        if known and known.probe:
+            sample = np.zeros(known.probe.shape) if known.probe.shape else ""
+        named = Encoder.of_function(backbone, sample)
+    elif known:
+        named = Encoder.of(backbone, known.kind, device, like=known.origin)
     else:
-        named = Encoder.of_function(backbone, None)
-    if own is None or named != own or (own.probe and not named.probe):
+        named = Encoder.of(backbone, None, device)
+    if known is None or named != known or (known.probe and not named.probe):
         raise SumfitError(
-            f"The model's encoder is {shown_name(own)}, not {shown_name(named, own)}, and cannot "
-            "change. Leave the backbone out, or start a new model."
+            f"The model's encoder is {shown_name(known)}, not {shown_name(named, known)}, and "
+            "cannot change. Leave the backbone out, or start a new model."
         )
-    return replace(named, probe=own.probe)
+    return replace(named, probe=known.probe)
 
 
 def choice_notes(chosen: Encoder | None) -> list[str]:
-    """What to tell a user who named no encoder."""
+    """Return what to tell a user who named no encoder, and for whom this one was chosen."""
     if chosen is None or chosen.name != MULTILINGUAL:
         return []
     return [f"The texts are not all English, so they get a multilingual encoder, {MULTILINGUAL}."]
 
 
 def shown_name(encoder: Encoder | None, beside: Encoder | None = None) -> str:
-    """For a message. If that would read the same as the one ``beside`` it, it says "another"."""
+    """Return an encoder's name for a message, with "another" if the one ``beside`` it shares it."""
     if encoder is None:
         return "none (plain vectors)"
     text = encoder.name if encoder.kind is ANY else f"{encoder.name} ({encoder.kind.name})"
     return f"another {text}" if beside and shown_name(beside) == text else text
 
 
-def _same_contents(*functions: Any) -> bool:
-    """Whether they have the same code, and equal bound objects, closures and defaults."""
+def _have_same_contents(*functions: Any) -> bool:
+    """Return whether functions have the same code, bound objects, closures and defaults."""
     import joblib
 
     def contents(function: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finding an encoder's files, and telling whether they are the ones that a model knew."""
+"""An encoder's files: finding them on the Hugging Face hub, reading its settings, hashing them."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 ONNX_WEIGHTS = "onnx/model.onnx"
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", ONNX_WEIGHTS)
-"""In order of preference."""
+"""The files that may hold weights, in order of preference."""
 
 USUAL_FILES = [
     "model.safetensors",
@@ -23,13 +23,11 @@ USUAL_FILES = [
 SETTING_PATTERNS = ("*.json", "*.txt", "*.model")
 
 
-def folder_of(name: str, revision: str | None, as_cached: bool = False) -> Path:
-    """A folder, or that of a Hugging Face model. One that is in the cache never calls the hub.
+def download(name: str, revision: str | None, as_cached: bool = False) -> Path:
+    """Return the folder of a model on the hub, which is called only if the cache lacks the model.
 
-    Unless it is taken ``as_cached``, the cache must show that it has all the model's settings.
+    Unless the model is taken ``as_cached``, the cache must show that it has all its settings.
     """
-    if Path(name).is_dir():
-        return Path(name)
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # The usual case is found without the hub's client, which takes long to import.
@@ -38,42 +36,48 @@ def folder_of(name: str, revision: str | None, as_cached: bool = False) -> Path:
         return pinned
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
-    def snapshot(cached: bool) -> Path:
+    def snapshot(only_cache: bool) -> Path:
+        """Return a folder with the model's settings and the best of its formats of weights."""
         for pattern in WEIGHT_PATTERNS:
             wanted = [*SETTING_PATTERNS, pattern, f"[0-9]_*/{pattern}"]
             found = snapshot_download(
-                name, revision=revision, allow_patterns=wanted, local_files_only=cached
+                name, revision=revision, allow_patterns=wanted, local_files_only=only_cache
             )
             if weight_files(Path(found)):
                 return Path(found)
         raise FileNotFoundError("it has no weights, or they are not in the cache")
 
     with suppress(FileNotFoundError, errors.CachedRepoTreeNotFoundError):
-        folder = snapshot(cached=True)
+        folder = snapshot(only_cache=True)
         signs = ("modules.json", "preprocessor_config.json", ONNX_WEIGHTS)
         if not as_cached and not any((folder / file).exists() for file in signs):
             # Another program may have fetched just the network. With this list, that was checked.
             get_cached_repo_tree(name, revision=folder.name)
         return folder
-    return snapshot(cached=False)
+    return snapshot(only_cache=False)
 
 
 def module_folders(folder: Path) -> list[Path]:
-    """The model's own, and those of any sentence-transformers modules."""
+    """Return an encoder's folder, and the folder of each of its sentence-transformers modules."""
     paths = ("", *(module["path"] for module in settings_in(folder, "modules.json")))
     return [folder / path for path in dict.fromkeys(paths)]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    preferred = (
-        next(filter(None, (sorted(own.glob(pattern)) for pattern in WEIGHT_PATTERNS)), [])
-        for own in module_folders(folder)
-    )
-    return [path for paths in preferred for path in paths]
+    """Return the files of an encoder's weights, in the best format that each module has."""
+    files: list[Path] = []
+    for module in module_folders(folder):
+        by_format = (sorted(module.glob(pattern)) for pattern in WEIGHT_PATTERNS)
+        files += next(filter(None, by_format), [])
+    return files
+
+
+def has_only_onnx_weights(folder: Path) -> bool:
+    return weight_files(folder) == [folder / ONNX_WEIGHTS]
 
 
 def settings_in(folder: Path, file: str) -> Any:
-    """The content of a JSON file. One that is not there is empty."""
+    """Return the content of a JSON file, or an empty dict if there is no such file."""
     try:
         return json.loads((folder / file).read_bytes()) if (folder / file).is_file() else {}
     except ValueError as error:
@@ -81,17 +85,17 @@ def settings_in(folder: Path, file: str) -> Any:
 
 
 def prompt_of(folder: Path, otherwise: str) -> str:
-    """The words that a model's settings put before a text that is to be classified."""
+    """Return the words that an encoder's settings put before a text that is to be classified."""
     settings = settings_in(folder, "config_sentence_transformers.json")
     prompts = {name.lower(): text for name, text in (settings.get("prompts") or {}).items()}
     names = (str(settings.get("default_prompt_name")).lower(), "classification", "query")
     return next((prompts[name] for name in names if prompts.get(name)), otherwise)
 
 
-def fingerprint(weights: Iterable[Path], settings: Any = None) -> str:
-    """Settings count by their values, and not by how a file spells them."""
+def fingerprint(files: Iterable[Path], settings: Any = None) -> str:
+    """Return a short hash of the files' bytes, and of the settings' values however spelled."""
     sha = hashlib.sha256(json.dumps(settings, sort_keys=True).encode() if settings else b"")
-    for path in weights:
+    for path in files:
         with path.open("rb") as file:
             sha.update(hashlib.file_digest(file, "sha256").digest())
     return sha.hexdigest()[:16]

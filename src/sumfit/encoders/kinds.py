@@ -1,8 +1,15 @@
-"""The kinds of input. Other code asks a kind what to do with its inputs, not which kind it is."""
+"""The kinds of input. Each recognises, checks and decodes its inputs, and names a default encoder.
 
+Other code asks a kind what to do with its inputs, and not which kind it is.
+"""
+
+import io
 import os
 import re
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
@@ -12,52 +19,66 @@ from scipy import sparse
 from sumfit.core.arrays import Matrix
 from sumfit.encoders.texts import all_fields, fields_of
 from sumfit.errors import SumfitError, quoted
-from sumfit.limits import MAX_COLUMNS, MAX_TABLE_VALUE
+from sumfit.limits import MAX_COLUMNS, MAX_IMAGE_PIXELS, MAX_TABLE_VALUE
 
 Where: TypeAlias = Callable[[int], str]
-"""Names a row of a batch for a message, as in ``train.csv line 7``."""
+"""A function that names a row of a batch for a message, as in ``train.csv line 7``."""
 
 
 class Kind:
-    """Each subclass has one instance, so kinds are compared with ``is``."""
+    """A kind of input. Each subclass has one instance, so kinds are compared with ``is``."""
 
     name: ClassVar[str]
     """Its name in messages and model files, and the role of the table column that holds it."""
 
     default_encoder: ClassVar[str | None] = None
+    """The encoder that a new model takes. It is None for inputs that no named encoder reads."""
 
     chunk_rows: ClassVar[int] = 16384
     """The most rows of a file to pass on at a time."""
 
+    is_slow: ClassVar[bool] = False
+    """Whether even one input takes long to embed on a CPU."""
+
+    def is_file_name(self, name: object) -> bool:
+        """Return whether this names, by its suffix, a file that holds one input of this kind."""
+        return False
+
+    def is_object(self, item: object) -> bool:
+        """Return whether this Python object is, by its type, one input of this kind."""
+        return False
+
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
-        """Refuse inputs that cannot be embedded. ``names`` are their columns, if they have any."""
+        """Raise if an input cannot be embedded. ``names`` are the columns, if there are any."""
 
     def check_files(self, inputs: Any, where: Where) -> None:
-        """Refuse inputs that name unreadable files, ahead of a job that would take long."""
+        """Raise if an input names a file that cannot be read, ahead of a job that takes long."""
 
     def check_learnable(self, inputs: Any, where: Where) -> None:
-        """Refuse inputs that could be predicted, but are a mistake in labelled data."""
-
-    def from_cell(self, cell: str, folder: Path) -> Any:
-        """The input that a cell stands for, in a table in this folder."""
-        return cell
+        """Raise if an input could be predicted, but is a mistake in labelled data."""
 
     def check_argument(self, argument: str) -> None:
-        """Refuse a word on the command line that is not meant as an input of this kind."""
+        """Raise if a word on the command line is not meant as one input of this kind."""
+
+    def from_cell(self, cell: str, folder: Path) -> Any:
+        """Return the input that a cell stands for, in a table that lies in this folder."""
+        return cell
 
     def shown(self, item: Any) -> str:
+        """Return an input as a report shows it."""
         return str(item)
 
     def chars(self, item: Any) -> int:
-        """How much text it holds."""
+        """Return how many characters of text an input holds."""
         return 0
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle a kind by its name, so that it stays the only instance."""
         return kind_named, (self.name,)
 
 
 class Texts(Kind):
-    """Strings, or for each row a tuple of its fields."""
+    """An input is a string, or a tuple of strings that are its fields."""
 
     name = "text"
     default_encoder = "sentence-transformers/all-MiniLM-L6-v2"
@@ -99,11 +120,15 @@ class Texts(Kind):
 
 
 class Images(Kind):
-    """Paths, PIL images, arrays of bytes, or the bytes of image files."""
+    """An input is a path, a PIL image, an array of pixels, or the bytes of an image file."""
 
     name = "image"
     default_encoder = "facebook/dinov2-small"
     chunk_rows = 128
+    is_slow = True
+
+    # This leaves out the formats that Pillow hands to other programs, such as EPS.
+    FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "AVIF", "PPM")
 
     # HEIC cannot be decoded, but is listed so that such photos are refused rather than passed over.
     SUFFIXES = (
@@ -114,22 +139,68 @@ class Images(Kind):
     def is_file_name(self, name: object) -> bool:
         return str(name).lower().endswith(self.SUFFIXES)
 
-    def is_decoded(self, item: object) -> bool:
-        """Whether it is a PIL image, without importing PIL."""
-        return hasattr(item, "getbands")
-
     def is_object(self, item: object) -> bool:
         return isinstance(item, os.PathLike) or self.is_decoded(item)
 
+    def is_decoded(self, item: object) -> bool:
+        """Return whether this is a PIL image, without importing PIL."""
+        return hasattr(item, "getbands")
+
     def is_pixels(self, item: object) -> bool:
-        """Whether it is an array of bytes: height by width, then any channels."""
+        """Return whether this is an array of bytes: height by width, then any channels."""
         return isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim in (2, 3)
 
-    def check_files(self, inputs: Any, where: Where) -> None:
-        from sumfit.encoders.images import opened
+    @contextmanager
+    def opened(self, item: Any, where: str) -> Iterator[Any]:
+        """Yield an input as a PIL image with only its header read. Any failure names the input."""
+        pillow, is_path = _import_pillow(), isinstance(item, str | os.PathLike)
+        name = f"The image {item}" if is_path else f"The image at {where}"
+        too_large = SumfitError(f"{name} has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
+        try:
+            if isinstance(item, pillow.Image):
+                source = nullcontext(item)  # the caller's own image is not closed
+            elif isinstance(item, np.ndarray):
+                source = pillow.fromarray(item)
+            else:
+                file = io.BytesIO(item) if isinstance(item, bytes) else item
+                source = pillow.open(file, formats=self.FORMATS)
+            with source as image:
+                if image.width * image.height > MAX_IMAGE_PIXELS:
+                    raise too_large
+                yield image
+        except SumfitError:
+            raise
+        except pillow.DecompressionBombError:
+            raise too_large from None
+        except FileNotFoundError:
+            message = f"{name}, named at {where}, does not exist. Check the path."
+            raise SumfitError(message) from None
+        except Exception as error:  # each of Pillow's decoders fails in its own way
+            is_unknown = isinstance(error, pillow.UnidentifiedImageError)
+            raise SumfitError(
+                f"{name} cannot be read ({'not a known format' if is_unknown else error}). Replace "
+                "it with a JPEG or PNG, or remove it."
+            ) from None
 
+    def decoded(self, item: Any, where: str) -> Any:
+        """Return an input as an upright PIL image in RGB, the way a viewer would show it."""
+        from PIL import Image, ImageOps
+
+        with self.opened(item, where) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I") or image.mode == "F":  # convert would clip these to white
+                levels = np.asarray(image, np.float32)
+                white = 65535 if image.mode.startswith("I;16") or levels.max() > 255 else 255
+                scale = 255 if image.mode == "F" and levels.max() <= 1 else 255 / white
+                image = Image.fromarray(np.rint(np.clip(levels * scale, 0, 255)).astype(np.uint8))
+            if image.has_transparency_data:
+                background = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(background, image.convert("RGBA"))
+            return image.convert("RGB")
+
+    def check_files(self, inputs: Any, where: Where) -> None:
         for row, path in enumerate(inputs):
-            with opened(path, where(row)):
+            with self.opened(path, where(row)):
                 pass
 
     def from_cell(self, cell: str, folder: Path) -> Any:
@@ -143,7 +214,7 @@ class Images(Kind):
 
 
 class Vectors(Kind):
-    """Rows of numbers, in a dense or sparse array: raw columns, or an encoder's embeddings."""
+    """The inputs are a dense or sparse array: raw columns, or an encoder's embeddings."""
 
     name = "vector"
 
@@ -153,17 +224,17 @@ class Vectors(Kind):
                 f"The input at {where(0)} has {inputs.shape[1]:,} columns. "
                 f"It must have from 1 to {MAX_COLUMNS:,}."
             )
-        _refuse_any(inputs, np.isinf, where, names, "Correct it or remove the row")
+        _check_entries(inputs, np.isinf, where, names, "Correct it or remove the row")
 
 
 class Cells(Kind):
-    """A table's rows with categories or dates among their numbers, as ``core.cells`` codes them."""
+    """The inputs are a table's rows, with categories or dates coded among their numbers."""
 
     name = "columns"
 
 
 class Anything(Kind):
-    """Whatever a user's own function takes."""
+    """An input is whatever the function that a user gave as the backbone takes."""
 
     name = "any"
 
@@ -174,45 +245,56 @@ COLUMN_KINDS: dict[str, Kind] = {kind.name: kind for kind in (TEXT, IMAGE)}
 """The kinds that one column of a table can hold, and that an encoder can read."""
 
 
-def kind_named(name: str) -> Kind:
-    return {kind.name: kind for kind in (TEXT, IMAGE, VECTOR, CELLS, ANY)}[name]
+def kind_of_file(name: object) -> Kind | None:
+    """Return the kind of the one input that a file of this name holds, or None if there is none."""
+    return next((kind for kind in COLUMN_KINDS.values() if kind.is_file_name(name)), None)
+
+
+def kind_of_object(item: object) -> Kind | None:
+    """Return the kind of input that a Python object is by its type alone, or else None."""
+    return next((kind for kind in COLUMN_KINDS.values() if kind.is_object(item)), None)
 
 
 def kind_of(items: list[Any], reads: Kind | None) -> Kind | None:
-    """What one column of Python values holds, or None for numbers.
+    """Return the kind of input that one column of Python values holds, or None for numbers.
 
     ``reads`` is the kind that the model's encoder takes, if it has one.
     """
-    if any(map(IMAGE.is_object, items)):
-        return IMAGE
+    one_of_each_type = {type(item): item for item in items}.values()
+    if kind := next(filter(None, map(kind_of_object, one_of_each_type)), None):
+        return kind
     if reads and items:
         return reads
-    if not any(isinstance(item, str) for item in items):
+    if not any(isinstance(item, str) for item in one_of_each_type):
         return None
-    named = all(map(IMAGE.is_file_name, items))
+    kind = kind_of_file(items[0])
+    if kind is None or not all(map(kind.is_file_name, items)):
+        return TEXT
     # A sentence may end in ".png" too.
-    return IMAGE if named and any(" " not in i or os.path.isfile(i) for i in items) else TEXT  # noqa: PTH113
+    return kind if any(" " not in i or os.path.isfile(i) for i in items) else TEXT  # noqa: PTH113
 
 
 def check_no_gaps(x: Matrix, where: Where, names: Sequence[str] | None = None) -> None:
+    """Raise if the rows hold a NaN."""
     remedy = "Fill it in. Gaps need a new model that reads raw columns (--raw; columns='raw')"
-    _refuse_any(x, np.isnan, where, names, remedy)
+    _check_entries(x, np.isnan, where, names, remedy)
 
 
 def check_cell_sizes(x: Matrix, where: Where, names: Sequence[str] | None) -> None:
+    """Raise if the rows hold a number that is too large for a table's sums."""
     remedy = f"The limit is {MAX_TABLE_VALUE:g}. Rescale it, or empty it if it stands for a gap"
-    _refuse_any(
-        x, lambda values: np.abs(values) > np.float64(MAX_TABLE_VALUE), where, names, remedy
-    )
+    limit = np.float64(MAX_TABLE_VALUE)
+    _check_entries(x, lambda values: np.abs(values) > limit, where, names, remedy)
 
 
-def _refuse_any(
+def _check_entries(
     x: Matrix,
     is_wrong: Callable[[Any], Any],
     where: Where,
     names: Sequence[str] | None,
     remedy: str,
 ) -> None:
+    """Raise if ``is_wrong`` holds for any entry, and name the first one's row and column."""
     if not is_wrong(x.data if sparse.issparse(x) else x).any():
         return
     entries = sparse.coo_array(x.astype(np.float64))
@@ -226,5 +308,18 @@ def _refuse_any(
 
 
 def is_unicode(text: str) -> bool:
-    """False if the text has a lone surrogate, as bytes that were decoded wrongly leave."""
+    """Return whether a text is free of the lone surrogates that wrongly decoded bytes leave."""
     return text.isascii() or text == text.encode(errors="replace").decode()
+
+
+def kind_named(name: str) -> Kind:
+    return {kind.name: kind for kind in (TEXT, IMAGE, VECTOR, CELLS, ANY)}[name]
+
+
+@cache
+def _import_pillow() -> Any:
+    """Return ``PIL.Image`` with its warning of large images off, since our limit is the lower."""
+    from PIL import Image
+
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    return Image

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer
 from sumfit.core.arrays import Array, blocks
 from sumfit.encoders.hub import ONNX_WEIGHTS, fingerprint
 from sumfit.encoders.kinds import TEXT, Kind, Where
-from sumfit.encoders.texts import Token
 from sumfit.hardware import cores, in_threads, onnx_session
 
 FINGERPRINT = "f20836c7c3629dc4"
@@ -19,16 +18,16 @@ BATCH_TOKENS = 384
 
 
 class MiniLM:
-    """Mean-pooled unit vectors, whose bits do not depend on the batch.
+    """A ``Network`` of mean-pooled unit vectors, whose bits do not depend on the batch.
 
     Texts are batched with others of the same token count, so none is padded.
     """
 
-    kinds: tuple[Kind, ...] = (TEXT,)
-    window_tokens: int | None = None
+    kinds = (TEXT,)
+    window_tokens = None
 
     def __init__(self, folder: Path) -> None:
-        self.fingerprint, self.callers = fingerprint([folder / ONNX_WEIGHTS]), cores()
+        self.fingerprint = fingerprint([folder / ONNX_WEIGHTS])
         if self.fingerprint != FINGERPRINT:
             raise ValueError("it has only ONNX weights, and needs model.safetensors")
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -36,10 +35,8 @@ class MiniLM:
         self._tokenizer.enable_truncation(MOST_TOKENS)
         self._session = onnx_session(folder / ONNX_WEIGHTS, threads=1)
 
-    def tokens(self, text: str) -> list[Token]:
-        raise NotImplementedError("it reads no windows")
-
     def embed(self, kind: Kind, items: Sequence[str], where: Where) -> Array:
+        """Return the embedding of each text's start."""
         tokens, by_length = [self._tokenizer.encode(text).ids for text in items], defaultdict(list)
         for row, ids in enumerate(tokens):
             by_length[len(ids)].append(row)
@@ -48,10 +45,12 @@ class MiniLM:
             for length, rows in sorted(by_length.items(), reverse=True)
             for block in blocks(len(rows), max(1, BATCH_TOKENS // length))
         ]
-        parts = in_threads(lambda rows: self._run([tokens[r] for r in rows]), batches, self.callers)
+        jobs = [[tokens[row] for row in rows] for rows in batches]
+        parts = in_threads(self._embed_batch, jobs, cores())
         return np.concatenate(parts)[np.argsort(np.concatenate(batches))]
 
-    def _run(self, tokens: list[list[int]]) -> Array:
+    def _embed_batch(self, tokens: list[list[int]]) -> Array:
+        """Return the embeddings of texts that have equally many tokens."""
         ids = np.array(tokens, np.int64)
         feed = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
         pooled = self._session.run(None, feed)[0].sum(axis=1)

@@ -1,4 +1,4 @@
-"""Loading a named encoder into the runtime that suits it."""
+"""What a loaded encoder offers, and loading a named one into the runtime that suits it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from sumfit.core.arrays import Array
 from sumfit.encoders import hub
-from sumfit.encoders.adapted import FILE, TrainingRecord
+from sumfit.encoders.adapted import RECORD_FILE, TrainingRecord
 from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
-from sumfit.encoders.texts import MULTILINGUAL, Reader
+from sumfit.encoders.texts import MULTILINGUAL, Tokenising
 from sumfit.errors import SumfitError, quoted, require_extra
 from sumfit.hardware import check_device, exact_device, uses_torch
 
@@ -29,23 +29,25 @@ PINNED = {
 E5_PROMPT = "query: "
 
 
-class Network(Reader, Protocol):
-    """A loaded encoder."""
+class Network(Tokenising, Protocol):
+    """A loaded encoder, in any runtime."""
 
     kinds: tuple[Kind, ...]
+    """The kinds of input that it reads. The first is taken if nothing shows which is meant."""
+
     fingerprint: str
-    callers: int
-    """How many threads may call it at once."""
+    """A hash of all that decides its embeddings."""
 
     training: TrainingRecord | None
-    """If it was adapted."""
+    """What it records of its training, if it was adapted."""
 
-    def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array: ...
+    def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+        """Return a row of numbers for each item. A text comes as one window."""
 
 
-def fingerprints(loaded: Network) -> set[str]:
-    """Those that a model may know it by."""
-    return {loaded.fingerprint, getattr(loaded, "fingerprint_with_hidden", loaded.fingerprint)}
+def fingerprints(network: Network) -> set[str]:
+    """Return each hash that a saved model may know this network by."""
+    return {network.fingerprint, getattr(network, "fingerprint_with_hidden", network.fingerprint)}
 
 
 class Origin(NamedTuple):
@@ -56,7 +58,7 @@ class Origin(NamedTuple):
 
     revision: str | None = None
     prompt: str = ""
-    """For a model that needs one, and whose settings give none."""
+    """The prompt of a model that needs one, and whose settings give none."""
 
     plain: bool = False
     """Whether it gives the model's own output, with no prompt, windows or middle layer, and is
@@ -64,100 +66,103 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> Self:
-        """For a new model."""
-        folder = folder_of(cls(name))
+        """Return the origin that a new model records for the encoder of this name."""
+        folder = cls(name).folder()
         card = folder / "README.md"
         # The E5 family names its prompt only in prose, and a copy may have another name.
         is_e5 = re.search(r"(^|[-_])e5([-_]|$)", Path(name).name.lower()) or (
             card.is_file() and b'start with "query: "' in card.read_bytes()
         )
-        is_e5 = is_e5 and not (folder / FILE).is_file()  # an adapted encoder states its own
+        is_adapted = (folder / RECORD_FILE).is_file()  # then its settings state the prompt
+        prompt = E5_PROMPT if is_e5 and not is_adapted else ""
         revision = None if Path(name).is_dir() else folder.name
-        return cls(name, revision, E5_PROMPT if is_e5 else "", _is_onnx(folder))
+        return cls(name, revision, prompt, hub.has_only_onnx_weights(folder))
+
+    def folder(self) -> Path:
+        """Return the folder that holds the encoder's files, and download them if need be."""
+        folder = Path(self.name)
+        if folder.is_absolute() and not folder.is_dir():
+            raise SumfitError(
+                f"There is no encoder at {self.name}. If its folder has moved, give that as the "
+                "backbone (backbone=, --backbone)."
+            )
+        try:
+            if not folder.is_dir():
+                folder = hub.download(self.name, self.revision or PINNED.get(self.name), self.plain)
+            if not hub.weight_files(folder):
+                raise FileNotFoundError("the folder has no weights")
+        except Exception as error:  # the hub's client raises its HTTP library's errors too
+            remedy = (
+                "Name a model on huggingface.co, whose first use needs the network, or give a "
+                "folder that holds a copy as the backbone."
+            )
+            raise _load_error(self.name, error, remedy) from error
+        return folder
 
 
 _loading = Lock()
-_sources: list[Callable[[Origin, str | None], Network]] = []
-
-
-def network(origin: Origin, device: str | None, fingerprint: str | None = None) -> Network:
-    """``fingerprint`` is that of the network which a model has learned with."""
-    return _sources[-1](origin, fingerprint) if _sources else local_network(origin, device)
+_source: Callable[[Origin, str | None], Network] | None = None
 
 
 def take_networks_from(source: Callable[[Origin, str | None], Network]) -> None:
-    """For the rest of this process. So a server keeps to the encoders that it was given."""
-    _sources.append(source)
+    """Make ``find_network`` ask this function for the rest of the process, and load none itself.
+
+    A server does so to keep to the encoders that it was given.
+    """
+    global _source
+    _source = source
+
+
+def find_network(origin: Origin, device: str | None, fingerprint: str | None = None) -> Network:
+    """Return the network of this origin. By a model's ``fingerprint``, a server may find a copy."""
+    return _source(origin, fingerprint) if _source else local_network(origin, device)
 
 
 def local_network(origin: Origin, device: str | None) -> Network:
-    """Loaded on first use, and shared by all models of a process."""
-    if uses_torch(device):
-        check_device(str(device))
+    """Return the network from this process's cache, which all models share, or else load it."""
+    device = str(device) if uses_torch(device) else "cpu"
+    if device != "cpu":
+        check_device(device)
     with _loading:
-        return _load(origin, str(device) if uses_torch(device) else "cpu")
+        return _load(origin, device)
+
+
+def forget_loaded() -> None:
+    """Empty the cache of networks. That closes their files, and lets a rewritten folder be seen."""
+    _load.cache_clear()
 
 
 @lru_cache(maxsize=4)
 def _load(origin: Origin, device: str) -> Network:
-    folder = folder_of(origin)
+    """Load a network into the first runtime that can run it."""
+    from sumfit.encoders.bert import Bert, BertSettings
+    from sumfit.encoders.minilm import MiniLM
+
+    folder = origin.folder()
+    network: Any
     try:
-        loaded: Network = _in_its_runtime(folder, origin, device)
-        loaded.training = TrainingRecord.in_folder(folder)
-        if loaded.training:  # so that the record cannot be lost unnoticed
-            loaded.fingerprint = hub.fingerprint([folder / FILE], loaded.fingerprint)
-        return loaded
+        if hub.has_only_onnx_weights(folder):
+            network = MiniLM(folder)
+        elif not origin.plain and (settings := BertSettings.in_folder(folder, origin.prompt)):
+            network = Bert(folder, settings, exact_device(device))
+        else:
+            needing = f"The encoder {quoted(origin.name)}"
+            require_extra("torch", needing, "torch", "sentence_transformers")
+            from sumfit.encoders.pretrained import load_on_torch
+
+            network = load_on_torch(folder, origin.prompt, origin.plain, device)
+        network.training = TrainingRecord.in_folder(folder)
+        if network.training:  # so that the record cannot be lost unnoticed
+            network.fingerprint = hub.fingerprint([folder / RECORD_FILE], network.fingerprint)
+        return network
     except SumfitError:
         raise
     except Exception as error:  # file and architecture errors have no common base
-        raise _unavailable(
-            origin.name, error, "Copy or download it again, or name another."
-        ) from error
+        remedy = "Copy or download it again, or name another."
+        raise _load_error(origin.name, error, remedy) from error
 
 
-def _in_its_runtime(folder: Path, origin: Origin, device: str) -> Any:
-    from sumfit.encoders.bert import Bert, Layout
-    from sumfit.encoders.minilm import MiniLM
-
-    if _is_onnx(folder):
-        return MiniLM(folder)
-    if not origin.plain and (layout := Layout.of(folder, origin.prompt)):
-        return Bert(folder, layout, exact_device(device))
-    require_extra("torch", f"The encoder {quoted(origin.name)}", "torch", "sentence_transformers")
-    from sumfit.encoders import pretrained
-
-    return pretrained.load(folder, origin.prompt, origin.plain, device)
-
-
-def forget_loaded() -> None:
-    """After an encoder's folder was written, in case another had that name before."""
-    _load.cache_clear()
-
-
-def folder_of(origin: Origin) -> Path:
-    name = origin.name
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise SumfitError(
-            f"There is no encoder at {name}. If its folder has moved, give that as the backbone "
-            "(backbone=, --backbone)."
-        )
-    try:
-        folder = hub.folder_of(name, origin.revision or PINNED.get(name), origin.plain)
-        if not hub.weight_files(folder):
-            raise FileNotFoundError("the folder has no weights")
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        remedy = (
-            "Name a model on huggingface.co, whose first use needs the network, or give a folder "
-            "that holds a copy as the backbone."
-        )
-        raise _unavailable(name, error, remedy) from error
-    return folder
-
-
-def _is_onnx(folder: Path) -> bool:
-    return hub.weight_files(folder) == [folder / hub.ONNX_WEIGHTS]
-
-
-def _unavailable(name: str, error: Exception, remedy: str) -> SumfitError:
-    reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+def _load_error(name: str, cause: Exception, remedy: str) -> SumfitError:
+    """Return the error for an encoder that cannot be loaded, with its cause on one short line."""
+    reason = " ".join(str(cause).split())[:400].rstrip(".") or type(cause).__name__
     return SumfitError(f"Cannot load the encoder {quoted(name)}: {reason}. {remedy}")

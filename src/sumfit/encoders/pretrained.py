@@ -14,7 +14,6 @@ from PIL import Image
 
 from sumfit.core.arrays import Array, blocks
 from sumfit.encoders.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
-from sumfit.encoders.images import decoded
 from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
 from sumfit.encoders.texts import WINDOW_TOKENS, Token
 from sumfit.errors import SumfitError
@@ -23,7 +22,7 @@ from sumfit.hardware import cores
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16
 MOST_ASPECT = 8
-
+"""A thinner image is cropped to this, since a processor first scales its short side up."""
 
 SETTING_FILES = [
     "config",
@@ -37,10 +36,11 @@ SETTING_FILES = [
 IDLE_SETTINGS = re.compile(
     r"_.*|.*_version|architectures|(torch_)?dtype|name_or_path|id2label|label2id|.*dropout.*"
 )
-"""Those that have no bearing on an embedding."""
+"""The names of the settings that have no bearing on an embedding."""
 
 
-def load(folder: Path, prompt: str, plain: bool, device: str) -> "Sentences | Vision":
+def load_on_torch(folder: Path, prompt: str, plain: bool, device: str) -> "Sentences | Vision":
+    """Load the encoder in a folder, and hash it. ``prompt`` and ``plain`` are an ``Origin``'s."""
     transformers.logging.set_verbosity_error()  # heads that go unused are reported as warnings
     transformers.logging.disable_progress_bar()
     config = settings_in(folder, "config.json")
@@ -50,35 +50,34 @@ def load(folder: Path, prompt: str, plain: bool, device: str) -> "Sentences | Vi
             "read. Name its transformers version, such as microsoft/resnet-50, or in Python give "
             "a function that runs it as the backbone."
         )
-    sees = any(key in config for key in ("vision_config", "image_size", "num_channels"))
+    reads_images = any(key in config for key in ("vision_config", "image_size", "num_channels"))
     prompt = "" if plain else prompt_of(folder, prompt)
-    loaded: Sentences | Vision
-    if sees and not (folder / "modules.json").exists():
-        loaded, prefix = Vision(folder, device), "pil-"
+    network: Sentences | Vision
+    if reads_images and not (folder / "modules.json").exists():
+        network, prefix = Vision(folder, device), "pil-"
     else:
-        loaded, prefix = Sentences(folder, prompt, device), ""
-    if plain:
-        found = sorted(folder.rglob("*.safetensors")) or sorted(folder.rglob("pytorch_model*.bin"))
-        visible = [path for path in found if not path.name.startswith(".")]
-        loaded.fingerprint, loaded.window_tokens = prefix + fingerprint(visible), None
-        if visible != found:
-            loaded.fingerprint_with_hidden = prefix + fingerprint(found)
-    else:
-        loaded.fingerprint = prefix + fingerprint(weight_files(folder), [prompt, _settings(folder)])
-    return loaded
+        network, prefix = Sentences(folder, prompt, device), ""
+    if not plain:
+        settings = [prompt, _settings_in_use(folder)]
+        network.fingerprint = prefix + fingerprint(weight_files(folder), settings)
+        return network
+    found = sorted(folder.rglob("*.safetensors")) or sorted(folder.rglob("pytorch_model*.bin"))
+    visible = [path for path in found if not path.name.startswith(".")]
+    network.fingerprint, network.window_tokens = prefix + fingerprint(visible), None
+    if visible != found:
+        network.fingerprint_with_hidden = prefix + fingerprint(found)
+    return network
 
 
-def _settings(folder: Path) -> list[Any]:
-    def in_use(settings: Any) -> Any:
-        if not isinstance(settings, dict):
-            return settings
-        return {key: value for key, value in settings.items() if not IDLE_SETTINGS.fullmatch(key)}
-
-    found = [
-        in_use(settings_in(own, f"{n}.json"))
-        for own in module_folders(folder)
-        for n in SETTING_FILES
-    ]
+def _settings_in_use(folder: Path) -> list[Any]:
+    """Return all of an encoder's settings that bear on its embeddings, for its fingerprint."""
+    found = []
+    for module in module_folders(folder):
+        for name in SETTING_FILES:
+            settings = settings_in(module, f"{name}.json")
+            if isinstance(settings, dict):
+                settings = {k: v for k, v in settings.items() if not IDLE_SETTINGS.fullmatch(k)}
+            found.append(settings)
     if (folder / "tokenizer.json").exists():
         return found
     words = (path for p in ("vocab.*", "merges.txt", "[!.]*.model") for path in folder.glob(p))
@@ -87,7 +86,7 @@ def _settings(folder: Path) -> list[Any]:
 
 @contextmanager
 def _in_float32() -> Iterator[None]:
-    """A GPU would otherwise round to TF32, and what it learned could not be forgotten on a CPU."""
+    """Turn off a GPU's rounding to TF32, or what it learned could not be forgotten on a CPU."""
     switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     earlier = [switch.fp32_precision for switch in switches]
     try:
@@ -100,7 +99,8 @@ def _in_float32() -> Iterator[None]:
 
 
 class _OnTorch:
-    callers = 1  # torch has threads of its own
+    """What each ``Network`` on torch shares: its fingerprint, and any tokenizer."""
+
     fingerprint: str
     fingerprint_with_hidden: str
     """Format 1 also hashed hidden files beside the weights, such as those that macOS leaves."""
@@ -109,13 +109,15 @@ class _OnTorch:
     _tokenizer: Any
 
     def tokens(self, text: str) -> list[Token]:
+        """Return a text's tokens, without special ones."""
         found = self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         pairs = zip(found["offset_mapping"], found["input_ids"], strict=True)
         return [Token(start, end, n != self._tokenizer.unk_token_id) for (start, end), n in pairs]
 
-    def _read_with(self, tokenizer: Any, most_tokens: int) -> None:
+    def _set_tokenizer(self, tokenizer: Any, most_tokens: int) -> None:
+        """Keep a tokenizer, and size the windows for a model that reads ``most_tokens``."""
         self._tokenizer = tokenizer
         if getattr(tokenizer, "is_fast", False):  # others cannot say where their tokens start
             self.window_tokens = min(WINDOW_TOKENS, most_tokens * 3 // 4)
@@ -133,20 +135,21 @@ class Sentences(_OnTorch):
             tokenizer.pad_token = tokenizer.eos_token
         known = self.model.modalities
         self.kinds: tuple[Kind, ...] = tuple(kind for kind in (IMAGE, TEXT) if kind.name in known)
-        self._read_with(tokenizer, min(self.model.max_seq_length or 512, 512))
+        self._set_tokenizer(tokenizer, min(self.model.max_seq_length or 512, 512))
 
     @_in_float32()
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+        """Return the embedding of each text or image."""
         if kind is TEXT:
             return self.model.encode(
                 list(items), prompt=self.prompt or None, batch_size=BATCH_TEXTS
             )
-        batches = prefetched(items, where, lambda image: image)
+        batches = decoded_batches(items, where, lambda image: image)
         return np.concatenate([self.model.encode(batch) for batch in batches])
 
 
 class Vision(_OnTorch):
-    """The class token of a transformer, the pooled map of a convolutional net, or CLIP's vector."""
+    """An image model of transformers. One that is paired with a text model, as CLIP, reads both."""
 
     def __init__(self, folder: Path, device: str) -> None:
         self._device = device
@@ -154,43 +157,40 @@ class Vision(_OnTorch):
         self.processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
         model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
         self.model = model.to(device).eval().requires_grad_(False)
-        self._masks = hasattr(model.config, "mask_ratio")
-        if self._masks:  # a masked autoencoder would hide most of the image, at random
+        self._is_masked = hasattr(model.config, "mask_ratio")
+        if self._is_masked:  # a masked autoencoder would hide most of the image, at random
             model.config.mask_ratio = 0.0
-        self._paired = hasattr(model, "get_text_features")
+        self._is_paired = hasattr(model, "get_text_features")
         self.kinds: tuple[Kind, ...] = (IMAGE,)
-        if self._paired and (folder / "tokenizer_config.json").exists():
-            self.kinds, self._length = (
-                (IMAGE, TEXT),
-                model.config.text_config.max_position_embeddings,
-            )
-            self._read_with(transformers.AutoTokenizer.from_pretrained(folder), self._length)
+        if self._is_paired and (folder / "tokenizer_config.json").exists():
+            self.kinds = (IMAGE, TEXT)
+            self._length = model.config.text_config.max_position_embeddings
+            self._set_tokenizer(transformers.AutoTokenizer.from_pretrained(folder), self._length)
 
     @_in_float32()
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+        """Return the embedding of each image or text."""
         if kind is TEXT:
-            return self._texts(items)
+            return self._embed_texts(items)
         # On the CPU one image at a time is as fast, and its bits then depend on no other.
         size = 1 if self._device == "cpu" else BATCH_IMAGES
-        batches = prefetched(items, where, self.prepared)
+        batches = decoded_batches(items, where, self.preprocess)
         parts = (batch[rows] for batch in batches for rows in blocks(len(batch), size))
-        return np.concatenate([self.pooled(part).cpu().numpy() for part in parts])
+        return np.concatenate([self.embed_batch(part).cpu().numpy() for part in parts])
 
-    def prepared(self, image: Image.Image) -> Mapping[str, torch.Tensor]:
-        # The processor scales the short side up before it crops, which a thin strip would abuse.
+    def preprocess(self, image: Image.Image) -> Mapping[str, torch.Tensor]:
+        """Return the model's input tensors for one decoded image."""
         width, height = (min(side, MOST_ASPECT * min(image.size)) for side in image.size)
         left, top = (image.width - width) // 2, (image.height - height) // 2
-        return self.processor(
-            image.crop((left, top, left + width, top + height)), return_tensors="pt"
-        )
+        cropped = image.crop((left, top, left + width, top + height))
+        return self.processor(cropped, return_tensors="pt")
 
-    def pooled(self, images: list[Mapping[str, torch.Tensor]]) -> torch.Tensor:
-        inputs = {
-            key: torch.cat([own[key] for own in images]).to(self._device) for key in images[0]
-        }
-        if self._paired:
+    def embed_batch(self, images: list[Mapping[str, torch.Tensor]]) -> torch.Tensor:
+        """Return preprocessed images' class tokens, mean feature maps, or CLIP's vectors."""
+        inputs = {k: torch.cat([image[k] for image in images]).to(self._device) for k in images[0]}
+        if self._is_paired:
             return self.model.get_image_features(**inputs).pooler_output
-        if self._masks:  # it shuffles the patches by this, which would change the last bits
+        if self._is_masked:  # it shuffles the patches by this, which would change the last bits
             patches = self.model.embeddings.patch_embeddings.num_patches
             inputs["noise"] = torch.arange(patches, device=self._device).expand(len(images), -1)
         hidden = self.model(**inputs).last_hidden_state
@@ -200,26 +200,26 @@ class Vision(_OnTorch):
         has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
         return hidden[:, 0] if has_class_token else hidden.mean(1)
 
-    def _texts(self, texts: Sequence[str]) -> Array:
+    def _embed_texts(self, texts: Sequence[str]) -> Array:
+        """Return the vectors that a paired model gives these texts."""
         how = {"padding": "max_length", "truncation": True, "max_length": self._length}
         vectors = []
         for start in range(0, len(texts), BATCH_TEXTS):
-            tokens = self._tokenizer(
-                list(texts[start : start + BATCH_TEXTS]), return_tensors="pt", **how
-            )
+            batch = list(texts[start : start + BATCH_TEXTS])
+            tokens = self._tokenizer(batch, return_tensors="pt", **how)
             vectors.append(self.model.get_text_features(**tokens.to(self._device)).pooler_output)
         return torch.cat(vectors).cpu().numpy()
 
 
-def prefetched(
+def decoded_batches(
     items: Sequence[Any], where: Where, prepare: Callable[[Image.Image], Any]
 ) -> Iterator[list[Any]]:
-    """Batches of prepared images. Threads decode the next while the caller encodes this one."""
+    """Yield batches of prepared images. Threads decode the next while the caller embeds one."""
     with ThreadPoolExecutor(min(cores(), 8)) as pool:
         ready: Iterator[Any] | None = None
         for start in range(0, len(items), BATCH_IMAGES):
             rows = range(start, min(start + BATCH_IMAGES, len(items)))
-            coming = pool.map(lambda row: prepare(decoded(items[row], where(row))), rows)
+            coming = pool.map(lambda row: prepare(IMAGE.decoded(items[row], where(row))), rows)
             if ready:
                 yield list(ready)
             ready = coming

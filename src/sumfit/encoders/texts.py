@@ -1,9 +1,20 @@
-"""From a row of text, however long and in however many fields, to one embedding."""
+"""Reading texts: cutting them into windows, blending those into one embedding, telling languages.
+
+A row has one or more fields. A field is cut into passages, which follow its paragraphs, and a long
+passage into windows, which a network embeds. With ``unit(v) = v / |v|``::
+
+    passage = unit(sum of unit(window))
+    field   = unit(sum of unit(passage k) / sqrt(k)),  for k = 1, 2, ...
+    field   = unit(sum of unit(window k) / k^3),       for an adapted encoder
+    row     = unit(sum of unit(field))
+
+So a long disclaimer or log counts no more than a short request. A sum of one term is left as it is.
+"""
 
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from typing import NamedTuple, Protocol, Self, TypeAlias
@@ -23,7 +34,11 @@ CHARS_A_TOKEN = 16
 """A generous allowance, which spares tokenising what would be cut anyway."""
 
 PLAIN_CHARS = 100_000
-"""How much is given to a network that takes no windows."""
+"""How many characters are given to a network that takes no windows."""
+
+ADAPTED_FALL = 3
+"""An adapted encoder was trained on first windows, so its window ``k`` counts ``1 / k^3``. Held-out
+training rows of software issues chose that, and the gentler fall for other encoders."""
 
 UNREAD_LENGTH = 0.02
 """How far an embedding is moved by the part of its text that could not be read."""
@@ -33,19 +48,26 @@ _PARAGRAPH_END = re.compile(r"\n(?:\s*\n|(?<=[^\n]{200}\n))")
 
 
 class Token(NamedTuple):
+    """A token's span of characters in its text, and whether the tokenizer's vocabulary has it."""
+
     start: int
     end: int
     is_known: bool
 
 
-class Reader(Protocol):
+class Tokenising(Protocol):
+    """The part of a network that it takes to cut texts into windows."""
+
     window_tokens: int | None
     """How much of a text it is given at a time. With None it gets all, and reads the start."""
 
-    def tokens(self, text: str) -> list[Token]: ...
+    def tokens(self, text: str) -> list[Token]:
+        """Return a text's tokens, without special ones. It is not called if it takes no windows."""
 
 
 class Windows(NamedTuple):
+    """The pieces of a text that are embedded, and whether some of the text was left out."""
+
     passages: list[list[str]]
     """Each is one window of whole paragraphs, or the several windows of one long paragraph."""
 
@@ -53,92 +75,108 @@ class Windows(NamedTuple):
 
 
 def all_fields(item: Text) -> tuple[str, ...]:
+    """Return a row's fields, blank ones included."""
     return item if isinstance(item, tuple) else (item,)
 
 
 def fields_of(item: Text) -> list[str]:
-    """Those that are not blank."""
+    """Return a row's fields that are not blank, or one blank field if it has no others."""
     return [item] if isinstance(item, str) else [field for field in item if field.strip()] or [""]
 
 
-def windows_of(text: str, reader: Reader) -> Windows:
-    """A text past the limit gives its start, and last its very end."""
-    size, most_chars = reader.window_tokens, CHARS_A_TOKEN * MAX_TEXT_TOKENS
+def windows_of(text: str, network: Tokenising) -> Windows:
+    """Cut a text into windows. One past the limit gives its start, and one window of its end."""
+    size, most_chars = network.window_tokens, CHARS_A_TOKEN * MAX_TEXT_TOKENS
     if size is None or len(text) <= size:
         return Windows([[text[:PLAIN_CHARS]]], False)
     text = text.replace("\r\n", "\n")
-    starts = [token.start for token in reader.tokens(text[:most_chars])]
+    starts = [token.start for token in network.tokens(text[:most_chars])]
     if len(starts) <= MAX_TEXT_TOKENS and len(text) <= most_chars:
-        return Windows(_split(text, starts, size), False)
+        return Windows(_passages(text, starts, size), False)
     kept, tail = MAX_TEXT_TOKENS - size, text.rstrip()[-CHARS_A_TOKEN * size :]
     head = text[: starts[kept] if kept < len(starts) else most_chars]
-    ending = tail[min((token.start for token in reader.tokens(tail)[-size:]), default=0) :]
-    return Windows([*_split(head, starts[:kept], size), [ending]], True)
+    ending = tail[min((token.start for token in network.tokens(tail)[-size:]), default=0) :]
+    return Windows([*_passages(head, starts[:kept], size), [ending]], True)
 
 
-def count_cut(items: Sequence[Text], reader: Reader) -> int:
-    long = ([f for f in fields_of(item) if len(f) > MAX_TEXT_TOKENS // 4] for item in items)
-    return sum(any(windows_of(field, reader).is_cut for field in fields) for fields in long)
+def _passages(text: str, starts: list[int], size: int) -> list[list[str]]:
+    """Return a text's passages, as windows of up to ``size`` tokens, which begin at ``starts``."""
+    token_edges, passage_edges = [0, *starts[1:], len(text)], [0]
+    breaks = (bisect_left(starts, found.end()) for found in _PARAGRAPH_END.finditer(text))
+    for start, stop in pairwise([*breaks, len(starts)]):  # a paragraph, in tokens
+        if stop - passage_edges[-1] > size and passage_edges[-1] < start < stop:
+            passage_edges.append(start)
+    passages = []
+    for start, stop in pairwise([*passage_edges, len(token_edges) - 1]):
+        count = -(-(stop - start) // size)
+        cuts = [token_edges[start + (stop - start) * n // count] for n in range(count + 1)]
+        passages.append([text[a:b] for a, b in pairwise(cuts)])
+    return passages
+
+
+def count_cut(items: Sequence[Text], network: Tokenising) -> int:
+    """Return how many rows have a field that is too long to be read whole."""
+    least_chars = MAX_TEXT_TOKENS // 4  # a shorter field is not worth tokenising
+    long = ([text for text in fields_of(item) if len(text) > least_chars] for item in items)
+    return sum(any(windows_of(text, network).is_cut for text in fields) for fields in long)
 
 
 def cut_notes(count: int) -> list[str]:
+    """Return what to tell the user if this many texts were too long to be read whole."""
+    if not count:
+        return []
     texts = f"{counted(count, 'text')} of over {MAX_TEXT_TOKENS:,} tokens"
-    return [f"Only the start and the end were read of {texts}."] if count else []
+    return [f"Only the start and the end were read of {texts}."]
 
 
 def embed_texts(
-    items: Sequence[Text], reader: Reader, embed: Callable[[list[str]], Array], is_adapted: bool
+    items: Sequence[Text],
+    network: Tokenising,
+    embed: Callable[[list[str]], Array],
+    is_adapted: bool,
 ) -> Array:
-    """A row is the sum of its fields, a field of its passages, and a passage of its windows.
-
-    Each sum is of unit vectors, so a long disclaimer or log counts no more than a short request.
-    Later passages count less, as held-out training rows of software issues favoured. An adapted
-    encoder was trained on first windows, and there they favoured a much steeper fall.
-    """
-    rows = [[(f, windows_of(f, reader)) for f in sorted(fields_of(item))] for item in items]
-    distinct = list({text: None for row in rows for _, own in row for text in chain(*own.passages)})
+    """Return one embedding for each row. ``embed`` is called once, on all the distinct windows."""
+    rows = [sorted(fields_of(item)) for item in items]
+    windows = {text: windows_of(text, network) for text in chain(*rows)}
+    distinct = list({window: None for cut in windows.values() for window in chain(*cut.passages)})
     vectors = dict(zip(distinct, embed(distinct), strict=True))
-
-    def field_vector(field: str, own: Windows) -> Array:
-        if is_adapted:
-            parts = [vectors[text] for text in chain(*own.passages)]
-            vector = _blend(parts, 1 / np.arange(1, len(parts) + 1) ** 3)
-        else:
-            parts = [_blend([vectors[text] for text in windows]) for windows in own.passages]
-            vector = _blend(parts, 1 / np.sqrt(np.arange(1, len(parts) + 1)))
-        # Without this, forget would take a text for any other that is the same in what was read.
-        is_skimmed = own.is_cut or (is_adapted and len(parts) > 1)
-        if unread := field if is_skimmed else _unknown_words(field, reader):
-            purpose = " ".join(["text", *unread.casefold().split()])
-            noise = random_uniform(0, purpose, 1, len(vector))[0] - 0.5
-            vector = _blend([vector, noise], [1, UNREAD_LENGTH])
-        return vector
-
-    return np.array([_blend([field_vector(*f) for f in row]) for row in rows])
+    fields = {
+        text: _field_vector(text, cut, vectors, network, is_adapted)
+        for text, cut in windows.items()
+    }
+    return np.array([_blend([fields[text] for text in row]) for row in rows])
 
 
-def _unknown_words(text: str, reader: Reader) -> str:
-    """Those that the tokenizer has no tokens for, such as emoji, or a name in another script."""
-    if reader.window_tokens is None:
-        return ""
-    return " ".join(text[start:end] for start, end, is_known in reader.tokens(text) if not is_known)
+def _field_vector(
+    text: str, windows: Windows, vectors: Mapping[str, Array], network: Tokenising, is_adapted: bool
+) -> Array:
+    """Return a field's embedding from the ``vectors`` of its windows.
+
+    What was not read moves it a little, in a direction that is a hash of those words. Otherwise
+    ``forget`` would take a text for any other that is the same in what was read.
+    """
+    if is_adapted:
+        parts = [vectors[window] for window in chain(*windows.passages)]
+        vector = _blend(parts, 1 / np.arange(1, len(parts) + 1) ** ADAPTED_FALL)
+    else:
+        parts = [_blend([vectors[window] for window in passage]) for passage in windows.passages]
+        vector = _blend(parts, 1 / np.sqrt(np.arange(1, len(parts) + 1)))
+    is_skimmed = windows.is_cut or (is_adapted and len(parts) > 1)
+    if unread := text if is_skimmed else _unknown_words(text, network):
+        purpose = " ".join(["text", *unread.casefold().split()])
+        noise = random_uniform(0, purpose, 1, len(vector))[0] - 0.5
+        vector = _blend([vector, noise], [1, UNREAD_LENGTH])
+    return vector
 
 
-def _split(text: str, starts: list[int], size: int) -> list[list[str]]:
-    def windows(start: int, stop: int) -> list[str]:
-        count = -(-(stop - start) // size)
-        cuts = [places[start + (stop - start) * n // count] for n in range(count + 1)]
-        return [text[a:b] for a, b in pairwise(cuts)]
-
-    places, ends = [0, *starts[1:], len(text)], [0]
-    breaks = (bisect_left(starts, found.end()) for found in _PARAGRAPH_END.finditer(text))
-    for start, stop in pairwise([*breaks, len(starts)]):
-        if stop - ends[-1] > size and ends[-1] < start < stop:
-            ends.append(start)
-    return [windows(*passage) for passage in pairwise([*ends, len(places) - 1])]
+def _unknown_words(text: str, network: Tokenising) -> str:
+    """Return the words that the tokenizer lacks, such as emoji or a name in another script."""
+    tokens = [] if network.window_tokens is None else network.tokens(text)
+    return " ".join(text[start:end] for start, end, is_known in tokens if not is_known)
 
 
 def _blend(vectors: list[Array], weights: ArrayLike = 1) -> Array:
+    """Return the direction of a weighted sum of the vectors' directions, or a lone vector as is."""
     if len(vectors) == 1:
         return vectors[0]
     total = (unit_rows(np.array(vectors)) * np.reshape(weights, (-1, 1))).sum(axis=0, keepdims=True)
@@ -154,7 +192,7 @@ SURE_BYTES = 60
 
 @dataclass
 class Languages:
-    """Counts over a sample of each batch. A text that is too short to tell has none."""
+    """Counts of languages over a sample of each batch. A text too short to tell has no language."""
 
     texts: int = 0
     english: int = 0
@@ -162,29 +200,35 @@ class Languages:
     other_bytes: int = 0
 
     def add(self, items: Sequence[Text]) -> Self:
+        """Add a sample of these rows to the counts, and return this object."""
         import pycld2
 
         # At random, since a stride could keep step with a file whose languages take turns.
         for row in np.argsort(random_words(0, "languages", len(items)))[:SAMPLED_TEXTS].tolist():
-            text = " ".join(own[:SAMPLED_CHARS] for own in fields_of(items[row]))
+            text = " ".join(part[:SAMPLED_CHARS] for part in fields_of(items[row]))
             text = "".join(char if char.isprintable() else " " for char in text)
             sure, _, ranked = pycld2.detect(text, isPlainText=True, bestEffort=not text.isascii())
             name, code = ranked[0][:2]
-            self.texts, self.english = self.texts + 1, self.english + (code == "en")
-            if sure and code not in ("en", "un") and not code.startswith(("xx", "zz")):
+            self.texts += 1
+            if code == "en":
+                self.english += 1
+            elif sure and code != "un" and not code.startswith(("xx", "zz")):
                 self.others[name.title()] += 1
                 self.other_bytes += len(text.encode())
         return self
 
     @property
     def need_multilingual(self) -> bool:
-        """English loses a little with a multilingual encoder, and the others much without one."""
+        """Whether a fifth of the texts are not English, so a new model needs the other encoder.
+
+        English loses a little with a multilingual encoder, and other languages much without one.
+        """
         count = self.others.total()
         return 5 * count >= self.texts and (count > self.english or self.other_bytes >= SURE_BYTES)
 
     @property
     def complaint(self) -> str | None:
-        """What to tell the user of an English model, if the texts are mostly in other languages."""
+        """The message for an English model's user if the texts are mostly not English, or None."""
         count = self.others.total()
         if 3 * count <= self.texts or count <= self.english or self.other_bytes < SURE_BYTES:
             return None
