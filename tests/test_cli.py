@@ -12,6 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 import sumfit
 from sumfit import Classifier
+from sumfit.cli import COMMANDS
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import TEXT
 
@@ -145,6 +146,19 @@ def test_help_imports_nothing_heavy():
     assert "numpy" not in imports
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_opens_its_help_with_its_summary(cli, name):
+    _, summary = COMMANDS[name]
+    assert cli(name, "--help").split("\n\n")[1].split() == summary.split()
+
+
+@pytest.mark.parametrize("command", ["info", "predict", "export", "pareto info"])
+def test_a_command_imports_no_slow_library_before_it_needs_one(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "sumfit", *command.split(), "--help"]
+    imports = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    assert not [name for name in ("pyarrow", "sklearn", "matplotlib") if name in imports]
+
+
 @pytest.mark.parametrize("rows", [200, 20_000], ids=["fingerprints", "a sample of them"])
 @pytest.mark.parametrize("memory", ["exact", "compact"])
 def test_a_file_is_not_learned_twice_unless_that_is_meant(cli, memory, rows):
@@ -165,9 +179,9 @@ def test_a_file_is_not_learned_twice_unless_that_is_meant(cli, memory, rows):
 
 def test_a_run_leaves_only_the_model(tmp_path, tickets):
     Encoder.of(TEXT.default_encoder, TEXT, None)  # so that its files are in the cache
-    own = {name: str(tmp_path) for name in ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TMPDIR")}
+    folders = {name: str(tmp_path) for name in ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TMPDIR")}
     # ONNX Runtime keeps quiet by itself where it takes the machine for a CI runner.
-    env = {"PATH": os.environ["PATH"], "HF_HUB_CACHE": HF_HUB_CACHE, **own}
+    env = {"PATH": os.environ["PATH"], "HF_HUB_CACHE": HF_HUB_CACHE, **folders}
     command = [sys.executable, "-m", "sumfit", "learn", "m", tickets / "january.csv", *SMALL]
     subprocess.run(command, cwd=tmp_path, env=env, check=True)
     assert kept_files(tmp_path) == ["m"]

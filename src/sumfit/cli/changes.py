@@ -1,43 +1,37 @@
-"""The commands that change a classifier. Each reads its data, and calls one operation."""
+"""The commands that change what a classifier has learned. Each calls one operation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sumfit.cli import options
-from sumfit.cli.model_files import (
-    change_model,
-    located,
-    merge_files,
-    open_model,
-    report_change,
-    save_outcome,
-    starting_model,
-)
-from sumfit.cli.options import DataFlags, InputFlags, with_flags
-from sumfit.cli.screen import note, result, table, tracked
-from sumfit.display import counted, progress_bar
-from sumfit.errors import SumfitError, listed
+from sumfit.cli import files, options
+from sumfit.cli.files import change_model, change_report, open_data, save_outcome, with_progress
+from sumfit.cli.options import DataFlags, DataPaths, InputFlags, ModelPath
+from sumfit.data.columns import FEWEST_EMBEDDED
+from sumfit.data.examples import Examples
+from sumfit.data.source import task_columns
+from sumfit.display import Report, counted, note, progress_bar
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.model import ageing, calibration, descriptions, erasure, learning, revisions
+from sumfit.model.model import Model
+from sumfit.model.shell import Outcome
+from sumfit.storage.addresses import Location
 
-if TYPE_CHECKING:
-    from sumfit.data.examples import Examples
-    from sumfit.model.model import Model
-    from sumfit.model.shell import Outcome
-
-labels = options.Commands(help="List and change labels.")
-Labels = Annotated[list[str], Argument(metavar="LABEL...")]
+DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
+DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
+DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", ".zst", ".zip")
+"""If an argument of ``erase`` ends in one of these, all of them are data files and not texts."""
 
 
-@with_flags
 def learn(
-    model: options.ModelPath,
-    data: options.DataPaths,
+    model: ModelPath,
+    data: DataPaths,
     flags: DataFlags,
-    task: options.Task = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="The task of all the rows.")] = None,
     task_column: options.TaskColumn = None,
     time_column: Annotated[
         str | None, Option(metavar="COL", help="The column of each row's time, to cut by --period.")
@@ -65,50 +59,112 @@ def learn(
         Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
     ] = None,
     embeddings: options.Embeddings = None,
-    force: options.Again = False,
-    as_json: options.Json = False,
-) -> None:
+    force: options.LearnAgain = False,
+) -> Report:
     """Learn labelled rows, creating the model if it is new."""
-    from sumfit.cluster import learn_files
-    from sumfit.data.source import task_columns
-    from sumfit.model import ageing, learning
-
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
-    asked: dict[str, Any] = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
+    settings = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
     how: dict[str, Any] = {"as_typed": flags.labels_as_typed, "force": force, "task": task}
 
-    def work() -> "Outcome[Model]":
-        before = starting_model(model, flags, method, like, **asked)
-        before = before.with_asked_columns(options.asked_reading(embeddings))
-        rules = options.asked_rules(before, keep=keep, half_life=half_life, period=period)
+    def work() -> Outcome[Model]:
+        before = files.open_or_start(model, flags, method, like, **settings)
+        before = before.with_asked_columns(files.numbers_read_as(embeddings))
+        rules = files.updated_rules(before, keep=keep, half_life=half_life, period=period)
         ruled = ageing.set_rules(before, rules)
         columns = task_columns(before.columns, task, task_column, time_column)
-        reading: dict[str, Any] = {"more_columns": columns, "mixes": before.mixes}
         if cluster:
+            from sumfit.cluster import learn_files
+
+            reading = files.read_options(flags, before, columns, mixes=before.mixes)
             with progress_bar(len(data), "Learning files") as advance:
-                read = flags.read_options(before, **reading)
-                done = learn_files(ruled.model, data, read, cluster, advance=advance, **how)
+                done = learn_files(ruled.model, data, reading, cluster, advance=advance, **how)
         else:
-            rows = flags.dataset(data, before, **reading)
-            batches = tracked(rows, "Learning", rows.rows)
+            rows = open_data(data, flags, before, more_columns=columns, mixes=before.mixes)
+            batches = with_progress(rows, "Learning")
             done = learning.learn(ruled.model, batches, coming=rows.coming, **how)
         if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:
-            _say_how_numbers_were_read(done.model)
+            _note_how_numbers_were_read(done.model)
         return replace(done, notes=[*ruled.notes, *done.notes])
 
     done = save_outcome(model, work)
     rows, classes = done.facts["learned"], len(done.facts["new_classes"])
-    said = f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
+    words = f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
     if not done.model.learned.is_plain and (names := list(done.facts["tasks_learned"])):
-        said += f" in {listed(names) if len(names) == 1 else counted(len(names), 'task')}"
-    report_change(model, done, as_json, said)
+        words += f" in {listed(names) if len(names) == 1 else counted(len(names), 'task')}"
+    return change_report(model, done, words)
 
 
-@with_flags
+def _note_how_numbers_were_read(model: Model) -> None:
+    """Say whether a new model took its rows for embeddings or for a table, if that is in doubt."""
+    if not model.takes_cells:
+        note("Rows are read as embeddings, by their direction. If they are a table's, pass --raw.")
+    elif model.dim >= FEWEST_EMBEDDED and not model.columns.keys() & {"kinds", "beside"}:
+        note("Rows are read as raw columns. If they are embeddings, pass --embeddings.")
+
+
+def describe(
+    model: ModelPath,
+    flags: DataFlags,
+    classes: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[LABEL[=TEXT]]...", help="A label with no text is described by its name."
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        Option(
+            "--input",
+            "-i",
+            metavar="FILE",
+            help="A table of texts and labels, or a .txt of labels.",
+        ),
+    ] = None,
+    remove: Annotated[bool, Option("--remove", help="Remove these labels' descriptions.")] = False,
+    budget: options.Budget = None,
+    method: options.Method = None,
+) -> Report:
+    """Say in words what classes are, creating the model if it is new."""
+    if bool(classes) == bool(file):
+        raise SumfitError(
+            "Give either the labels, as in billing='charges and invoices', or --input FILE."
+        )
+    texts: dict[Any, str | None] = {}
+    for label, text in _labels_and_texts(classes or [], file, flags):
+        label = label.strip() if isinstance(label, str) else label
+        if isinstance(label, list) or label in texts:
+            raise SumfitError(f"Give {quoted(label)} as one label with one description.")
+        texts[label] = None if remove else text or descriptions.in_words(label)
+
+    def work() -> Outcome[Model]:
+        if remove and not Location.of(model).exists():
+            raise files.no_such_model(model)
+        before = files.open_or_start(model, flags, method, like=None, budget=budget)
+        return descriptions.describe(before, texts, as_typed=flags.labels_as_typed)
+
+    words = f"{'Removed' if remove else 'Set'} {counted(len(texts), 'description')}"
+    return change_report(model, save_outcome(model, work), words)
+
+
+def _labels_and_texts(
+    arguments: list[str], file: Path | None, flags: DataFlags
+) -> Iterator[tuple[Any, str]]:
+    """Yield each label given to ``describe`` with its description, which may be empty."""
+    for argument in arguments:
+        label, _, text = argument.partition("=")
+        yield label, text
+    if file and file.suffix.lower() == ".txt":
+        for batch in open_data([file], flags, None, labelled=False):
+            yield from ((name, "") for name in batch.inputs)
+    elif file:  # each label comes once, so they must not be refused for looking like IDs
+        for batch in open_data([file], replace(flags, labels_as_typed=True), None):
+            yield from zip(batch.labels or [], map(batch.kind.shown, batch.inputs), strict=True)
+
+
 def forget(
-    model: options.ModelPath,
-    data: options.DataPaths,
+    model: ModelPath,
+    data: DataPaths,
     flags: DataFlags,
     force: Annotated[
         bool, Option("--force", help="Go on although the model has too many rows to check them.")
@@ -116,52 +172,43 @@ def forget(
     task: Annotated[
         str | None, Option(metavar="NAME", help="Take them from this task.  [default: any]")
     ] = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Unlearn labelled rows, as if they had never been seen."""
-    from sumfit.model import erasure
 
-    def operation(before: "Model") -> "Outcome[Model]":
-        rows = replace(flags, labels_as_typed=True).dataset(data, before)
-        return erasure.forget(
-            before, _in_task(tracked(rows, "Forgetting", rows.rows), task), force=force
-        )
+    def operation(before: Model) -> Outcome[Model]:
+        rows = open_data(data, replace(flags, labels_as_typed=True), before)
+        batches = _in_task(with_progress(rows, "Forgetting"), task)
+        return erasure.forget(before, batches, force=force)
 
     done = change_model(model, operation, flags)
-    report_change(model, done, as_json, f"Forgot {counted(done.facts['forgotten'], 'row')}")
+    return change_report(model, done, f"Forgot {counted(done.facts['forgotten'], 'row')}")
 
 
-@with_flags
 def erase(
-    model: options.ModelPath,
+    model: ModelPath,
     flags: InputFlags,
     inputs: Annotated[
         list[str] | None,
         Argument(metavar="[INPUT]...", help="Texts, paths of images, or data files."),
     ] = None,
     file: options.InputFile = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Remove every trace of some inputs, under whatever label."""
-    from sumfit.model import erasure
+    file, inputs = files.input_file(inputs, file), inputs or []
+    paths = [file] if file else []
+    if any(text == "-" or text.lower().endswith(DATA_SUFFIXES) for text in inputs):
+        paths = list(map(Path, inputs))
 
-    source = options.input_file(inputs, file)
-    paths = [source] if source else options.data_paths(inputs or [])
-
-    def operation(before: "Model") -> "Outcome[Model]":
+    def operation(before: Model) -> Outcome[Model]:
         if not paths:
-            return erasure.erase(before, [options.typed_inputs(before, inputs or [])])
-        rows = flags.dataset(paths, before, labelled=False)
-        return erasure.erase(before, tracked(rows, "Erasing", rows.rows))
+            return erasure.erase(before, [files.typed_inputs(before, inputs)])
+        rows = open_data(paths, flags, before, labelled=False)
+        return erasure.erase(before, with_progress(rows, "Erasing"))
 
     done = change_model(model, operation, flags)
     rows, corrections = done.facts["copies"], done.facts["corrections"]
-    report_change(
-        model,
-        done,
-        as_json,
-        f"Erased {counted(rows, 'row')} and {counted(corrections, 'correction')}",
-    )
+    words = f"Erased {counted(rows, 'row')} and {counted(corrections, 'correction')}"
+    return change_report(model, done, words)
 
 
 def merge(
@@ -171,43 +218,33 @@ def merge(
         bool,
         Option("--force", help="Accept repeated rows, a narrower shard, or look-alike labels."),
     ] = False,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Add other models to a model, creating it if it is new."""
-    from sumfit.model import learning
-    from sumfit.model.model import Model
-
-    done = merge_files(Model, model, shards, partial(learning.merge, force=force))
-    report_change(model, done, as_json, f"Merged {counted(len(shards), 'model')}")
+    done = files.merge_files(Model, model, shards, partial(learning.merge, force=force))
+    return change_report(model, done, f"Merged {counted(len(shards), 'model')}")
 
 
 def shrink(
-    model: options.ModelPath,
+    model: ModelPath,
     budget: Annotated[str, Option(metavar="SIZE", help="The new budget, such as 1MiB.")],
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="FILE", help="Write a new file and leave MODEL as it is."),
     ] = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Lower the budget, as if it had always been that low."""
-    from sumfit.model import learning
-    from sumfit.model.model import Model
 
-    def work() -> "Outcome[Model]":
-        if output and located(output).exists():
-            raise SumfitError(f"{located(output)} exists. Remove it first, or name another output.")
-        return learning.shrink(open_model(Model, model), budget)
+    def work() -> Outcome[Model]:
+        if output and (where := Location.of(output)).exists():
+            raise SumfitError(f"{where} exists. Remove it first, or name another output.")
+        return learning.shrink(files.open_model(Model, model), budget)
 
     done = save_outcome(output or model, work)
-    report_change(
-        output or model, done, as_json, f"Shrank from width {done.facts['former_width']:,}"
-    )
+    return change_report(output or model, done, f"Shrank from width {done.facts['former_width']:,}")
 
 
-@with_flags
 def correct(
-    model: options.ModelPath,
+    model: ModelPath,
     flags: DataFlags,
     given: Annotated[
         str | None, Argument(metavar="[INPUT]", help="A text or an image's path.")
@@ -221,19 +258,16 @@ def correct(
         str | None, Option(metavar="NAME", help="The task that they join.  [default: their own]")
     ] = None,
     new_label: Annotated[bool, Option("--new-label", help="Allow a label that is new.")] = False,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Give an input, and inputs like it, the right label."""
-    from sumfit.model import revisions
-
     if (given is None) == (file is None) or (given is not None and right is None):
         raise SumfitError("Give an input and its right label, or --input FILE.")
 
-    def operation(before: "Model") -> "Outcome[Model]":
+    def operation(before: Model) -> Outcome[Model]:
         if file:
-            rows = list(flags.dataset([file], before))
+            rows = list(open_data([file], flags, before))
         else:
-            typed = options.typed_inputs(before, [given or ""])
+            typed = files.typed_inputs(before, [given or ""])
             rows = [replace(typed, labels=[(right or "").strip()])]
         if undo:
             return revisions.undo_correction(before, rows)
@@ -242,117 +276,32 @@ def correct(
 
     done = change_model(model, operation, flags)
     if undo:
-        report_change(model, done, as_json, f"Undid {counted(done.facts['undone'], 'correction')}")
-    else:
-        report_change(
-            model, done, as_json, f"Corrected {counted(done.facts['corrected'], 'input')}"
-        )
+        return change_report(model, done, f"Undid {counted(done.facts['undone'], 'correction')}")
+    return change_report(model, done, f"Corrected {counted(done.facts['corrected'], 'input')}")
 
 
-@with_flags
 def calibrate(
-    model: options.ModelPath,
-    data: options.DataPaths,
+    model: ModelPath,
+    data: DataPaths,
     flags: DataFlags,
     no_labels: Annotated[
         bool, Option("--no-labels", help="The inputs have no labels: only prepare to abstain.")
     ] = False,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Tune confidence, sets and abstention on held-out rows."""
-    from sumfit.model import calibration
 
-    def operation(before: "Model") -> "Outcome[Model]":
-        rows = flags.dataset(data, before, split="test", labelled=not no_labels)
-        return calibration.calibrate(before, tracked(rows, "Calibrating", rows.rows))
+    def operation(before: Model) -> Outcome[Model]:
+        rows = open_data(data, flags, before, split="test", labelled=not no_labels)
+        return calibration.calibrate(before, with_progress(rows, "Calibrating"))
 
     done = change_model(model, operation, flags)
     rows, kept = done.facts["calibrated"], done.model.annex.calibration
     offered = "--abstain and --coverage" if kept and kept.truths else "--abstain"
-    result(
-        {"rows": rows},
-        as_json,
-        f"Calibrated on {counted(rows, 'row')}. predict now takes {offered}.",
-    )
+    words = f"Calibrated on {counted(rows, 'row')}. predict now takes {offered}."
+    return Report({"rows": rows}, words)
 
 
-@labels.command("list")
-def list_labels(model: options.ModelPath, as_json: options.Json = False) -> None:
-    """Show each label and its rows."""
-    from sumfit.model.facts import outline
-    from sumfit.model.model import Model
-
-    known = outline(open_model(Model, model))
-    if as_json:
-        result({key: known[key] for key in ("classes", "retired")}, True, "")
-        return
-    rows = [[label, f"{count:,}"] for label, count in known["classes"].items()]
-    table(["label", "rows"], [*rows, *([label, "retired"] for label in known["retired"])])
-
-
-@labels.command()
-def rename(
-    model: options.ModelPath,
-    old: Annotated[str, Argument(metavar="OLD")],
-    new: Annotated[str, Argument(metavar="NEW")],
-    as_json: options.Json = False,
-) -> None:
-    """Give a label another name."""
-    from sumfit.model.revisions import rename_label
-
-    done = change_model(model, lambda before: rename_label(before, old, new.strip()))
-    report_change(model, done, as_json, f"Renamed {old} to {new}")
-
-
-@labels.command("merge")
-def merge_labels(
-    model: options.ModelPath,
-    names: Labels,
-    into: Annotated[str, Option(metavar="LABEL", help="A new label, or one that exists.")],
-    as_json: options.Json = False,
-) -> None:
-    """Make several labels one."""
-    from sumfit.model import revisions
-
-    done = change_model(model, lambda before: revisions.merge_labels(before, names, into.strip()))
-    report_change(model, done, as_json, f"Merged {listed(names)} into {into}")
-
-
-@labels.command()
-def retire(model: options.ModelPath, names: Labels, as_json: options.Json = False) -> None:
-    """Stop predicting labels. Exact and compact memory also erase them."""
-    from sumfit.model.revisions import retire_labels
-
-    done = change_model(model, lambda before: retire_labels(before, names))
-    sentence = "Erased {}" if done.facts["erased"] else "Retired {}, which is not erasure"
-    report_change(model, done, as_json, sentence.format(listed(names)))
-
-
-@labels.command()
-def prior(
-    model: options.ModelPath,
-    choice: Annotated[
-        list[str], Argument(metavar="tempered | balanced | observed | LABEL=WEIGHT...")
-    ],
-    as_json: options.Json = False,
-) -> None:
-    """Choose how likely each class is before the input is seen."""
-    from sumfit.core.priors import PRIORS
-    from sumfit.model.calibration import set_prior
-
-    chosen = choice[0] if len(choice) == 1 and choice[0] in PRIORS else options.weights_in(choice)
-    change_model(model, lambda before: set_prior(before, chosen))
-    result({"prior": chosen}, as_json, f"The prior is now {' '.join(choice)}.")
-
-
-def _in_task(batches: "Iterable[Examples]", task: str | None) -> "Iterable[Examples]":
-    return (rows if task is None else replace(rows, tasks=[task] * len(rows)) for rows in batches)
-
-
-def _say_how_numbers_were_read(model: "Model") -> None:
-    from sumfit.data.columns import FEWEST_EMBEDDED
-
-    if not model.takes_cells:
-        note("Rows are read as embeddings, by their direction. If they are a table's, pass --raw.")
-    elif model.dim >= FEWEST_EMBEDDED and not model.columns.keys() & {"kinds", "beside"}:
-        note("Rows are read as raw columns. If they are embeddings, pass --embeddings.")
+def _in_task(batches: Iterable[Examples], task: str | None) -> Iterator[Examples]:
+    """Yield the batches with every row assigned to the task, if one is named."""
+    for batch in batches:
+        yield batch if task is None else replace(batch, tasks=[task] * len(batch))

@@ -1,15 +1,106 @@
-"""The commands that put models to work elsewhere."""
+"""The commands that put models to work elsewhere: released, served, copied or exported."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import located, open_model
-from sumfit.cli.screen import note, result, tracked
-from sumfit.display import counted
+from sumfit.cli.files import change_model, open_model, save_outcome
+from sumfit.data.source import label_text
+from sumfit.display import Report, counted, note, tracked
 from sumfit.errors import SumfitError, listed, require_extra
+from sumfit.model import releasing
+from sumfit.model.answers import Predictor
+from sumfit.model.model import Model
+from sumfit.model.shell import Outcome
+from sumfit.model.spending import spent
+from sumfit.storage.addresses import Location, shown_address
+from sumfit.storage.copying import copy_streams
+
+
+def release(
+    model: options.ModelPath,
+    output: Annotated[str, Argument(metavar="NEW", help="The private model to write.")],
+    epsilon: Annotated[float, Option(metavar="X", help="Lower is more private. 1 is strong.")],
+    delta: Annotated[
+        float, Option(metavar="X", help="Keep it under one over the number of people.")
+    ] = 1e-5,
+    classes: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="The labels, if they are public.  [default: chosen privately]"),
+    ] = None,
+    classes_file: Annotated[
+        Path | None, Option(metavar="FILE", help="Or a text file with one on each line.")
+    ] = None,
+    rows_per_person: Annotated[
+        int, Option(metavar="N", help="Protect anyone with up to this many rows.")
+    ] = 1,
+    width: Annotated[
+        int | None,
+        Option(metavar="N", help="Rows of the covariance to release.  [default: by the settings]"),
+    ] = None,
+) -> Report:
+    """Write a differentially private model, and record its cost in MODEL."""
+    from sumfit.data.opening import labels_in  # which loads Arrow
+
+    labels = list(map(label_text, options.split_names(classes)))
+    labels += labels_in(classes_file) if classes_file else []
+    public = labels if classes is not None or classes_file else None
+    target = Location.of(output)
+    private = None
+
+    def spend(source: Model) -> Outcome[Model]:
+        """Make the private model, and return its source with the cost recorded."""
+        nonlocal private
+        done, private = releasing.release(source, epsilon, delta, public, rows_per_person, width)
+        return done
+
+    def check_target_is_new() -> None:
+        if target.exists():
+            raise SumfitError(f"{target} exists. Remove it first, or name another.")
+
+    def hand_over() -> Outcome[Model]:
+        """Return the private model to be saved, unless another has taken its place meanwhile."""
+        check_target_is_new()
+        assert private is not None
+        return Outcome(private)
+
+    # The cost is saved before the private model is, so first make sure that this can be written.
+    check_target_is_new()
+    target.place().edit(target.name, lambda: (None, None))
+    facts = change_model(model, spend).facts
+    written = save_outcome(output, hand_over)
+    return Report(
+        facts | written.facts,
+        f"Wrote {target}, with {counted(len(facts['kept']), 'class')}, at "
+        f"{_guarantee_in_words(spent(written.model.annex.spends) or {})}. "
+        f"{Location.of(model)} has now {spending_in_words(facts['privacy'])}.",
+    )
+
+
+def _guarantee_in_words(privacy: dict[str, Any]) -> str:
+    """Return a guarantee's epsilon and delta, and whom it protects."""
+    rows = privacy["rows_per_person"]
+    whom = "any one row" if rows == 1 else f"anyone with up to {rows:,} rows"
+    return f"epsilon {privacy['epsilon']:.10g} and delta {privacy['delta']:.10g} for {whom}"
+
+
+def spending_in_words(privacy: dict[str, Any]) -> str:
+    """Return how much privacy an ordinary model has spent on the releases made from it."""
+    releases = counted(len(privacy["releases"]), "release")
+    return f"spent {_guarantee_in_words(privacy)}, in {releases}"
+
+
+def protection_in_words(privacy: dict[str, Any]) -> str:
+    """Return what a private model guarantees, which may be a merge of several releases."""
+    if len(parts := privacy["releases"]) == 1:
+        return _guarantee_in_words(privacy)
+    weakest = privacy | {key: max(part[key] for part in parts) for key in ("epsilon", "delta")}
+    return (
+        f"{len(parts):,} releases, each with at most {_guarantee_in_words(weakest)}; for someone "
+        f"who is in them all, epsilon {privacy['epsilon']:.10g} and delta {privacy['delta']:.10g}"
+    )
 
 
 def serve(
@@ -72,44 +163,33 @@ def copy(
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace streams that differ.")] = False,
     delete: Annotated[bool, Option("--delete", help="Remove streams that FROM lacks.")] = False,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Copy streams from one store to another, as for a backup."""
-    from sumfit.storage.addresses import shown_address
-    from sumfit.storage.copying import copy_streams
-
     done = copy_streams(
         source,
         target,
         names,
         overwrite,
         delete,
-        lambda own: tracked(own, "Copying", len(own), lambda _: 1),
+        lambda streams: tracked(streams, "Copying", len(streams), lambda _: 1),
     )
     if extra := done["only_in_target"]:
         note(f"Only {shown_address(target)} has {listed(extra)}. --delete removes those.")
-    said = f"Copied {counted(done['copied'], 'stream')} to {shown_address(target)}"
-    result(
-        done, as_json, f"{said}; {done['unchanged']:,} unchanged and {done['deleted']:,} deleted."
+    copied = f"Copied {counted(done['copied'], 'stream')} to {shown_address(target)}"
+    return Report(
+        done, f"{copied}; {done['unchanged']:,} unchanged and {done['deleted']:,} deleted."
     )
 
 
 def export(
     model: options.ModelPath,
     output: Annotated[Path, Argument(metavar="FILE", help="The .onnx file to write.")],
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Write an ONNX graph from embeddings to probabilities."""
-    from sumfit.model.answers import Predictor
-    from sumfit.model.model import Model
-
-    if output.resolve() == located(model).resolve():
+    if output.resolve() == Location.of(model).resolve():
         raise SumfitError(f"{output} is the model. Name a new file ending in .onnx.")
     opened = open_model(Model, model)
     Predictor.of(opened).export(output)
     facts = {"dim": opened.dim, "classes": opened.classes, "bytes": output.stat().st_size}
-    result(
-        facts,
-        as_json,
-        f"Wrote {output}: {opened.dim} numbers in, {len(opened.classes)} probabilities out.",
-    )
+    words = f"Wrote {output}: {opened.dim} numbers in, {len(opened.classes)} probabilities out."
+    return Report(facts, words)

@@ -1,33 +1,34 @@
-"""The ``sumfit pareto`` commands."""
+"""The ``sumfit pareto`` commands, for tasks that conflict."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from sumfit.cli import options
-from sumfit.cli.model_files import located, merge_files, open_model, save_outcome
-from sumfit.cli.options import InputFlags, names_in, open_dataset, weights_in, with_flags
-from sumfit.cli.screen import say, table, tracked
+from sumfit.cli.files import merge_files, open_data, open_model, save_outcome
+from sumfit.cli.options import DataPaths, InputFlags, ModelPath, parse_weights, split_names
+from sumfit.core.arrays import softmax
+from sumfit.display import Report, say, table, tracked
 from sumfit.errors import SumfitError
+from sumfit.model.shell import Outcome
+from sumfit.model.task_names import known_task
+from sumfit.pareto import preferences, tasks
+from sumfit.pareto.model import ParetoModel, ParetoSettings
+from sumfit.pareto.report import evaluate_tasks
+from sumfit.pareto.task_batches import TaskReader, task_names
+from sumfit.storage.addresses import Location
 
-if TYPE_CHECKING:
-    from sumfit.model.shell import Outcome
-    from sumfit.pareto.model import ParetoModel
-
-app = options.Commands(help="Fit tasks that conflict.")
 Apply = Annotated[bool, Option("--apply", help="Save these preferences in the model.")]
 MOST_PLOTTED_TASKS = 4
 
 
-@app.command()
-@with_flags
 def learn(
-    model: options.ModelPath,
-    data: options.DataPaths,
+    model: ModelPath,
+    data: DataPaths,
     flags: InputFlags,
     target: Annotated[
         list[str] | None, Option(metavar="COL,COL", help="The numbers to predict.")
@@ -68,65 +69,50 @@ def learn(
     like: Annotated[
         str | None, Option(metavar="MODEL", help="Start a shard to be merged into this model.")
     ] = None,
-    force: options.Again = False,
-    as_json: options.Json = False,
-) -> None:
+    force: options.LearnAgain = False,
+) -> Report:
     """Learn tasks, creating the model if it is new."""
-    from sumfit.pareto import tasks
-    from sumfit.pareto.model import ParetoModel, ParetoSettings
-    from sumfit.pareto.task_batches import TaskReader, task_names
-
     names = task_names(data, task, task_column, unnamed)
-    asked = {"loss": loss, "basis": basis, "ridge": ridge, "decay": decay, "anchor": anchor}
+    given = {"loss": loss, "basis": basis, "ridge": ridge, "decay": decay, "anchor": anchor}
 
-    def work() -> "Outcome[ParetoModel]":
-        if like and located(model).exists():
-            raise SumfitError(
-                f"{located(model)} exists, and --like starts a new model. Leave it out."
-            )
-        before = _open(like or model, flags) if like or located(model).exists() else None
+    def work() -> Outcome[ParetoModel]:
+        exists = (where := Location.of(model)).exists()
+        if like and exists:
+            raise SumfitError(f"{where} exists, and --like starts a new model. Leave it out.")
+        before = open_model(ParetoModel, like or model, flags) if like or exists else None
         recorded = before.columns if before else {}
-        columns = names_in(target), label, at_least, weight_column, task_column
+        columns = split_names(target), label, at_least, weight_column, task_column
         reader = TaskReader.of(recorded, *columns, named=bool(task or unnamed))
-        before = before or ParetoModel(
-            settings=ParetoSettings.of(reader.classifies),
-            backbone=flags.backbone,
-            device=flags.device,
-        )
-        settings = before.settings.overridden(classifies=reader.classifies, **asked)
-        before = (
-            replace(before, settings=settings) if before.blank else before.with_settings(settings)
-        )
-        reading = flags.read_options(
-            before, reader.columns, labelled=bool(reader.label), mixes=True
-        )
-        rows = open_dataset(data, reading, () if before.blank else before.space.classes, False)
-        known = [False, True] if reader.at_least is not None else names_in(classes) or None
-        known = known or (list(rows.labels) if before.blank and reader.classifies else None)
+        if before is None:
+            settings = ParetoSettings.of(reader.classifies)
+            before = ParetoModel(settings=settings, backbone=flags.backbone, device=flags.device)
+        settings = before.settings.overridden(classifies=reader.classifies, **given)
+        if before.blank:
+            before = replace(before, settings=settings)
+        else:
+            before = before.with_settings(settings)
+        how = {"more_columns": reader.columns, "labelled": bool(reader.label), "mixes": True}
+        known = () if before.blank else before.space.classes
+        rows = open_data(data, flags, before, known, **how)
+        every_class = [False, True] if reader.at_least is not None else split_names(classes) or None
+        if not every_class and before.blank and reader.classifies:
+            every_class = list(rows.labels)
         batches = chain(*map(reader.batches, rows.sources, names))
         shown = tracked(batches, "Learning", rows.rows, lambda batch: len(batch.examples))
         return tasks.learn(
-            before, shown, classes=known, weight=weight, force=force, as_shard=bool(like)
+            before, shown, classes=every_class, weight=weight, force=force, as_shard=bool(like)
         )
 
-    _show(save_outcome(model, work).model, as_json)
+    return _tasks_report(save_outcome(model, work).model)
 
 
-@app.command()
-@with_flags
 def predict(
-    model: options.ModelPath,
-    data: options.DataPaths,
-    flags: InputFlags,
-    as_json: options.Json = False,
+    model: ModelPath, data: DataPaths, flags: InputFlags, as_json: options.Json = False
 ) -> None:
     """Print a prediction for each row."""
-    from sumfit.core.arrays import softmax
-
-    opened = _open(model, flags)
-    reading = flags.read_options(opened, labelled=False, split="test")
+    opened = open_model(ParetoModel, model, flags)
     answers: list[Any] = []
-    for batch in open_dataset(data, reading):
+    for batch in open_data(data, flags, opened, labelled=False, split="test"):
         if classes := opened.space.classes:
             chances = softmax(opened.logits(batch))
             found = [{"label": classes[p.argmax()], "confidence": p.max()} for p in chances]
@@ -137,91 +123,73 @@ def predict(
             lines = [",".join(map(repr, row)) for row in scores.tolist()]
         if as_json:
             answers += found
-        for line in [] if as_json else lines:
-            say(line)
+        else:
+            say(lines)
     if as_json:
         print(json.dumps({"predictions": answers}))
 
 
-@app.command()
-@with_flags
 def evaluate(
-    model: options.ModelPath,
-    data: options.DataPaths,
+    model: ModelPath,
+    data: DataPaths,
     flags: InputFlags,
     target: Annotated[list[str] | None, Option(metavar="COL,COL", help="The true numbers.")] = None,
     label: Annotated[str | None, Option(metavar="COL", help="Or the true classes.")] = None,
     task_column: options.TaskColumn = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Measure the fit on rows with known answers: all together, and for each file or task."""
-    from sumfit.pareto.report import evaluate_tasks
-    from sumfit.pareto.task_batches import TaskReader
-
-    opened = _open(model, flags)
+    opened = open_model(ParetoModel, model, flags)
     reader = TaskReader.of(
-        opened.columns, names_in(target), label, None, None, task_column, named=False
+        opened.columns, split_names(target), label, None, None, task_column, named=False
     )
     if reader.classifies != opened.settings.classifies:
         raise SumfitError("Name the kind of column that the model predicts: --target or --label.")
-    reading = flags.read_options(opened, reader.columns, labelled=bool(reader.label), split="test")
-    rows = open_dataset(data, reading, opened.space.classes)
-    found = evaluate_tasks(opened, chain(*map(reader.batches, rows.sources, map(str, data))))
-    if as_json:
-        print(json.dumps(found))
-        return
-    tasks = found.pop("tasks")
-    lines = [*tasks.items(), *([("all", found)] if len(tasks) > 1 else [])]
-    shown = {"rows": "{:,}", "accuracy": "{:.2%}", "baseline": "{:.2%}", "r2": "{:.4f}"}
-    titles = {"baseline": "commonest class", "r2": "R²", "rmse": "RMSE", "mae": "MAE"}
-    table(
-        ["task", *(titles.get(name, name) for name in found)],
-        [
-            [
-                task,
-                *(
-                    "none" if v is None else shown.get(k, "{:.6g}").format(v)
-                    for k, v in own.items()
-                ),
-            ]
-            for task, own in lines
-        ],
+    how = {"more_columns": reader.columns, "labelled": bool(reader.label), "split": "test"}
+    rows = open_data(
+        data, replace(flags, labels_as_typed=True), opened, opened.space.classes, **how
     )
+    found = evaluate_tasks(opened, chain(*map(reader.batches, rows.sources, map(str, data))))
+    return Report(found, _evaluation_lines(found))
 
 
-@app.command()
-def info(model: options.ModelPath, as_json: options.Json = False) -> None:
+def _evaluation_lines(found: dict[str, Any]) -> Iterator[str]:
+    """Return a table of the figures for each task and, if there are several, for all together."""
+    titles = {"baseline": "commonest class", "r2": "R²", "rmse": "RMSE", "mae": "MAE"}
+    formats = {"rows": ",", "accuracy": ".2%", "baseline": ".2%", "r2": ".4f"}
+    names = [name for name in found if name != "tasks"]
+
+    def cell(name: str, value: float | None) -> str:
+        return "none" if value is None else format(value, formats.get(name, ".6g"))
+
+    parts = list(found["tasks"].items())
+    if len(parts) > 1:
+        parts.append(("all", found))
+    rows = [[task, *(cell(name, figures[name]) for name in names)] for task, figures in parts]
+    return table(["task", *(titles.get(name, name) for name in names)], rows)
+
+
+def info(model: ModelPath) -> Report:
     """Show each task's preference, loss and forgetting."""
-    _show(_open(model), as_json)
+    return _tasks_report(open_model(ParetoModel, model))
 
 
-@app.command()
-def prefer(
-    model: options.ModelPath,
-    preferences: options.Preferences = None,
-    as_json: options.Json = False,
-) -> None:
+def prefer(model: ModelPath, weights: options.Preferences = None) -> Report:
     """Set the preferences. Tasks left out get zero."""
-    _choose(model, True, as_json, lambda _: weights_in(preferences) if preferences else None)
+    return _try_preferences(model, lambda _: parse_weights(weights) if weights else None)
 
 
-@app.command()
 def front(
-    model: options.ModelPath,
-    tasks: Annotated[
+    model: ModelPath,
+    traded: Annotated[
         list[str] | None,
-        Option(metavar="TASK,TASK", help="The tasks to trade off.  [default: all]"),
+        Option("--tasks", metavar="TASK,TASK", help="The tasks to trade off.  [default: all]"),
     ] = None,
     points: Annotated[int, Option(metavar="N", help="The most points to trace.")] = 21,
     plot: options.Plot = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Trace the Pareto front."""
-    from sumfit.model.task_names import known_task
-    from sumfit.pareto import preferences
-
-    opened = _open(model)
-    names = [known_task(name, opened.tasks) for name in names_in(tasks)] or list(opened.tasks)
+    opened = open_model(ParetoModel, model)
+    names = [known_task(name, opened.tasks) for name in split_names(traded)] or list(opened.tasks)
     found = preferences.front(opened, points, names)
     figure = "forgetting" if opened.settings.exact else "forgetting bound"
     if plot:
@@ -230,108 +198,91 @@ def front(
         if len(names) > MOST_PLOTTED_TASKS:
             raise SumfitError(f"A plot shows up to {MOST_PLOTTED_TASKS} tasks. Pick with --tasks.")
         front_plot(found, preferences.current(opened), names, figure, plot)
-    if as_json:
-        print(json.dumps({"points": found, "bounds": not opened.settings.exact}))
-        return
-    rows = [
+    header = [f"{kind} {name}" for kind in ("prefer", figure) for name in names]
+    rows = (
         [f"{p['preferences'][n]:.3f}" for n in names] + [f"{p['forgetting'][n]:.5f}" for n in names]
         for p in found
-    ]
-    table([f"{kind} {name}" for kind in ("prefer", figure) for name in names], rows, left=0)
+    )
+    facts = {"points": found, "bounds": not opened.settings.exact}
+    return Report(facts, table(header, rows, left=0))
 
 
-@app.command()
-def minimax(model: options.ModelPath, apply: Apply = False, as_json: options.Json = False) -> None:
+def minimax(model: ModelPath, apply: Apply = False) -> Report:
     """Find the preferences that minimise the worst forgetting."""
-    from sumfit.pareto import preferences
-
-    _choose(model, apply, as_json, preferences.minimax)
+    return _try_preferences(model, preferences.minimax, apply)
 
 
-@app.command()
 def cap(
-    model: options.ModelPath,
+    model: ModelPath,
     task: Annotated[str, Argument(metavar="TASK", help="The task to do best on.")],
     caps: Annotated[
         list[str], Argument(metavar="OTHER=CAP...", help="The most that each may forget.")
     ],
     apply: Apply = False,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Find the best model for one task under caps on the others' forgetting."""
-    from sumfit.pareto.preferences import best_under_caps
+    limits = parse_weights(caps)
+    return _try_preferences(model, lambda m: preferences.best_under_caps(m, task, limits), apply)
 
-    _choose(model, apply, as_json, lambda opened: best_under_caps(opened, task, weights_in(caps)))
 
-
-@app.command()
-def remove(
-    model: options.ModelPath,
-    task: Annotated[str, Argument(metavar="TASK", help="The task to remove.")],
-    as_json: options.Json = False,
-) -> None:
+def remove(model: ModelPath, task: options.TaskToRemove) -> Report:
     """Remove a task's summary."""
-    from sumfit.pareto.preferences import remove_task
+    done = save_outcome(
+        model, lambda: preferences.remove_task(open_model(ParetoModel, model), task)
+    )
+    return _tasks_report(done.model)
 
-    _show(save_outcome(model, lambda: remove_task(_open(model), task)).model, as_json)
 
-
-@app.command()
 def merge(
     model: options.MergeTarget,
     shards: options.Shards,
     force: Annotated[
         bool, Option("--force", help="Accept a shard that repeats its tasks.")
     ] = False,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Add the tasks of models fitted apart. Tasks of one name are pooled."""
-    from sumfit.pareto import tasks
-    from sumfit.pareto.model import ParetoModel
 
-    def with_notes(merged: ParetoModel, shard: ParetoModel) -> "Outcome[ParetoModel]":
+    def merge_noting_pooled(merged: ParetoModel, shard: ParetoModel) -> Outcome[ParetoModel]:
         done = tasks.merge(merged, shard, force=force)
         return replace(done, notes=list(map(tasks.POOLING.format, done.facts["pooled"])))
 
-    _show(merge_files(ParetoModel, model, shards, with_notes).model, as_json)
+    return _tasks_report(merge_files(ParetoModel, model, shards, merge_noting_pooled).model)
 
 
-def _open(path: str, flags: InputFlags | None = None) -> "ParetoModel":
-    from sumfit.pareto.model import ParetoModel
+def _try_preferences(
+    path: str, choose: Callable[[ParetoModel], Mapping[Any, float] | None], save: bool = True
+) -> Report:
+    """Report on a model under the preferences that ``choose`` finds, and perhaps save them."""
 
-    return open_model(ParetoModel, path, flags)
+    def work() -> Outcome[ParetoModel]:
+        opened = open_model(ParetoModel, path)
+        return preferences.set_preferences(opened, choose(opened))
 
-
-def _choose(path: str, apply: bool, as_json: bool, choice: Callable[["ParetoModel"], Any]) -> None:
-    from sumfit.pareto.preferences import set_preferences
-
-    def work() -> "Outcome[ParetoModel]":
-        opened = _open(path)
-        return set_preferences(opened, choice(opened))
-
-    _show((save_outcome(path, work) if apply else work()).model, as_json)
-    if not apply and not as_json:
-        say("The model is unchanged. Add --apply to save these preferences.")
+    if save:
+        return _tasks_report(save_outcome(path, work).model)
+    unsaved = "The model is unchanged. Add --apply to save these preferences."
+    return _tasks_report(work().model, unsaved)
 
 
-def _show(model: "ParetoModel", as_json: bool) -> None:
-    from sumfit.pareto.preferences import current
+def _tasks_report(model: ParetoModel, *last_lines: str) -> Report:
+    """Return the report of each task's preference, loss and forgetting. Its facts hold the fit."""
+    rows = {name: task.rows for name, task in model.tasks.items()}
+    facts = {"rows": rows, "bounds": not model.settings.exact, "columns": model.columns}
+    settings = {"classes": model.space.classes} | model.settings.record()
+    if not rows:
+        return Report(facts | settings, ["The model has no tasks.", *last_lines])
+    point = preferences.current(model)
+    fit = {"coef": model.fit.slopes.T.tolist(), "intercept": model.fit.intercept.tolist()}
+    bound = "" if model.settings.exact else " bound"
+    header = ["task", "rows", "preference", f"loss{bound}", f"forgetting{bound}"]
+    cells = [
+        [name, f"{count:,}", *(f"{by_task[name]:.6g}" for by_task in point.values())]
+        for name, count in rows.items()
+    ]
+    return Report(point | facts | fit | settings, chain(table(header, cells), last_lines))
 
-    exact, rows = model.settings.exact, {name: task.rows for name, task in model.tasks.items()}
-    point: dict[str, Any] = current(model) if rows else {}
-    if as_json:
-        facts = {"rows": rows, "bounds": not exact, "columns": model.columns}
-        if rows:
-            facts |= {
-                "coef": model.fit.slopes.T.tolist(),
-                "intercept": model.fit.intercept.tolist(),
-            }
-        print(
-            json.dumps(point | facts | {"classes": model.space.classes} | model.settings.record())
-        )
-    elif not rows:
-        say("The model has no tasks.")
-    else:
-        bound = "" if exact else " bound"
-        cells = [[n, f"{rows[n]:,}", *(f"{own[n]:.6g}" for own in point.values())] for n in rows]
-        table(["task", "rows", "preference", f"loss{bound}", f"forgetting{bound}"], cells)
+
+pareto = {
+    action.__name__: action
+    for action in (learn, predict, evaluate, info, prefer, front, minimax, cap, remove, merge)
+}

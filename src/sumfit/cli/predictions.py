@@ -1,49 +1,65 @@
-"""The command that labels inputs."""
+"""The commands that put inputs to a classifier: ``predict``, ``explain`` and ``evaluate``."""
 
 import csv
 import heapq
 import io
 import json
+import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
+from itertools import count
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TextIO
 
-from typer import Option
+from typer import Argument, Option
 
-from sumfit.cli import options
-from sumfit.cli.model_files import open_model
-from sumfit.cli.options import InputFlags, with_flags
-from sumfit.cli.screen import note, say, table, tracked
-from sumfit.errors import SumfitError
+from sumfit.cli import files, options
+from sumfit.cli.files import open_data, open_model, with_progress
+from sumfit.cli.options import DataFlags, InputFlags, Json, ModelPath
+from sumfit.data.examples import Examples, pieces_of
+from sumfit.data.source import chunked
+from sumfit.display import Report, counted, note, printable, say, table
+from sumfit.encoders.kinds import CELLS, VECTOR
+from sumfit.encoders.texts import all_fields
+from sumfit.errors import SumfitError, listed, quoted
+from sumfit.model import assessment, explanations
+from sumfit.model.answers import Predictor
+from sumfit.model.model import Model
+from sumfit.storage.places import replacing
 
-if TYPE_CHECKING:
-    from sumfit.data.examples import Examples
-    from sumfit.model.answers import Predictor
-    from sumfit.model.model import Model
+FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+"""A spreadsheet runs a cell that starts with one of these. The last four are full-width forms."""
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+NOTABLE_WEIGHT = 0.25
+"""A word is shown if it weighs at least this share of what the weightiest does."""
+
+NOTABLY_LEARNED = 0.05
+"""A smaller share of learned rows is common by chance, and changes the figures little."""
 
 
 class Prediction(NamedTuple):
+    """One input's record for JSON, its cells for a CSV file, and its lead over the runner-up."""
+
     record: dict[str, Any]
     cells: list[str]
     margin: float
 
     @property
     def answer(self) -> Any:
-        """The label, a list of labels, or None if the model abstained."""
+        """Return the label, a list of labels, or None if the model abstained."""
         return self.record.get("label", self.record.get("labels"))
 
 
-@with_flags
 def predict(
-    model: options.ModelPath,
+    model: ModelPath,
     flags: InputFlags,
-    inputs: options.Inputs = None,
+    inputs: Annotated[
+        list[str] | None, Argument(metavar="[INPUT]...", help="Texts, or paths of images.")
+    ] = None,
     file: options.InputFile = None,
     output: Annotated[
         Path | None,
@@ -60,131 +76,140 @@ def predict(
     worth_labelling: Annotated[
         int | None, Option(metavar="N", min=1, help="Give only the N least certain inputs.")
     ] = None,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Label inputs."""
-    from sumfit.model.model import Model
-
-    file = options.input_file(inputs, file)
-    if output and str(output) != "-":
-        options.check_output(output, (".csv", ".tsv"), overwrite)
+    file = files.input_file(inputs, file)
+    saved = output if str(output) != "-" else None
+    if saved:
+        files.check_output(saved, (".csv", ".tsv"), overwrite)
     if output and as_json:
         raise SumfitError("Give --output for CSV or --json, not both.")
     opened = open_model(Model, model, flags)
-    parts: Any
+    batches: Iterable[Examples]
     header = ["input"]
     if file:
-        rows = flags.dataset([file], opened, split="test", labelled=False)
+        rows = open_data([file], flags, opened, split="test", labelled=False)
         header = rows.sources[0].header or header
         # On a terminal the answers show the progress, and a bar would tangle with them.
-        shown = sys.stdout.isatty() and not worth_labelling and str(output or "-") == "-"
-        parts = rows if shown else tracked(rows, "Predicting", rows.rows)
+        answers_scroll = sys.stdout.isatty() and not worth_labelling and not saved
+        batches = rows if answers_scroll else with_progress(rows, "Predicting")
     else:
-        parts = [options.typed_inputs(opened, inputs or [])]
-        if opened.encoder and opened.reads is parts[0].kind:  # so that it loads beside the solve
+        batches = [typed := files.typed_inputs(opened, inputs or [])]
+        if opened.encoder and opened.reads is typed.kind:  # so that it loads beside the solve
             ThreadPoolExecutor(1).submit(opened.encoder.network, opened.device)
-    found: Iterable[Prediction] = _predictions(opened, parts, top, abstain, coverage, bool(output))
+    found = _predictions(opened, batches, top, abstain, coverage, with_cells=bool(output))
     if worth_labelling:
         found = _least_certain(found, worth_labelling)
-    if output:
-        _write_csv(found, header, output)
+    if saved:
+        # The byte-order mark tells Excel that it is UTF-8. The file appears only once it is whole.
+        with replacing(saved) as binary:
+            text = io.TextIOWrapper(binary, "utf-8-sig", newline="")
+            _write_csv(found, header, text, "\t" if saved.suffix.lower() == ".tsv" else ",")
+            text.detach()
+    elif output:
+        _write_csv(found, header, sys.stdout, ",")
     elif as_json:
         _print_json(found)
     else:
-        _print(found)
+        say(_prediction_lines(found))
 
 
 def _predictions(
-    model: "Model",
-    parts: Iterable["Examples"],
+    model: Model,
+    batches: Iterable[Examples],
     top: int,
     abstain: float | None,
     coverage: float | None,
     with_cells: bool,
-) -> Iterator[Prediction]:
-    from sumfit.encoders.kinds import CELLS, VECTOR
-    from sumfit.model.answers import Predictor
-
+) -> Iterable[Prediction]:
+    """Yield a prediction for each row. ``with_cells`` keeps all the columns of a file's rows."""
     predictor = Predictor.of(model)
-    for part in noted(predictor, parts):
-        answers = predictor.answers(part)
+    for batch in _noting_first_remark(predictor, batches):
+        answers = predictor.answers(batch)
         records = zip(answers.records(top, abstain, coverage), answers.margins(), strict=True)
-        is_table = part.kind in (VECTOR, CELLS)
-        cells = _whole_rows(part) if with_cells else None
+        is_table = batch.kind in (VECTOR, CELLS)
+        cells = None
+        if with_cells and batch.whole_rows is not None:
+            from sumfit.data.parsing import texts_of, whole_column  # which loads Arrow
+
+            columns = [texts_of(whole_column(column)) for column in batch.whole_rows.columns]
+            cells = [list(row) for row in zip(*columns, strict=True)]
         for row, (record, margin) in enumerate(records):
-            shown = part.where(row) if is_table else part.kind.shown(part.inputs[row])
+            shown = batch.where(row) if is_table else batch.kind.shown(batch.inputs[row])
             yield Prediction({"input": shown, **record}, cells[row] if cells else [shown], margin)
 
 
-def _whole_rows(part: "Examples") -> list[Any] | None:
-    if part.whole_rows is None:
-        return None
-    from sumfit.data.parsing import texts_of, whole_column
-
-    return list(zip(*(texts_of(whole_column(c)) for c in part.whole_rows.columns), strict=True))
-
-
-def noted(predictor: "Predictor", parts: Iterable["Examples"]) -> Iterator["Examples"]:
-    """The same batches, with the first remark on any of them printed."""
-    notes: list[str] = []
-    for part in parts:
-        if not notes and (notes := predictor.notes_on(part)):
-            note(" ".join(notes))
-        yield part
+def _noting_first_remark(predictor: Predictor, batches: Iterable[Examples]) -> Iterator[Examples]:
+    """Yield the batches, and print the predictor's remarks on the first for which it has any."""
+    remarks: list[str] = []
+    for batch in batches:
+        if not remarks and (remarks := predictor.notes_on(batch)):
+            note(" ".join(remarks))
+        yield batch
 
 
-def _least_certain(found: Iterable[Prediction], count: int) -> list[Prediction]:
-    """Each input once, and none that is abstained on, with only ``count`` held at a time."""
-    from sumfit.data.source import chunked
-
+def _least_certain(found: Iterable[Prediction], most: int) -> list[Prediction]:
+    """Return the distinct inputs of least margin, bar abstentions, without holding all the rest."""
     kept: list[Prediction] = []
     for chunk in chunked((p for p in found if p.answer is not None), 1024):
         distinct = {p.record["input"]: p for p in reversed(kept + chunk)}
-        kept = heapq.nsmallest(count, distinct.values(), key=lambda p: p.margin)
+        kept = heapq.nsmallest(most, distinct.values(), key=lambda p: p.margin)
     return kept
 
 
-def _print(found: Iterable[Prediction]) -> None:
+def _prediction_lines(found: Iterable[Prediction]) -> Iterator[str]:
+    """Yield each input, with its labels indented below it."""
     for prediction in found:
         record = prediction.record
-        say(record["input"])
+        yield record["input"]
         if prediction.answer is None:
-            say("  out of scope")
+            yield "  out of scope"
             continue
         if "labels" in record:
-            say(f"  {', '.join(map(str, record['labels'])) or '(no label)'}")
+            yield f"  {', '.join(map(str, record['labels'])) or '(no label)'}"
         if "label" in record or len(record["top"]) > 1:
-            table([], [(f"  {p['confidence']:6.1%}", p["label"]) for p in record["top"]], left=2)
+            choices = [(f"  {p['confidence']:6.1%}", p["label"]) for p in record["top"]]
+            yield from table([], choices, left=2)
         if "set" in record:
-            say(f"  one of: {', '.join(map(str, record['set']))}")
+            yield f"  one of: {', '.join(map(str, record['set']))}"
 
 
 def _print_json(found: Iterable[Prediction]) -> None:
-    """One JSON document, written as it is made so that memory stays flat."""
-    opened = False
+    """Print one JSON document as the predictions come, so that memory stays flat."""
+    begun = False
     for prediction in found:
-        print((",\n" if opened else '{"predictions": [\n') + json.dumps(prediction.record), end="")
-        opened = True
-    print("\n]}" if opened else '{"predictions": []}')
+        print((",\n" if begun else '{"predictions": [\n') + json.dumps(prediction.record), end="")
+        begun = True
+    print("\n]}" if begun else '{"predictions": []}')
 
 
-def _write_csv(found: Iterable[Prediction], header: list[str], path: Path) -> None:
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-    with _text_file(path) as file:
-        # Every cell is quoted, so that no other delimiter inside one can start a new cell.
-        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator="\n")
-        for number, prediction in enumerate(found):
-            added = _added_cells(prediction)
-            if number == 0:
-                prefix = ""
-                while {prefix + name for name in added} & set(header):
-                    prefix += "new_"
-                writer.writerow(map(_inert, [*header, *(prefix + name for name in added)]))
-            writer.writerow(map(_inert, [*prediction.cells, *added.values()]))
+def _write_csv(found: Iterable[Prediction], header: list[str], to: TextIO, delimiter: str) -> None:
+    """Write each input's cells and its prediction's, renaming new columns that clash with old."""
+    from sumfit.data.parsing import marks_fitting  # which loads Arrow
+
+    def escaped(value: object) -> str:
+        """Put an apostrophe before text that a spreadsheet would run. Numbers stay numbers."""
+        text = "" if value is None else str(value)
+        risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
+        return f"'{text}" if risky and not marks_fitting(text) else text
+
+    # Every cell is quoted, so that no other delimiter inside one can start a new cell.
+    writer = csv.writer(to, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    for number, prediction in enumerate(found):
+        added = _added_cells(prediction)
+        if number == 0:
+            prefix = ""
+            while {prefix + name for name in added} & set(header):
+                prefix += "new_"
+            writer.writerow(map(escaped, [*header, *(prefix + name for name in added)]))
+        writer.writerow(map(escaped, [*prediction.cells, *added.values()]))
 
 
 def _added_cells(prediction: Prediction) -> dict[str, Any]:
-    record, as_text = prediction.record, partial(json.dumps, ensure_ascii=False)
+    """Return the cells that a prediction adds to its row of a CSV file, by column name."""
+    record = prediction.record
+    as_text = partial(json.dumps, ensure_ascii=False)
     if "labels" in record:
         chances = {choice["label"]: round(choice["confidence"], 4) for choice in record["top"]}
         answer = None if prediction.answer is None else as_text(prediction.answer)
@@ -197,24 +222,152 @@ def _added_cells(prediction: Prediction) -> dict[str, Any]:
     return cells | ({"set": as_text(record["set"])} if "set" in record else {})
 
 
-def _inert(value: object) -> str:
-    """Text that a spreadsheet would run gets a leading apostrophe. Numbers stay numbers."""
-    from sumfit.data.parsing import marks_fitting
+def explain(
+    model: ModelPath,
+    flags: InputFlags,
+    inputs: Annotated[list[str] | None, Argument(metavar="[TEXT]...")] = None,
+    file: Annotated[
+        Path | None, Option("--input", "-i", metavar="FILE", help="Or a file's rows.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the words that carried an answer against the runner-up."""
+    file = files.input_file(inputs, file)
+    opened = open_model(Model, model, flags)
+    batches: Iterable[Examples]
+    if file:
+        batches = open_data([file], flags, opened, labelled=False)
+    else:
+        batches = [files.typed_inputs(opened, inputs or [])]
+    predictor = Predictor.of(opened)
+    found = []
+    for row in pieces_of(_noting_first_remark(predictor, batches), 1):
+        (why,) = explanations.explain(predictor, row)
+        if as_json:
+            found.append({"input": row.kind.shown(row.inputs[0]), **why})
+        else:
+            _print_explanation(row, why)
+    if as_json:
+        print(json.dumps({"explanations": found}))
 
-    text = "" if value is None else str(value)
-    risky = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky and not marks_fitting(text) else text
+
+def _print_explanation(row: Examples, why: dict[str, Any]) -> None:
+    """Print a row's text, its label, and the five words most for it and three most against."""
+    most = max((abs(word["weight"]) for word in why["words"]), default=0)
+    notable = [word for word in why["words"] if abs(word["weight"]) >= NOTABLE_WEIGHT * most]
+    coloured = notable if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else []
+    for field, text in zip(row.fields or count(), all_fields(row.inputs[0]), strict=False):
+        if text.strip():
+            print(_highlighted(text, [word for word in coloured if word["field"] == field]))
+    rival = "" if why["runner_up"] is None else f", not {why['runner_up']}"
+    say(f"  {why['label']}{rival}")
+    shown = notable[:5] + notable[5:][-3:]
+    say(table([], [(f"  {w['weight']:+6.2f}", _one_line(w["word"])[:70]) for w in shown], left=2))
 
 
-@contextmanager
-def _text_file(path: Path) -> Iterator[Any]:
-    """Standard output for ``-``, or else a file that appears only once it is whole."""
-    from sumfit.storage.places import replacing
+def _highlighted(text: str, words: list[dict[str, Any]]) -> str:
+    """Return the text for a terminal, with the words for the label green and those against red."""
+    shown, done = "", 0
+    for word in sorted(words, key=itemgetter("start")):
+        style = "1;4;32" if word["weight"] > 0 else "31"
+        shown += _one_line(text[done : word["start"]])
+        shown += f"\x1b[{style}m{_one_line(word['word'])}\x1b[0m"
+        done = word["end"]
+    return shown + _one_line(text[done:])
 
-    if str(path) == "-":
-        yield sys.stdout
-        return
-    with replacing(path) as file:
-        text = io.TextIOWrapper(file, "utf-8-sig", newline="")  # the mark tells Excel it is UTF-8
-        yield text
-        text.detach()
+
+def _one_line(text: str) -> str:
+    """Return the text made printable, with each run of white space as one space."""
+    return printable(re.sub(r"\s+", " ", text))
+
+
+def evaluate(
+    model: ModelPath,
+    data: options.DataPaths,
+    flags: DataFlags,
+    per_class: Annotated[
+        bool, Option("--per-class", help="Show every class, not the worst.")
+    ] = False,
+    fail_under: Annotated[
+        float | None,
+        Option(metavar="SHARE", min=0, max=1, help="Fail below this accuracy (or micro-F1)."),
+    ] = None,
+    suspects: Annotated[
+        bool, Option("--suspects", help="Also list the rows whose labels the model doubts most.")
+    ] = False,
+    top: Annotated[int, Option(metavar="N", min=1, help="The most suspects to list.")] = 20,
+    plot: options.Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Measure accuracy on labelled rows."""
+    opened = open_model(Model, model, flags)
+    rows = open_data(data, flags, opened, split="test")
+    batches = _noting_first_remark(Predictor.of(opened), with_progress(rows, "Evaluating"))
+    found = assessment.evaluate(opened, batches)
+    if suspects:
+        found["suspects"] = assessment.suspects(opened, with_progress(rows, "Checking"), top)
+    if plot:
+        from sumfit.evaluation.plots import report_plot
+
+        report_plot(found, plot)
+    Report(found, _evaluation_lines(found, opened, None if per_class else 5)).show(as_json)
+    figure = "micro_f1" if opened.multilabel else "accuracy"
+    if fail_under is not None and found[figure] < fail_under:
+        raise SumfitError(f"The {figure}, {found[figure]:.4f}, is under {fail_under:g}.")
+
+
+def _evaluation_lines(found: dict[str, Any], model: Model, most: int | None) -> Iterator[str]:
+    """Yield an evaluation in words, with at ``most`` so many weak classes and confused pairs."""
+    rows = counted(found["rows"], "row")
+    if found["calibration_error"] is None:
+        yield (
+            f"Micro-F1 {found['micro_f1']:.3f} and macro-F1 {found['macro_f1']:.3f} on {rows}; "
+            f"{found['accuracy']:.1%} have every label right."
+        )
+    else:
+        yield (
+            f"Accuracy {found['accuracy']:.2%}, macro-F1 {found['macro_f1']:.3f} and calibration "
+            f"error {found['calibration_error']:.1%} on {rows}."
+        )
+    label, accuracy = found["baseline"]["label"], found["baseline"]["accuracy"]
+    yield f"Always answering {quoted(label)}, the model's largest class, would get {accuracy:.2%}."
+    if found["learned_share"] >= NOTABLY_LEARNED:
+        yield (
+            f"The model has learned {found['learned_share']:.0%} of these rows, which flatters it. "
+            "Evaluate on rows that it has not learned."
+        )
+    elif found["adapted_share"] >= NOTABLY_LEARNED:
+        yield (
+            f"The encoder was adapted on {found['adapted_share']:.0%} of these rows, which "
+            "flatters the model. Evaluate on rows that it has not seen."
+        )
+    if found["unknown_labels"]:
+        yield f"Counted as wrong, since the model lacks them: {listed(found['unknown_labels'])}."
+    weakest = [
+        [label, scores["rows"], *(f"{scores[name]:.3f}" for name in ("precision", "recall", "f1"))]
+        for label, scores in sorted(found["classes"].items(), key=lambda item: item[1]["f1"])[:most]
+    ]
+    yield ""
+    yield from table(["weakest classes", "rows", "precision", "recall", "F1"], weakest)
+    if pairs := [list(pair.values()) for pair in found["confused"][:most]]:
+        yield ""
+        yield from table(["label", "taken for", "rows"], pairs, left=2)
+    if "suspects" in found:
+        yield ""
+        yield from _suspect_lines(found["suspects"], model)
+
+
+def _suspect_lines(rows: list[dict[str, Any]], model: Model) -> Iterator[str]:
+    """Yield each row whose label the model doubts, with the label that it would give."""
+    yield "Labels that the model doubts, the least likely first:" if rows else "It doubts no label."
+    for row in rows:
+        label, answer = (
+            listed(row[key]) or "no label" if model.multilabel else quoted(row[key])
+            for key in ("label", "predicted")
+        )
+        yield f"{row['place']}: {row['input'][:200]}" if row["input"] else row["place"]
+        yield (
+            f"  is {label} ({row['probability']:.1%}), but seems {answer} ({row['confidence']:.1%})"
+        )
+    if model.rows and not (model.summary.can_forget and model.lists_every_row):
+        yield "This model cannot set aside the rows that it has learned, so it doubts those less."

@@ -1,25 +1,68 @@
-"""The commands for experiments: embedding once, and comparing methods and budgets."""
+"""The commands that work on data before there is a model: to prepare it, and to compare methods."""
 
-import json
+from collections.abc import Iterator
 from dataclasses import asdict, replace
-from itertools import product
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from sumfit.cli import options
-from sumfit.cli.adapt_command import outcome_of
-from sumfit.cli.model_files import open_model
-from sumfit.cli.options import DataFlags, check_output, names_in, with_flags
-from sumfit.cli.screen import note, result, say, table, tracked
-from sumfit.display import counted, progress_bar
+from sumfit.cli import files, options
+from sumfit.cli.files import open_data, with_progress
+from sumfit.cli.options import DataFlags, DataPaths, split_names
+from sumfit.core.budget import format_size, parse_size
+from sumfit.core.forms import methods
+from sumfit.data.examples import Embedder
+from sumfit.data.npz import write_npz
+from sumfit.display import Report, counted, note, table
 from sumfit.errors import SumfitError
+from sumfit.evaluation import planning
+from sumfit.evaluation.splits import Splits, task_orders
+from sumfit.model.model import Model
+
+if TYPE_CHECKING:
+    from sumfit.evaluation.comparison import StreamResult
 
 
-@with_flags
+def adapt(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="The new encoder's folder.")],
+    data: Annotated[list[Path], Argument(metavar="DATA...", help="Labelled texts or images.")],
+    flags: DataFlags,
+    epochs: Annotated[
+        int | None,
+        Option(metavar="N", help="Passes over the rows.  [default: 3, or more for few rows]"),
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Picks the rows that are held out.")] = 0,
+) -> Report:
+    """Train an encoder on your rows, for models to use as --backbone."""
+    from sumfit.adaptation.adapting import adapt_encoder  # which loads SciPy's optimisers
+
+    rows = open_data(data, flags, None)
+    facts, notes = adapt_encoder(
+        rows, folder, backbone=flags.backbone, epochs=epochs, seed=seed, device=flags.device
+    )
+    for remark in notes:
+        note(remark)
+    lines = [_adaptation_in_words(facts)]
+    if facts["adapted"]:
+        trained = counted(facts["rows"], "row")
+        lines += [
+            f"Wrote the encoder. Start models with --backbone {folder}, and keep it unchanged.",
+            f"Its weights hold traces of {trained}, which forget and erase cannot reach.",
+        ]
+    return Report(facts, lines)
+
+
+def _adaptation_in_words(facts: dict[str, Any]) -> str:
+    """Return a sentence on how an encoder did on held-out rows, before training and after."""
+    return (
+        f"The {facts['measure']} on {counted(facts['held_out'], 'held-out row')} was "
+        f"{facts['before']:.1%} before training, and {facts['after']:.1%} after."
+    )
+
+
 def embed(
-    data: options.DataPaths,
+    data: DataPaths,
     flags: DataFlags,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The .npz to write.")],
     overwrite: options.Overwrite = False,
@@ -27,24 +70,18 @@ def embed(
     like: Annotated[
         str | None, Option(metavar="MODEL", help="Use this model's encoder and columns.")
     ] = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Write embeddings once, to use in place of the data."""
-    from sumfit.data.examples import Embedder
-    from sumfit.data.npz import write_npz
-    from sumfit.model.model import Model
-
-    check_output(output, (".npz",), overwrite)
-    model = open_model(Model, like, flags) if like else None
-    rows = flags.dataset(data, model, labelled=not no_labels)
+    files.check_output(output, (".npz",), overwrite)
+    model = files.open_model(Model, like, flags) if like else None
+    rows = open_data(data, flags, model, labelled=not no_labels)
     embedder = Embedder(flags.backbone, flags.device, model.encoder if model else None)
-    write_npz(output, map(embedder, tracked(rows, "Embedding", rows.rows)), rows.rows)
+    write_npz(output, map(embedder, with_progress(rows, "Embedding")), rows.rows)
     for remark in embedder.notes:
         note(remark)
-    result({"rows": rows.rows}, as_json, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
+    return Report({"rows": rows.rows}, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
 
 
-@with_flags
 def stream(
     train: Annotated[Path, Argument(metavar="TRAIN", help="The rows to learn.")],
     flags: DataFlags,
@@ -80,60 +117,52 @@ def stream(
     ] = False,
     matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
     plot: options.Plot = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Measure forgetting, task by task, for several methods."""
-    from sumfit.evaluation import comparison
-    from sumfit.evaluation.plots import check_plot_path
-    from sumfit.evaluation.splits import AdaptedSplits, Splits
+    from sumfit.evaluation import comparison, learners  # which load scikit-learn
 
     if class_order and order_seed is not None:
         raise SumfitError("Give --class-order or --order-seed, not both.")
     # A paper's list may be pasted with its brackets.
-    order = names_in(
-        [given.strip().removeprefix("[").removesuffix("]") for given in class_order or []]
-    )
-    names = names_in(method)
-    makers = comparison.makers_of(names or comparison.DEFAULT_METHODS)
-    if plot:
-        check_plot_path(plot)
+    lists = [text.strip().removeprefix("[").removesuffix("]") for text in class_order or []]
+    factories = learners.factories_for(split_names(method) or learners.DEFAULT_METHODS)
     columns = {"task": task} if task else {}
-    learning = flags.dataset([train], None, more_columns=columns)
-    if test is None and not learning.sources[0].has_test_rows:
+    train_rows = open_data([train], flags, None, more_columns=columns)
+    if test is None and not train_rows.sources[0].has_test_rows:
         raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
-    as_typed = replace(flags, labels_as_typed=True)
-    columns = {**learning.sources[0].roles, **columns}
-    testing = as_typed.dataset([test or train], None, more_columns=columns, split="test")
-    parts = (
-        tracked(rows, "Reading" if adapt else "Embedding", rows.rows)
-        for rows in (learning, testing)
-    )
-    splits = (AdaptedSplits if adapt else Splits)(
-        *parts, backbone=flags.backbone, device=flags.device
-    )
-    orders = comparison.task_orders(splits, seeds, order or order_seed, tasks, base, increment)
-    count = len(orders[0].members)
-    found = comparison.compare(splits, makers, orders)
+    columns = {**train_rows.sources[0].roles, **columns}
+    test_flags = replace(flags, labels_as_typed=True)
+    test_rows = open_data([test or train], test_flags, None, more_columns=columns, split="test")
+    doing = "Reading" if adapt else "Embedding"
+    batches = [with_progress(train_rows, doing), with_progress(test_rows, doing)]
+    splits = Splits(batches, flags.backbone, flags.device, adapt)
+    orders = task_orders(splits, seeds, split_names(lists) or order_seed, tasks, base, increment)
+    found = comparison.compare(splits, factories, orders)
     if plot:
         found.plot(plot)
-    if as_json:
-        print(json.dumps(found.to_dict()))
-        return
-    for report in found.adaptations:
-        kept = "" if report["adapted"] else " The encoder stays as it was."
-        say(f"First task: {outcome_of(report)}{kept}")
-    say(f"{counted(count, 'task')}, mean ± deviation over {counted(seeds, 'seed')}")
-    print(found.table())
-    for title in makers if matrix else []:
-        say()
-        say(f"{title}: accuracy % on each task (columns) after each task (rows)")
-        cells = [[f"{100 * a:.1f}" if a == a else "" for a in row] for row in found.matrix(title)]
-        table(["", *map(str, range(1, count + 1))], [[n, *row] for n, row in enumerate(cells, 1)])
+    return Report(found.to_dict(), _stream_lines(found, matrix))
 
 
-@with_flags
+def _stream_lines(found: "StreamResult", with_matrices: bool) -> Iterator[str]:
+    """Yield the table that compares the methods, and perhaps the accuracy matrix of each."""
+    for facts in found.adaptations:
+        unchanged = "" if facts["adapted"] else " The encoder stays as it was."
+        yield f"First task: {_adaptation_in_words(facts)}{unchanged}"
+    seeds, tasks = len(found.tasks), len(found.tasks[0])
+    yield f"{counted(tasks, 'task')}, mean ± deviation over {counted(seeds, 'seed')}"
+    yield from found.table().split("\n")
+    for title in found.runs if with_matrices else []:
+        yield ""
+        yield f"{title}: accuracy % on each task (columns) after each task (rows)"
+        rows = [
+            [after, *(f"{100 * share:.1f}" for share in row[:after]), *[""] * (tasks - after)]
+            for after, row in enumerate(found.matrix(title), 1)
+        ]
+        yield from table(["", *map(str, range(1, tasks + 1))], rows)
+
+
 def plan(
-    data: options.DataPaths,
+    data: DataPaths,
     flags: DataFlags,
     budget: Annotated[
         list[str] | None,
@@ -141,56 +170,33 @@ def plan(
     ] = None,
     embeddings: options.Embeddings = None,
     plot: options.Plot = None,
-    as_json: options.Json = False,
-) -> None:
+) -> Report:
     """Recommend a memory and a budget for your own data."""
-    from sumfit.core.budget import format_size, parse_size
-    from sumfit.core.forms import methods
-    from sumfit.data.examples import Embedder
-    from sumfit.evaluation import planning
-    from sumfit.evaluation.plots import check_plot_path, plan_plot
-
-    budgets = sorted(set(map(parse_size, names_in(budget or ["256KiB,1MiB,4MiB,16MiB"]))))
-    if plot:
-        check_plot_path(plot)
-    dataset = flags.dataset(data, None, mixes=True)
-    embedder, asked = (
-        Embedder(flags.backbone, flags.device, takes_cells=True),
-        options.asked_reading(embeddings),
-    )
-    train, test = planning.split(tracked(dataset, "Embedding", dataset.rows), embedder)
-    memories, trials = planning.memories_for(train, asked), []
-    with progress_bar(len(memories) * len(budgets), "Trying") as advance:
-        for memory, size in product(memories, budgets):
-            found = planning.trial(train, test, memory, size, asked)
-            if isinstance(found, planning.Trial):
-                trials.append(found)
-            else:
-                note(f"{memory}: {found}")
-            advance(1)
-    if not trials:
-        raise SumfitError("No budget is large enough. Give a larger --budget.")
-    count = len(test)
-    best = planning.recommended(trials, count)
+    budgets = sorted(set(map(parse_size, split_names(budget or ["256KiB,1MiB,4MiB,16MiB"]))))
+    rows = open_data(data, flags, None, mixes=True)
+    embedder = Embedder(flags.backbone, flags.device, takes_cells=True)
+    train, test = planning.hold_out(with_progress(rows, "Embedding"), embedder)
+    trials = planning.try_budgets(train, test, budgets, files.numbers_read_as(embeddings))
+    best = planning.recommended(trials, len(test))
     tried = list(map(asdict, trials))
     if plot:
+        from sumfit.evaluation.plots import plan_plot
+
         plan_plot(tried, asdict(best), plot)
-    if as_json:
-        print(json.dumps({"held_out": count, "trials": tried, "recommended": asdict(best)}))
-        return
-    cells = [
-        [
-            t.memory,
-            format_size(t.budget),
-            f"{t.accuracy:.2%}",
-            *map(format_size, (t.file_bytes, t.peak_bytes)),
-        ]
-        for t in trials
-    ]
-    table(["memory", "budget", "accuracy", "file", "peak memory"], cells)
-    say()
-    size_text = format_size(best.budget).replace(" ", "").replace("bytes", "")
-    say(f"Recommended: --memory {best.memory} --budget {size_text}")
-    say(f"The smallest budget within a standard error of the best, on {count:,} held-out rows.")
+    facts = {"held_out": len(test), "trials": tried, "recommended": asdict(best)}
+    return Report(facts, _plan_lines(trials, best, len(test)))
+
+
+def _plan_lines(trials: list[planning.Trial], best: planning.Trial, held_out: int) -> Iterator[str]:
+    """Yield a table of the trials, and the flags that give the recommended one."""
+    rows = []
+    for trial in trials:
+        budget, file, peak = map(format_size, (trial.budget, trial.file_bytes, trial.peak_bytes))
+        rows.append([trial.memory, budget, f"{trial.accuracy:.2%}", file, peak])
+    yield from table(["memory", "budget", "accuracy", "file", "peak memory"], rows)
+    yield ""
+    size = format_size(best.budget).replace(" ", "").replace("bytes", "")
+    yield f"Recommended: --memory {best.memory} --budget {size}"
+    yield f"The smallest budget within a standard error of the best, on {held_out:,} held-out rows."
     if not methods()[best.memory].can_forget:
-        say("That memory cannot forget single rows. If you need to, take the default.")
+        yield "That memory cannot forget single rows. If you need to, take the default."

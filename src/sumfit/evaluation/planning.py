@@ -2,18 +2,21 @@
 
 import tracemalloc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from math import sqrt
 
 import numpy as np
 
-from sumfit.core.arrays import Array, dense, random_words
+from sumfit.core.arrays import Array, random_words
 from sumfit.core.forms import Settings, memories, methods
 from sumfit.core.tally import Targets
 from sumfit.data.columns import Asked
 from sumfit.data.examples import Embedder, Examples
-from sumfit.data.labels import label_array, labelled
+from sumfit.data.labels import label_array
+from sumfit.display import note, tracked
 from sumfit.errors import BudgetError, SumfitError
+from sumfit.evaluation.splits import embedded_splits
 from sumfit.model.answers import Predictor
 from sumfit.model.learning import learn
 from sumfit.model.model import Model
@@ -22,6 +25,8 @@ from sumfit.model.starting import settled_by
 
 @dataclass(frozen=True)
 class Trial:
+    """How one memory did at one budget. The peak is of the arrays that it made, not its input."""
+
     memory: str
     budget: int
     accuracy: float
@@ -29,63 +34,60 @@ class Trial:
     peak_bytes: int
 
 
-def split(batches: Iterable[Examples], embed: Embedder) -> tuple[Examples, Examples]:
-    """The rows, embedded once: those to learn, and those that are held out."""
-    parts = [embed(labelled(batch, ())) for batch in batches]
-    x, y = (
-        np.concatenate([dense(p.inputs, p.inputs.dtype) for p in parts]),
-        [k for p in parts for k in p.labels or []],
-    )
-    beside = (
-        None
-        if parts[0].beside is None
-        else np.concatenate([p.beside for p in parts if p.beside is not None])
-    )
-    held, first = held_out(y), parts[0]
+def hold_out(batches: Iterable[Examples], embed: Embedder) -> tuple[Examples, Examples]:
+    """Embed the rows. Return those to learn, and a fixed random fifth of each class to test on."""
+    (rows,) = embedded_splits([batches], embed)
+    labels = rows.labels or []
+    held = np.zeros(len(rows), bool)
+    keys = random_words(0, "plan", len(rows))
+    for members in Targets.of(labels).groups().values():
+        if len(members) > 1:
+            held[members[np.argsort(keys[members])][: max(len(members) // 5, 1)]] = True
+    if not held.any():
+        raise SumfitError("No class has two rows, so none can be held out. Give more rows.")
 
-    def only(rows: Array) -> Examples:
-        labels, own = label_array(y)[rows].tolist(), None if beside is None else beside[rows]
-        return Examples(first.kind, x[rows], labels, first.columns, first.encoder, beside=own)
+    def only(mask: Array) -> Examples:
+        beside = None if rows.beside is None else rows.beside[mask]
+        y = label_array(labels)[mask].tolist()
+        return replace(rows, inputs=rows.inputs[mask], labels=y, beside=beside, tasks=None)
 
     return only(~held), only(held)
 
 
-def held_out(y: list[object]) -> Array:
-    """A fixed random fifth of each class that has two rows or more."""
-    held, keys = np.zeros(len(y), bool), random_words(0, "plan", len(y))
-    for rows in Targets.of(y).groups().values():
-        held[rows[np.argsort(keys[rows])][: max(len(rows) // 5, len(rows) > 1)]] = True
-    if not held.any():
-        raise SumfitError("No class has two rows, so none can be held out. Give more rows.")
-    return held
+def try_budgets(train: Examples, test: Examples, budgets: list[int], asked: Asked) -> list[Trial]:
+    """Return a trial of each memory at each budget. One that is too small gets only a remark."""
+    blank = Model(settings=Settings.of(), asked_columns=asked, is_shard=True)
+    is_table = settled_by(blank, train).takes_cells  # for which compact memory is the default
+    names = [name for name in memories() if methods()[name].can_forget or not is_table]
+    pairs = list(product(names, budgets))
+    trials = []
+    for memory, budget in tracked(pairs, "Trying", len(pairs), lambda _: 1):
+        try:
+            trials.append(_trial(train, test, memory, budget, asked))
+        except BudgetError as error:
+            note(f"{memory}: {error}")
+    if not trials:
+        raise SumfitError("No budget is large enough. Give a larger --budget.")
+    return trials
 
 
-def memories_for(train: Examples, asked: Asked) -> list[str]:
-    """Those that differ on these rows. For a table, compact memory is the default."""
-    model = settled_by(Model(settings=Settings.of(), asked_columns=asked, is_shard=True), train)
-    return [name for name in memories() if methods()[name].can_forget or not model.takes_cells]
-
-
-def trial(
-    train: Examples, test: Examples, memory: str, budget: int, asked: Asked
-) -> Trial | BudgetError:
-    """Learn, save and predict once. The peak is of arrays made meanwhile, not of the input."""
+def _trial(train: Examples, test: Examples, memory: str, budget: int, asked: Asked) -> Trial:
+    """Learn, save and predict once, and return the figures."""
     tracemalloc.start()
     try:
         blank = Model(settings=Settings.of(memory, budget=budget), asked_columns=asked)
         model = learn(blank, [train], as_typed=True).model
-        size, predictor = len(model.to_bytes()), Predictor.of(model)
-        right = [predictor.answers(piece).best() for piece in test.pieces(1024)]
-        accuracy = float((np.concatenate(right) == label_array(test.labels or [])).mean())
+        size = len(model.to_bytes())
+        predictor = Predictor.of(model)
+        answers = [predictor.answers(piece).best() for piece in test.pieces(1024)]
+        accuracy = float((np.concatenate(answers) == label_array(test.labels or [])).mean())
         return Trial(memory, budget, accuracy, size, tracemalloc.get_traced_memory()[1])
-    except BudgetError as error:
-        return error
     finally:
         tracemalloc.stop()
 
 
-def recommended(trials: Sequence[Trial], rows: int) -> Trial:
-    """The smallest budget within a standard error of the best. The default wins a tie."""
+def recommended(trials: Sequence[Trial], test_rows: int) -> Trial:
+    """Return the smallest budget within a standard error of the best. The default wins a tie."""
     best = max(trial.accuracy for trial in trials)
-    near = [t for t in trials if t.accuracy >= best - sqrt(best * (1 - best) / rows)]
+    near = [t for t in trials if t.accuracy >= best - sqrt(best * (1 - best) / test_rows)]
     return min(near, key=lambda trial: (trial.budget, memories().index(trial.memory)))

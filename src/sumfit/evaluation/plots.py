@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import combinations
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,16 @@ from sumfit.core.arrays import Array
 from sumfit.core.budget import format_size
 from sumfit.display import printable
 from sumfit.errors import SumfitError
-from sumfit.pareto.preferences import Point
 from sumfit.storage.places import PathLike
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
+Facts = Mapping[str, Any]
+"""A result as ``--json`` prints it."""
+
 
 def check_plot_path(path: PathLike) -> None:
+    """Raise unless the path names an image file in a folder that exists."""
     if Path(path).suffix.lower() not in SUFFIXES or not Path(path).parent.is_dir():
         raise SumfitError(
             f"Cannot draw to {path}. Name a file in a folder that exists, ending in one of "
@@ -33,6 +37,7 @@ def check_plot_path(path: PathLike) -> None:
 
 @contextmanager
 def drawing(path: PathLike, width: float, height: float) -> Iterator[Figure]:
+    """Give a figure of this size in inches to draw on, and then save it to the path."""
     check_plot_path(path)
     style = {
         "text.parse_math": False,  # users' labels stay text
@@ -47,7 +52,8 @@ def drawing(path: PathLike, width: float, height: float) -> Iterator[Figure]:
         figure.savefig(path)
 
 
-def caption(value: object, most: int = 32) -> str:
+def _caption(value: object, most: int = 32) -> str:
+    """Return a user's label as printable text of at ``most`` so many characters."""
     text = printable(value)
     return text if len(text) <= most else text[: most - 1] + "…"
 
@@ -55,22 +61,23 @@ def caption(value: object, most: int = 32) -> str:
 def stream_plot(
     curves: Mapping[str, list[Array]], matrix_of: Callable[[str], Array], path: PathLike
 ) -> None:
+    """Draw each method's accuracy curve with its range over seeds, and its accuracy matrix."""
     columns = min(len(curves), 4)
-    rows = -(-len(curves) // columns)
+    rows = ceil(len(curves) / columns)
     with drawing(path, max(8, 2.6 * columns), 4 + 2.6 * rows) as figure:
         top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[4, 2.6 * rows]).flat
         axes, grid = top.subplots(), bottom.subplots(rows, columns, squeeze=False)
         for (title, runs), cell in zip(curves.items(), grid.flat, strict=False):
             percent = 100 * np.array(runs)
             steps = np.arange(1, percent.shape[1] + 1)
-            axes.plot(steps, percent.mean(axis=0), marker=".", label=caption(title))
+            axes.plot(steps, percent.mean(axis=0), marker=".", label=_caption(title))
             axes.fill_between(steps, percent.min(axis=0), percent.max(axis=0), alpha=0.15)
             edge = len(steps) + 0.5
             image = cell.imshow(
                 100 * matrix_of(title), vmin=0, vmax=100, extent=(0.5, edge, edge, 0.5)
             )
             cell.set(xlabel="tested on task", ylabel="after task")
-            cell.set_title(caption(title), fontsize="medium")
+            cell.set_title(_caption(title), fontsize="medium")
             for axis in (cell.xaxis, cell.yaxis):
                 axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         for unused in grid.flat[len(curves) :]:
@@ -83,12 +90,12 @@ def stream_plot(
 
 
 def front_plot(
-    points: list[Point], now: Point, tasks: list[Any], figure_name: str, path: PathLike
+    points: Sequence[Facts], now: Facts, tasks: list[Any], figure_name: str, path: PathLike
 ) -> None:
-    """The front for each pair of tasks, with the model's own point marked."""
+    """Draw the Pareto front for each pair of tasks, with the model's own point marked."""
     pairs = list(combinations(tasks, 2))
     columns = min(len(pairs), 3)
-    rows = -(-len(pairs) // columns)
+    rows = ceil(len(pairs) / columns)
     with drawing(path, 1.5 + 4.5 * columns, 4.5 * rows) as figure:
         grid = figure.subplots(rows, columns, squeeze=False)
         for (first, second), axes in zip(pairs, grid.flat, strict=False):
@@ -100,17 +107,18 @@ def front_plot(
             here = now["forgetting"]
             axes.plot(here[first], here[second], "r*", markersize=14, label="this model")
             axes.set(
-                xlabel=f"{figure_name}: {caption(first)}",
-                ylabel=f"{figure_name}: {caption(second)}",
+                xlabel=f"{figure_name}: {_caption(first)}",
+                ylabel=f"{figure_name}: {_caption(second)}",
             )
             axes.grid(alpha=0.3)
-            figure.colorbar(dots, label=f"preference for {caption(first)}")
+            figure.colorbar(dots, label=f"preference for {_caption(first)}")
         grid[0, 0].legend()
         for unused in grid.flat[len(pairs) :]:
             unused.set_visible(False)
 
 
 def size_axis(axes: Axes, label: str) -> None:
+    """Make the x axis a logarithmic one of sizes in bytes."""
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda size, _: format_size(size))
     axes.xaxis.set_major_locator(LogLocator(4 if np.ptp(np.log2(axes.get_xlim())) > 5 else 2))
@@ -119,37 +127,33 @@ def size_axis(axes: Axes, label: str) -> None:
     axes.grid(alpha=0.3)
 
 
-def plan_plot(trials: Sequence[Mapping[str, Any]], best: Mapping[str, Any], path: PathLike) -> None:
+def plan_plot(trials: Sequence[Facts], best: Facts, path: PathLike) -> None:
+    """Draw each memory's accuracy against its file's size, and against its peak memory."""
+    sizes = {"file_bytes": "saved file", "peak_bytes": "peak working memory"}
     with drawing(path, 10, 4) as figure:
-        sizes = {"file_bytes": "saved file", "peak_bytes": "peak working memory"}
-        for axes, size in zip(
-            figure.subplots(1, 2, sharey=True, squeeze=False).flat, sizes, strict=True
-        ):
+        grid = figure.subplots(1, 2, sharey=True, squeeze=False)
+        for axes, size in zip(grid.flat, sizes, strict=True):
             for memory in dict.fromkeys(trial["memory"] for trial in trials):
-                own = [trial for trial in trials if trial["memory"] == memory]
-                axes.plot(
-                    [t[size] for t in own],
-                    [100 * t["accuracy"] for t in own],
-                    "o-",
-                    label=memory,
-                )
+                tried = [trial for trial in trials if trial["memory"] == memory]
+                percent = [100 * trial["accuracy"] for trial in tried]
+                axes.plot([trial[size] for trial in tried], percent, "o-", label=memory)
             axes.plot(best[size], 100 * best["accuracy"], "r*", markersize=16, label="recommended")
             size_axis(axes, sizes[size])
         figure.axes[0].set_ylabel("held-out accuracy (%)")
         figure.axes[0].legend()
 
 
-def report_plot(report: Mapping[str, Any], path: PathLike) -> None:
-    """The weakest classes, the commonest confusions, and accuracy by confidence."""
+def report_plot(report: Facts, path: PathLike) -> None:
+    """Draw the weakest classes, the commonest confusions, and accuracy by confidence."""
     weakest = sorted(report["classes"].items(), key=lambda item: item[1]["f1"])[:15]
     bins, pairs = report["reliability"], report["confused"]
     with drawing(path, 16 if bins else 12, 5) as figure:
-        classes, confusions, *rest = figure.subplots(1, 2 + bool(bins), squeeze=False).flat
+        classes, confusions, *rest = figure.subplots(1, 3 if bins else 2, squeeze=False).flat
         classes.barh(range(len(weakest)), [figures["f1"] for _, figures in weakest])
-        classes.set_yticks(range(len(weakest)), [caption(label) for label, _ in weakest])
+        classes.set_yticks(range(len(weakest)), [_caption(label) for label, _ in weakest])
         classes.set(title="Weakest classes", xlabel="F1", xlim=(0, 1))
         confusions.barh(range(len(pairs)), [pair["rows"] for pair in pairs], color="C1")
-        names = [f"{caption(pair['label'])}\n→ {caption(pair['predicted'])}" for pair in pairs]
+        names = [f"{_caption(pair['label'])}\n→ {_caption(pair['predicted'])}" for pair in pairs]
         confusions.set_yticks(range(len(pairs)), names, fontsize="small")
         confusions.set(title="Most confused", xlabel="rows")
         confusions.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -162,8 +166,8 @@ def report_plot(report: Mapping[str, Any], path: PathLike) -> None:
             axes.set(title="Calibration (area: rows)", xlabel="confidence", ylabel="accuracy")
 
 
-def history_plot(tasks: Sequence[Mapping[str, Any]], path: PathLike) -> None:
-    """By task: accuracy and confidence, what was unfamiliar or new, and the classes that moved."""
+def history_plot(tasks: Sequence[Facts], path: PathLike) -> None:
+    """Draw each task's accuracy and confidence, what was unfamiliar or new, and what moved."""
     steps = np.arange(len(tasks))
     with drawing(path, 9, 7) as figure:
         top, middle, bottom = figure.subplots(3, 1, sharex=True, height_ratios=[3, 2, 2])
@@ -183,15 +187,9 @@ def history_plot(tasks: Sequence[Mapping[str, Any]], path: PathLike) -> None:
         bottom.set(ylabel="classes that moved", ylim=(0, max([*moved, 1]) * 1.1))
         bottom.yaxis.set_major_locator(MaxNLocator(4, integer=True))
         latest = [move for task in tasks[::-1] for move in task["moved"]][:7]
-        lines = "\n".join(caption(move["label"], 24) for move in latest)
-        bottom.text(
-            1.02,
-            1,
-            lines and f"latest:\n{lines}",
-            transform=bottom.transAxes,
-            va="top",
-            size="small",
-        )
+        lines = "\n".join(_caption(move["label"], 24) for move in latest)
+        legend = f"latest:\n{lines}" if lines else ""
+        bottom.text(1.02, 1, legend, transform=bottom.transAxes, va="top", size="small")
         shown = steps[:: len(steps) // 24 + 1]
-        labels = [caption(tasks[step]["task"], 16) for step in shown]
+        labels = [_caption(tasks[step]["task"], 16) for step in shown]
         bottom.set_xticks(shown, labels, rotation=45, ha="right")
