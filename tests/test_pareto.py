@@ -455,3 +455,147 @@ def test_a_shard_is_not_merged_twice_unless_that_is_meant(learner):
     with pytest.raises(SumfitError, match="count twice"):
         model.merge(reloaded(shard))
     assert model.merge(shard, force=True).preferences_["b"] == pytest.approx(2 / 3)
+
+
+def shop(seed, rows=60, **columns):
+    """A table and its targets. The target follows ``size``, even where that is then replaced."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"price": rng.normal(size=rows), "size": rng.normal(5, size=rows)})
+    table["plan"] = rng.choice(["free", "pro"], rows)
+    y = table.price + 3 * table["size"] + (table.plan == "pro") + rng.normal(size=rows) / 10
+    return table.assign(**columns), y
+
+
+def some_gaps(value):
+    return lambda table: (table["size"] * value).where(table.index % 3 > 0)
+
+
+SIZES = {
+    "gaps": np.nan,
+    "word": "oops",
+    "date": "31/12/2026",
+    "numbers": lambda table: table["size"],
+    "some gaps": some_gaps(1),
+    "large, with gaps": some_gaps(1000),
+    "zeros, with gaps": some_gaps(0),
+}
+
+
+@pytest.mark.parametrize("how", ["learned", "merged"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("kept", "removed", "later"),
+    [
+        ("gaps", "word", "numbers"),
+        ("gaps", "date", "some gaps"),
+        ("gaps", "numbers", "word"),
+        ("gaps", "large, with gaps", "numbers"),
+        ("some gaps", "large, with gaps", "some gaps"),
+        ("zeros, with gaps", "large, with gaps", "zeros, with gaps"),
+        ("numbers", "gaps", "some gaps"),
+    ],
+)
+def test_after_a_removal_a_model_goes_on_as_its_twin(kept, removed, later, place, how):
+    rows = [(name, shop(seed, size=SIZES[kept])) for seed, name in enumerate("ab")]
+    model, twin = ParetoRegressor(ridge=0.1), fitted(dict(rows), ParetoRegressor(ridge=0.1))
+    rows.insert(place, ("bad", shop(2, size=SIZES[removed], plan="odd")))
+    for name, task in rows:
+        if how == "learned":
+            model.partial_fit(*task, task=name)
+        else:
+            model.merge(ParetoRegressor(ridge=0.1).fit(*task, task=name))
+    model = reloaded(reloaded(model).remove_task("bad"))
+    assert model.model_.columns == twin.model_.columns
+    assert np.allclose(model.set_params(ridge=0).coef_, twin.set_params(ridge=0).coef_)
+    for each in (model, twin):
+        each.set_params(ridge=0.1).partial_fit(*shop(3, size=SIZES[later]), task="c")
+    asked = shop(4, size=SIZES[later])[0]
+    assert np.allclose(model.coef_, twin.coef_)
+    assert np.allclose(model.predict(asked), twin.predict(asked))
+
+
+def test_a_removal_under_a_basis_frees_a_column_but_keeps_the_first_categories():
+    model, twin = (ParetoRegressor("poly:2").fit(*shop(0, size=np.nan), task="a") for _ in "ab")
+    model.partial_fit(*shop(1, size="oops"), task="bad").remove_task("bad")
+    asked, y = shop(2)
+    assert np.allclose(*(each.partial_fit(asked, y).predict(asked) for each in (model, twin)))
+    model.remove_task("a").remove_task("(unnamed)")
+    assert model.model_.columns["kinds"] == ["empty", "empty", "category"]
+
+
+def test_a_model_whose_only_task_is_removed_reads_its_columns_anew():
+    model = ParetoRegressor().fit(*shop(0, size="oops"), task="bad").remove_task("bad")
+    assert saved(model.partial_fit(*shop(1))) == saved(ParetoRegressor().fit(*shop(1)))
+    named = pd.DataFrame(X, columns=list("pqrst"))
+    model = ParetoRegressor().fit(named, Y, task="bad").remove_task("bad").partial_fit(X, Y)
+    assert model.model_.columns == {"features": list("pqrst")}
+
+
+def test_a_removed_word_leaves_rows_with_no_names_as_numbers():
+    model, twin = (ParetoRegressor().fit(X, Y, task="a") for _ in "ab")
+    model.partial_fit([["oops", 0, 0, 0, 0]], [1], task="bad").remove_task("bad")
+    assert np.allclose(model.predict(X), twin.predict(X))
+
+
+def learn_files(cli, model, *names, more=()):
+    for name in names:
+        cli("pareto", "learn", model, f"{name}.csv", "--target", "y", *more)
+
+
+def write(name, rows, **how):
+    rows[0].assign(y=rows[1]).to_csv(f"{name}.csv", index=False, **how)
+
+
+def columns_of(cli, model):
+    return cli.json("pareto", "info", model)["columns"]
+
+
+@pytest.mark.parametrize("marks", [",.", ".,", ",,"])
+def test_a_decimal_comma_goes_with_its_task(cli, marks):
+    for seed, (name, mark) in enumerate(zip(["bad", "good"], marks, strict=True)):
+        write(name, shop(seed), sep=";", decimal=mark)
+    learn_files(cli, "m", "bad", "good")
+    learn_files(cli, "twin", "good")
+    cli("pareto", "remove", "m", "bad")
+    assert columns_of(cli, "m") == columns_of(cli, "twin")
+
+
+def test_a_kind_stays_if_a_kept_task_named_it_and_goes_if_its_file_only_showed_it(cli):
+    write("empty", shop(0, size=np.nan))
+    write("bad", shop(1))
+    learn_files(cli, "named", "empty", more=["--category", "size"])
+    learn_files(cli, "named", "bad")
+    cli("pareto", "remove", "named", "bad")
+    assert columns_of(cli, "named")["kinds"] == ["number", "category", "category"]
+    parts = shop(0, size=np.nan, site="good"), shop(1, size="oops", site="bad")
+    write("both", [pd.concat(part, ignore_index=True) for part in zip(*parts, strict=True)])
+    learn_files(cli, "shown", "both", more=["--task-column", "site"])
+    cli("pareto", "remove", "shown", "bad")
+    assert columns_of(cli, "shown")["kinds"] == ["number", "empty", "category"]
+
+
+@pytest.mark.xfail(strict=True, reason="a file that shows no decimal mark reports the model's")
+def test_a_file_of_whole_numbers_does_not_keep_a_removed_comma(cli):
+    write("bad", shop(0), sep=";", decimal=",")
+    table, y = shop(1, price=np.arange(60) % 7, size=np.arange(60) % 5)
+    write("good", (table, y.astype(int)), sep=";")
+    learn_files(cli, "m", "bad", "good")
+    cli("pareto", "remove", "m", "bad")
+    assert "decimal" not in columns_of(cli, "m")
+
+
+@pytest.mark.parametrize("learner", [ParetoRegressor, ParetoClassifier])
+def test_no_call_that_only_reads_changes_a_model(learner):
+    tasks = {name: (X, y > y.median()) for name, (X, y) in [("a", shop(0)), ("b", shop(1))]}
+    tasks["b"][0].loc[:5, "size"] = np.nan
+    model, (new, y) = fitted(tasks, learner()), shop(2, plan="new", price=np.nan)
+    before, parameters = saved(model), model.get_params()
+    for changes in [{}, {"ridge": 3, "decay": 0.5, "anchor": "own"}]:
+        model.set_params(**changes).predict(new)
+        model.score(new, y > 15), model.forgetting(), model.pareto_front(5), model.basis_
+        model.minimax_preferences(), model.best_under_caps("a", {"b": 9})
+        model.client_step(new, y > 15, broadcast=model.broadcast(), task="a", refine=True)
+        learner().merge(model).partial_fit(new, y > 15, task="a").remove_task("b")
+        model.coef_[:] = 0
+        assert saved(model.set_params(**parameters)) == before
+    assert np.allclose(model.coef_, fitted(tasks, learner()).coef_)

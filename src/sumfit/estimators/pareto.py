@@ -22,6 +22,7 @@ from sumfit.pareto import tasks as operations
 from sumfit.pareto.basis import Basis
 from sumfit.pareto.bounds import Loss
 from sumfit.pareto.model import ParetoModel, ParetoSettings
+from sumfit.pareto.task_batches import TaskRows
 
 
 class ParetoEstimator(ModelEstimator[ParetoModel]):
@@ -115,15 +116,15 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
 
     def remove_task(self, task: Label) -> Self:
         """Drop all that is kept of the ``task`` of this name."""
-        self._change(lambda model: choosing.remove_task(model, task))
+        self._change(lambda model: operations.remove_task(model, task))
         return self
 
     def task_losses(self) -> dict[Label, float]:
-        """Each task's mean loss. For any loss but the squared, an upper bound on it."""
+        """Return each task's mean loss, or for any loss but the squared an upper bound on it."""
         return choosing.current(self._model())["losses"]
 
     def forgetting(self) -> dict[Label, float]:
-        """Each task's loss less the least it could have. A bound, like ``task_losses``."""
+        """Return each task's loss less the least it could have: a bound, as in ``task_losses``."""
         return choosing.current(self._model())["forgetting"]
 
     def pareto_front(
@@ -141,11 +142,11 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         return choosing.front(self._model(), points, tasks)
 
     def minimax_preferences(self) -> dict[Label, float]:
-        """The preferences that minimise the worst forgetting, for ``set_preferences``."""
+        """Return the preferences that minimise the worst forgetting, for ``set_preferences``."""
         return choosing.minimax(self._model())
 
     def best_under_caps(self, task: Label, caps: Mapping[Label, float]) -> dict[Label, float]:
-        """The preferences that are best for one task, for ``set_preferences``.
+        """Return the preferences that are best for one task, for ``set_preferences``.
 
         Args:
             task: The task to favour.
@@ -154,7 +155,7 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
         return choosing.best_under_caps(self._model(), task, caps)
 
     def broadcast(self) -> bytes:
-        """The server's message to its clients: all tasks pooled into one quadratic."""
+        """Return the server's message to its clients: all tasks pooled into one quadratic."""
         return operations.broadcast(self._model())
 
     def client_step(
@@ -208,34 +209,37 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
 
     @property
     def intercept_(self) -> Any:
+        """The score of a row whose features are all zero, for each output."""
         intercept = self._model().fit.intercept
         return float(intercept[0]) if self.model_.space.flat else intercept
 
     def _model(self) -> ParetoModel:
-        """Under the present ridge, which shapes the fit and not what was learned."""
+        """Return the model under the present ridge, which shapes the fit and not the tasks."""
         self.model_ = super()._model().adjusted(self._settings())
         return self.model_
 
     def _settings(self) -> ParetoSettings:
-        numbers = self.ridge, self.decay, self.anchor
-        return ParetoSettings.of(is_classifier(self), self.loss, self.basis, *numbers)
+        return ParetoSettings.of(
+            is_classifier(self), self.loss, self.basis, self.ridge, self.decay, self.anchor
+        )
 
     def _with_targets(self, examples: Examples, y: Any) -> Examples:
+        """Return the examples with ``y`` as their target values or their labels."""
         raise NotImplementedError
 
-    def _inputs(self, X: Any) -> Examples:
+    def _examples(self, X: Any) -> Examples:
+        """Return the inputs ``X`` as the model reads them."""
         return examples_of(X, self._model().reading)
 
     def _rows(
         self, model: ParetoModel, X: Any, y: Any, sample_weight: Any, task: Label | None
-    ) -> operations.TaskRows:
+    ) -> TaskRows:
+        """Return a call's arguments as the rows of one task, read as this model reads them."""
         if y is None:
             raise SumfitError("This call requires y to be passed, but the target y is None.")
         examples = self._with_targets(examples_of(X, model.reading), y)
-        weights = (
-            np.ones(len(examples)) if sample_weight is None else np.asarray(sample_weight, float)
-        )
-        return operations.TaskRows(task, examples, weights)
+        weights = np.ones(len(examples)) if sample_weight is None else sample_weight
+        return TaskRows(task, examples, np.asarray(weights, float))
 
 
 class ParetoRegressor(RegressorMixin, ParetoEstimator):
@@ -259,8 +263,8 @@ class ParetoRegressor(RegressorMixin, ParetoEstimator):
     """
 
     def predict(self, X: Any) -> Array:
-        """The predicted targets for the inputs ``X``, shaped like those that were learned."""
-        scores = self._model().scores(self._inputs(X))
+        """Return the predicted targets for the inputs ``X``, shaped like those learned."""
+        scores = self._model().scores(self._examples(X))
         return scores[:, 0] if self.model_.space.flat else scores
 
     def _with_targets(self, examples: Examples, y: Any) -> Examples:
@@ -302,17 +306,17 @@ class ParetoClassifier(ClassifierMixin, ParetoEstimator):
         return label_array(self._model().space.classes)
 
     def decision_function(self, X: Any) -> Array:
-        """Logits for the inputs ``X``. Two classes share one, as scikit-learn expects."""
-        scores = self._model().scores(self._inputs(X))
+        """Return logits for the inputs ``X``. Two classes share one, as scikit-learn expects."""
+        scores = self._model().scores(self._examples(X))
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict_proba(self, X: Any) -> Array:
-        """Probabilities, with a row for each input of ``X`` and a column for each class."""
-        return softmax(self._model().logits(self._inputs(X)))
+        """Return probabilities, with a row for each input of ``X`` and a column for each class."""
+        return softmax(self._model().logits(self._examples(X)))
 
     def predict(self, X: Any) -> Array:
-        """The likeliest label for each input of ``X``."""
-        return self.classes_[self._model().logits(self._inputs(X)).argmax(axis=1)]
+        """Return the likeliest label for each input of ``X``."""
+        return self.classes_[self._model().logits(self._examples(X)).argmax(axis=1)]
 
     def _with_targets(self, examples: Examples, y: Any) -> Examples:
         return replace(examples, labels=labels_of(y))

@@ -1,6 +1,24 @@
-"""A model's basis: built in, copied from a scikit-learn transformer, or left with its owner."""
+"""How a Pareto model makes features of rows: dummy variables first, and then any basis.
+
+``Dummies`` turn rows of ``dim`` cells into ``x``, of shape (rows, dim + keys)::
+
+    x = [each cell's value, which is 0 for a category and the column's fill for a gap,
+         an indicator for each key: a column's gap, a category, or a date's month, weekday or hour]
+
+A ``Basis`` then applies its stages in turn. Each has two arrays, and makes ``count`` features of
+``d`` columns::
+
+    affine    (x - shift) / scale                              shift (d,), scale (d,)
+    powers    the product over columns of x ^ exponents        exponents (count, d)
+    cosines   sqrt(2 / count) cos(x frequencies + phases)      frequencies (d, count), phases
+    bumps     exp(-sharpness |x - centres|^2)                  centres (count, d), sharpness (1,)
+
+A transformer that is none of those stays with its owner. A file then holds a ``probe``: one row,
+and the transformer's output for it.
+"""
 
 import re
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import combinations_with_replacement
@@ -11,15 +29,133 @@ import numpy as np
 from scipy.special import ndtri
 
 from sumfit.core.arrays import Array, State, dense, random_uniform
+from sumfit.core.cells import (
+    Indicators,
+    Term,
+    check_saved_keys,
+    column_of,
+    find,
+    term_keys,
+    values_in,
+)
 from sumfit.errors import SumfitError, expect, quoted
 from sumfit.limits import MAX_PARETO_FEATURES
-from sumfit.pareto.dummies import Dummies
 
 MANY_FEATURES = 100
+"""A basis of more features than this always gets a ridge."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dummies:
+    """The indicators and fills that turn gaps, categories and dates into numbers.
+
+    With its indicator beside it, what a gap is filled with makes no difference to least squares.
+    """
+
+    keys: Array
+    """The sorted keys of the indicators, as ``term_keys`` makes them."""
+
+    fills: Array
+    """For each column, what a gap is taken for, or NaN if that is not yet settled."""
+
+    @classmethod
+    def none(cls, dim: int) -> Self:
+        """Return dummies with no indicators and no fills, for rows of this many cells."""
+        return cls(np.zeros(0, np.int64), np.full(dim, np.nan))
+
+    @property
+    def size(self) -> int:
+        """How many features they make."""
+        return len(self.fills) + len(self.keys)
+
+    @property
+    def gap_features(self) -> dict[int, int]:
+        """For each column that has an indicator of gaps, that indicator's place in the features."""
+        dim = len(self.fills)
+        places, has_gaps = find(term_keys(np.arange(dim), Term.GAP), self.keys)
+        return {int(column): dim + int(places[column]) for column in np.flatnonzero(has_gaps)}
+
+    def features(self, x: Array, is_coded: bool, usual: Array) -> Array:
+        """Return the rows' values and indicators. A gap with no fill takes the ``usual`` value."""
+        values, indicators = _values_and_indicators(x, is_coded)
+        fills = np.where(np.isnan(self.fills), usual, self.fills)
+        values = np.where(np.isnan(x), fills, np.nan_to_num(values))
+        return np.hstack([values, indicators.matrix(len(x), self.keys)])
+
+    def covering(self, x: Array, is_coded: bool, usual: Array, every_column: bool = False) -> Self:
+        """Return these with an indicator for all that the rows hold, and a fill for each new gap.
+
+        The fill is the column's mean here, or its ``usual`` value if it has only gaps here.
+        """
+        has_gaps = np.isnan(x).any(axis=0)
+        if not (is_coded or every_column or has_gaps.any()):
+            return self
+        values, indicators = _values_and_indicators(x, is_coded)
+        keys, counts = np.union1d(self.keys, indicators.keys), (~np.isnan(values)).sum(axis=0)
+        means = np.where(counts > 0, np.nansum(values, 0) / counts.clip(1), usual)
+        needed = np.isnan(self.fills) & (every_column | has_gaps)
+        if len(keys) == len(self.keys) and not needed.any():
+            return self
+        return type(self)(keys, np.where(needed, means, self.fills))
+
+    def joined(self, other: Self) -> Self:
+        """Return the indicators of both. Where both have a fill, this one's stays."""
+        fills = np.where(np.isnan(self.fills), other.fills, self.fills)
+        return type(self)(np.union1d(self.keys, other.keys), fills)
+
+    def matches(self, other: Self) -> bool:
+        """Return whether the two make the same features of all the rows that either has covered."""
+        gaps = list(self.gap_features)
+        same_fills = np.array_equal(self.fills[gaps], other.fills[gaps])
+        return np.array_equal(self.keys, other.keys) and same_fills
+
+    def matrix_into(self, other: Self) -> Array:
+        """Return the matrix that turns these features into another's, with its keys and fills."""
+        dim, matrix = len(self.fills), np.zeros((self.size, other.size))
+        places, is_kept = find(self.keys, other.keys)
+        matrix[np.arange(dim), np.arange(dim)] = 1
+        matrix[dim + np.flatnonzero(is_kept), dim + places[is_kept]] = 1
+        for column, feature in self.gap_features.items():
+            if is_kept[feature - dim]:
+                matrix[feature, column] = other.fills[column] - self.fills[column]
+        return matrix
+
+    def reordered(self, places: Array) -> tuple[Self, Array]:
+        """Return these with column n moved to ``places[n]``, and the matrix that moves features."""
+        columns = column_of(self.keys)
+        keys = self.keys - term_keys(columns, Term.GAP) + term_keys(places[columns], Term.GAP)
+        moved = type(self)(np.sort(keys), self.fills[np.argsort(places)])
+        return moved, np.eye(self.size)[np.append(places, len(places) + find(keys, moved.keys)[0])]
+
+    def arrays(self) -> dict[str, Array]:
+        """Return what a file keeps of them."""
+        settled = np.flatnonzero(~np.isnan(self.fills))
+        arrays = {"dummies": self.keys, "filled": settled, "fills": self.fills[settled]}
+        return {name: array for name, array in arrays.items() if len(array)}
+
+    @classmethod
+    def from_state(cls, state: State, dim: int) -> Self:
+        """Return the dummies in a file, for rows of ``dim`` cells, with every value checked."""
+        dummies = cls.none(dim)
+        if "filled" in state.arrays:
+            settled = state.array("filled", int, None)
+            dummies.fills[settled] = state.array("fills", np.float64, len(settled))
+        if "dummies" in state.arrays:
+            dummies = replace(dummies, keys=state.array("dummies", int, None).astype(np.int64))
+        check_saved_keys(dummies.keys, dim)
+        expect(not np.isnan(dummies.fills[list(dummies.gap_features)]).any(), "a fill for each gap")
+        return dummies
+
+
+def _values_and_indicators(x: Array, is_coded: bool) -> tuple[Array, Indicators]:
+    """Split rows of cells. Unless they are coded, a number of any size is only a number."""
+    if is_coded:
+        return values_in(x), Indicators.of(x, False)
+    return x, Indicators.of(0 * x, False)
 
 
 class Stage(NamedTuple):
-    """A fixed feature map as a name and two arrays, so that a file can hold it."""
+    """A fixed feature map, as a name and two arrays that a file can hold. Calling it applies it."""
 
     kind: str
     first: Array
@@ -30,9 +166,8 @@ class Stage(NamedTuple):
             case ("affine", shift, scale):
                 return (x - shift) / scale
             case ("powers", exponents, _):
-                return np.column_stack(
-                    [np.prod(x[:, e > 0] ** e[e > 0], axis=1) for e in exponents]
-                )
+                terms = [np.prod(x[:, e > 0] ** e[e > 0], axis=1) for e in exponents]
+                return np.column_stack(terms)
             case ("cosines", frequencies, phases):
                 return np.cos(x @ frequencies + phases) * sqrt(2 / len(phases))
             case ("bumps", centres, sharpness):
@@ -43,7 +178,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Basis:
-    """Stages that a file can hold, or else a ``transformer``, known by its output on a probe."""
+    """Stages, or else a transformer that is known by its probe. With no name it changes nothing."""
 
     name: str | None = None
     stages: tuple[Stage, ...] = ()
@@ -54,37 +189,38 @@ class Basis:
 
     @classmethod
     def of(cls, spec: Any, x: Array, names: list[str] | None) -> "Basis":
-        """Fix a basis. One that needs fitting is fitted on the first rows, and never again."""
-        if spec is None or isinstance(spec, Basis):
-            return spec or cls()
+        """Return the basis that a user gave. One that needs fitting is fitted on the rows ``x``."""
+        if isinstance(spec, Basis):
+            return spec
         if isinstance(spec, str):
-            return cls(spec, _built_in(spec, x))
-        transformer, name = _fitted(spec, x), cls.name_of(spec)
+            return cls(spec, _built_in_stages(spec, x))
+        transformer, name = _fitted_copy(spec, x), cls.name_of(spec)
         if names and list(getattr(transformer, "feature_names_in_", names)) != names:
             raise SumfitError("The basis was fitted on other columns. Give them in its order.")
         if stages := _as_stages(transformer):
             return cls(name, stages)
         # Values that each column really has, so that any transformer takes them, from many rows.
         middle = np.sort(x, axis=0)[len(x) // 2]
-        return cls(
-            name,
-            probe=Stage("probe", middle, _apply(transformer, middle[None])[0]),
-            transformer=transformer,
-        )
+        probe = Stage("probe", middle, _transform(transformer, middle[None])[0])
+        return cls(name, probe=probe, transformer=transformer)
 
     @staticmethod
     def name_of(spec: Any) -> str | None:
+        """Return the name that a file records for the basis that a user gave."""
         if spec is None or isinstance(spec, str):
             return spec
         return spec.name if isinstance(spec, Basis) else type(spec).__name__
 
     def needs_ridge(self, features: int) -> bool:
-        """Random features, or very many, are nearly collinear. Least squares on them swings widely
-        between the rows and beyond them, however many rows there are."""
+        """Return whether the features are random or very many, and so nearly collinear.
+
+        Least squares on those swings widely between the rows and beyond, however many there are.
+        """
         is_random = any(stage.kind in ("cosines", "bumps") for stage in self.stages)
         return is_random or (self.name is not None and features > MANY_FEATURES)
 
     def __call__(self, x: Array) -> Array:
+        """Return the features of some rows."""
         if self.probe and self.transformer is None:
             raise SumfitError(
                 f"This model's basis is a {self.name}, which a file cannot hold. Open it with "
@@ -93,14 +229,14 @@ class Basis:
         with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
             for stage in self.stages:
                 x = stage(x)
-        return _apply(self.transformer, x) if self.probe else x
+        return _transform(self.transformer, x) if self.probe else x
 
     def with_transformer(self, spec: Any) -> Self:
-        """Put back the transformer that a file left out."""
+        """Return this with the transformer that a file left out. Raise if it is another one."""
         spec = spec.transformer if isinstance(spec, Basis) else spec
         if self.probe is None or self.transformer is not None or isinstance(spec, str | None):
             return self
-        whole = replace(self, transformer=_fitted(spec, self.probe.first[None]))
+        whole = replace(self, transformer=_fitted_copy(spec, self.probe.first[None]))
         if not whole.matches(self):
             raise SumfitError(
                 f"That basis does not give the features of the model's {self.name}. Pass the same "
@@ -109,21 +245,24 @@ class Basis:
         return whole
 
     def matches(self, other: "Basis") -> bool:
+        """Return whether the two make the same features, as far as stages or probes show."""
         if self.probe and other.probe:
             known, probe = (self, other.probe) if self.transformer else (other, self.probe)
             if known.transformer is None:
-                return _alike([self.probe], [other.probe])
-            return _alike([probe], [probe._replace(second=known(probe.first[None])[0])])
-        return not (self.probe or other.probe) and _alike(self.stages, other.stages)
+                return _stages_match([self.probe], [other.probe])
+            return _stages_match([probe], [probe._replace(second=known(probe.first[None])[0])])
+        return not (self.probe or other.probe) and _stages_match(self.stages, other.stages)
 
     def state(self) -> State:
-        stages = [self.probe] if self.probe else self.stages
-        arrays = {f"basis.{n}.{i}": stage[i] for n, stage in enumerate(stages) for i in (1, 2)}
-        return State({"name": self.name, "stages": [stage.kind for stage in stages]}, arrays)  # type: ignore[arg-type]
+        """Return what a file keeps of the basis."""
+        stages, arrays = [self.probe] if self.probe else self.stages, dict[str, Array]()
+        for n, stage in enumerate(stages):
+            arrays |= {f"basis.{n}.1": stage.first, f"basis.{n}.2": stage.second}
+        return State({"name": self.name, "stages": [stage.kind for stage in stages]}, arrays)
 
     @classmethod
     def from_state(cls, state: State, dim: int) -> tuple[Self, int]:
-        """The basis in a file, and how many features it makes of ``dim`` columns."""
+        """Return the basis in a file, and how many features it makes of ``dim`` columns."""
         name, stages = state.fields["name"], []
         for n, kind in enumerate(state.fields["stages"]):
             first, second = (state.arrays[f"basis.{n}.{i}"] for i in (1, 2))
@@ -150,6 +289,7 @@ class Basis:
 
 
 def check_feature_count(count: int) -> None:
+    """Raise if that is more features than a Pareto model takes."""
     if count > MAX_PARETO_FEATURES:
         raise SumfitError(
             f"That makes {count:,} features, and a Pareto model takes {MAX_PARETO_FEATURES:,}. "
@@ -157,18 +297,20 @@ def check_feature_count(count: int) -> None:
         )
 
 
-def _alike(mine: Any, theirs: Any) -> bool:
+def _stages_match(mine: Sequence[Stage], theirs: Sequence[Stage]) -> bool:
+    """Return whether two runs of stages are equal but for rounding."""
+
+    def are_close(a: Array, b: Array) -> bool:
+        return a.shape == b.shape and np.allclose(a, b, rtol=1e-12, atol=0)
+
     return len(mine) == len(theirs) and all(
-        a.kind == b.kind
-        and all(
-            p.shape == q.shape and np.allclose(p, q, 1e-12, 0)
-            for p, q in zip(a[1:], b[1:], strict=True)
-        )
+        a.kind == b.kind and are_close(a.first, b.first) and are_close(a.second, b.second)
         for a, b in zip(mine, theirs, strict=True)
     )
 
 
-def _built_in(spec: str, x: Array) -> tuple[Stage, ...]:
+def _built_in_stages(spec: str, x: Array) -> tuple[Stage, ...]:
+    """Return the stages that a name such as ``fourier:500`` stands for, fitted on ``x``."""
     written = re.fullmatch(r"(poly|fourier|radial):([1-9]\d{0,5})(?::(\d*\.?\d+))?", spec)
     if not written or (written[3] and (written[1] == "poly" or not float(written[3]))):
         raise SumfitError(
@@ -192,10 +334,12 @@ def _built_in(spec: str, x: Array) -> tuple[Stage, ...]:
 
 
 def _monomials(exponents: Array) -> Stage:
+    """Return the stage that has a feature for each row of exponents."""
     return Stage("powers", exponents.astype(np.float64), np.zeros(0))
 
 
-def _fitted(transformer: Any, x: Array) -> Any:
+def _fitted_copy(transformer: Any, x: Array) -> Any:
+    """Return a copy of a scikit-learn transformer, fitted on ``x`` unless it already was."""
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
@@ -209,18 +353,17 @@ def _fitted(transformer: Any, x: Array) -> Any:
     return transformer
 
 
-def _apply(transformer: Any, x: Array) -> Array:
+def _transform(transformer: Any, x: Array) -> Array:
+    """Return a scikit-learn transformer's output for some rows, as a dense array."""
     if hasattr(transformer, "feature_names_in_"):
         import pandas  # it was fitted on a data frame, and may pick columns by name
 
-        return dense(
-            transformer.transform(pandas.DataFrame(x, columns=transformer.feature_names_in_))
-        )
+        x = pandas.DataFrame(x, columns=transformer.feature_names_in_)
     return dense(transformer.transform(x))
 
 
 def _as_stages(transformer: Any) -> tuple[Stage, ...] | None:
-    """The common transformers as stages, which outlive any version of scikit-learn."""
+    """Return a common transformer as stages, which outlive any scikit-learn, or else None."""
     from sklearn.kernel_approximation import RBFSampler
     from sklearn.pipeline import Pipeline
     from sklearn.preprocessing import PolynomialFeatures, StandardScaler
@@ -232,9 +375,8 @@ def _as_stages(transformer: Any) -> tuple[Stage, ...] | None:
     if kind is PolynomialFeatures:
         return (_monomials(transformer.powers_),)
     if kind is RBFSampler:
-        return (
-            Stage("cosines", dense(transformer.random_weights_), dense(transformer.random_offset_)),
-        )
+        frequencies, phases = dense(transformer.random_weights_), dense(transformer.random_offset_)
+        return (Stage("cosines", frequencies, phases),)
     if kind is StandardScaler and transformer.with_mean and transformer.with_std:
         return (Stage("affine", transformer.mean_, transformer.scale_),)
     return None

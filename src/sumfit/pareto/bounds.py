@@ -1,23 +1,40 @@
-"""Convex losses, and the quadratic upper bounds that stand for them once the rows are gone."""
+"""Convex losses, and the quadratic upper bounds that stand for them once the rows are gone.
+
+A row's scores ``s`` and targets each have ``outputs`` numbers. Let its loss be ``l`` and its
+gradient ``g`` at the scores ``a`` of some fit, the anchor. If no curvature is above ``c``::
+
+    loss(s)  <=  l + g . (s - a) + c |s - a|^2 / 2
+              =  c |s - (a - g / c)|^2 / 2  +  l - |g|^2 / (2 c)
+
+So the bound is least squares to the targets ``a - g / c``, plus a constant, and it touches the loss
+at the anchor. A batch's bound is the weighted sum of its rows'.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Protocol, Self, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
 from sumfit.core.arrays import Array, inner, softmax
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, quoted
 from sumfit.pareto.quadratic import Fit, Quadratic
 
-ROUNDING_MARGIN = 1e-11
-"""Added to each row's bound, so that rounding cannot take it below the loss at the anchor."""
+ROUNDING_MARGIN, SCORE_SHARE = 1e-11, 1e-3
+"""Each row's bound is raised by this share of its size, so that rounding cannot take it below the
+loss at the anchor. The squared scores count towards that size by the second share."""
 
+CHECK_MARGIN = 1e-9
+"""By this share, a loss may seem to exceed its bound through rounding."""
 
 NEGLIGIBLE_LOSS = 1e-4
+"""Once the loss is this share of its start, the classes are separated, and the search stops."""
+
+MOST_STEPS, SEARCH_MARGIN = 500, 1e-7
+"""A search that settles in fewer steps is taken to be within this share of the true minimum."""
 
 
 @runtime_checkable
@@ -28,13 +45,13 @@ class Loss(Protocol):
     """
 
     def value(self, scores: Array, targets: Array) -> Array:
-        """Each row's loss."""
+        """Return each row's loss."""
 
     def gradient(self, scores: Array, targets: Array) -> Array:
-        """Its derivative by each score."""
+        """Return the derivative of each row's loss by each of its scores."""
 
     def curvature(self, outputs: int) -> float:
-        """A number that no eigenvalue of a row's Hessian ever exceeds."""
+        """Return a number that no eigenvalue of a row's Hessian ever exceeds."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +106,37 @@ class Huber:
         return 1 / outputs
 
 
+def built_in_loss(name: str) -> Loss | None:
+    """Return the loss that a name such as ``huber:2`` stands for, or None if there is none."""
+    kind, colon, delta = name.partition(":")
+    if kind == "huber":
+        try:
+            return Huber(float(delta) if colon else 1.0)
+        except ValueError:
+            return None
+    return Squared() if name == "squared" else Logistic() if name == "logistic" else None
+
+
+def loss_name(loss: Any) -> str:
+    """Return the name that a file records for a loss or its name. Raise if it is neither."""
+    if isinstance(loss, str) and loss.startswith("custom:"):
+        return loss
+    found = built_in_loss(loss) if isinstance(loss, str) else loss
+    if not isinstance(found, Loss):
+        raise SumfitError(
+            f"There is no loss {quoted(loss)}. Use squared, logistic, huber:DELTA with a positive "
+            "delta, or in Python an object with value, gradient and curvature methods."
+        )
+    if type(found) is Huber:
+        return f"huber:{float(found.delta)!r}"
+    name = type(found).__name__
+    return name.lower() if type(found) in (Squared, Logistic) else f"custom:{name}"
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Weighted rows under a loss: ``x`` is (rows, features), and ``targets`` (rows, outputs)."""
+
     x: Array
     targets: Array
     weights: Array
@@ -98,41 +144,41 @@ class Batch:
 
     @property
     def mass(self) -> float:
+        """The rows' total weight."""
         return float(self.weights.sum())
 
-    def squares(self, targets: Array | None = None) -> Quadratic:
-        """Weighted squared distances to the targets, at the loss's curvature."""
+    def least_squares(self, targets: Array | None = None) -> Quadratic:
+        """Return ``c |s - targets|^2 / 2`` summed over the rows, by default for their targets."""
         rows = Quadratic.of_rows(self.x, self.targets if targets is None else targets, self.weights)
         return rows.scaled(self.loss.curvature(self.targets.shape[1]) / 2)
 
     def bound(self, anchor: Fit) -> Quadratic:
-        """``l + g . (s - a) + c |s - a|^2 / 2`` is least squares to the targets ``a - g / c``."""
+        """Return the quadratic that lies above the summed loss, and touches it at the anchor."""
         scores, curvature = anchor(self.x), self.loss.curvature(self.targets.shape[1])
-        values, slopes = (
-            self.loss.value(scores, self.targets),
-            self.loss.gradient(scores, self.targets),
-        )
-        self._check(scores, values, slopes, curvature)
-        floor = values - np.square(slopes).sum(axis=1) / (2 * curvature)
-        floor += ROUNDING_MARGIN * (1 + values + np.square(scores).sum(axis=1) * curvature * 1e-3)
-        return self.squares(scores - slopes / curvature).scaled(1, float(self.weights @ floor))
+        values = self.loss.value(scores, self.targets)
+        gradients = self.loss.gradient(scores, self.targets)
+        self._check_bound(scores, values, gradients, curvature)
+        constants = values - np.square(gradients).sum(axis=1) / (2 * curvature)
+        sizes = 1 + values + np.square(scores).sum(axis=1) * curvature * SCORE_SHARE
+        constant = float(self.weights @ (constants + ROUNDING_MARGIN * sizes))
+        return self.least_squares(scores - gradients / curvature).scaled(1, plus=constant)
 
     def minimise(self, plus: Sequence[Quadratic] = ()) -> tuple[Fit, float]:
-        """The minimiser of the summed loss plus some quadratics, and a floor under the minimum.
+        """Return the fit that minimises the loss plus some quadratics, and a floor under that sum.
 
         L-BFGS runs in coordinates where the bound's Hessian is the identity, so units and
         correlations between columns do not slow it. It starts from least squares.
         """
-        upper = Quadratic.sum([self.squares(), *plus]).minimal()
+        upper = Quadratic.sum([self.least_squares(), *plus]).minimal()
         unit = upper.constant_norm
         inverse = upper.right_inverse() * unit
         rows = np.column_stack([np.ones(len(self.x)), self.x - upper.origin[: upper.dim]]) @ inverse
-        others = [
-            (part.design @ inverse, part.targets) for part in (p.moved(upper.origin) for p in plus)
-        ]
+        columns = np.ascontiguousarray(rows.T)
+        moved = (part.moved(upper.origin) for part in plus)
+        others = [(part.design @ inverse, part.targets) for part in moved]
         start, level = upper.targets / unit, upper.origin[upper.dim :]
 
-        def objective(flat: Array) -> tuple[float, Array]:
+        def value_and_gradient(flat: Array) -> tuple[float, Array]:
             point = flat.reshape(start.shape)
             scores = inner(rows, point.T) + level
             value = float((self.weights * self.loss.value(scores, self.targets)).sum())
@@ -144,66 +190,35 @@ class Batch:
                 gradient += 2 * inner(design.T, errors.T)
             return value / unit**2, gradient.ravel() / unit**2
 
-        def stop_if_separated(intermediate_result: object) -> None:
-            if intermediate_result.fun * unit**2 < separated:  # type: ignore[attr-defined]
+        negligible = NEGLIGIBLE_LOSS * value_and_gradient(start.ravel())[0] * unit**2
+
+        def stop_if_separated(intermediate_result: Any) -> None:
+            if intermediate_result.fun * unit**2 < negligible:
                 raise StopIteration
 
-        columns = np.ascontiguousarray(rows.T)
-        separated = NEGLIGIBLE_LOSS * objective(start.ravel())[0] * unit**2
         found = minimize(
-            objective,
+            value_and_gradient,
             start.ravel(),
             jac=True,
             method="L-BFGS-B",
             callback=stop_if_separated,
-            options={"maxiter": 500, "ftol": 1e-15, "gtol": 1e-10},
+            options={"maxiter": MOST_STEPS, "ftol": 1e-15, "gtol": 1e-10},
         )
         # Where the search did not settle, zero is the only floor that is sure to hold.
-        settled = found.nit < 500 and found.fun * unit**2 >= separated
-        floor = found.fun * unit**2 * (1 - 1e-7) if settled else 0.0
+        least = found.fun * unit**2
+        is_settled = found.nit < MOST_STEPS and least >= negligible
+        floor = least * (1 - SEARCH_MARGIN) if is_settled else 0.0
         return upper.fit_of(inverse @ found.x.reshape(start.shape)), floor
 
-    def _check(self, scores: Array, values: Array, slopes: Array, curvature: float) -> None:
-        """Try the bound at a few points, since a wrong one would certify nothing."""
+    def _check_bound(self, scores: Array, values: Array, slopes: Array, curvature: float) -> None:
+        """Raise if the loss exceeds its bound at a few trial points: it would certify nothing."""
         sound = values.shape == (len(scores),) and slopes.shape == scores.shape and curvature > 0
         for step in [-scores, -slopes / curvature, slopes / curvature] if sound else []:
             bound = values + ((slopes + curvature * step / 2) * step).sum(axis=1)
-            slack = 1e-9 * (1 + values + np.square(step).sum(axis=1) * curvature)
+            slack = CHECK_MARGIN * (1 + values + np.square(step).sum(axis=1) * curvature)
             sound &= bool((self.loss.value(scores + step, self.targets) <= bound + slack).all())
         if not sound:
             raise SumfitError(
                 f"The loss {type(self.loss).__name__} rises above its quadratic bound. Check that "
                 "its value and gradient agree, a row at a time, and raise its curvature."
             )
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A bound on a task's summed loss, its rows' total weight, and a floor under its minimum."""
-
-    bound: Quadratic
-    mass: float
-    rows: int
-    floor: float
-
-    def plus(self, other: Self) -> Self:
-        bound = Quadratic.sum([self.bound, other.bound])
-        return type(self)(
-            bound, self.mass + other.mass, self.rows + other.rows, self.floor + other.floor
-        )
-
-    def scaled(self, factor: float) -> Self:
-        return type(self)(
-            self.bound.scaled(factor), self.mass * factor, self.rows, self.floor * factor
-        )
-
-    def repeats(self, other: Self, exact: bool) -> bool:
-        """Whether the two look made from the same rows: as many, with equal means and spreads.
-
-        Only an ``exact`` quadratic shows its targets, since a bound's depend on its anchor.
-        """
-        mine, theirs = (
-            np.append(task.bound.origin[: None if exact else task.bound.dim], task.bound.spreads)
-            for task in (self, other)
-        )
-        return self.rows == other.rows and np.allclose(mine, theirs, 1e-9, 1e-12 * abs(mine).max())

@@ -1,39 +1,36 @@
 """A Pareto model as an immutable value: its settings, its tasks, and the fit that they give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from sumfit.core.arrays import Array, State, dense
 from sumfit.core.tally import Label
 from sumfit.core.weighing import shares_of
-from sumfit.data.columns import cell_kinds, check_saved_columns
+from sumfit.data.columns import DATE, EMPTY, NUMBER, cell_kinds, check_saved_columns
 from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import as_label, check_saved_labels
 from sumfit.encoders.kinds import check_no_gaps
 from sumfit.errors import SumfitError, expect, non_negative, quoted, whole_number
 from sumfit.limits import MAX_CLASSES, MAX_PARETO_FEATURES, MAX_ROWS
 from sumfit.model.shell import BaseModel
-from sumfit.model.task_names import own_name
-from sumfit.pareto.basis import Basis, check_feature_count
-from sumfit.pareto.bounds import Huber, Logistic, Loss, Squared, Task
-from sumfit.pareto.dummies import Dummies
-from sumfit.pareto.quadratic import Fit, Quadratic
-from sumfit.pareto.tradeoffs import Problem
+from sumfit.pareto.basis import Basis, Dummies, check_feature_count
+from sumfit.pareto.bounds import Loss, built_in_loss, loss_name
+from sumfit.pareto.quadratic import Fit, Problem, Quadratic
 from sumfit.storage.format import from_json, to_json
 
-"""The task that batches without a name fold into."""
-
-
 LARGEST = 1e150
+"""Every feature, target and weight is below this, so that its square is finite."""
 
 
 @dataclass(frozen=True)
 class ParetoSettings:
+    """A Pareto estimator's parameters, checked, with its loss and its basis by name."""
+
     classifies: bool
     loss: str
     basis: str | None
@@ -54,15 +51,16 @@ class ParetoSettings:
         decay: Any = 1.0,
         anchor: Any = "joint",
     ) -> Self:
+        """Return the settings for what a user gave, or raise if any is wrong."""
         if anchor not in ("joint", "own"):
             raise SumfitError(f"There is no anchor {quoted(anchor)}. Use 'joint' or 'own'.")
         if not (isinstance(decay, Real) and 0 < float(decay) <= 1):
             raise SumfitError(f"The decay is {quoted(decay)}. Give a number above 0, up to 1.")
-        name = _loss_name(("logistic" if classifies else "squared") if loss is None else loss)
+        name = loss_name(("logistic" if classifies else "squared") if loss is None else loss)
         if name == "logistic" and not classifies:
             raise SumfitError("The logistic loss is for classes. Use ParetoClassifier.")
-        numbers = None if ridge is None else non_negative("ridge", ridge), float(decay)
-        return cls(classifies, name, Basis.name_of(basis), *numbers, anchor, loss, basis)
+        ridge = None if ridge is None else non_negative("ridge", ridge)
+        return cls(classifies, name, Basis.name_of(basis), ridge, float(decay), anchor, loss, basis)
 
     @property
     def exact(self) -> bool:
@@ -71,7 +69,8 @@ class ParetoSettings:
 
     @property
     def loss_function(self) -> Loss:
-        loss = self.given_loss if isinstance(self.given_loss, Loss) else _built_in_loss(self.loss)
+        """The loss itself. It raises for a user's own loss that a file left out."""
+        loss = self.given_loss if isinstance(self.given_loss, Loss) else built_in_loss(self.loss)
         if loss is None:
             raise SumfitError(
                 f"This model's loss is {self.loss!r}, which a file cannot hold. To learn more, "
@@ -80,14 +79,15 @@ class ParetoSettings:
         return loss
 
     def record(self) -> dict[str, Any]:
+        """Return the settings by name, without the user's own objects."""
         return {name: value for name, value in vars(self).items() if not name.startswith("given")}
 
     def overridden(self, **given: Any) -> Self:
-        """These settings with the ones that a user now names. None leaves one as it is."""
+        """Return these settings with the ones that a user now names. None leaves one as it is."""
         return self.of(**self.record() | {k: v for k, v in given.items() if v is not None})
 
     def adjusted(self, asked: Self) -> Self:
-        """With what may change once there are rows: all that did not shape the quadratics."""
+        """Return these with the asked values of all that did not shape the quadratics."""
         names = ["ridge", "decay", "anchor"]
         names += ["given_loss"] if asked.loss == self.loss else []
         names += ["given_basis"] if asked.basis == self.basis else []
@@ -97,7 +97,7 @@ class ParetoSettings:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """How embeddings become features, and what the outputs mean. The first rows settle it."""
+    """How rows become features, and what the outputs mean. The first rows settle it."""
 
     dummies: Dummies
     """Under a basis they are fixed with it. Otherwise they grow as categories and gaps come."""
@@ -112,15 +112,84 @@ class Space:
 
     @property
     def dim(self) -> int:
+        """How many numbers an embedded row has."""
         return len(self.dummies.fills)
 
     @property
     def is_coded(self) -> bool:
+        """Whether some column is not a number, so that rows may hold categories and dates."""
         return "kinds" in self.columns
+
+
+class Notation(NamedTuple):
+    """How some rows were written. Each task keeps its own, so that this goes when the task does."""
+
+    kinds: dict[str, str]
+    """The kind of each column that did not hold numbers. One with only gaps is ``EMPTY``."""
+
+    has_decimal_comma: bool
+
+    @classmethod
+    def of(cls, kinds: Mapping[str, str], columns: Mapping[str, Any]) -> Self:
+        """Return the notation of rows with these kinds, and the decimal mark of these columns."""
+        return cls({n: kind for n, kind in kinds.items() if kind != NUMBER}, "decimal" in columns)
+
+    def then(self, later: Self) -> Self:
+        """Return the notation of these rows and later ones. The kind that says more stays."""
+        ranks, kinds = {EMPTY: 0, NUMBER: 1, DATE: 2}, {}  # a date with a format says more still
+        for name in self.kinds | later.kinds:
+            both = self.kinds.get(name, NUMBER), later.kinds.get(name, NUMBER)
+            kinds[name] = max(both, key=lambda kind: ranks.get(kind, len(ranks)))
+        return self._replace(kinds={n: kind for n, kind in kinds.items() if kind != NUMBER})
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """All that a model keeps of a task's rows."""
+
+    bound: Quadratic
+    """A quadratic that is never below the rows' summed loss. For the squared loss, it is that."""
+
+    mass: float
+    """The rows' total weight."""
+
+    rows: int
+    floor: float
+    """A number that the summed loss is never below."""
+
+    notation: Notation
+
+    def plus(self, later: Self) -> Self:
+        """Return the task that has the rows of both."""
+        return type(self)(
+            Quadratic.sum([self.bound, later.bound]),
+            self.mass + later.mass,
+            self.rows + later.rows,
+            self.floor + later.floor,
+            self.notation.then(later.notation),
+        )
+
+    def scaled(self, factor: float) -> Self:
+        """Return the task with every row's weight multiplied by a factor."""
+        bound = self.bound.scaled(factor)
+        return replace(self, bound=bound, mass=self.mass * factor, floor=self.floor * factor)
+
+    def repeats(self, other: Self, exact: bool) -> bool:
+        """Return whether both look made of the same rows: as many, with equal means and deviations.
+
+        Only an ``exact`` quadratic shows its targets, since a bound's depend on its anchor.
+        """
+        mine, theirs = (
+            np.append(bound.origin if exact else bound.origin[: bound.dim], bound.deviations)
+            for bound in (self.bound, other.bound)
+        )
+        return self.rows == other.rows and np.allclose(mine, theirs, 1e-9, 1e-12 * abs(mine).max())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParetoModel(BaseModel):
+    """A quadratic for each task, and the preferences that weigh them into one linear fit."""
+
     learner = "pareto"
     wrong_learner = "is not a Pareto model. Leave `pareto` out of the command."
 
@@ -136,6 +205,7 @@ class ParetoModel(BaseModel):
 
     @property
     def space(self) -> Space:
+        """The features and outputs that the first rows settled. It raises if there were none."""
         if self.settled is None:
             raise SumfitError("This model has learned nothing yet. Give it rows first.")
         return self.settled
@@ -148,33 +218,45 @@ class ParetoModel(BaseModel):
     def columns(self) -> Mapping[str, Any]:
         return self.settled.columns if self.settled else {}
 
-    def with_settings(self, asked: Any) -> Self:
-        """Also puts back a transformer that a file left out."""
-        model = super().with_settings(asked)
-        if model.blank:
-            return model
-        space, basis = model.space, model.space.basis.with_transformer(asked.given_basis)
-        return (
-            model if basis is space.basis else replace(model, settled=replace(space, basis=basis))
-        )
-
     @property
     def reading(self) -> Reading:
         return super().reading._replace(counts_rows=self.settings.classifies)
 
-    @property
-    def usual(self) -> Array:
-        """What a gap is taken for in a column that has had none: the mean, where that is kept."""
-        if self.space.basis.name or not self.tasks:
-            return np.full(self.dim, np.nan if self.space.basis.name else 0.0)
-        means = [task.bound.origin[: self.dim] for task in self.tasks.values()]
-        return np.average(means, 0, [task.mass for task in self.tasks.values()])
+    def with_settings(self, asked: Any) -> Self:
+        """Return the model under the asked settings, with any transformer that a file left out."""
+        model = super().with_settings(asked)
+        if model.blank:
+            return model
+        basis = model.space.basis.with_transformer(asked.given_basis)
+        if basis is model.space.basis:
+            return model
+        return replace(model, settled=replace(model.space, basis=basis))
+
+    def in_space(self, space: Space, matrix: Array | None = None) -> Self:
+        """Return the same tasks in a space with other indicators or fills.
+
+        ``matrix`` turns the present features into the new ones, if their columns are reordered.
+        """
+        if not self.tasks or space.basis.name or space.dummies is self.space.dummies:
+            return replace(self, settled=space)
+        matrix = self.space.dummies.matrix_into(space.dummies) if matrix is None else matrix
+        tasks = {
+            n: replace(task, bound=task.bound.mapped(matrix)) for n, task in self.tasks.items()
+        }
+        return replace(self, settled=space, tasks=tasks)
+
+    def usual_values(self) -> Array:
+        """Return what stands for a gap in each column that has no fill: its mean over the tasks."""
+        if self.space.basis.name:  # whose tasks keep no means of the columns
+            return np.full(self.dim, np.nan)
+        return mean_features(self.tasks.values(), self.dim)
 
     def features(self, examples: Examples, x: Array | None = None) -> Array:
-        """``x`` is the examples embedded, if that has been done."""
-        space, x = self.space, dense(self.embed(examples)) if x is None else x
+        """Return the examples' features. ``x`` is the examples embedded, if that has been done."""
+        space = self.space
+        x = dense(self.embed(examples)) if x is None else x
         if space.is_coded or len(space.dummies.keys) or np.isnan(x).any():
-            x = space.dummies(x, space.is_coded, self.usual)
+            x = space.dummies.features(x, space.is_coded, self.usual_values())
             check_no_gaps(x, examples.where)
         features = space.basis(x)
         check_feature_count(features.shape[1])
@@ -182,69 +264,61 @@ class ParetoModel(BaseModel):
         return features
 
     def scores(self, examples: Examples) -> Array:
+        """Return the fit's scores, of shape (rows, outputs)."""
         fit = self.fit
         parts = [fit(self.features(piece)) for piece in examples.pieces(4096)]
         return np.concatenate([np.zeros((0, self.space.outputs)), *parts])
 
     def logits(self, examples: Examples) -> Array:
-        """One for each class. Two classes share one score, which is the second's."""
+        """Return a logit for each row and class. Two classes share one score, the second's."""
         scores = self.scores(examples)
         return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
     def preferences(self) -> dict[Label, float]:
+        """Return each task's weight in the fit. They add up to one."""
         masses = {name: task.mass for name, task in self.tasks.items()}
         return shares_of(masses, self.chosen or {})
 
-    def own_name(self, name: Label) -> Label:
-        return own_name(name, self.tasks)
-
     def penalties(self, pooled: Quadratic, mass: float, rows: int) -> list[Quadratic]:
-        """What is added to the summed loss of this many rows with this total weight.
+        """Return the ridges to add to the ``pooled`` loss of this many rows, of this total weight.
 
         A classifier has a unit ridge on standardised columns, or a separable task would send its
         weights to infinity. That fades as rows arrive, and the user's ridge does not. Where
         there is none, features that the user did not give one by one get a ridge if they need it.
         """
-        origin, outputs, settings, roots = (
-            pooled.origin[: pooled.dim],
-            self.space.outputs,
-            self.settings,
-            [],
-        )
+        settings, space, roots = self.settings, self.space, []
         if settings.ridge:
-            roots.append(np.append(0, np.full(pooled.dim, settings.ridge * mass / outputs)) ** 0.5)
-        chooses = settings.ridge is None and (self.space.basis.name or self.space.is_coded)
-        if chooses and (
-            chosen := pooled.best_ridge(rows, self.space.basis.needs_ridge(pooled.dim))
-        ):
-            roots.append(np.append(0, pooled.spreads) * chosen**0.5)
+            ridges = np.full(pooled.dim, settings.ridge * mass / space.outputs)
+            roots.append(np.append(0, ridges) ** 0.5)
+        chooses = settings.ridge is None and (space.basis.name or space.is_coded)
+        if chooses and (ridge := pooled.best_ridge(rows, space.basis.needs_ridge(pooled.dim))):
+            roots.append(np.append(0, pooled.deviations) * ridge**0.5)
         if settings.classifies and not settings.exact and settings.anchor == "joint":
-            roots.append(np.append(1, pooled.spreads) / 2**0.5)
-        return [Quadratic.penalty(origin, own, outputs) for own in roots]
+            roots.append(np.append(1, pooled.deviations) / 2**0.5)
+        means = pooled.origin[: pooled.dim]
+        return [Quadratic.penalty(means, root, space.outputs) for root in roots]
 
     @cached_property
     def problem(self) -> Problem:
+        """The tasks' mean losses and the penalties, which any preferences can be solved for."""
         if not self.tasks:
             raise SumfitError("This model has no tasks. Give it rows to learn first.")
         tasks, exact = list(self.tasks.values()), self.settings.exact
         losses = [task.bound.scaled(1 / task.mass).minimal() for task in tasks]
         floors = [q.rest if exact else t.floor / t.mass for q, t in zip(losses, tasks, strict=True)]
-        mass = sum(task.mass for task in tasks)
-        penalties = self.penalties(
-            Quadratic.sum(t.bound for t in tasks), mass, sum(t.rows for t in tasks)
-        )
+        mass, rows = sum(task.mass for task in tasks), sum(task.rows for task in tasks)
+        penalties = self.penalties(Quadratic.sum(task.bound for task in tasks), mass, rows)
         return Problem(losses, np.array(floors), [p.scaled(1 / mass) for p in penalties])
 
     @cached_property
     def fit(self) -> Fit:
+        """The linear model that is best under the present preferences."""
         return self.problem.solve(np.array([*self.preferences().values()]))
 
     def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
         mine, theirs = self.space, other.space
         features = [list(cell_kinds(space.columns)) for space in (mine, theirs)]
-        targets, thresholds = (
-            [space.columns.get(role) for space in (mine, theirs)] for role in ("values", "at_least")
-        )
+        targets = [space.columns.get("values") for space in (mine, theirs)]
         if not mine.basis.name and not theirs.basis.name:  # plain columns can be reordered
             features = [names and sorted(names) for names in features]
         return {
@@ -253,7 +327,7 @@ class ParetoModel(BaseModel):
             "numbers of outputs": (mine.outputs, theirs.outputs),
             "columns": features if all(features) else (None, None),
             "targets": targets if all(targets) else (None, None),
-            "thresholds": thresholds,
+            "thresholds": [space.columns.get("at_least") for space in (mine, theirs)],
         }
 
     def own_state(self) -> State:
@@ -263,12 +337,16 @@ class ParetoModel(BaseModel):
             figures = [task.bound.rest, task.mass, task.rows, task.floor]
             arrays[f"task.{number}.root"] = task.bound.root
             arrays[f"task.{number}.figures"] = np.append(figures, task.bound.origin)
-        names = {"tasks": list(self.tasks), "classes": space.classes, "columns": space.columns}
-        arrays["names"] = to_json(names | {"chosen": self.chosen and list(self.chosen.items())})
+        names: dict[str, Any] = {"tasks": list(self.tasks), "classes": space.classes}
+        names["columns"] = space.columns
+        names["chosen"] = self.chosen and list(self.chosen.items())
+        notations = [task.notation for task in self.tasks.values()]
+        usual = Notation.of(cell_kinds(space.columns), space.columns)
+        if any(notation != usual for notation in notations):
+            names["notations"] = notations
+        arrays["names"] = to_json(names)
         shape = {"dim": space.dim, "outputs": space.outputs, "flat": space.flat}
-        settings = {
-            name: value for name, value in self.settings.record().items() if name != "basis"
-        }
+        settings = {k: value for k, value in self.settings.record().items() if k != "basis"}
         return State({"settings": settings, "basis": basis, "shape": shape}, arrays)
 
     @classmethod
@@ -282,14 +360,15 @@ class ParetoModel(BaseModel):
         classes, flat = check_saved_labels(names["classes"]), shape["flat"]
         expect(settings.classifies is (len(classes) > 1), "classes for a classifier alone")
         expect(not classes or outputs == class_outputs(classes), "an output for each class")
-        expect(
-            flat is False or (flat is True and outputs == 1 and not classes), "a shape of output"
-        )
+        may_be_flat = outputs == 1 and not classes
+        expect(flat is False or (flat is True and may_be_flat), "a shape of output")
         columns = check_saved_columns(names["columns"])
         expect(classes or len(columns.get("values", range(outputs))) == outputs, "targets' names")
+        usual = [Notation.of(cell_kinds(columns), columns)] * len(names["tasks"])
+        notations = [Notation(*saved) for saved in names.get("notations", usual)]
         tasks = {
-            as_label(name, "a task"): _saved_task(state, number, count, outputs)
-            for number, name in enumerate(names["tasks"])
+            as_label(name, "a task"): _saved_task(state, number, count, outputs, notation)
+            for number, (name, notation) in enumerate(zip(names["tasks"], notations, strict=True))
         }
         expect(len(set(map(str, tasks))) == len(names["tasks"]), "distinct tasks")
         chosen = {
@@ -300,10 +379,21 @@ class ParetoModel(BaseModel):
 
 
 def class_outputs(classes: Sequence[Label]) -> int:
+    """Return how many scores a classifier has: one for each class, but one in all for two."""
     return len(classes) if len(classes) > 2 else 1
 
 
+def mean_features(tasks: Iterable[Task], count: int) -> Array:
+    """Return the means of the first ``count`` features over some tasks' rows, or zeros for none."""
+    tasks = list(tasks)
+    if not tasks:
+        return np.zeros(count)
+    means = [task.bound.origin[:count] for task in tasks]
+    return np.average(means, axis=0, weights=[task.mass for task in tasks])
+
+
 def check_size(values: Array, examples: Examples, noun: str) -> None:
+    """Raise if any of the examples' values, which a message calls a ``noun``, is NaN or huge."""
     wrong = ~(np.abs(values) < LARGEST)
     if wrong.any():
         row, column = np.argwhere(wrong)[0]
@@ -314,35 +404,13 @@ def check_size(values: Array, examples: Examples, noun: str) -> None:
         )
 
 
-def _saved_task(state: State, number: int, features: int, outputs: int) -> Task:
+def _saved_task(state: State, number: int, features: int, outputs: int, notation: Notation) -> Task:
+    """Return the task of this number in a file, with every value checked."""
     figures = state.array(f"task.{number}.figures", np.float64, 4 + features + outputs)
     root = state.array(f"task.{number}.root", np.float64, None, 1 + features + outputs)
     (rest, mass, rows, floor), origin = figures[:4].tolist(), figures[4:]
     expect(mass > 0 and 1 <= rows <= MAX_ROWS and 0 < len(root) <= 1 + features, "a task with rows")
     expect(root[0, 0] != 0 and not root[1:, 0].any(), "a triangular factor")
-    return Task(Quadratic(features, origin, root, rest), mass, int(rows), floor)
-
-
-def _built_in_loss(name: str) -> Loss | None:
-    kind, colon, delta = name.partition(":")
-    if kind == "huber":
-        try:
-            return Huber(float(delta) if colon else 1.0)
-        except ValueError:
-            return None
-    return Squared() if name == "squared" else Logistic() if name == "logistic" else None
-
-
-def _loss_name(loss: Any) -> str:
-    if isinstance(loss, str) and loss.startswith("custom:"):
-        return loss
-    found = _built_in_loss(loss) if isinstance(loss, str) else loss
-    if not isinstance(found, Loss):
-        raise SumfitError(
-            f"There is no loss {quoted(loss)}. Use squared, logistic, huber:DELTA with a positive "
-            "delta, or in Python an object with value, gradient and curvature methods."
-        )
-    if type(found) is Huber:
-        return f"huber:{float(found.delta)!r}"
-    name = type(found).__name__
-    return name.lower() if type(found) in (Squared, Logistic) else f"custom:{name}"
+    expect(type(notation.has_decimal_comma) is bool, "a task's decimal mark")
+    check_saved_columns({"features": [*notation.kinds], "kinds": [*notation.kinds.values()]})
+    return Task(Quadratic(features, origin, root, rest), mass, int(rows), floor, notation)

@@ -1,11 +1,25 @@
 """A convex quadratic in a linear model's weights, kept as a square root.
 
-Forming the Hessian would square the condition number, so quadratics are added by QR. Columns
-are measured from their means, so that a large offset, such as a timestamp's, costs no digits.
+For rows ``x`` of ``dim`` features, targets ``y`` of ``outputs`` numbers, and row weights ``r``::
+
+    sum of r |[1, x - x0] w - (y - y0)|^2  =  |A w - Z|^2 + rest
+
+    w       (1 + dim, outputs)           the intercept, over the slopes
+    origin  (dim + outputs,)             [x0, y0], which is usually the columns' means
+    root    (rank, 1 + dim + outputs)    [A Z], the triangle of the QR of sqrt(r) [1, x-x0, y-y0]
+
+``A`` is called the design, and only its first row touches the constant. Forming the Hessian ``A'A``
+would square the condition number, so quadratics are added by QR. Columns are measured from their
+means, so that a large offset, such as a timestamp's, costs no digits.
+
+The default ridge ``k`` is chosen by generalised cross-validation (GCV). For ``n`` rows, and the
+singular values ``s`` of the standardised design::
+
+    freedom(k) = sum of s^2 / (s^2 + k)        GCV(k) = residuals(k) / (n - 1 - c freedom(k))^2
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Self
 
@@ -15,17 +29,27 @@ from scipy.linalg import null_space, qr, solve_triangular
 from sumfit.core.arrays import Array
 
 RANK_TOLERANCE = 1e-12
+"""A part of a column that is under this share of the column's size is only rounding."""
+
 OFFSET_SHARE = 1e-3
 """A column's rounding grows with its offset, so this much of that counts towards its size."""
 
-FREEDOM_COST = 1.4
-"""Each degree of freedom counts as this many, the usual guard against too light a choice."""
+TIE_TOLERANCE = 1e-10
+"""A direction in which a second quadratic curves less than this is left alone in breaking ties."""
 
-TOLERANCE = 0.5
+RIDGES = np.logspace(-10, 4, 57)
+"""The ridges that are tried, for each unit of the rows' weight."""
+
+# The constants from here on were chosen on held-out rows.
+FREEDOM_COST = 1.4
+"""This is ``c``, the usual guard against too light a ridge."""
+
+GCV_SLACK = 0.5
+"""A ridge is as good as the best if its GCV is higher by a share of at most this over sqrt(n)."""
 
 MOST_SIGNAL = 5
 """A ridge stands for a belief in how widely the fit varies. Where one is always due, that is at
-most this many times the targets' variance. These constants were chosen on held-out rows."""
+most this many times the targets' variance."""
 
 FEW_FEATURES, ROWS_A_FEATURE, WORTH_A_RIDGE = 20, 10, 1.1
 """A fit is well posed if it has few features or rows enough for each, and its error is expected to
@@ -34,7 +58,7 @@ be less than this many times that with a ridge."""
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """Scores ``level + (x - origin) @ slopes``."""
+    """A linear model. Calling it returns the scores ``level + (x - origin) @ slopes``."""
 
     origin: Array
     level: Array
@@ -50,11 +74,7 @@ class Fit:
 
 @dataclass(frozen=True, eq=False)
 class Quadratic:
-    """``|A w - Z|^2 + rest``, where ``root = [A Z]`` and ``w`` is the intercept over the slopes.
-
-    The columns of ``root`` are a constant, ``dim`` features and the targets, these less ``origin``.
-    Only its first row touches the constant.
-    """
+    """The function ``|A w - Z|^2 + rest`` of the weights ``w``, where ``root = [A Z]``."""
 
     dim: int
     origin: Array
@@ -63,7 +83,7 @@ class Quadratic:
 
     @classmethod
     def of_rows(cls, x: Array, targets: Array, weights: Array) -> Self:
-        """The weighted sum of squared differences between scores and targets."""
+        """Return the weighted sum of squared differences between these rows' scores and targets."""
         table = np.hstack([x, targets])
         origin = np.average(table, axis=0, weights=weights)
         rows = np.column_stack([np.ones(len(x)), table - origin]) * np.sqrt(weights)[:, None]
@@ -71,12 +91,13 @@ class Quadratic:
 
     @classmethod
     def penalty(cls, origin: Array, roots: Array, outputs: int) -> Self:
-        """``|roots * w|^2``, where the intercept is the score at ``origin``."""
+        """Return ``|roots * w|^2``, where the intercept is the score at ``origin``."""
         root = np.hstack([np.diag(roots), np.zeros((len(roots), outputs))])
         return cls(len(origin), np.append(origin, np.zeros(outputs)), root)
 
     @classmethod
     def sum(cls, parts: Iterable[Self]) -> Self:
+        """Return the sum of some quadratics, measured from their joint means."""
         # Heaviest first, which keeps Householder QR accurate when the weights differ widely.
         first, *others = sorted(parts, key=lambda part: -part.constant_norm)
         stacked = np.vstack([first.root, *(part.moved(first.origin).root for part in others)])
@@ -86,132 +107,173 @@ class Quadratic:
         return total.moved(first.origin + root[0, 1:] / root[0, 0])
 
     @property
-    def constant_norm(self) -> float:
-        return float(np.linalg.norm(self.root[:, 0]))
-
-    @property
-    def spreads(self) -> Array:
-        """Each feature's deviation about its mean, and zero for one that is constant."""
-        spreads = np.linalg.norm(self.root[1:, 1 : self.dim + 1], axis=0) / abs(self.root[0, 0])
-        varies = spreads > RANK_TOLERANCE * OFFSET_SHARE * np.abs(self.origin[: self.dim])
-        return spreads * varies
-
-    def moved(self, origin: Array) -> Self:
-        """The same quadratic, with its columns measured from another origin."""
-        root = self.root + np.outer(self.root[:, 0], np.append(0, self.origin - origin))
-        return type(self)(self.dim, origin, root, self.rest)
-
-    def mapped(self, matrix: Array) -> Self:
-        """The same rows, in features that are the present ones times a matrix."""
-        dim = self.dim
-        origin = np.append(self.origin[:dim] @ matrix, self.origin[dim:])
-        root = np.hstack([self.root[:, :1], self.root[:, 1 : dim + 1] @ matrix, self.targets])
-        return type(self)(matrix.shape[1], origin, root, self.rest)
-
-    def best_ridge(self, rows: int, always: bool) -> float:
-        """The penalty on standardised slopes with the least generalised cross-validation error.
-
-        It is zero for a well-posed fit, unless one is ``always`` due.
-        """
-        varies = np.flatnonzero(self.spreads)
-        if rows < 3 or not len(varies):
-            return 0.0
-        left, singular, _ = np.linalg.svd(
-            self.design[1:, 1 + varies] / self.spreads[varies], full_matrices=False
-        )
-        used = singular > RANK_TOLERANCE * singular.max()
-        along = left[:, used].T @ self.targets[1:]
-        floor = max(self.rest, 0) + _squares(self.targets[1:] - left[:, used] @ along)
-        ridges = np.append(0, self.constant_norm**2 * np.logspace(-10, 4, 57))[:, None]
-        shrunk = ridges / (singular[used] ** 2 + ridges)
-        freedom = (1 - shrunk).sum(axis=1)
-        residuals = floor + shrunk**2 @ np.square(along).sum(axis=1)
-        plain, guarded = (
-            residuals / np.where(spare > 0, spare, np.nan) ** 2
-            for spare in (rows - 1 - freedom, rows - 1 - FREEDOM_COST * freedom)
-        )
-        has_rows = used.sum() <= max(FEW_FEATURES, rows / ROWS_A_FEATURE)
-        if has_rows and not always and plain[0] <= WORTH_A_RIDGE * np.nanmin(plain):
-            return 0.0
-        # The heaviest that is as good, within the error's own uncertainty, is safest off the rows.
-        chosen = np.flatnonzero(guarded <= np.nanmin(guarded) * (1 + TOLERANCE / rows**0.5))[-1]
-        unexplained = residuals[chosen] / max(residuals[-1], 1e-300)
-        least = self.constant_norm**2 / rows * len(varies) * unexplained / MOST_SIGNAL
-        return max(float(ridges[chosen, 0]), least * always)
-
-    def scaled(self, factor: float, plus: float = 0.0) -> Self:
-        return type(self)(
-            self.dim, self.origin, self.root * sqrt(factor), self.rest * factor + plus
-        )
-
-    def minimal(self) -> Self:
-        """The same quadratic with a row for each unit of rank. Its ``rest`` is its minimum."""
-        dim, spreads = self.dim, self.spreads
-        if len(self.root) == 1:
-            return self
-        sizes = np.hypot(spreads, OFFSET_SHARE * self.origin[:dim]) * abs(self.root[0, 0])
-        scaled = self.root[1:, 1 : dim + 1] / np.where(spreads > 0, sizes, np.inf)
-        rotation, triangle, order = qr(scaled, pivoting=True)
-        rank = int((np.abs(triangle.diagonal()) > RANK_TOLERANCE).sum())
-        targets = rotation.T @ self.root[1:, dim + 1 :]
-        features = triangle[:rank, np.argsort(order)] * sizes
-        root = np.vstack(
-            [self.root[:1], np.hstack([np.zeros((rank, 1)), features, targets[:rank]])]
-        )
-        return type(self)(dim, self.origin, root, self.rest + _squares(targets[rank:]))
-
-    def weights_of(self, fit: Fit) -> Array:
-        """``w`` for a fit, in this quadratic's coordinates."""
-        level = (
-            fit.level
-            - self.origin[self.dim :]
-            + (self.origin[: self.dim] - fit.origin) @ fit.slopes
-        )
-        return np.vstack([level, fit.slopes])
-
-    def fit_of(self, weights: Array) -> Fit:
-        return Fit(self.origin[: self.dim], self.origin[self.dim :] + weights[0], weights[1:])
-
-    @property
     def design(self) -> Array:
+        """The matrix ``A``."""
         return self.root[:, : self.dim + 1]
 
     @property
     def targets(self) -> Array:
+        """The matrix ``Z``."""
         return self.root[:, self.dim + 1 :]
 
+    @property
+    def constant_norm(self) -> float:
+        """The length of the constant's column, which is the root of the rows' total weight."""
+        return float(np.linalg.norm(self.root[:, 0]))
+
+    @property
+    def deviations(self) -> Array:
+        """Each feature's standard deviation, which is exactly zero for a constant one."""
+        found = np.linalg.norm(self.root[1:, 1 : self.dim + 1], axis=0) / abs(self.root[0, 0])
+        varies = found > RANK_TOLERANCE * OFFSET_SHARE * np.abs(self.origin[: self.dim])
+        return np.where(varies, found, 0.0)
+
+    def scaled(self, factor: float, plus: float = 0.0) -> Self:
+        """Return this quadratic times a factor, plus a constant."""
+        return replace(self, root=self.root * sqrt(factor), rest=self.rest * factor + plus)
+
+    def moved(self, origin: Array) -> Self:
+        """Return the same quadratic, with its columns measured from another origin."""
+        root = self.root + np.outer(self.root[:, 0], np.append(0, self.origin - origin))
+        return type(self)(self.dim, origin, root, self.rest)
+
+    def mapped(self, matrix: Array) -> Self:
+        """Return the quadratic of the same rows, if their features are multiplied by a matrix."""
+        means, features = self.origin[: self.dim], self.design[:, 1:]
+        new_means, new_features = means @ matrix, features @ matrix
+        sizes = np.hypot(np.linalg.norm(features, axis=0) / self.constant_norm, means)
+        new_sizes = np.hypot(np.linalg.norm(new_features, axis=0) / self.constant_norm, new_means)
+        # What is left of features that cancel is rounding, and a fit must not take it for a signal.
+        cancels = (new_sizes > 0) & (new_sizes < RANK_TOLERANCE * (sizes @ np.abs(matrix)))
+        new_means[cancels], new_features[:, cancels] = 0, 0
+        root = np.hstack([self.root[:, :1], new_features, self.targets])
+        origin = np.append(new_means, self.origin[self.dim :])
+        return type(self)(matrix.shape[1], origin, root, self.rest)
+
+    def minimal(self) -> Self:
+        """Return the same quadratic with a row for each unit of rank. Its ``rest`` is its least."""
+        if len(self.root) == 1:
+            return self
+        dim, deviations = self.dim, self.deviations
+        sizes = np.hypot(deviations, OFFSET_SHARE * self.origin[:dim]) * abs(self.root[0, 0])
+        scaled = self.design[1:, 1:] / np.where(deviations > 0, sizes, np.inf)
+        rotation, triangle, order = qr(scaled, pivoting=True)
+        rank = int((np.abs(triangle.diagonal()) > RANK_TOLERANCE).sum())
+        targets = rotation.T @ self.targets[1:]
+        features = triangle[:rank, np.argsort(order)] * sizes
+        lower = np.hstack([np.zeros((rank, 1)), features, targets[:rank]])
+        root = np.vstack([self.root[:1], lower])
+        return type(self)(dim, self.origin, root, self.rest + _squares(targets[rank:]))
+
+    def fit_of(self, weights: Array) -> Fit:
+        """Return the linear model that has these weights ``w``."""
+        return Fit(self.origin[: self.dim], self.origin[self.dim :] + weights[0], weights[1:])
+
     def residuals(self, fit: Fit) -> Array:
-        return self.design @ self.weights_of(fit) - self.targets
+        """Return ``A w - Z`` at a fit."""
+        x0, y0 = self.origin[: self.dim], self.origin[self.dim :]
+        intercept = fit.level - y0 + (x0 - fit.origin) @ fit.slopes
+        return self.design @ np.vstack([intercept, fit.slopes]) - self.targets
 
     def excess(self, fit: Fit) -> float:
-        """The value at a fit, less ``rest``."""
+        """Return the quadratic's value at a fit, less ``rest``."""
         return _squares(self.residuals(fit))
 
     def right_inverse(self) -> Array:
-        """For a minimal quadratic, the ``B`` with ``A B = I`` of least norm in scaled columns."""
-        scale = self._scale()
+        """Return a minimal quadratic's ``B`` with ``A B = I``, of least norm once standardised."""
+        scale = self._column_scales(if_constant=1.0)
         basis, triangle = qr((self.design / scale).T, mode="economic")
         return solve_triangular(triangle, basis.T).T / scale[:, None]
 
     def minimiser(self, then: Self | None = None) -> Fit:
-        """Of the fits that minimise this quadratic, the best for ``then``, or else the smallest."""
+        """Return the fit that minimises this. Of several, it is best for ``then``, or smallest."""
         least = self.minimal()
         inverse = least.right_inverse()
         weights = inverse @ least.targets
         weights += inverse @ (least.targets - least.design @ weights)  # one step of refinement
         if then is not None and len(least.root) <= self.dim:
-            scale = np.hypot(least._scale(0.0), then._scale())
+            scale = np.hypot(least._column_scales(0.0), then._column_scales(1.0))
             free = null_space(least.design / scale, rcond=0) / scale[:, None]
             other = then.moved(least.origin)
             left, singular, right = np.linalg.svd(other.design @ free, full_matrices=False)
-            used = singular > 1e-10 * other.constant_norm
+            used = singular > TIE_TOLERANCE * other.constant_norm
             errors = other.targets - other.design @ weights
             weights += free @ right[used].T @ (left[:, used].T @ errors / singular[used, None])
         return least.fit_of(weights)
 
-    def _scale(self, constant: float = 1.0) -> Array:
-        return np.append(1, np.where(self.spreads > 0, self.spreads, constant))
+    def best_ridge(self, rows: int, always: bool) -> float:
+        """Return the ridge on standardised slopes that GCV chooses for this many rows.
+
+        It is zero for a well-posed fit, unless one is ``always`` due.
+        """
+        varies = np.flatnonzero(self.deviations)
+        if rows < 3 or not len(varies):
+            return 0.0
+        standardised = self.design[1:, 1 + varies] / self.deviations[varies]
+        left, singular, _ = np.linalg.svd(standardised, full_matrices=False)
+        used = singular > RANK_TOLERANCE * singular.max()
+        along = left[:, used].T @ self.targets[1:]
+        floor = max(self.rest, 0) + _squares(self.targets[1:] - left[:, used] @ along)
+        ridges = np.append(0, self.constant_norm**2 * RIDGES)[:, None]
+        shrunk = ridges / (singular[used] ** 2 + ridges)
+        freedom = (1 - shrunk).sum(axis=1)
+        residuals = floor + shrunk**2 @ np.square(along).sum(axis=1)
+
+        def gcv(cost: float) -> Array:
+            spare = rows - 1 - cost * freedom
+            return residuals / np.where(spare > 0, spare, np.nan) ** 2
+
+        plain, guarded = gcv(1), gcv(FREEDOM_COST)
+        has_rows = used.sum() <= max(FEW_FEATURES, rows / ROWS_A_FEATURE)
+        if has_rows and not always and plain[0] <= WORTH_A_RIDGE * np.nanmin(plain):
+            return 0.0
+        # The heaviest that is as good, within the error's own uncertainty, is safest off the rows.
+        chosen = np.flatnonzero(guarded <= np.nanmin(guarded) * (1 + GCV_SLACK / rows**0.5))[-1]
+        unexplained = residuals[chosen] / max(residuals[-1], 1e-300)
+        least = self.constant_norm**2 / rows * len(varies) * unexplained / MOST_SIGNAL
+        return max(float(ridges[chosen, 0]), least if always else 0.0)
+
+    def _column_scales(self, if_constant: float) -> Array:
+        """Return what standardises each column of ``A``: 1, and then each feature's deviation."""
+        return np.append(1, np.where(self.deviations > 0, self.deviations, if_constant))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimising ``sum of a_t L_t(w) + penalties(w)`` for any preferences ``a``, which sum to 1."""
+
+    losses: Sequence[Quadratic]
+    """Each task's mean loss ``L_t``, as a minimal quadratic."""
+
+    floors: Array
+    """For each task, a number that its true mean loss is never below."""
+
+    penalties: Sequence[Quadratic]
+
+    def only(self, tasks: Sequence[int]) -> Self:
+        """Return the problem of just the tasks at these positions."""
+        return type(self)([self.losses[t] for t in tasks], self.floors[list(tasks)], self.penalties)
+
+    def objective(self, preferences: Array) -> Quadratic:
+        """Return the weighted sum of the losses, plus the penalties."""
+        weighted = [q.scaled(a) for q, a in zip(self.losses, preferences, strict=True) if a > 0]
+        return Quadratic.sum([*weighted, *self.penalties])
+
+    def solve(self, preferences: Array) -> Fit:
+        """Minimise the objective. Ties go to the tasks with no preference, as Pareto demands."""
+        ignored = [q for q, a in zip(self.losses, preferences, strict=True) if a == 0]
+        return self.objective(preferences).minimiser(Quadratic.sum(ignored) if ignored else None)
+
+    def losses_at(self, fit: Fit) -> Array:
+        """Return each task's mean loss at a fit."""
+        return np.array([q.excess(fit) + q.rest for q in self.losses])
+
+    def forgetting(self, fit: Fit) -> Array:
+        """Return how far each task's mean loss at a fit lies above its floor."""
+        gaps = np.array([q.rest for q in self.losses]) - self.floors
+        return np.array([q.excess(fit) for q in self.losses]) + np.maximum(gaps, 0)
 
 
 def _squares(values: Array) -> float:
+    """Return the sum of the squares of all the entries."""
     return float(np.square(values).sum())
