@@ -313,6 +313,7 @@ def is_unicode(text: str) -> bool:
 
 
 def kind_named(name: str) -> Kind:
+    """Return the one instance of the kind that has this name."""
     return {kind.name: kind for kind in (TEXT, IMAGE, VECTOR, CELLS, ANY)}[name]
 
 

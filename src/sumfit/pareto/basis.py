@@ -87,13 +87,10 @@ class Dummies:
 
         The fill is the column's mean here, or its ``usual`` value if it has only gaps here.
         """
-        has_gaps = np.isnan(x).any(axis=0)
-        if not (is_coded or every_column or has_gaps.any()):
-            return self
         values, indicators = _values_and_indicators(x, is_coded)
         keys, counts = np.union1d(self.keys, indicators.keys), (~np.isnan(values)).sum(axis=0)
         means = np.where(counts > 0, np.nansum(values, 0) / counts.clip(1), usual)
-        needed = np.isnan(self.fills) & (every_column | has_gaps)
+        needed = np.isnan(self.fills) & (every_column | np.isnan(x).any(axis=0))
         if len(keys) == len(self.keys) and not needed.any():
             return self
         return type(self)(keys, np.where(needed, means, self.fills))

@@ -19,7 +19,7 @@ singular values ``s`` of the standardised design::
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import sqrt
 from typing import Self
 
@@ -130,7 +130,8 @@ class Quadratic:
 
     def scaled(self, factor: float, plus: float = 0.0) -> Self:
         """Return this quadratic times a factor, plus a constant."""
-        return replace(self, root=self.root * sqrt(factor), rest=self.rest * factor + plus)
+        root, rest = self.root * sqrt(factor), self.rest * factor + plus
+        return type(self)(self.dim, self.origin, root, rest)
 
     def moved(self, origin: Array) -> Self:
         """Return the same quadratic, with its columns measured from another origin."""
@@ -220,6 +221,7 @@ class Quadratic:
         residuals = floor + shrunk**2 @ np.square(along).sum(axis=1)
 
         def gcv(cost: float) -> Array:
+            """Return each ridge's GCV error, if a degree of freedom costs this many rows."""
             spare = rows - 1 - cost * freedom
             return residuals / np.where(spare > 0, spare, np.nan) ** 2
 

@@ -173,7 +173,7 @@ def prepare_batch(
     _check_weights(weights, examples)
     x = dense(model.embed(examples)) if x is None else x
     space = replace(model.space, columns=columns_after(model, examples.columns))
-    if not space.basis.name:
+    if not space.basis.name and (space.is_coded or np.isnan(x).any()):
         dummies = space.dummies.covering(x, space.is_coded, model.usual_values())
         check_feature_count(dummies.size)
         space = replace(space, dummies=dummies)

@@ -257,12 +257,13 @@ def _with_task(model: ParetoModel, name: Label, task: Task) -> ParetoModel:
 
 
 def _without_tasks(model: ParetoModel) -> ParetoModel:
+    """Return the model with its settings and features, but no tasks or preferences."""
     return replace(model, tasks={}, chosen=None)
 
 
 def _decayed(model: ParetoModel) -> ParetoModel:
     """Return the model with the weight of its unnamed batches multiplied by its decay."""
-    if UNNAMED not in model.tasks:
+    if UNNAMED not in model.tasks or model.settings.decay == 1:
         return model
     faded = model.tasks[UNNAMED].scaled(model.settings.decay)
     return replace(model, tasks={**model.tasks, UNNAMED: faded})
