@@ -35,8 +35,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server(folder, "--backbone", "none", "--request-memory", "128MiB", "--timeout", 2) as own:
-        yield own
+    with Server(folder, "--backbone", "none", "--request-memory", "128MiB", "--timeout", 2) as up:
+        yield up
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_many_inputs_against_many_classes_fit_the_memory(http, folder):
     rows = np.random.default_rng(0).normal(size=(4000, 16)).round(2)
     model = Classifier(columns="embeddings").fit(rows, np.arange(4000)).save(folder / "many.sumfit")
     found = http.post("/streams/many/predict", json={"inputs": rows.tolist()}).json()
-    assert [own["label"] for own in found["predictions"]] == model.predict(rows).tolist()
+    assert [answer["label"] for answer in found["predictions"]] == model.predict(rows).tolist()
 
 
 def test_streams_that_wait_for_a_lock_hold_up_no_other(server, http, folder):
@@ -81,14 +81,14 @@ def test_streams_that_wait_for_a_lock_hold_up_no_other(server, http, folder):
         waiting = [pool.submit(http.post, f"/streams/{name}/learn", json=ONE) for name in names]
         try:
             assert http.post("/streams/free/learn", json=ONE).status_code == 200
-            assert not any(own.done() for own in waiting)
+            assert not any(sent.done() for sent in waiting)
         finally:
             release.set()
-        assert [own.result().json()["rows"] for own in waiting] == [1] * 6
+        assert [sent.result().json()["rows"] for sent in waiting] == [1] * 6
 
 
 def test_concurrent_writes_each_get_their_own_answer(http):
-    bodies = [{key: own[n::10] for key, own in ROWS.items()} for n in range(10)]
+    bodies = [{key: values[n::10] for key, values in ROWS.items()} for n in range(10)]
     bodies.insert(5, {"inputs": [[1.0]], "labels": ["c0", "c1"]})
     with ThreadPoolExecutor(11) as pool:
         replies = list(pool.map(lambda body: http.post("/streams/all/learn", json=body), bodies))
@@ -129,7 +129,7 @@ def test_a_restore_replaces_even_a_damaged_stream_and_counts_once(http, folder):
         http.post("/streams/lost/learn", json=ONE)
 
 
-def test_killed_helpers_are_replaced(server, http):
+def test_killed_workers_are_replaced(server, http):
     for process in psutil.Process(server.process.pid).children(recursive=True):
         if process.ppid() != server.process.pid:
             process.kill()

@@ -36,7 +36,7 @@ def test_a_write_stores_only_what_it_touched_and_leaves_nothing_behind(database)
     store["s"].partial_fit(X[:1] + 1, Y[:1])
     after = dict(run(url, "SELECT hash, length(data) FROM sumfit_pieces"))
     assert sum(after.values()) == len(store.read("s"))
-    assert sum(after[own] for own in after.keys() - before.keys()) < 0.1 * sum(after.values())
+    assert sum(after[key] for key in after.keys() - before.keys()) < 0.1 * sum(after.values())
     del store["s"]
     assert run(url, "SELECT count(*) FROM sumfit_pieces") == [(0,)]
 

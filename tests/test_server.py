@@ -3,6 +3,7 @@
 import base64
 import bz2
 import io
+import json
 import re
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers import GERMAN, blobs, saved, texts_and_labels
 from PIL import Image
 from servers import Server, write_through_kills
@@ -17,6 +19,7 @@ from servers import Server, write_through_kills
 import sumfit
 from sumfit import Classifier
 from sumfit.core.arrays import State
+from sumfit.operation_table import OPERATIONS, READS
 from sumfit.storage.format import encode
 
 X, Y = blobs(100)
@@ -355,3 +358,75 @@ def test_tasks_history_and_evaluation(http):
     assert found["accuracy"] == twin.score(X, y)
     assert [s["row"] for s in found["suspects"]] == [s["row"] for s in twin.suspects(X, y, 2)]
     assert http.post("/streams/months/tasks/remove", json={"task": "may"}).status_code == 422
+
+
+def test_a_retry_of_a_request_made_under_the_last_release_is_known(http):
+    """Models hold these digests, so no name of a route that went into one may change."""
+    x, y = [[n % 5, n % 7, n] for n in range(40)], ["abcd"[n % 4] for n in range(40)]
+    upload = (Path(__file__).parent / "saved" / "2" / "table_tasks.sumfit").read_bytes()
+    late = {"inputs": x[20:], "labels": y[20:], "task": "late"}
+    for path, body, digest in [
+        (
+            "rows/learn",
+            {"inputs": x[:20], "labels": y[:20], "columns": "embeddings"},
+            "fccb82d68172a145db6b0f6e",
+        ),
+        ("rows/learn", late, "8882a45610c966774f0655dd"),
+        ("rows/forget", {"inputs": x[:1], "labels": y[:1]}, "b103f660463f6f8af9896929"),
+        ("rows/erase", {"inputs": x[1:2]}, "f7e8c32075872faf5ec63275"),
+        ("rows/correct", {"inputs": [[1, 2, 3]], "labels": ["b"]}, "58400d7158b9eea71e25ca7b"),
+        ("rows/calibrate", {"inputs": (np.array(x) + 0.5).tolist()}, "ecc360ac294b7bb297fd2390"),
+        ("rows/labels/rename", {"old": "a", "new": "e"}, "6c13281970ef31de37ba1b85"),
+        ("rows/labels/merge", {"labels": ["b", "c"], "into": "f"}, "9b96502672798c0622f893a7"),
+        ("rows/labels/retire", {"labels": ["d"]}, "0b464594c0efc53e0ab00c9f"),
+        ("rows/labels/prior", {"prior": {"e": 2}}, "0c008447cabc78da793a088d"),
+        ("rows/tasks/prefer", {"preferences": {"late": 1}}, "5f425c3639157c441b6ea837"),
+        ("rows/tasks/set", {"keep": 3}, "fc4363b87f2ccbb401a33198"),
+        ("rows/tasks/remove", {"task": "late"}, "1f8cf7bb7bc262102e6828fd"),
+        ("texts/describe", {"descriptions": ["login", "billing"]}, "ff635064576ddf5c360862fc"),
+        ("merged/merge", upload, "1c1c3d4fdc0b8c1cc4de1ca0"),
+        ("restored/model", upload, "410ec0aa909629637cde7250"),
+    ]:
+        method = "PUT" if path.endswith("model") else "POST"
+        sent = {"content": body} if body is upload else {"json": body}
+        key = {"Idempotency-Key": f"{path}{body is late}"}
+        replies = [http.request(method, f"/streams/{path}", headers=key, **sent) for _ in range(2)]
+        assert [reply.json().get("replayed") for reply in replies] == [False, True], replies[0].text
+        data = http.get(f"/streams/{path.partition('/')[0]}/model").content
+        keys = json.loads(bz2.decompress(safetensors.numpy.load(data)["annex"].tobytes()))["keys"]
+        assert keys[-1] == digest, path
+
+
+def test_no_request_that_only_reads_changes_a_stream(http, folder):
+    post(http, "read/learn", **ROWS, task=[n % 3 for n in range(100)])
+    data = (folder / "read.sumfit").read_bytes()
+    bodies = {"predict": {"inputs": ROWS["inputs"][:2]}, "evaluate": ROWS | {"suspects": 3}}
+    for name, operation in OPERATIONS.items():
+        if READS in operation.access:
+            method, _, path = operation.route.partition(" ")
+            for stream, status in [("read", 200), ("unread", 404)]:
+                reply = http.request(method, f"/streams/{stream}{path}", json=bodies.get(name))
+                assert reply.status_code == status, reply.text
+    assert [path.read_bytes() for path in folder.glob("*read*")] == [data]
+    post(http, "read/labels/prior", prior="balanced")  # which saves the model that is in memory
+    twin = Classifier(budget="512KiB").fit(X, Y, task=[n % 3 for n in range(100)])
+    assert (folder / "read.sumfit").read_bytes() == saved(twin.set_prior("balanced"))
+
+
+@pytest.mark.xfail(strict=True, reason="a time before the year 1 in UTC raises OverflowError")
+def test_a_time_that_no_period_can_hold_is_refused_with_a_remedy(http, folder):
+    body = ROWS | {"task": "0001-01-01T00:00:00+14:00", "period": "month"}
+    reply = http.post("/streams/ancient/learn", json=body)
+    assert reply.status_code == 422, reply.text
+    assert re.search(r"(task|time).*\. [A-Z].+\.$", reply.json()["detail"])  # a cause, a remedy
+    assert not list(folder.glob("*ancient*"))
+
+
+def test_a_wrong_path_or_method_is_explained(http):
+    for path in ("/nothing", "/streams/s/nothing", "/streams//learn"):
+        reply = http.get(path)
+        assert (reply.status_code, "/docs lists the routes" in reply.text) == (404, True)
+    reply = http.post("/streams/s/model")
+    assert (reply.status_code, reply.headers["Allow"]) == (405, "GET, PUT, HEAD")
+    assert (http.head("/health").status_code, http.head("/health").content) == (200, b"")
+    assert "streams" in http.get("/streams/", follow_redirects=True).json()

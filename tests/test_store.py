@@ -1,22 +1,29 @@
 """What every store must do, in a folder and in PostgreSQL alike."""
 
+import bz2
+import json
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+from functools import partial
+from pathlib import Path
+from threading import Event, Lock
 
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 from helpers import blobs, kept_files, saved
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from sklearn.base import BaseEstimator
 
-from sumfit import Classifier, NoStreamError, Store, SumfitError
+from sumfit import Classifier, NoStreamError, Store, SumfitError, UnavailableError
 from sumfit.errors import QuotaError
 from sumfit.model.shell import Outcome
 from sumfit.storage.places import Quota, file_name, stream_name
+from sumfit.storage.sharing import SaveQueue
 from sumfit.store import Change
 
 X, Y = blobs(240)
@@ -58,7 +65,7 @@ def test_any_name_is_safe_or_refused(name):
 def test_deleting_leaves_nothing(tmp_path):
     store = Store(tmp_path)
     store["acme"].partial_fit(X, Y).predict(X)
-    (store.folder / ".acme.sumfit.tmp").write_bytes(b"what a crash left")
+    (tmp_path / ".acme.sumfit.tmp").write_bytes(b"what a crash left")
     del store["acme"]
     for call in [
         lambda: store["acme"].predict(X),
@@ -67,7 +74,7 @@ def test_deleting_leaves_nothing(tmp_path):
     ]:
         with pytest.raises(NoStreamError):
             call()
-    assert (kept_files(store.folder), store.cache.nbytes) == ([], 0)
+    assert (kept_files(tmp_path), store.cache.nbytes) == ([], 0)
 
 
 def test_the_cache_is_bounded_and_holds_no_sums(tmp_path):
@@ -128,8 +135,8 @@ def test_a_retry_is_known_by_its_images_pixels(tmp_path):
 
 def test_a_stream_has_every_method_of_a_classifier(store):
     inherited = {*dir(BaseEstimator), "fit", "like", "feature_names_in_", "n_features_in_"}
-    own = {name for name in dir(Classifier) if name[0] != "_" and "_request" not in name}
-    assert own - inherited <= set(dir(store["s"]))
+    offered = {name for name in dir(Classifier) if name[0] != "_" and "_request" not in name}
+    assert offered - inherited <= set(dir(store["s"]))
 
 
 def test_keys_are_kept_for_the_stated_number_of_writes_within_the_budget(store):
@@ -234,3 +241,83 @@ def test_a_readout_larger_than_the_cache_is_solved_once(tmp_path):
     store["small"].partial_fit(X[:, :3], Y).predict(X[:1, :3])
     store["large"].partial_fit(*blobs(600, classes=30)).predict(X[:1])
     assert store.cached("large") and store.cached("small")
+
+
+@pytest.mark.filterwarnings("ignore:Some of its inputs|No task with a preference")
+def test_a_retry_of_a_call_made_under_the_last_release_is_known(tmp_path):
+    """Models hold these digests, so no name or order of arguments that went into one may change."""
+    x, y = [[n % 5, n % 7, n] for n in range(40)], ["abcd"[n % 4] for n in range(40)]
+    shard = Classifier(columns="embeddings").fit([[9, 9, 99], [8, 8, 88]], ["a", "b"])
+    rows, texts = Store(tmp_path, columns="embeddings")["rows"], Store(tmp_path)["texts"]
+    for stream, method, arguments, named, digest in [
+        (rows, "partial_fit", [x[:20], y[:20]], {}, "f56c74cb4a49458026b4a80c"),
+        (
+            rows,
+            "partial_fit",
+            [np.array(x[20:]), y[20:]],
+            {"task": "late"},
+            "ea80430c66e047180f9a887f",
+        ),
+        (rows, "merge", [shard], {}, "4930d7b2471938d159cae635"),
+        (rows, "subtract", [shard], {"force": True}, "a72493f9da332fdae11c0845"),
+        (rows, "forget", [x[:1], y[:1]], {}, "e91d19e361fcbcae8ececfe5"),
+        (rows, "erase", [x[1:2]], {}, "9deb9451cd846e48a126211a"),
+        (rows, "correct", [[[1, 2, 3]], ["b"]], {}, "e1f8089df1d2727c03d62952"),
+        (rows, "undo_correction", [[[1, 2, 3]], ["b"]], {}, "3a9c636f7296e8014021f01a"),
+        (rows, "calibrate", [np.array(x) + 0.5], {}, "e33485b03c74eed27ec04cfd"),
+        (rows, "rename_label", ["a", "e"], {}, "b38ec8af5570854caba170e5"),
+        (rows, "merge_labels", [["b", "c"], "f"], {}, "277998bbeb8ca7c365c74a49"),
+        (rows, "retire_label", ["d"], {}, "b6afab67780fe13e998b1882"),
+        (rows, "set_prior", [{"e": 2}], {}, "281856ac20fd9b8ba4cfaae3"),
+        (rows, "set_preferences", [{"late": 1}], {}, "2f17db8c6a395cf06e16c46a"),
+        (rows, "set_params", [], {"keep": 3, "half_life": None}, "fcf6a92b928626c235945683"),
+        (rows, "remove_task", ["late"], {}, "4b115a40bd9af4d31d4b13f6"),
+        (rows, "shrink", ["1MiB"], {}, "549c3e12f522fa0a65271eda"),
+        (texts, "describe", [["login", "billing"]], {}, "90a9d8a906fe96384e4dd7f0"),
+    ]:
+        call = partial(getattr(stream, method), *arguments, **named)
+        call(idempotency_key=f"{method}{len(named)}")
+        data = stream.path.read_bytes()
+        keys = json.loads(bz2.decompress(safetensors.numpy.load(data)["annex"].tobytes()))["keys"]
+        assert keys[-1] == digest, method
+        call(idempotency_key=f"{method}{len(named)}")
+        assert stream.path.read_bytes() == data, method
+
+
+@pytest.mark.filterwarnings("ignore:Expired")
+def test_no_call_that_only_reads_changes_a_stream(store, address, tmp_path):
+    for task in range(3):
+        store["s"].partial_fit(X[task::3], Y[task::3], task=task)
+    store["s"].calibrate(*blobs(60, seed=1))
+    data = store.read("s")
+    other = Store(address, budget="64KiB", memory="compact", keep=1)  # all only for new streams
+    for stream in (store["s"], other["s"]):
+        for method in ("predict", "predict_proba", "decision_function", "top_k", "predict_sets"):
+            getattr(stream, method)(X)
+        stream.out_of_scope(X), stream.worth_labelling(X), stream.score(X, Y), stream.suspects(X, Y)
+        stream.history(), stream.estimate(), stream.info(), stream.digest()
+        stream.export(tmp_path / "graph.onnx").save(tmp_path / "copy", force=True)
+        stream.load().set_params(keep=1).partial_fit(X + 1, Y)
+        assert store.read("s") == saved(stream) == data
+    with pytest.raises(NoStreamError):
+        store["none"].predict(X)
+    assert list(store) == ["s"]
+
+
+def test_a_write_that_is_interrupted_as_it_waits_does_not_count():
+    queue = SaveQueue(Lock())
+    with pytest.raises(KeyboardInterrupt), queue.joined("interrupted"):
+        raise KeyboardInterrupt
+    with queue.joined("first") as first, queue.joined("second") as second:
+        assert list(queue.batches_up_to(first)) == [[first, second]]
+        assert list(queue.batches_up_to(second)) == []
+    assert isinstance(second.result, UnavailableError)  # since nothing has told how its save went
+
+
+def test_a_prediction_does_not_change_how_sure_an_adapted_stream_is(tmp_path):
+    shutil.copy(Path(__file__).parent / "saved" / "2" / "adapted.sumfit", tmp_path)
+    stream = Store(tmp_path)["adapted"]
+    x = blobs(12, stream.info()["dim"])[0]
+    before = stream.load().predict_proba(x)
+    assert np.array_equal(stream.predict_proba(x), before)
+    assert np.array_equal(stream.load().predict_proba(x), before)

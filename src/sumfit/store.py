@@ -1,20 +1,32 @@
-"""Many named classifiers, which any number of threads and processes may share."""
+"""Many named classifiers, which any number of threads and processes may share.
+
+A write is a ``Change``. It waits in its stream's ``SaveQueue``, and ``Store.apply`` then makes it,
+with any that waited beside it, under the lock of the place where the stream's bytes are kept.
+"""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import wraps
-from pathlib import Path
+from hashlib import sha256
+from pathlib import Path, PurePath
 from threading import Lock
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
+import numpy as np
+from scipy import sparse
+
 from sumfit.core.budget import parse_size
 from sumfit.core.forms import Settings
+from sumfit.data.arguments import column_names
 from sumfit.data.columns import Asked, checked_request
 from sumfit.encoders.encoder import BackboneSpec
+from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import (
+    KeyReusedError,
     ModelFileError,
     NoStreamError,
     SumfitError,
@@ -23,24 +35,44 @@ from sumfit.errors import (
 )
 from sumfit.estimators.methods import ClassifierMethods
 from sumfit.estimators.remarks import warn_of
-from sumfit.model import ageing, facts, learning
+from sumfit.model import facts
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
 from sumfit.model.rules import TaskRules
 from sumfit.model.shell import Outcome
-from sumfit.retries import KeyedRequest, content_hash
+from sumfit.operation_table import OPERATIONS, WRITES
 from sumfit.storage.addresses import place_at
-from sumfit.storage.cache import VersionedCache
 from sumfit.storage.format import version_of
-from sumfit.storage.places import Folder, PathLike, Quota, file_name
+from sumfit.storage.places import Folder, PathLike, Quota, check_stream_name
+from sumfit.storage.sharing import SaveQueue, VersionedCache
 
-Operation = Callable[[Model], Outcome[Model]]
+
+class KeyedRequest(NamedTuple):
+    """A write's idempotency key, and bytes that are the same for any retry of it."""
+
+    key: str
+    content: bytes
+
+    def digest(self) -> str:
+        """Return what a model saves: 64 bits for the key, and 32 for the request under it."""
+        salt = self.key.encode(errors="surrogatepass")
+        return sha256(salt).hexdigest()[:16] + sha256(salt + self.content).hexdigest()[:8]
+
+    def check_is_retry(self, model: Model) -> bool:
+        """Return whether the model has had this request. Raise if its key came with another."""
+        digest = self.digest()
+        if digest not in model.annex.keys and any(digest[:16] == k[:16] for k in model.annex.keys):
+            raise KeyReusedError(
+                f"The idempotency key {quoted(self.key)} was used for another request. "
+                "Retry with the same request, and give each new write a new key."
+            )
+        return digest in model.annex.keys
 
 
 class Change(NamedTuple):
     """One write to a stream."""
 
-    operation: Operation
+    operation: Callable[[Model], Outcome[Model]]
     create: Settings | None = None
     """The settings to start the stream with, if it may be new."""
 
@@ -50,8 +82,15 @@ class Change(NamedTuple):
     replaces: bool = False
     """Whether the operation has no use for the old model, which may then even be damaged."""
 
-    replayed: Callable[[Model], dict[str, Any]] | None = None
-    """Gives those of its facts that can still be told to a retry."""
+    def applied_to(self, model: Model) -> Outcome[Model]:
+        """Return the operation's outcome, with the fact ``replayed``. A retry changes nothing."""
+        if self.request:
+            if self.request.check_is_retry(model):
+                return Outcome(model, {"replayed": True})
+            keys = (*model.annex.keys, self.request.digest())
+            model = replace(model, annex=replace(model.annex, keys=keys))
+        done = self.operation(model)
+        return replace(done, facts=done.facts | {"replayed": False})
 
 
 class Store:
@@ -86,22 +125,21 @@ class Store:
         self.settings = Settings.of(memory, seed=seed, budget=budget)
         self.backbone, self.device = backbone, device
         self.cache = VersionedCache[Predictor](parse_size(cache))
-        self._changed = VersionedCache[Model](parse_size(cache) // 2)
-        self.place = place_at(path, self._waited)
-        self._queues = WeakValueDictionary[str, _Queue]()
-        self._lock = Lock()
+        self._last_saved = VersionedCache[Model](parse_size(cache) // 2)
+        self.place = place_at(path, self._on_long_wait)
+        self._queues = WeakValueDictionary[str, SaveQueue[Change]]()
+        self._queues_lock = Lock()
 
     def __getitem__(self, name: str) -> "Stream":
-        """The stream of this name. It comes to exist when it first learns."""
-        file_name(name)
-        return Stream(self, name)
+        """Return the stream of this name. It comes to exist when it first learns."""
+        return Stream(self, check_stream_name(name))
 
     def __delitem__(self, name: str) -> None:
         self.delete(name)
 
     def __contains__(self, name: str) -> bool:
         try:
-            file_name(name)
+            check_stream_name(name)
         except SumfitError:
             return False
         return self.place.version(name) is not None
@@ -112,81 +150,77 @@ class Store:
     def __len__(self) -> int:
         return len(self.place.names())
 
-    @property
-    def folder(self) -> Path:
+    def path(self, name: str) -> Path:
+        """Return the path of a stream's file."""
         if not isinstance(self.place, Folder):
             raise SumfitError("A store in a database has no files. Save a stream to get one.")
-        return self.place.root
-
-    def path(self, name: str) -> Path:
-        """The file of the stream of this ``name``."""
-        return self.folder / file_name(name)
+        return self.place.path(name)
 
     def delete(self, name: str) -> None:
-        """Remove the stream of this ``name``, and any draft of it that a crash left."""
-        self._drop(name)
+        """Remove a stream, and any draft of it that a crash left."""
+        self._uncache(name)
         if not self.place.delete(name):
             raise _no_stream(name)
 
     def read(self, name: str) -> bytes:
-        """The model file of the stream of this ``name``."""
+        """Return the bytes of a stream's model file."""
         data = self.place.read(name)
         if data is None:
             raise _no_stream(name)
         return data
 
-    def model(self, name: str) -> Model:
-        """The stream of this ``name`` as it is now."""
-        return self.current(name)[1]
-
-    def current(self, name: str) -> tuple[bytes, Model]:
-        """The version of the stream of this ``name``, and its model."""
-        version = self._version(name)
-        model = self._changed.get(name, version)
+    def version_and_model(self, name: str) -> tuple[bytes, Model]:
+        """Return a stream's present version and model, with its readout if that is cached."""
+        version = self._require_version(name)
+        model = self._last_saved.get(name, version)
         if model is None:
             data = self.read(name)
             version, model = version_of(data), Model.from_bytes(data, name, self.device)
             model = model.with_backbone(self.backbone) if model.encoder else model
-        if not model.has_readout and (cached := self.cache.get(name, version)):
-            model = model.with_readout(cached.readout)  # which saves a solve
+        # With an adapted encoder, a predictor has a corrected readout and not the model's own.
+        if not (model.has_readout or model.adaptation) and (found := self.cache.get(name, version)):
+            model = model.with_readout(found.readout)
         return version, model
 
     def cached(self, name: str) -> Predictor | None:
-        """The predictor of the stream of this ``name``, if it is at hand and up to date."""
-        return self.cache.get(name, self._version(name))
+        """Return a stream's predictor if it is cached and up to date, without ever solving."""
+        return self.cache.get(name, self._require_version(name))
 
-    def solved(self, name: str) -> tuple[bytes, Predictor]:
-        """The version of the stream of this ``name``, and its predictor."""
-        version = self._version(name)
+    def version_and_predictor(self, name: str) -> tuple[bytes, Predictor]:
+        """Return a stream's present version and predictor. Solve and cache that if need be."""
+        version = self._require_version(name)
         predictor = self.cache.get(name, version)
         if predictor is None:
-            version, model = self.current(name)
+            version, model = self.version_and_model(name)
             predictor = Predictor.of(model).without_cache()
             self.cache.put(name, version, predictor)
-            if self._changed.get(name, version) is model:  # which has grown by being solved
-                self._changed.put(name, version, model)
+            if self._last_saved.get(name, version) is model:
+                self._last_saved.put(name, version, model)  # to count the bytes of its readout
         return version, predictor
 
     def update(self, name: str, change: Change) -> Outcome[Model]:
-        """Make a ``change`` to the stream of this ``name``. Threads that wait share one save."""
-        with self._lock:
-            queue = self._queues.setdefault(name, _Queue())
-            queue.waiting.append((change, done := Future[Outcome[Model]]()))
-        try:
-            with queue.turn:
-                if not done.done():
-                    self._serve(name, queue)
-        finally:
-            done.cancel()  # if this thread was interrupted before any took its change up
-        return done.result()
+        """Make one change to a stream and save it. Threads that wait share one save."""
+        with self._queues_lock:
+            queue = self._queues.setdefault(name, SaveQueue(Lock()))
+        with queue.joined(change) as ticket, queue.turn:
+            for batch in queue.batches_up_to(ticket):
+                try:
+                    results = self.apply(name, [waiting.write for waiting in batch])
+                except Exception as error:
+                    results = [error] * len(batch)
+                for waiting, result in zip(batch, results, strict=True):
+                    waiting.result = result
+        if isinstance(ticket.result, Exception):
+            raise ticket.result
+        return ticket.result
 
     def apply(
         self, name: str, changes: Sequence[Change], quotas: Sequence[Quota] = ()
     ) -> list[Outcome[Model] | Exception]:
-        """Make ``changes`` to the stream of this ``name`` in turn, and save it within ``quotas``.
+        """Make changes to a stream in turn, and save it once, if that is within the quotas.
 
         Returns:
-            For each its error, or its outcome with the fact ``replayed``.
+            For each change, its outcome or its error. One that fails does not stop the others.
         """
         results: list[Outcome[Model] | Exception] = []
 
@@ -194,7 +228,7 @@ class Store:
             latest = None
             for change in changes:
                 try:
-                    done = _applied(change, latest or self._to_change(name, change))
+                    done = change.applied_to(latest or self._model_to_change(name, change))
                     latest = latest if done.facts["replayed"] else done.model
                     results.append(done)
                 except UnavailableError:
@@ -207,98 +241,41 @@ class Store:
             self._before_saving()
             return data, (version_of(data), latest)
 
-        if saved := self.place.edit(name, edit, quotas, any(own.replaces for own in changes)):
+        if saved := self.place.edit(name, edit, quotas, any(c.replaces for c in changes)):
+            version, model = saved
+            loaded = replace(model, backbone=self.backbone, device=self.device, asked_columns=None)
             self.cache.drop(name)
-            as_loaded: dict[str, Any] = {
-                "backbone": self.backbone,
-                "device": self.device,
-                "asked_columns": None,
-            }
-            self._changed.put(name, saved[0], replace(saved[1], **as_loaded))
+            self._last_saved.put(name, version, loaded)  # just as its file would load
         return results
 
-    def _serve(self, name: str, queue: "_Queue") -> None:
-        with self._lock:
-            waiting, queue.waiting = queue.waiting, []
-        waiting = [
-            (change, done) for change, done in waiting if done.set_running_or_notify_cancel()
-        ]
-        cut_off = UnavailableError("The save was interrupted. Retry with an idempotency key.")
-        results: Sequence[Any] = [cut_off] * len(waiting)
+    def _model_to_change(self, name: str, change: Change) -> Model:
+        """Return the stream's model, or a blank one if the change may create or replace it."""
         try:
-            results = self.apply(name, [change for change, _ in waiting])
-        except Exception as error:
-            results = [error] * len(waiting)
-        finally:
-            for (_, done), result in zip(waiting, results, strict=True):
-                if isinstance(result, Exception):
-                    done.set_exception(result)
-                else:
-                    done.set_result(result)
-
-    def _to_change(self, name: str, change: Change) -> Model:
-        try:
-            return self.model(name)
+            return self.version_and_model(name)[1]
         except (NoStreamError, ModelFileError) as error:
             if change.create is None or (isinstance(error, ModelFileError) and not change.replaces):
                 raise
         model = Model(settings=change.create, backbone=self.backbone, device=self.device)
         return replace(model, rules=self.rules).with_asked_columns(self.columns)
 
-    def _version(self, name: str) -> bytes:
+    def _require_version(self, name: str) -> bytes:
+        """Return a stream's present version. If it does not exist, uncache it and raise."""
         version = self.place.version(name)
         if version is None:
-            self._drop(name)
+            self._uncache(name)
             raise _no_stream(name)
         return version
 
-    def _drop(self, name: str) -> None:
+    def _uncache(self, name: str) -> None:
+        """Drop a stream's predictor and model from memory."""
         self.cache.drop(name)
-        self._changed.drop(name)
+        self._last_saved.drop(name)
 
     def _before_saving(self) -> None:
-        """Called at the last moment at which a write has surely not counted."""
+        """Let a subclass act at the last moment at which a write has surely not counted."""
 
-    def _waited(self) -> None:
-        """Called when another writer has kept a stream for a second. It goes on waiting."""
-
-
-class _Queue:
-    """The changes that wait for one stream. Whoever has the turn makes them all."""
-
-    def __init__(self) -> None:
-        self.waiting: list[tuple[Change, Future[Outcome[Model]]]] = []
-        self.turn = Lock()
-
-
-def _applied(change: Change, model: Model) -> Outcome[Model]:
-    if change.request:
-        if change.request.is_retry(model):
-            known = change.replayed(model) if change.replayed else {}
-            return Outcome(model, known | {"replayed": True})
-        keys = (*model.annex.keys, change.request.digest())
-        model = replace(model, annex=replace(model.annex, keys=keys))
-    done = change.operation(model)
-    return replace(done, facts=done.facts | {"replayed": False})
-
-
-def _keyed(method: Callable[..., Any]) -> Callable[..., Any]:
-    """The same method of a stream, taking ``idempotency_key=`` as well."""
-    signature = inspect.signature(method)
-
-    @wraps(method)
-    def call(self: "Stream", *given: Any, idempotency_key: Any = None, **named: Any) -> Any:
-        if idempotency_key is None:
-            return method(self, *given, **named)
-        bound = signature.bind(self, *given, **named)
-        bound.apply_defaults()
-        values = [list(v) if isinstance(v, Iterator) else v for v in bound.args[1:]]
-        request = KeyedRequest(str(idempotency_key), content_hash([method.__name__, *values]))
-        keyed = replace(self, request=request)
-        result = method(keyed, *values)
-        return self if result is keyed else result
-
-    return call
+    def _on_long_wait(self) -> None:
+        """Let a subclass give up, by raising, when another writer has kept a stream a second."""
 
 
 @dataclass(frozen=True)
@@ -312,53 +289,36 @@ class Stream(ClassifierMethods):
     store: Store
     name: str
     request: KeyedRequest | None = None
+    """Set only on the copy of a stream through which a call with an idempotency key is made."""
 
-    partial_fit = _keyed(ClassifierMethods.partial_fit)
-    describe = _keyed(ClassifierMethods.describe)
-    merge = _keyed(ClassifierMethods.merge)
-    forget = _keyed(ClassifierMethods.forget)
-    erase = _keyed(ClassifierMethods.erase)
-    subtract = _keyed(ClassifierMethods.subtract)
-    remove_task = _keyed(ClassifierMethods.remove_task)
-    set_preferences = _keyed(ClassifierMethods.set_preferences)
-    correct = _keyed(ClassifierMethods.correct)
-    undo_correction = _keyed(ClassifierMethods.undo_correction)
-    rename_label = _keyed(ClassifierMethods.rename_label)
-    merge_labels = _keyed(ClassifierMethods.merge_labels)
-    retire_label = _keyed(ClassifierMethods.retire_label)
-    calibrate = _keyed(ClassifierMethods.calibrate)
-    set_prior = _keyed(ClassifierMethods.set_prior)
-
-    @_keyed
     def shrink(self, budget: int | str) -> Self:
         """Become the stream that had this smaller ``budget`` all along."""
-        self._change(lambda model: learning.shrink(model, budget))
+        self._write("shrink", budget=budget)
         return self
 
-    def set_params(self, idempotency_key: Any = None, **rules: Any) -> Self:
+    def set_params(self, **rules: Any) -> Self:
         """Change the stream's ``keep``, ``half_life`` or ``period``. None removes one."""
-        if unknown := rules.keys() - TaskRules().record().keys():
+        if unknown := rules.keys() - OPERATIONS["set_rules"].arguments.keys():
             raise SumfitError(
                 f"A stream's {min(unknown)} cannot be set. Give keep, half_life or period."
             )
-        request = KeyedRequest(str(idempotency_key), content_hash(["set_params", rules]))
-        keyed = self if idempotency_key is None else replace(self, request=request)
-        keyed._change(lambda m: ageing.set_rules(m, TaskRules.of(**m.rules.record() | rules)))
+        self._write("set_rules", **rules)
         return self
 
     @property
     def path(self) -> Path:
+        """Return the path of the stream's file, if its store is a folder."""
         return self.store.path(self.name)
 
     def info(self) -> dict[str, Any]:
-        """Rows, classes, settings and digest, as ``sumfit info --json`` gives them."""
+        """Return rows, classes, settings and digest, as ``sumfit info --json`` gives them."""
         return facts.info(self._model())
 
     def load(self) -> Any:
-        """A copy in memory, as a ``Classifier`` whose changes are not saved."""
+        """Return a copy in memory, as a ``Classifier`` whose changes are not saved."""
         from sumfit.estimators.classifiers import classifier_for  # the server needs no scikit-learn
 
-        version, model = self.store.current(self.name)
+        version, model = self.store.version_and_model(self.name)
         path = self.path if isinstance(self.store.place, Folder) else None
         return classifier_for(model.settings, model.rules)._adopt(model, path, version)
 
@@ -368,21 +328,81 @@ class Stream(ClassifierMethods):
         return self
 
     def _model(self) -> Model:
-        return self.store.model(self.name)
+        """Return the model as the store now has it."""
+        return self.store.version_and_model(self.name)[1]
 
     def _handed_over(self, model: Model) -> Any:
+        """Return a new ``Classifier`` that holds ``model``, a private release of this stream."""
         from sumfit.estimators.classifiers import classifier_for
 
         return classifier_for(model.settings)._adopt(model)
 
     def _predictor(self) -> Predictor:
-        return self.store.solved(self.name)[1]
+        """Return the solved model, from the store's cache if it is there."""
+        return self.store.version_and_predictor(self.name)[1]
 
-    def _change(self, operation: Operation, creates: bool = False) -> dict[str, Any]:
+    def _change(
+        self, operation: Callable[[Model], Outcome[Model]], creates: bool = False
+    ) -> dict[str, Any]:
+        """Save an operation's model and return its facts. One that ``creates`` may be the first."""
         create = self.store.settings if creates else None
         change = Change(lambda model: warn_of(operation(model)), create, self.request)
         return self.store.update(self.name, change).facts
 
 
+def _with_idempotency_key(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a stream's method that also takes ``idempotency_key=``.
+
+    A retry is known by the method's name and by its arguments, in the order of its signature.
+    """
+    signature = inspect.signature(method)
+
+    @wraps(method)
+    def call(self: Stream, *given: Any, idempotency_key: Any = None, **named: Any) -> Any:
+        if idempotency_key is None:
+            return method(self, *given, **named)
+        bound = signature.bind(self, *given, **named)
+        bound.apply_defaults()
+        for name, value in bound.arguments.items():  # hashing must not use an iterator up
+            bound.arguments[name] = list(value) if isinstance(value, Iterator) else value
+        _, *values = bound.arguments.values()
+        request = KeyedRequest(str(idempotency_key), _content_hash([method.__name__, *values]))
+        keyed = replace(self, request=request)
+        result = method(keyed, *bound.args[1:], **bound.kwargs)
+        return self if result is keyed else result
+
+    return call
+
+
+for _name, _operation in OPERATIONS.items():
+    if WRITES in _operation.access and hasattr(Stream, _method := _operation.method or _name):
+        setattr(Stream, _method, _with_idempotency_key(getattr(Stream, _method)))
+
+
+def _content_hash(value: Any) -> bytes:
+    """Return a hash of an argument that is the same in any process, and for a list or an array."""
+    if isinstance(value, ClassifierMethods):
+        value = value.digest()
+    elif sparse.issparse(value):
+        entries = sparse.coo_array(value)
+        value = [entries.row, entries.col, entries.data]
+    elif IMAGE.is_decoded(value):
+        value = [value.mode, value.getpalette(), np.asarray(value)]
+    elif isinstance(value, Mapping | Set):
+        value = sorted(value.items() if isinstance(value, Mapping) else value, key=str)
+    elif hasattr(value, "__array__"):
+        array, names = np.asarray(value), column_names(value)
+        value = list(array) if array.ndim > 2 else array.tolist()
+        value = [names, value] if names else value
+    if isinstance(value, list | tuple):
+        if all(isinstance(item, int | float | np.number) for item in value):
+            return sha256(np.array(value, float).data).digest()
+        return sha256(b"".join(map(_content_hash, value))).digest()
+    if isinstance(value, str | bytes | int | float | PurePath | date | None):
+        return sha256(ascii(str(value)).encode()).digest()
+    return sha256(pickle.dumps(value)).digest()  # whatever a user's own backbone takes
+
+
 def _no_stream(name: str) -> NoStreamError:
+    """Return the error for a stream that does not exist."""
     return NoStreamError(f"There is no stream {quoted(name)}. It is created by learning.")

@@ -13,46 +13,50 @@ from sumfit.data.examples import Examples
 from sumfit.data.labels import label_array, labelled, labels_of
 from sumfit.errors import SumfitError, whole_number
 from sumfit.estimators.remarks import warn
-from sumfit.model import (
-    ageing,
-    assessment,
-    calibration,
-    descriptions,
-    erasure,
-    explanations,
-    learning,
-    monitoring,
-    releasing,
-    revisions,
-)
+from sumfit.model import assessment, explanations, learning, monitoring, releasing
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
 from sumfit.model.task_names import tasks_of
+from sumfit.operation_table import CREATES, OPERATIONS, ROWS, Data
 from sumfit.storage.places import PathLike
 
 
 class ClassifierMethods:
-    """``X`` is always texts, images or a table, and ``y`` a label or a list for each row.
+    """The methods that ``Classifier`` and a store's ``Stream`` share.
 
-    A method that changes the model returns the classifier, unless it says otherwise. If it raises,
-    nothing has changed.
+    ``X`` is always texts, images or a table, and ``y`` a label or a list for each row. A method
+    that changes the model returns the classifier, unless it says otherwise. If it raises, nothing
+    has changed.
     """
 
     def _model(self) -> Model:
+        """Return the model as it is now."""
         raise NotImplementedError
 
     def _change(
         self, operation: Callable[[Model], Outcome[Model]], creates: bool = False
     ) -> dict[str, Any]:
+        """Keep an operation's model and return its facts. One that ``creates`` may be the first."""
         raise NotImplementedError
 
     def _handed_over(self, model: Model) -> Any:
-        """The estimator for a release of this one."""
+        """Return a new estimator that holds ``model``, a private release of this one."""
         raise NotImplementedError
 
     def _predictor(self) -> Predictor:
+        """Return the solved model, which answers inputs."""
         return Predictor.of(self._model())
+
+    def _write(self, name: str, *data: Any, **arguments: Any) -> dict[str, Any]:
+        """Change the model by the operation of this name in the table, and return its facts."""
+        operation = OPERATIONS[name]
+
+        def apply(model: Model) -> Outcome[Model]:
+            given = [_rows(model, operation.data, *data)] if operation.data in ROWS else data
+            return operation.function(model, *given, **arguments)
+
+        return self._change(apply, creates=CREATES in operation.access)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, task: Any = None) -> Self:
         """Learn more rows, of old classes or new ones.
@@ -64,7 +68,7 @@ class ClassifierMethods:
             task: The name of their task, or a list with one for each row. A time stands for its
                 ``period``. Rows with none are one task or, given a ``period``, in the present one.
         """
-        self._change(lambda model: learn_rows(model, X, y, task), creates=True)
+        self._write("learn", X, y, task, as_typed=True)
         return self
 
     def describe(self, classes: Mapping[Label, str | None] | Iterable[str]) -> Self:
@@ -76,9 +80,7 @@ class ClassifierMethods:
             classes: A description by label, which replaces any earlier one, or None to remove
                 that. Or a list of labels, whose names then describe them.
         """
-        self._change(
-            lambda model: descriptions.describe(model, classes, as_typed=True), creates=True
-        )
+        self._write("describe", classes, as_typed=True)
         return self
 
     def merge(self, other: "ClassifierMethods", force: bool = False) -> Self:
@@ -90,8 +92,7 @@ class ClassifierMethods:
                 cost it its fingerprints, or one whose labels differ from its own only in case or
                 spacing.
         """
-        theirs = _model_of(other)
-        self._change(lambda model: learning.merge(model, theirs, force=force), creates=True)
+        self._write("merge", _model_of(other), force=force)
         return self
 
     def forget(self, X: Any, y: Any, force: bool = False, task: Any = None) -> Self:
@@ -107,7 +108,7 @@ class ClassifierMethods:
             task: The task to take them from, as in ``partial_fit``. By default that is the latest
                 one that has each.
         """
-        self._change(lambda model: erasure.forget(model, _rows(model, X, y, task), force=force))
+        self._write("forget", X, y, task, force=force)
         return self
 
     def erase(self, X: Any) -> int | None:
@@ -124,8 +125,7 @@ class ClassifierMethods:
         >>> clf.erase([[1.0]]), clf.class_count_.tolist()
         (2, [1, 1])
         """
-        facts = self._change(lambda model: erasure.erase(model, [examples_of(X, model.reading)]))
-        return facts.get("erased")
+        return self._write("erase", X).get("erased")
 
     def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
         """Unlearn all the rows of another model, which undoes ``merge``.
@@ -135,8 +135,7 @@ class ClassifierMethods:
             force: As in ``forget``. Also accept a model that would narrow this one, or cost it its
                 fingerprints.
         """
-        theirs = _model_of(other)
-        self._change(lambda model: erasure.subtract(model, theirs, force=force))
+        self._write("subtract", _model_of(other), force=force)
         return self
 
     def remove_task(self, task: Label) -> Self:
@@ -149,7 +148,7 @@ class ClassifierMethods:
         >>> clf.remove_task("import").classes_.tolist()
         ['high', 'low']
         """
-        self._change(lambda model: erasure.remove_task(model, task))
+        self._write("remove_task", task=task)
         return self
 
     def set_preferences(self, preferences: Mapping[Label, float] | None) -> Self:
@@ -159,7 +158,7 @@ class ClassifierMethods:
             preferences: Weights by task, where those left out get zero. None restores the
                 default, which is each task's share of the rows.
         """
-        self._change(lambda model: ageing.set_preferences(model, preferences))
+        self._write("set_preferences", preferences=preferences)
         return self
 
     def correct(self, X: Any, y: Any, task: Any = None) -> Self:
@@ -171,7 +170,7 @@ class ClassifierMethods:
             task: The task that the corrections join, as in ``partial_fit``. By default that is the
                 one that learned each input, or else the latest.
         """
-        self._change(lambda m: revisions.correct(m, _rows(m, X, y, task), as_typed=True))
+        self._write("correct", X, y, task, as_typed=True)
         return self
 
     def undo_correction(self, X: Any, y: Any) -> Self:
@@ -181,7 +180,7 @@ class ClassifierMethods:
             X: The inputs that were corrected.
             y: The labels that they were corrected to.
         """
-        self._change(lambda model: revisions.undo_correction(model, _rows(model, X, y)))
+        self._write("undo_correction", X, y)
         return self
 
     def rename_label(self, old: Label, new: Label) -> Self:
@@ -191,7 +190,7 @@ class ClassifierMethods:
             old: Its present label.
             new: A label that the model does not have yet.
         """
-        self._change(lambda model: revisions.rename_label(model, old, new, as_typed=True))
+        self._write("rename_label", old=old, new=new, as_typed=True)
         return self
 
     def merge_labels(self, labels: Sequence[Label], into: Label) -> Self:
@@ -201,7 +200,7 @@ class ClassifierMethods:
             labels: The classes to join.
             into: Their label from now on: a new one, or one that exists.
         """
-        self._change(lambda model: revisions.merge_labels(model, labels, into, as_typed=True))
+        self._write("merge_labels", labels=labels, into=into, as_typed=True)
         return self
 
     def retire_label(self, label: Label) -> Self:
@@ -210,7 +209,7 @@ class ClassifierMethods:
         Args:
             label: The class.
         """
-        self._change(lambda model: revisions.retire_labels(model, [label]))
+        self._write("retire_labels", labels=[label])
         return self
 
     def calibrate(self, X: Any, y: Any = None) -> Self:
@@ -220,12 +219,7 @@ class ClassifierMethods:
             X: At least 20 in-scope inputs that the model has not learned.
             y: Their labels, if they are known.
         """
-
-        def operation(model: Model) -> Outcome[Model]:
-            sample = [examples_of(X, model.reading)] if y is None else _rows(model, X, y)
-            return calibration.calibrate(model, sample)
-
-        self._change(operation)
+        self._write("calibrate", X, y)
         return self
 
     def set_prior(self, prior: str | Mapping[Label, float]) -> Self:
@@ -235,7 +229,7 @@ class ClassifierMethods:
             prior: ``"tempered"`` (the default), ``"balanced"``, ``"observed"`` (the default for
                 tables), or positive weights by label.
         """
-        self._change(lambda model: calibration.set_prior(model, prior))
+        self._write("set_prior", prior=prior)
         return self
 
     def release(
@@ -261,17 +255,12 @@ class ClassifierMethods:
         Returns:
             A new ``Classifier``. It predicts, and merges with other releases, but cannot learn.
         """
-        made: list[Model] = []
 
         def operation(model: Model) -> Outcome[Model]:
-            done, released = releasing.release(
-                model, epsilon, delta, classes, rows_per_person, width
-            )
-            made.append(released)
-            return done
+            done, made = releasing.release(model, epsilon, delta, classes, rows_per_person, width)
+            return replace(done, facts={"release": made})
 
-        self._change(operation)
-        return self._handed_over(made[-1])
+        return self._handed_over(self._change(operation)["release"])
 
     def predict(self, X: Any, abstain: float | None = None) -> Array:
         """Label inputs.
@@ -290,11 +279,11 @@ class ClassifierMethods:
         return np.where(answers.abstains(abstain), np.array(None), answers.best())
 
     def predict_proba(self, X: Any) -> Array:
-        """Probabilities, with a row for each input of ``X`` and a column for each class."""
+        """Return probabilities: a row for each input of ``X``, and a column for each class."""
         return self._answers(X).probabilities()
 
     def decision_function(self, X: Any) -> Array:
-        """Logits for the inputs ``X``. Two classes share one, as scikit-learn expects.
+        """Return logits for the inputs ``X``. Two classes share one, as scikit-learn expects.
 
         With several labels to a row, each is measured from the threshold that it is given at.
         """
@@ -303,11 +292,11 @@ class ClassifierMethods:
         return answers.logits[:, 1] - answers.logits[:, 0] if binary else answers.leads()
 
     def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
-        """For each input of ``X``, its ``k`` likeliest ``(label, probability)``, best first."""
+        """Return the ``k`` likeliest ``(label, probability)`` for each of ``X``, best first."""
         return self._answers(X).top(k)
 
     def predict_sets(self, X: Any, coverage: float = 0.95) -> list[list[Label]]:
-        """For each input, some labels that are likely to include the true one, best first.
+        """Return for each input some labels that are likely to include the true one, best first.
 
         Args:
             X: The inputs.
@@ -327,22 +316,21 @@ class ClassifierMethods:
             is lost without it. The weightiest comes first.
         """
         predictor, single = self._predictor(), isinstance(text, str | Mapping)
-        found = explanations.explain(
-            predictor, examples_of([text] if single else text, predictor.reading)
-        )
+        examples = examples_of([text] if single else text, predictor.reading)
+        found = explanations.explain(predictor, examples)
         return found[0] if single else found
 
     def out_of_scope(self, X: Any) -> Array:
-        """For each input of ``X``, a score that is higher the less it is like any class."""
+        """Return for each input of ``X`` a score that is higher the less it is like any class."""
         return -self._answers(X).familiarity
 
     def worth_labelling(self, X: Any, count: int = 10) -> Array:
-        """The positions in ``X`` of the ``count`` inputs whose answers are closest to changing."""
+        """Return the positions in ``X`` of the ``count`` inputs closest to a change of answer."""
         margins = self._answers(X).margins()
         return np.argsort(margins, kind="stable")[: whole_number("count", count, 1, 2**62)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Accuracy or, in a multi-label model, micro-F1.
+        """Return the accuracy or, in a multi-label model, micro-F1.
 
         Args:
             X: The inputs.
@@ -355,15 +343,15 @@ class ClassifierMethods:
         if not truths:
             raise SumfitError("X has no rows. Give at least one labelled row.")
         warn(predictor.notes_on(examples))
-        pairs = zip(truths, predictor.answers(examples).best().tolist(), strict=True)
-        sets = [(set(a), set(b)) if predictor.multilabel else ({a}, {b}) for a, b in pairs]
-        shared, sizes = np.average(
-            [(len(a & b), len(a) + len(b)) for a, b in sets], 0, sample_weight
-        )
-        return float(2 * shared / sizes) if sizes else 1.0
+        pairs = list(zip(truths, predictor.answers(examples).best().tolist(), strict=True))
+        if not predictor.multilabel:
+            return float(np.average([truth == given for truth, given in pairs], 0, sample_weight))
+        right = np.average([len({*truth} & {*given}) for truth, given in pairs], 0, sample_weight)
+        both = np.average([len({*truth}) + len(given) for truth, given in pairs], 0, sample_weight)
+        return float(2 * right / both) if both else 1.0
 
     def suspects(self, X: Any, y: Any, count: int = 20) -> list[dict[str, Any]]:
-        """The rows whose labels the model doubts most, whether or not it has learned them.
+        """Return the rows whose labels the model doubts most, whether or not it has learned them.
 
         Args:
             X: The inputs.
@@ -375,10 +363,10 @@ class ClassifierMethods:
             ``predicted`` label with its ``confidence``. The least probable comes first.
         """
         model = self._model()
-        return assessment.suspects(model, _rows(model, X, y), count)
+        return assessment.suspects(model, _rows(model, Data.LABELLED, X, y), count)
 
     def history(self) -> list[dict[str, Any]]:
-        """How each task's rows were answered before they were learned, oldest first.
+        """Return how each task's rows were answered before they were learned, oldest first.
 
         Returns:
             For each ``task``: its ``rows`` and their ``weight``; how many were ``tested``, with
@@ -389,7 +377,7 @@ class ClassifierMethods:
         return monitoring.history(self._model())
 
     def estimate(self) -> dict[str, Any]:
-        """The accuracy to expect on new rows like those learned, from the sums alone.
+        """Return the accuracy to expect on new rows like those learned, from the sums alone.
 
         Returns:
             ``accuracy``, or None and ``why_not``; and ``like_chance``, which is true if the inputs
@@ -403,51 +391,56 @@ class ClassifierMethods:
         return self
 
     def digest(self) -> str:
-        """A hash of what was learned: sums, labels, tasks, features and encoder."""
+        """Return a hash of what was learned: sums, labels, tasks, features and encoder."""
         return self._model().digest()
 
     @property
     def classes_(self) -> Array:
-        """The labels that may be predicted, sorted."""
+        """Return the labels that may be predicted, sorted."""
         return label_array(self._model().classes)
 
     @property
     def class_count_(self) -> Array:
-        """How many rows each of ``classes_`` has."""
+        """Return how many rows each of ``classes_`` has."""
         return self._model().class_counts
 
     @property
     def tasks_(self) -> dict[Label, int]:
-        """How many rows each task has, oldest first."""
+        """Return how many rows each task has, oldest first."""
         return self._model().tasks
 
     @property
     def preferences_(self) -> dict[Label, float]:
-        """Each task's share of the weight, with any ``half_life``. They add up to one."""
+        """Return each task's share of the weight, with any ``half_life``. They add up to one."""
         return self._model().preferences
 
     @property
     def width_(self) -> int:
-        """The ``width`` that the budget has left the model, or the narrowest of its tasks."""
+        """Return the ``width`` that the budget has left the model, or its narrowest task."""
         return self._model().summary.width
 
     def _answers(self, X: Any) -> Answers:
+        """Return the model's answers for the inputs, and warn of anything odd about them."""
         predictor = self._predictor()
         examples = examples_of(X, predictor.reading)
         warn(predictor.notes_on(examples))
         return predictor.answers(examples)
 
 
-def learn_rows(model: Model, X: Any, y: Any, task: Any = None) -> Outcome[Model]:
-    return learning.learn(model, _rows(model, X, y, task), as_typed=True)
-
-
-def _rows(model: Model, X: Any, y: Any, task: Any = None) -> list[Examples]:
-    labels, examples = labels_of(y), examples_of(X, model.reading)
+def _rows(model: Model, kind: Data, X: Any, y: Any = None, task: Any = None) -> list[Examples]:
+    """Read rows as this model does, with their labels if data of this kind has any."""
+    labels = None if kind in (Data.INPUTS, Data.SAMPLE) and y is None else labels_of(y)
+    examples = examples_of(X, model.reading)
     return [replace(examples, labels=labels, tasks=tasks_of(task, len(examples)))]
 
 
+def learn_rows(model: Model, X: Any, y: Any, task: Any = None) -> Outcome[Model]:
+    """Return the outcome of learning rows that are given as to ``partial_fit``."""
+    return learning.learn(model, _rows(model, Data.LABELLED_IN_TASKS, X, y, task), as_typed=True)
+
+
 def _model_of(other: Any) -> Model:
+    """Return the model of another classifier or stream. Raise if it is neither."""
     if not isinstance(other, ClassifierMethods):
         raise SumfitError(
             f"Expected another classifier, not a {type(other).__name__}. Open a file with "

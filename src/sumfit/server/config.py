@@ -1,14 +1,23 @@
-"""What a server is started with."""
+"""What a server is started with: its settings, and the encoders that it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sumfit.core.budget import parse_size
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import TEXT, Kind
+from sumfit.encoders.networks import FORMAT_1_TEXT, Network, Origin, fingerprints, local_network
+from sumfit.encoders.texts import MULTILINGUAL
+from sumfit.errors import SumfitError, listed, quoted
 from sumfit.server.access import Grant
 
 
 @dataclass(frozen=True)
 class Config:
+    """The options of ``sumfit serve``."""
+
     store: str
     """A folder or a database."""
 
@@ -27,16 +36,85 @@ class Config:
 
     @property
     def budget_bytes(self) -> int:
+        """Return the budget of a new stream, which is also the cap on any."""
         return parse_size(self.budget)
 
     @property
-    def helper_bytes(self) -> int:
-        """The most that a helper process keeps between requests."""
+    def worker_bytes(self) -> int:
+        """Return the most memory that a worker process may keep between requests."""
         return 2 * self.request_bytes + parse_size(self.cache) // 2
 
     @property
     def request_bytes(self) -> int:
-        """How much a request may add to the memory of the process that works on it."""
+        """Return how much a request may add to the memory of the process that works on it."""
         if self.request_memory is None:
             return max(256 * 2**20, 16 * self.budget_bytes)
         return parse_size(self.request_memory)
+
+
+class OfferedEncoders(NamedTuple):
+    """The encoders that new streams may take, by kind of input. The first is the default."""
+
+    names: Mapping[Kind, Sequence[str]]
+    by_language: bool
+    """Whether, if a stream names none, the language of its first texts picks one."""
+
+    def choose(self, kind: Kind, asked: str | None) -> str | None:
+        """Return a new stream's backbone, or None to let its rows pick. Raise if none is served."""
+        served = self.names.get(kind, ())
+        if asked is not None and asked not in served:
+            raise SumfitError(
+                f"This server has no {kind.name} encoder {quoted(asked)}. Leave the backbone out, "
+                f"or name one that it runs: {listed(served) or 'none'}."
+            )
+        if kind.default_encoder and not served:
+            raise SumfitError(
+                f"This server has no {kind.name} encoder. Start it with one as --backbone."
+            )
+        return asked or (served[0] if served and not self.by_language else None)
+
+
+class Encoders:
+    """The encoders that a server runs. No request or stream can make it load any other.
+
+    Those that are named are loaded at once. With none named it runs the defaults for text, and
+    loads all but the English one on first use.
+    """
+
+    def __init__(self, names: Sequence[str] | None, device: str | None) -> None:
+        given = [TEXT.default_encoder] if names is None else names
+        loaded = [Encoder.of(name, None, device) for name in given]
+        by_kind: dict[Kind, list[str]] = {}
+        for encoder in loaded:
+            by_kind.setdefault(encoder.kind, []).append(encoder.name)
+        if names is None:
+            by_kind[TEXT] += [MULTILINGUAL, FORMAT_1_TEXT]
+        self.offered, self._device = OfferedEncoders(by_kind, names is None), device
+        self._names = [name for served in by_kind.values() for name in served]
+        self._origins = [encoder.origin for encoder in loaded]
+        self._networks = {(e.origin, e.fingerprint): e.network(device) for e in loaded}
+
+    def network(self, origin: Origin, fingerprint: str | None) -> Network:
+        """Return the loaded network for a model's encoder, or raise if it is not served."""
+        if known := self._networks.get((origin, fingerprint or "")):
+            return known
+        found = self._load(origin, fingerprint)
+        if fingerprint is None or fingerprint in fingerprints(found):
+            self._networks[origin, fingerprint or ""] = found
+        return found
+
+    def _load(self, origin: Origin, fingerprint: str | None) -> Network:
+        """Load the network of this name, or else a served one that has the same fingerprint."""
+        if origin.name in self._names:
+            return local_network(origin, self._device)
+        copies = [origin._replace(name=o.name, revision=o.revision) for o in self._origins]
+        if self.offered.by_language and origin.plain:
+            copies = [Origin(FORMAT_1_TEXT, plain=True)]
+        for copy in copies:
+            with suppress(SumfitError):
+                if fingerprint in fingerprints(found := local_network(copy, self._device)):
+                    return found
+        raise SumfitError(
+            f"The model's encoder is {quoted(origin.name)}, and this server runs "
+            f"{listed(self._names) or 'none'}. Start it with that one as --backbone."
+        )

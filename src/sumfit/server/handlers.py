@@ -1,64 +1,73 @@
-"""What each request does with a store. These run in the server's helper processes."""
+"""What each request does with a store. Nothing here knows where it runs, or whose turn it is.
+
+Most routes just call their operation in the table. Those that do more have a handler here.
+"""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.core.budget import format_size, parse_size
+from sumfit.core.budget import format_size
 from sumfit.core.forms import Settings
 from sumfit.data.examples import Examples
-from sumfit.encoders.kinds import TEXT, Kind
+from sumfit.encoders.kinds import IMAGE, TEXT
 from sumfit.errors import BusyError, SumfitError
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQUEST_EXPLANATIONS
-from sumfit.model import ageing, assessment, erasure, learning, revisions
+from sumfit.model import descriptions, explanations, facts, learning
 from sumfit.model.answers import Answers, Predictor
-from sumfit.model.descriptions import describe
-from sumfit.model.explanations import explain
-from sumfit.model.facts import outline
 from sumfit.model.model import Model
 from sumfit.model.shell import Outcome
-from sumfit.retries import KeyedRequest
-from sumfit.server import messages
-from sumfit.server.config import Config
-from sumfit.server.encoders import Offer
-from sumfit.server.replies import Reply, as_json
+from sumfit.operation_table import CREATES, OPERATIONS, Access, Data
+from sumfit.server.access import Grant
+from sumfit.server.config import Config, OfferedEncoders
+from sumfit.server.messages import BODIES, Correct, Describe, Learn, Predict
+from sumfit.server.transport import Reply, as_json
 from sumfit.storage.format import decode, reporting_damage
 from sumfit.storage.places import Quota
-from sumfit.store import Change, Store
+from sumfit.store import Change, KeyedRequest, Store
+
+SMALL_INPUTS, SMALL_CHARS, SMALL_SCORES = 32, 2000, 2**15
+"""A prediction past any of these is no small one. Scores are inputs times classes."""
 
 
-class Call(NamedTuple):
-    """A request about one stream, not yet parsed."""
+class Job(NamedTuple):
+    """A request that has been let in, and whose body is not yet parsed."""
 
-    name: str
+    route: str
+    access: Access
+    grant: Grant
+    stream: str = ""
     body: bytes = b""
-    key: str | None = None
-    """Its idempotency key."""
-
+    idempotency_key: str | None = None
     force: bool = False
+
+    def parsed_body(self) -> Any:
+        """Return the body as its route's message, or None if the route takes no JSON."""
+        return BODIES[self.route].parse(self.body) if self.route in BODIES else None
 
 
 class ServedStore(Store):
-    """A store with a server's caps and encoders."""
+    """A store with a server's settings and encoders, which never waits long for another writer."""
 
-    def __init__(self, config: Config, offer: Offer, cache_share: float = 1) -> None:
-        cache = int(parse_size(config.cache) * cache_share)
-        super().__init__(config.store, None, config.budget, config.memory, 0, config.device, cache)
-        self.offer, self.budget = offer, config.budget_bytes
-        self.on_saving: Callable[[], object] = lambda: None
+    def __init__(
+        self,
+        config: Config,
+        offered: OfferedEncoders,
+        cache: int,
+        before_saving: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.offered, self.budget, self._announce_save = offered, config.budget_bytes, before_saving
+        super().__init__(config.store, None, self.budget, config.memory, 0, config.device, cache)
 
-    def _before_saving(self) -> None:
-        self.on_saving()
-
-    def _waited(self) -> None:
-        raise BusyError("Another writer has the stream.")  # so that this process can serve others
-
-    def within_cap(self, settings: Settings) -> Settings:
-        """A private model has no budget, and is judged by its size."""
+    def check_budget(self, settings: Settings) -> Settings:
+        """Return the settings, or raise if they pass the cap. A private model's have no budget."""
         if settings.form.can_learn and not 0 < (settings.budget or 0) <= self.budget:
             raise SumfitError(
                 f"This server takes models with a budget of up to {format_size(self.budget)}. "
@@ -66,184 +75,178 @@ class ServedStore(Store):
             )
         return settings
 
-    def with_backbone(self, model: Model, kind: Kind, asked: str | None) -> Model:
-        if model.blank or asked:
-            return model.with_backbone(self.offer.backbone_for(kind, asked))
-        return model
+    def _before_saving(self) -> None:
+        """Call ``before_saving``, at the last moment at which a write has surely not counted."""
+        self._announce_save()
+
+    def _on_long_wait(self) -> None:
+        """Give up on a stream that another writer has, so that this process can serve others."""
+        raise BusyError("Another writer has the stream.")
 
 
-Writer = Callable[[ServedStore, Call], Change]
+def answer(store: ServedStore, job: Job) -> Reply:
+    """Return the reply to a job that saves nothing."""
+    if job.route == "streams":
+        return Reply.of({"streams": list(filter(job.grant.covers, store))})
+    if job.route == "download":
+        return Reply(store.read(job.stream), media_type="application/octet-stream")
+    if job.route == "delete":
+        store.delete(job.stream)
+        return Reply.of({"deleted": job.stream})
+    body = job.parsed_body()
+    if job.route == "predict":
+        predictor = store.version_and_predictor(job.stream)[1]
+        return _Prediction(predictor, body, body.examples(predictor.reading)).reply()
+    found = _call_operation(job.route, store.version_and_model(job.stream)[1], body)
+    return Reply.of(found, inputs=len(getattr(body, "inputs", ())))
 
 
-def write(
-    store: ServedStore, calls: Sequence[tuple[str, Writer, Call]], quotas: Sequence[Quota]
-) -> list[Reply]:
-    """Several writes to one stream, each with its route's name. They share one save."""
-    changes, replies = {}, {}
-    for place, (route, writer, call) in enumerate(calls):
-        try:
-            changes[place] = writer(store, call)._replace(request=_keyed(route, call))
-        except Exception as error:
-            replies[place] = Reply.of_error(error)
-    results = store.apply(calls[0][2].name, list(changes.values()), quotas) if changes else []
-    for place, done in zip(changes, results, strict=True):
+def _call_operation(name: str, model: Model, body: Any) -> Any:
+    """Call an operation of the table on a model, with the rows and arguments in a body."""
+    operation = OPERATIONS[name]
+    arguments = body.values_given(operation.arguments) if body else {}
+    if operation.data is Data.NONE:
+        return operation.function(model, **arguments)
+    return operation.function(model, [body.examples(model.reading)], **arguments)
+
+
+def _or_error_reply(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return a call's result or, if it raises, the reply for that. So one job fails no other."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return Reply.of_error(error)
+
+
+# Writes
+
+
+class _Write(NamedTuple):
+    """A job with its parsed body, and the change that it asks for."""
+
+    job: Job
+    body: Any
+    change: Change
+
+    def reply(self, done: Outcome[Model] | Exception) -> Reply:
+        """Return the reply that tells how the change went, and how the stream now stands."""
         if isinstance(done, Exception):
-            replies[place] = Reply.of_error(done)
-        else:
-            facts: dict[str, Any] = outline(done.model) | done.facts | {"notes": list(done.notes)}
-            inputs = facts.pop("inputs", 0)
-            replies[place] = Reply.of(facts, inputs=inputs)
-    return [replies[place] for place in range(len(calls))]
+            return Reply.of_error(done)
+        operation, told = OPERATIONS[self.job.route], facts.outline(done.model)
+        inputs = 0 if done.facts["replayed"] else len(getattr(self.body, "inputs", ()))
+        if done.facts["replayed"] and operation.facts_on_retry:
+            arguments = self.body.values_given(operation.arguments)
+            told |= operation.facts_on_retry(done.model, **arguments)
+        return Reply.of(told | done.facts | {"notes": list(done.notes)}, inputs=inputs)
 
 
-def predict(store: ServedStore, call: Call) -> Reply:
-    body, predictor = messages.Predict.parsed(call.body), store.solved(call.name)[1]
-    return predictions(predictor, body, body.examples(predictor.reading))
+def write(store: ServedStore, jobs: Sequence[Job], quotas: Sequence[Quota]) -> list[Reply]:
+    """Make several writes to one stream, save it once, and return a reply for each."""
+    writes = [_or_error_reply(_parse_write, store, job) for job in jobs]
+    changes = [parsed.change for parsed in writes if isinstance(parsed, _Write)]
+    results = iter(store.apply(jobs[0].stream, changes, quotas) if changes else [])
+    return [w.reply(next(results)) if isinstance(w, _Write) else w for w in writes]
 
 
-def predictions(
-    predictor: Predictor, body: messages.Predict, examples: Examples, known: Answers | None = None
-) -> Reply:
-    """A piece at a time, so that the logits of all the inputs are never held at once.
-
-    The answers may be ``known`` already, if there are few inputs.
-    """
-    if body.explain and len(examples) > MAX_REQUEST_EXPLANATIONS:
-        raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
-    parts = []
-    for piece in examples.pieces(predictor.piece_rows):
-        records = (known or predictor.answers(piece)).records(body.top, body.abstain, body.coverage)
-        for record, why in zip(
-            records, explain(predictor, piece) if body.explain else (), strict=False
-        ):
-            record["explanation"] = why
-        parts.append(as_json(records)[1:-1])
-    notes = predictor.notes_on(examples)
-    ending = b',"notes":%s}' % as_json(notes) if notes else b"}"
-    return Reply(b'{"predictions":[%s]%s' % (b",".join(parts), ending), inputs=len(examples))
+def _parse_write(store: ServedStore, job: Job) -> _Write:
+    """Parse a job's body, and make of it a change that carries the job's idempotency key."""
+    body = job.parsed_body()
+    change = _WRITE_HANDLERS.get(job.route, _plain_change)(store, job, body)
+    if job.idempotency_key is not None:
+        content = job.body
+        with suppress(ValueError, RecursionError):  # a retry may order or space its JSON otherwise
+            content = json.dumps(json.loads(content), sort_keys=True).encode()
+        request = KeyedRequest(job.idempotency_key, job.route.encode() + content)
+        change = change._replace(request=request)
+    return _Write(job, body, change)
 
 
-def evaluate(store: ServedStore, call: Call) -> Reply:
-    body, model = messages.Evaluate.parsed(call.body), store.model(call.name)
-    examples = body.examples(model.reading)
-    found = assessment.evaluate(model, [examples])
-    if body.suspects:
-        found["suspects"] = assessment.suspects(model, [examples], body.suspects)
-    return Reply.of(found, inputs=len(examples))
+def _plain_change(store: ServedStore, job: Job, body: Any) -> Change:
+    """Return the change that only calls the route's operation in the table."""
+    create = store.settings if CREATES in job.access else None
+    return Change(lambda model: _call_operation(job.route, model, body), create)
 
 
-def download(store: ServedStore, call: Call) -> Reply:
-    return Reply(store.read(call.name), media_type="application/octet-stream")
+def _change_to_learn(store: ServedStore, job: Job, body: Learn) -> Change:
+    """Return the change that learns rows, under any settings and rules that come with them."""
 
-
-def delete(store: ServedStore, call: Call) -> Reply:
-    store.delete(call.name)
-    return Reply.of({"deleted": call.name})
-
-
-def learn(store: ServedStore, call: Call) -> Change:
-    body = messages.Learn.parsed(call.body)
-    budget = store.budget if body.budget is None else body.budget
-
-    def operation(model: Model) -> Outcome[Model]:
+    def learn(model: Model) -> Outcome[Model]:
         model = model.with_asked_columns(body.columns)
         examples = body.examples(model.reading)
-        model = store.with_backbone(model, examples.kind, body.backbone)
+        if model.blank or body.backbone:
+            model = model.with_backbone(store.offered.choose(examples.kind, body.backbone))
         model = model.with_settings(model.settings.overridden(body.memory, budget=body.budget))
-        ruled = ageing.set_rules(model, body.applied_to(model.rules))
+        ruled = _call_operation("set_rules", model, body)
         done = learning.learn(ruled.model, [examples], as_typed=body.labels_as_typed)
-        return _counted(replace(done, notes=[*ruled.notes, *done.notes]), examples)
+        return replace(done, notes=[*ruled.notes, *done.notes])
 
-    return Change(
-        operation, store.within_cap(store.settings.overridden(body.memory, budget=budget))
-    )
-
-
-def set_descriptions(store: ServedStore, call: Call) -> Change:
-    body = messages.Describe.parsed(call.body)
-
-    def operation(model: Model) -> Outcome[Model]:
-        model = store.with_backbone(model, TEXT, body.backbone)
-        return describe(model, body.descriptions, as_typed=body.labels_as_typed)
-
-    return Change(operation, store.settings)
+    budget = store.budget if body.budget is None else body.budget
+    return Change(learn, store.check_budget(store.settings.overridden(body.memory, budget=budget)))
 
 
-def forget(store: ServedStore, call: Call) -> Change:
-    body = messages.Forget.parsed(call.body)
-    return on_rows(body, erasure.forget, force=body.force)
+def _change_to_describe(store: ServedStore, job: Job, body: Describe) -> Change:
+    """Return the change that sets descriptions, with one of the server's text encoders."""
+
+    def describe(model: Model) -> Outcome[Model]:
+        if model.blank or body.backbone:
+            model = model.with_backbone(store.offered.choose(TEXT, body.backbone))
+        return descriptions.describe(model, body.descriptions, as_typed=body.labels_as_typed)
+
+    return Change(describe, store.settings)
 
 
-def correct(store: ServedStore, call: Call) -> Change:
-    body = messages.Correct.parsed(call.body)
+def _change_to_correct(store: ServedStore, job: Job, body: Correct) -> Change:
+    """Return the change that makes corrections, or undoes them. Raise if there are too many."""
     if len(body.inputs) > MAX_REQUEST_CORRECTIONS:
         raise SumfitError(f"Send at most {MAX_REQUEST_CORRECTIONS} corrections at a time.")
-    return on_rows(body, revisions.undo_correction if body.undo else revisions.correct)
+    name = "undo_correction" if body.undo else "correct"
+    return Change(lambda model: _call_operation(name, model, body))
 
 
-def retire(store: ServedStore, call: Call) -> Change:
-    labels = messages.Retire.parsed(call.body).labels
+def _change_to_merge(store: ServedStore, job: Job, body: None) -> Change:
+    """Return the change that adds an uploaded model. A new stream takes its settings and rules."""
+    upload = _checked_upload(store, job.body)
 
-    def as_it_stands(model: Model) -> dict[str, Any]:
-        return {"erased": set(map(str, model.labels)).isdisjoint(map(str, labels))}
-
-    return Change(lambda model: revisions.retire_labels(model, labels), replayed=as_it_stands)
-
-
-def merge(store: ServedStore, call: Call) -> Change:
-    other = _uploaded(store, call.body)
-
-    def operation(model: Model) -> Outcome[Model]:
-        model = replace(model, rules=other.rules) if model.blank else model
-        done = learning.merge(model, other, force=call.force)
+    def merge(model: Model) -> Outcome[Model]:
+        model = replace(model, rules=upload.rules) if model.blank else model
+        done = learning.merge(model, upload, force=job.force)
         if not done.model.settings.budget and len(done.model.to_bytes()) > store.budget:
             raise SumfitError(
                 f"The merged model would take over {format_size(store.budget)}, which is this "
                 "server's budget. Merge fewer classes."
             )
-        return _solvable(done)
+        return _check_solvable(done)
 
-    return Change(operation, other.settings)
-
-
-def restore(store: ServedStore, call: Call) -> Change:
-    """The stream has the upload's idempotency keys, since it has only the upload's writes."""
-    other = _uploaded(store, call.body)
-
-    def operation(model: Model) -> Outcome[Model]:
-        if call.key is None:
-            return _solvable(Outcome(other))
-        keys = (*other.annex.keys, model.annex.keys[-1])
-        return _solvable(other.commit(undoable=True, annex=replace(other.annex, keys=keys)))
-
-    return Change(operation, other.settings, replaces=True)
+    return Change(merge, upload.settings)
 
 
-def on_rows(body: messages.Inputs, operation: Callable[..., Outcome[Model]], **how: Any) -> Change:
-    def with_rows(model: Model) -> Outcome[Model]:
-        examples = body.examples(model.reading)
-        return _counted(operation(model, [examples], **how), examples)
+def _change_to_restore(store: ServedStore, job: Job, body: None) -> Change:
+    """Return the change that replaces a stream with an upload, and its keys with the upload's."""
+    upload = _checked_upload(store, job.body)
 
-    return Change(with_rows)
+    def restore(model: Model) -> Outcome[Model]:
+        if job.idempotency_key is None:
+            return _check_solvable(Outcome(upload))
+        keys = (*upload.annex.keys, model.annex.keys[-1])  # the latest is this very request's
+        return _check_solvable(upload.commit(undoable=True, annex=replace(upload.annex, keys=keys)))
 
-
-def _counted(done: Outcome[Model], examples: Examples) -> Outcome[Model]:
-    return replace(done, facts=done.facts | {"inputs": len(examples)})
-
-
-def _keyed(route: str, call: Call) -> KeyedRequest | None:
-    if call.key is None:
-        return None
-    body = call.body
-    with suppress(ValueError, RecursionError):  # a retry may order or space its JSON differently
-        body = json.dumps(json.loads(body), sort_keys=True).encode()
-    return KeyedRequest(call.key, route.encode() + body)
+    return Change(restore, upload.settings, replaces=True)
 
 
-def _uploaded(store: ServedStore, data: bytes) -> Model:
+_WRITE_HANDLERS: dict[str, Callable[[ServedStore, Job, Any], Change]] = {
+    "learn": _change_to_learn,
+    "describe": _change_to_describe,
+    "correct": _change_to_correct,
+    "merge": _change_to_merge,
+    "restore": _change_to_restore,
+}
+
+
+def _checked_upload(store: ServedStore, data: bytes) -> Model:
+    """Open an uploaded model. Raise if it is too large, or needs an encoder that is not served."""
     name = "The upload"
     model = Model.from_state(decode(data, name, most_values=4 * store.budget), name, store.device)
-    store.within_cap(model.settings)
+    store.check_budget(model.settings)
     if model.dim > MAX_REQUEST_COLUMNS:
         raise SumfitError(f"The upload has over {MAX_REQUEST_COLUMNS:,} columns. Use the CLI.")
     if model.encoder:
@@ -251,10 +254,113 @@ def _uploaded(store: ServedStore, data: bytes) -> Model:
     return model
 
 
-def _solvable(done: Outcome[Model]) -> Outcome[Model]:
-    """Only a solve shows whether sums are sound, and bad ones must not replace a good model."""
+def _check_solvable(done: Outcome[Model]) -> Outcome[Model]:
+    """Return the outcome, or raise if its sums cannot answer an input. Only a solve shows that."""
     if done.model.classes:
         with reporting_damage("The upload"):
             probe = Predictor.of(done.model).answer_vectors(np.ones((1, done.model.dim)))
             as_json(probe.records(1, None, None))
     return done
+
+
+# Predictions
+
+
+class NotAnswered(Enum):
+    """Why a prediction was not answered among the small ones."""
+
+    UNSOLVED = auto()
+    TOO_LARGE = auto()
+
+
+@dataclass
+class _Prediction:
+    """A request to predict, on its way to a reply."""
+
+    predictor: Predictor
+    body: Predict
+    examples: Examples
+    answers: Answers | None = None
+    """Its answers, if those were worked out together with other requests'."""
+
+    def reply(self) -> Reply:
+        """Return the reply. It is made piece by piece, so that not all logits are held at once."""
+        body, parts = self.body, []
+        if body.explain and len(self.examples) > MAX_REQUEST_EXPLANATIONS:
+            raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
+        for piece in self.examples.pieces(self.predictor.piece_rows):
+            answers = self.answers or self.predictor.answers(piece)
+            records = answers.records(body.top, body.abstain, body.coverage)
+            if body.explain:
+                explained = zip(records, explanations.explain(self.predictor, piece), strict=True)
+                records = [record | {"explanation": why} for record, why in explained]
+            parts.append(as_json(records)[1:-1])  # without the brackets of the list
+        notes = self.predictor.notes_on(self.examples)
+        ending = b',"notes":%s}' % as_json(notes) if notes else b"}"
+        text = b'{"predictions":[%s]%s' % (b",".join(parts), ending)
+        return Reply(text, inputs=len(self.examples))
+
+
+def predict_small(
+    store: ServedStore,
+    jobs: Sequence[tuple[Job, Predictor | None]],
+    count_texts: Callable[[int], None],
+) -> list[Reply | NotAnswered]:
+    """Answer those predictions that are small, and whose predictors are given or cached.
+
+    Texts share a call to their encoder, whose size goes to ``count_texts``, and a stream's inputs
+    share a pass over its readout. If a shared step fails, each goes on alone to meet its own error.
+    """
+    cached = cache(store.cached)
+    parsed = [_or_error_reply(_parse_if_small, job, given, cached) for job, given in jobs]
+    by_encoder, by_predictor = defaultdict(list), defaultdict(list)
+    for small in parsed:
+        if isinstance(small, _Prediction):
+            by_predictor[small.predictor].append(small)
+            if small.examples.kind is small.predictor.reads:
+                by_encoder[str(small.predictor.encoder)].append(small)
+    for group in by_encoder.values():
+        count_texts(sum(len(small.examples) for small in group))
+        with suppress(Exception):
+            _embed_together(group)
+    for group in by_predictor.values():
+        with suppress(Exception):
+            _score_together(group)
+    return [_or_error_reply(p.reply) if isinstance(p, _Prediction) else p for p in parsed]
+
+
+def _parse_if_small(
+    job: Job, predictor: Predictor | None, cached: Callable[[str], Predictor | None]
+) -> _Prediction | NotAnswered:
+    """Parse a prediction and find its predictor, or else say why it is not to be answered here."""
+    body = job.parsed_body()
+    if len(body.inputs) > SMALL_INPUTS or body.explain:
+        return NotAnswered.TOO_LARGE
+    predictor = predictor or cached(job.stream)
+    if predictor is None:
+        return NotAnswered.UNSOLVED
+    examples = body.examples(predictor.reading)
+    chars = sum(map(TEXT.chars, examples.inputs)) if examples.kind is TEXT else 0
+    scores = len(examples) * len(predictor.classes)
+    if examples.kind is IMAGE or chars > SMALL_CHARS or scores > SMALL_SCORES:
+        return NotAnswered.TOO_LARGE
+    return _Prediction(predictor, body, examples)
+
+
+def _embed_together(group: list[_Prediction]) -> None:
+    """Set the embeddings of predictions that have one encoder, with one call to it."""
+    encoder, device = group[0].predictor.encoder, group[0].predictor.device
+    assert encoder is not None
+    x = encoder.embed([text for small in group for text in small.examples.inputs], device, str)
+    for small in group:
+        rows = len(small.examples)
+        small.examples, x = replace(small.examples, encoder=encoder, embedded=x[:rows]), x[rows:]
+
+
+def _score_together(group: list[_Prediction]) -> None:
+    """Set the answers of predictions that have one predictor, with one pass over its readout."""
+    predictor, start = group[0].predictor, 0
+    answers = predictor.answer_vectors(np.vstack([predictor.embed(p.examples) for p in group]))
+    for small in group:
+        small.answers = answers.take(slice(start, start + len(small.examples)))
+        start += len(small.examples)

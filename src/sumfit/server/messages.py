@@ -1,38 +1,60 @@
-"""The JSON bodies of the HTTP API."""
+"""The HTTP API, made from the table of operations: its routes, their bodies, and its description.
+
+The docstring of a pydantic model would show in the description, so most here have none.
+"""
 
 import base64
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import models_json_schema
 
+from sumfit import __version__
 from sumfit.data.arguments import records_of
 from sumfit.data.examples import Examples, Reading
-from sumfit.encoders.images import opened
 from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR
 from sumfit.errors import SumfitError
 from sumfit.limits import (
     MAX_REQUEST_CELLS,
     MAX_REQUEST_COLUMNS,
     MAX_REQUEST_FIELDS,
-    MAX_REQUEST_INPUTS,
     MAX_REQUEST_PIXELS,
 )
-from sumfit.model.rules import TaskRules
 from sumfit.model.task_names import tasks_of
+from sumfit.operation_table import LIST_LIMITS, OPERATIONS, WRITES, Data
+from sumfit.operation_table import JsonLabel as Label
 
-Label = str | int | bool
-TaskName = str | int
+MAX_KEY_CHARS = 256
+"""The length of the longest idempotency key."""
+
+ROUTES = {
+    "/streams": {"GET": "streams"},
+    "/metrics": {"GET": "metrics"},
+    "/health": {"GET": "health"},
+    "/docs": {"GET": "docs"},
+    "/openapi.json": {"GET": "openapi"},
+}
+"""The name of each route, by path and then by HTTP method. The table of operations adds its own."""
+
+for _name, _operation in OPERATIONS.items():
+    if _operation.route:
+        _method, _, _path = _operation.route.partition(" ")
+        ROUTES.setdefault(f"/streams/{{name}}{_path}", {})[_method] = _name
+
+
+# Requests
 
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @classmethod
-    def parsed(cls, body: bytes) -> Self:
-        """A refusal says where the body is wrong, without repeating it."""
+    def parse(cls, body: bytes) -> Self:
+        """Return the message in a body. A refusal says where that is wrong, without quoting it."""
         try:
             given = json.loads(body)
         except (ValueError, RecursionError) as error:
@@ -43,14 +65,18 @@ class Message(BaseModel):
         except ValidationError as error:
             faults = error.errors(include_url=False, include_context=False, include_input=False)
         # Of the ways to read a field, the one that got furthest is likely the one that was meant.
-        fault = max(faults, key=lambda own: (len(own["loc"]), own["type"] != "list_type"))
+        fault = max(faults, key=lambda found: (len(found["loc"]), found["type"] != "list_type"))
         steps = [step for step in fault["loc"] if not _is_type_name(step)]
         place = ".".join(map(str, ["body", *steps]))[:120]
-        wrong = fault["msg"] if len(steps) < 2 else _ITEMS.get(str(steps[0]), fault["msg"])
-        raise SumfitError(f"{place}: {wrong}. /docs describes every body.")
+        rule = _ITEM_RULES.get(str(steps[0])) if len(steps) > 1 else None
+        raise SumfitError(f"{place}: {rule or fault['msg']}. /docs describes every body.")
+
+    def values_given(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return the values of those named fields that the request did not leave out."""
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
 
-_ITEMS = {
+_ITEM_RULES = {
     "labels": "A label is a text, a whole number or a Boolean, and is never null",
     "inputs": f"Inputs are all texts, all lists of 1 to {MAX_REQUEST_COLUMNS:,} numbers, or all "
     "records whose values are texts, numbers, Booleans or null",
@@ -58,19 +84,14 @@ _ITEMS = {
 
 
 def _is_type_name(step: str | int) -> bool:
-    """Pydantic names each member of a union that it tried."""
+    """Return whether a step of a fault's place only names a member of a union, and no field."""
     return step in ("str", "int", "bool", "float") or "[" in str(step)
 
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""The first wrong item ends the check. Otherwise each of millions would get an error."""
-
-
-Rows = Annotated[list[T], Field(fail_fast=True, min_length=1, max_length=MAX_REQUEST_INPUTS)]
-
+Rows = Annotated[list[T], Field(**LIST_LIMITS)]
 Vector = Annotated[Items[float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)]
-
 Fields = Annotated[
     dict[str, str | bool | int | float | None], Field(min_length=1, max_length=MAX_REQUEST_COLUMNS)
 ]
@@ -82,20 +103,17 @@ class Inputs(Message):
     )
 
     def examples(self, reading: Reading) -> Examples:
-        """A string is only ever a text: never a path or an address."""
+        """Return the rows, with any labels and tasks. A string is never a path or an address."""
         labels = getattr(self, "labels", None)
         tasks = tasks_of(getattr(self, "task", None), len(self.inputs))
-        examples = _examples(self.inputs, reading)
+        examples = _examples_of(self.inputs, reading)
         examples = replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
         examples.check()
         return examples
 
 
-class Predict(Inputs):
-    top: int = Field(1, ge=1, le=100, description="How many labels to list for each input.")
-    abstain: float | None = Field(None, description="The share of in-scope input to lose.")
-    coverage: float | None = Field(None, description="How often a set should hold the label.")
-    explain: bool = Field(False, description="Give the words that carried each answer.")
+class Sample(Inputs):
+    labels: Rows[Label] | None = None
 
 
 class Labelled(Inputs):
@@ -103,23 +121,51 @@ class Labelled(Inputs):
 
 
 class InTask(Labelled):
-    task: TaskName | Rows[TaskName] | None = Field(
+    task: str | int | Rows[str | int] | None = Field(
         None, description="One for all the inputs, or one each. An ISO time stands for its period."
     )
 
 
-class Rules(Message):
+_BASES = {
+    Data.NONE: Message,
+    Data.INPUTS: Inputs,
+    Data.SAMPLE: Sample,
+    Data.LABELLED: Labelled,
+    Data.LABELLED_IN_TASKS: InTask,
+}
+
+_TITLES = {
+    "erase": "Inputs",
+    "rename_label": "Rename",
+    "retire_labels": "Retire",
+    "set_prior": "Prior",
+    "set_preferences": "Preferences",
+}
+"""What the description calls those bodies that are not named after their operations."""
+
+
+def _body_from_table(name: str) -> Any:
+    """Return the message that holds the data and the arguments of the operation of this name."""
+    fields: dict[str, Any] = {
+        key: (argument.type, Field(argument.default, description=argument.about, **argument.limits))
+        for key, argument in OPERATIONS[name].arguments.items()
+    }
+    title = _TITLES.get(name, name.title().replace("_", ""))
+    return create_model(title, __base__=_BASES[OPERATIONS[name].data], **fields)
+
+
+_RuleFields = _body_from_table("set_rules")
+
+
+class Rules(_RuleFields):  # type: ignore[misc, valid-type]
     """One that is left out stays as it is, and null removes one."""
 
-    keep: int | None = Field(None, description="How many of the latest tasks to hold.")
-    half_life: float | None = Field(None, description="After this many more, a task weighs half.")
-    period: Literal["day", "week", "month"] | None = Field(
-        None, description="What times, or else the clock, are cut into, to name tasks."
-    )
 
-    def applied_to(self, rules: TaskRules) -> TaskRules:
-        given = self.model_dump(include=set(rules.record()), exclude_unset=True)
-        return TaskRules.of(**rules.record() | given)
+class Predict(Inputs):
+    top: int = Field(1, ge=1, le=100, description="How many labels to list for each input.")
+    abstain: float | None = Field(None, description="The share of in-scope input to lose.")
+    coverage: float | None = Field(None, description="How often a set should hold the label.")
+    explain: bool = Field(False, description="Give the words that carried each answer.")
 
 
 class Starting(Message):
@@ -143,47 +189,95 @@ class Describe(Starting):
     )
 
 
-class Forget(InTask):
-    force: bool = Field(False, description="Go on although it has too many rows to check them.")
-
-
 class Correct(InTask):
     undo: bool = False
 
 
-class Calibrate(Inputs):
-    labels: Rows[Label] | None = None
+_WRITTEN_OUT = {
+    "predict": Predict,
+    "learn": Learn,
+    "describe": Describe,
+    "correct": Correct,
+    "set_rules": Rules,
+}
+"""The bodies that say more than their rows of the table do."""
+
+BODIES: dict[str, Any] = {
+    name: _WRITTEN_OUT.get(name) or _body_from_table(name)
+    for name, operation in OPERATIONS.items()
+    if operation.route and (operation.data not in (Data.NONE, Data.MODEL) or operation.arguments)
+}
+"""The message of each route that takes JSON."""
 
 
-class Rename(Message):
-    old: Label
-    new: Label
+def _examples_of(items: Any, reading: Reading) -> Examples:
+    """Return a body's inputs as a batch of their kind. Raise if they are uneven or too wide."""
+    if isinstance(items[0], str):
+        return Examples(TEXT, items)
+    if isinstance(items[0], list):
+        if len(set(map(len, items))) > 1:
+            raise SumfitError("The vectors differ in length. Give them all the same.")
+        return Examples(VECTOR, np.array(items, float))
+    names = {name for item in items for name in item}
+    if names == {IMAGE.name}:
+        return Examples(IMAGE, [_image(item[IMAGE.name], n) for n, item in enumerate(items)])
+    if IMAGE.name in names:
+        raise SumfitError("Give every input as an image alone, or as a record of other fields.")
+    if len(names) > MAX_REQUEST_COLUMNS or len(names) * len(items) > MAX_REQUEST_CELLS:
+        raise SumfitError(
+            f"The records have {len(names):,} fields among them. Send at most "
+            f"{MAX_REQUEST_COLUMNS:,}, and {MAX_REQUEST_CELLS:,} for records times fields."
+        )
+    examples = records_of(items, reading)
+    if len(examples.fields) > MAX_REQUEST_FIELDS:
+        raise SumfitError(f"Give a record at most {MAX_REQUEST_FIELDS} fields of text.")
+    return examples
 
 
-class Retire(Message):
-    labels: Rows[Label]
+def _image(image: object, row: int) -> bytes:
+    """Return the bytes of an image in base64. Raise if it is none, or has too many pixels."""
+    text = "".join(image.split()) if isinstance(image, str) else "?"  # which is not base64
+    try:
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        raise SumfitError(
+            f"The image at input {row} is not base64. Encode the file's bytes as that."
+        ) from None
+    with IMAGE.opened(data, f"input {row}") as header:
+        if header.width * header.height > MAX_REQUEST_PIXELS:
+            raise SumfitError(
+                f"The image at input {row} has over {MAX_REQUEST_PIXELS:,} pixels. Scale it down."
+            )
+    return data
 
 
-class MergeLabels(Retire):
-    into: Label
+# The description
+
+DOCS_PAGE = b"""<!doctype html>
+<title>sumfit</title>
+<link rel="stylesheet" href="https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui.css">
+<div id="api"></div>
+<script src="https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({url: "openapi.json", dom_id: "#api"})</script>
+"""
+
+_ERRORS = {
+    401: "The API key is missing or wrong.",
+    403: "The key may not do this, or its quota is used up.",
+    404: "There is no such stream.",
+    408: "The request was sent too slowly.",
+    413: "The request is too large, or would take too much memory.",
+    422: "The input is refused, or an idempotency key was used for another request.",
+    429: "Too many requests wait for this key or stream. See Retry-After.",
+    503: "The server is overloaded, or cannot reach its store. See Retry-After.",
+    507: "The disk is full, and the stream is unchanged.",
+}
+
+_OBJECT = {"application/json": {"schema": {"type": "object"}}}
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
-class Prior(Message):
-    prior: Literal["tempered", "balanced", "observed"] | dict[str, float]
-
-
-class Evaluate(Labelled):
-    suspects: int = Field(0, ge=0, description="How many of the most doubted labels to list.")
-
-
-class RemoveTask(Message):
-    task: TaskName
-
-
-class Preferences(Message):
-    preferences: dict[str, float] | None = Field(
-        description="Weights by task, where those left out get zero. Null restores the default."
-    )
+# The shapes of replies, which serve only the description.
 
 
 class Choice(BaseModel):
@@ -238,41 +332,60 @@ class Problem(BaseModel):
     detail: str
 
 
-def _examples(items: Any, reading: Reading) -> Examples:
-    if isinstance(items[0], str):
-        return Examples(TEXT, items)
-    if isinstance(items[0], list):
-        if len(set(map(len, items))) > 1:
-            raise SumfitError("The vectors differ in length. Give them all the same.")
-        return Examples(VECTOR, np.array(items, float))
-    names = {name for item in items for name in item}
-    if names == {IMAGE.name}:
-        return Examples(IMAGE, [_decoded(item[IMAGE.name], n) for n, item in enumerate(items)])
-    if IMAGE.name in names:
-        raise SumfitError("Give every input as an image alone, or as a record of other fields.")
-    if len(names) > MAX_REQUEST_COLUMNS or len(names) * len(items) > MAX_REQUEST_CELLS:
-        raise SumfitError(
-            f"The records have {len(names):,} fields among them. Send at most "
-            f"{MAX_REQUEST_COLUMNS:,}, and {MAX_REQUEST_CELLS:,} for records times fields."
-        )
-    examples = records_of(items, reading)
-    if len(examples.fields) > MAX_REQUEST_FIELDS:
-        raise SumfitError(f"Give a record at most {MAX_REQUEST_FIELDS} fields of text.")
-    return examples
+def openapi_description(has_keys: bool) -> dict[str, Any]:
+    """Return the OpenAPI document of a server that has API keys, or has none."""
+    paths: dict[str, dict[str, Any]] = {
+        "/streams": {"get": _route("streams", "The streams that this key may read.", _OBJECT)},
+        "/metrics": {"get": _route("metrics", "For Prometheus.", {"text/plain": {}})},
+        "/health": {"get": _route("health", "Whether it runs.", _OBJECT) | {"security": []}},
+    }
+    for path, routes in ROUTES.items():
+        if path.startswith("/streams/"):
+            paths[path] = {method.lower(): _stream_route(name) for method, name in routes.items()}
+    models = [*BODIES.values(), Predictions, Changed, Problem]
+    schemas = models_json_schema(
+        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    )[1]["$defs"]
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "sumfit", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"key": []}] if has_keys else [],
+    }
 
 
-def _decoded(image: object, row: int) -> bytes:
-    try:
-        data = base64.b64decode(
-            "".join(image.split()) if isinstance(image, str) else "?", validate=True
-        )
-    except ValueError:
-        raise SumfitError(
-            f"The image at input {row} is not base64. Encode the file's bytes as that."
-        ) from None
-    with opened(data, f"input {row}") as header:
-        if header.width * header.height > MAX_REQUEST_PIXELS:
-            raise SumfitError(
-                f"The image at input {row} has over {MAX_REQUEST_PIXELS:,} pixels. Scale it down."
-            )
-    return data
+def _stream_route(name: str) -> dict[str, Any]:
+    """Return the description of the route that serves the operation of this name."""
+    operation, text = OPERATIONS[name], {"type": "string", "minLength": 1}
+    result = {"predict": _json(Predictions), "download": _BYTES}.get(name, _OBJECT)
+    parameters: list[Any] = [{"name": "name", "in": "path", "required": True, "schema": text}]
+    if WRITES in operation.access:
+        result, schema = _json(Changed), text | {"maxLength": MAX_KEY_CHARS}
+        key = {"name": "Idempotency-Key", "in": "header", "schema": schema}
+        parameters.append(key | {"description": "A retry with the same key counts once."})
+    if name == "merge":
+        parameters.append({"name": "force", "in": "query", "schema": {"type": "boolean"}})
+    found = _route(name, operation.about, result) | {"parameters": parameters}
+    if name in BODIES or operation.data is Data.MODEL:
+        content = _json(BODIES[name]) if name in BODIES else _BYTES
+        found["requestBody"] = {"required": True, "content": content}
+    return found
+
+
+def _route(name: str, about: str, result: dict[str, Any]) -> dict[str, Any]:
+    """Return the description of a route with this summary and result, and with every error."""
+    errors = {
+        str(status): {"description": meaning, "content": _json(Problem)}
+        for status, meaning in _ERRORS.items()
+    }
+    responses = {"200": {"description": "Done.", "content": result}}
+    return {"operationId": name, "summary": about, "responses": responses | errors}
+
+
+def _json(model: type) -> dict[str, Any]:
+    """Return the description of JSON content that has the shape of this model."""
+    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}}}

@@ -1,4 +1,4 @@
-"""From what a user types to a place for models, or to one model in it."""
+"""Addresses of stores and of the models in them, as users type those."""
 
 import os
 import re
@@ -12,11 +12,12 @@ from sumfit.storage.places import Files, Folder, PathLike, Place
 
 
 def is_database(address: PathLike) -> bool:
+    """Return whether an address is that of a PostgreSQL database."""
     return os.fspath(address).startswith(("postgresql://", "postgres://"))
 
 
 def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> Place:
-    """A database, or a folder, which is created if need be. ``waiting`` is as in ``Files``."""
+    """Open a database or a folder, which is made if need be. ``waiting`` is as in ``Files``."""
     if is_database(address):
         require_extra("postgres", "A store in PostgreSQL", "psycopg")
         from sumfit.storage.postgres import Postgres
@@ -31,7 +32,7 @@ def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> P
 
 
 def shown_address(address: PathLike) -> str:
-    """Without any user, password or options."""
+    """Return an address that is safe to show: without any user, password or options."""
     text = os.fspath(address)
     return re.sub("://.*@", "://", re.sub(r"\?\w+=.*", "", text)) if is_database(text) else text
 
@@ -44,6 +45,7 @@ class Location(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> Self:
+        """Parse what a user typed. It is a file unless a database or a folder stands before a #."""
         store, mark, name = text.partition("#")
         if is_database(text):
             if "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3)):
@@ -55,18 +57,18 @@ class Location(NamedTuple):
         return cls(unquote(name), store) if is_stream else cls(text)
 
     def place(self, waiting: Callable[[], None] = lambda: None) -> Any:
+        """Open the place that holds the model under ``name``. ``waiting`` is as in ``Files``."""
         return Files(waiting) if self.store is None else place_at(self.store, waiting)
 
     def exists(self) -> bool:
+        """Return whether there is a model here."""
         return self.place().version(self.name) is not None
 
     def resolve(self) -> object:
-        """The same for any two that are plainly one model."""
-        return (
-            self
-            if self.store and is_database(self.store)
-            else self.place().path(self.name).resolve()
-        )
+        """Return a value that is equal for any two locations that are plainly one model."""
+        if self.store and is_database(self.store):
+            return self
+        return self.place().path(self.name).resolve()
 
     def __str__(self) -> str:
         return self.name if self.store is None else f"{shown_address(self.store)}#{self.name}"

@@ -8,7 +8,6 @@ from typing import Any
 from sumfit.errors import ModelFileError, SumfitError, listed
 from sumfit.storage.addresses import is_database, place_at, shown_address
 from sumfit.storage.format import decode, version_of
-from sumfit.storage.places import Place
 
 
 def copy_streams(
@@ -19,7 +18,11 @@ def copy_streams(
     delete: bool,
     track: Callable[[Sequence[str]], Iterable[str]] = iter,
 ) -> dict[str, Any]:
-    """What is already the same is passed over, so a copy that was cut short can be run again."""
+    """Copy the named streams, or all, between the stores at two addresses, and return counts.
+
+    What is already the same is passed over, so a copy that was cut short can be run again.
+    ``track`` wraps the names to show progress.
+    """
     if not is_database(source) and not Path(source).is_dir():
         raise SumfitError(f"There is no folder {source}. Name a store's folder or database.")
     if names and delete:
@@ -30,9 +33,16 @@ def copy_streams(
         lacks = f"stream {listed(sorted(missing))}" if present else "streams"
         raise SumfitError(f"{shown_address(source)} has no {lacks}. Check what is to be copied.")
     destination, chosen = place_at(target), list(dict.fromkeys(names or present))
-    versions = ((name, destination.version(name)) for name in ([] if overwrite else chosen))
-    if differing := [name for name, own in versions if own and own != origin.version(name)]:
+    existing = {} if overwrite else {name: destination.version(name) for name in chosen}
+    if differing := [name for name, old in existing.items() if old and old != origin.version(name)]:
         raise _differs(target, differing)
+
+    def replacement(name: str, data: bytes) -> tuple[bytes, None]:
+        """Check again under the target's lock, since a writer may have come between."""
+        if not overwrite and destination.version(name) not in (None, version_of(data)):
+            raise _differs(target, [name])
+        return data, None
+
     copied, unchanged, damaged = 0, 0, []
     for name in track(chosen):
         if (data := origin.read(name)) is None:  # it has been deleted meanwhile
@@ -45,8 +55,7 @@ def copy_streams(
         if destination.read(name) == data:
             unchanged += 1
             continue
-        change = partial(_replacement, destination, target, name, data, overwrite)
-        destination.edit(name, change, afresh=True)
+        destination.edit(name, partial(replacement, name, data), afresh=True)
         copied += 1
     if damaged:
         raise SumfitError(
@@ -59,15 +68,8 @@ def copy_streams(
     return counts | {"only_in_target": [] if delete else extra}
 
 
-def _replacement(
-    place: Place, address: str, name: str, data: bytes, overwrite: bool
-) -> tuple[bytes, None]:
-    if not overwrite and place.version(name) not in (None, version_of(data)):
-        raise _differs(address, [name])
-    return data, None
-
-
 def _differs(address: str, names: list[str]) -> SumfitError:
+    """Return the error for streams that a copy would overwrite."""
     return SumfitError(
         f"{shown_address(address)} already has {listed(names)}, with other content. To replace "
         "them, pass --overwrite."

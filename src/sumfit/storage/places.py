@@ -40,13 +40,13 @@ class Quota(NamedTuple):
     streams: int | None = None
     bytes: int | None = None
 
-    def limits(self, old_size: int | None, size: int) -> bool:
-        """Whether a write must be checked against it. One that adds nothing always passes."""
+    def applies_to(self, old_size: int | None, size: int) -> bool:
+        """Return whether a write must be checked. One that adds nothing always passes."""
         is_new = old_size is None and self.streams is not None
         return is_new or (self.bytes is not None and size > (old_size or 0))
 
     def check(self, count: int, total: int, old_size: int | None, size: int) -> None:
-        """From how many streams there are, and their bytes, before the write."""
+        """Raise if a write would pass it, from ``count`` streams of ``total`` bytes before."""
         if old_size is None and self.streams is not None and count >= self.streams:
             raise QuotaError(
                 f"The quota of {self.streams:,} streams is used up. Delete one, or have it raised."
@@ -62,10 +62,10 @@ class Place(Protocol):
     """Named models, shared by any number of threads and processes. Readers never wait."""
 
     def read(self, name: str) -> bytes | None:
-        """A model's bytes, or None if there is no such model."""
+        """Return a model's bytes, or None if there is no such model."""
 
     def version(self, name: str) -> bytes | None:
-        """``version_of(read(name))``, but cheaply."""
+        """Return ``version_of(read(name))``, but cheaply."""
 
     def edit(
         self,
@@ -82,34 +82,38 @@ class Place(Protocol):
         """
 
     def delete(self, name: str) -> bool:
-        """Remove a model, leaving no copy. False if there was none."""
+        """Remove a model, leaving no copy. Return whether there was one."""
 
     def names(self) -> list[str]:
-        """All the models, sorted."""
+        """Return the names of all the models, sorted."""
 
 
 class Files:
-    """Models named by their paths. ``waiting`` is called if a lock takes over a second, and may
-    raise to give up."""
+    """Model files, named by their paths.
+
+    ``waiting`` is called if a lock takes over a second, and may raise to give up.
+    """
 
     def __init__(self, waiting: Callable[[], None] = lambda: None) -> None:
         self._waiting = waiting
 
     def path(self, name: PathLike) -> Path:
+        """Return the path of a model's file."""
         return Path(name)
 
     def read(self, name: PathLike) -> bytes | None:
-        """Of a file that is no model, only as much as it takes to tell."""
-
-        def whole(file: BinaryIO) -> bytes:
+        """Return a file's bytes, or None. If it is no model, return only enough to tell that."""
+        with suppress(FileNotFoundError), self._open(name) as file:
             opening = file.read(VERSION_BYTES)
             file.seek(0)
             return file.read() if is_model(opening) else opening
-
-        return self._with_file(name, whole)
+        return None
 
     def version(self, name: PathLike) -> bytes | None:
-        return self._with_file(name, lambda file: file.read(VERSION_BYTES))
+        """Return a file's first bytes, which hold its checksum, or None if there is no file."""
+        with suppress(FileNotFoundError), self._open(name) as file:
+            return file.read(VERSION_BYTES)
+        return None
 
     def edit(
         self,
@@ -118,15 +122,17 @@ class Files:
         quotas: Sequence[Quota] = (),
         afresh: bool = False,
     ) -> T:
+        """Replace a file with the bytes that ``change`` gives, as ``Place.edit`` describes."""
         with self._locked(name) as draft:
             data, result = change()
             if data is not None:
                 path = self.path(name)
-                with _within(quotas, path, len(data)), replacing(path, draft) as file:
+                with _checking_quotas(quotas, path, len(data)), replacing(path, draft) as file:
                     file.write(data)
         return result
 
     def delete(self, name: PathLike) -> bool:
+        """Remove a model's file and any draft of it. Return whether the file existed."""
         path = self.path(name)
         with self._locked(name) as draft:
             target, existed = path.resolve(), path.exists()
@@ -136,21 +142,19 @@ class Files:
             _sync_folder(target.parent)
         return existed
 
-    def _with_file(self, name: PathLike, use: Callable[[BinaryIO], bytes]) -> bytes | None:
-        try:
-            with _when_not_in_use(lambda: self.path(name).open("rb", buffering=0)) as file:
-                return use(file)
-        except FileNotFoundError:
-            return None
+    def _open(self, name: PathLike) -> BinaryIO:
+        """Open a model's file for reading."""
+        return _when_not_in_use(lambda: self.path(name).open("rb", buffering=0))
 
     @contextmanager
     def _locked(self, name: PathLike) -> Iterator[Path]:
-        """Gives the path for the model's draft. What a crash leaves there, the next writer removes.
+        """Lock a model against other writers, and give the path for its draft.
 
-        Lock files stay, since removing one can let two writers in. So they are named by a short
-        hash: a folder has at most 4,096, and none gives away the name of a deleted model.
+        The next writer removes any draft that a crash leaves. Lock files stay, since removing one
+        can let two writers in. So they are named by a short hash: a folder has at most 4,096, and
+        none gives away the name of a deleted model.
         """
-        target = _writable(self.path(name))
+        target = _check_writable(self.path(name))
         code = sha256(os.fsencode(normalize("NFC", target.name).casefold())).hexdigest()[:3]
         lock = FileLock(target.with_name(f".sumfit-{code}.lock"), mode=0o666)
         try:
@@ -174,41 +178,50 @@ class Folder(Files):
         self.root.mkdir(parents=True, exist_ok=True)
 
     def path(self, name: PathLike) -> Path:
+        """Return the path of a stream's file in the folder."""
         return self.root / file_name(name)
 
     def names(self) -> list[str]:
+        """Return the names of the streams that have files in the folder, sorted."""
         found = (stream_name(path.name) for path in self.root.glob(f"*{SUFFIX}"))
         return sorted(name for name in found if name is not None)
 
 
 @contextmanager
-def _within(quotas: Sequence[Quota], path: Path, size: int) -> Iterator[None]:
-    """Refuse a stream's file of this size if it would pass a quota. Such writes take turns."""
+def _checking_quotas(quotas: Sequence[Quota], path: Path, size: int) -> Iterator[None]:
+    """Raise if a file of this size would pass a quota. Hold other such writes off until exit."""
     old_size = path.stat().st_size if quotas and path.exists() else None
-    quotas = [quota for quota in quotas if quota.limits(old_size, size)]
+    quotas = [quota for quota in quotas if quota.applies_to(old_size, size)]
     with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
         for quota in quotas:
-            whole = {file_name(own) for own in quota.patterns if not own.endswith("*")}
-            starts = tuple(_escaped(own[:-1]) for own in quota.patterns if own.endswith("*"))
-            with os.scandir(path.parent) as entries:
-                files = (entry for entry in entries if entry.name.endswith(SUFFIX))
-                own = [
-                    entry for entry in files if entry.name.startswith(starts) or entry.name in whole
-                ]
-            total = 0
-            for entry in own if quota.bytes is not None else []:
-                with suppress(FileNotFoundError):  # it has just been deleted
-                    total += entry.stat().st_size
-            quota.check(len(own), total, old_size, size)
+            quota.check(*_usage(path.parent, quota), old_size, size)
         yield
 
 
+def _usage(folder: Path, quota: Quota) -> tuple[int, int]:
+    """Return how many streams in a folder a quota covers and, if it limits that, their bytes."""
+    whole = {file_name(pattern) for pattern in quota.patterns if not pattern.endswith("*")}
+    starts = tuple(_escaped(pattern[:-1]) for pattern in quota.patterns if pattern.endswith("*"))
+    with os.scandir(folder) as entries:
+        files = (entry for entry in entries if entry.name.endswith(SUFFIX))
+        covered = [file for file in files if file.name.startswith(starts) or file.name in whole]
+    total = 0
+    for file in covered if quota.bytes is not None else []:
+        with suppress(FileNotFoundError):  # it has just been deleted
+            total += file.stat().st_size
+    return len(covered), total
+
+
 def _escaped(name: str, unsafe: bytes = rb"[^a-z0-9_-]") -> str:
+    """Return the name with each ``unsafe`` byte written as ``%XX``."""
     return re.sub(unsafe, lambda found: b"%%%02X" % found[0][0], name.encode()).decode()
 
 
 def file_name(name: object) -> str:
-    """Everything but lower-case letters, digits, ``-`` and ``_`` is written as ``%XX``."""
+    """Return the name of a stream's file, or raise if no stream can have this name.
+
+    Everything but lower-case letters, digits, ``-`` and ``_`` is written as ``%XX``.
+    """
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or "/" in name:
         raise SumfitError(
             f"A stream cannot be named {quoted(name)}. Give printable text with no /."
@@ -219,8 +232,14 @@ def file_name(name: object) -> str:
     return stem + SUFFIX
 
 
+def check_stream_name(name: str) -> str:
+    """Return the name, or raise if no stream can have it. The rule is the same in any place."""
+    file_name(name)
+    return name
+
+
 def stream_name(file: str) -> str | None:
-    """The stream that a file holds, or None if no stream would be stored under that name."""
+    """Return the stream that a file holds, or None if none would be stored under that name."""
     name = unquote(file.removesuffix(SUFFIX))
     try:
         return name if file_name(name) == file else None
@@ -230,11 +249,11 @@ def stream_name(file: str) -> str | None:
 
 @contextmanager
 def replacing(path: PathLike, draft: Path | None = None) -> Iterator[BinaryIO]:
-    """A file to write to. After a crash at any point, the path holds the old or the new, whole.
+    """Give a file to write, which then replaces the path. A crash leaves the old or the new.
 
     Nothing raises once the path has changed, so an error always means that the old is there.
     """
-    target = _writable(Path(path))
+    target = _check_writable(Path(path))
     draft = draft or target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         draft.unlink(missing_ok=True)
@@ -254,8 +273,8 @@ def replacing(path: PathLike, draft: Path | None = None) -> Iterator[BinaryIO]:
     _sync_folder(target.parent)
 
 
-def _writable(path: Path) -> Path:
-    """The path with links followed, so that a link keeps pointing at the file."""
+def _check_writable(path: Path) -> Path:
+    """Raise if no file can be at the path. Return it with links followed, so that they stay."""
     target = path.resolve()
     if not target.parent.is_dir():
         raise SumfitError(f"The folder of {path} does not exist. Create it, or name another path.")
@@ -265,6 +284,7 @@ def _writable(path: Path) -> Path:
 
 
 def _when_not_in_use(action: Callable[[], T]) -> T:
+    """Do something to a file, and try again for a while if Windows refuses because it is open."""
     deadline = time.monotonic() + SHARING_SECONDS
     while time.monotonic() < deadline:
         try:
@@ -275,6 +295,7 @@ def _when_not_in_use(action: Callable[[], T]) -> T:
 
 
 def _sync(descriptor: int) -> None:
+    """Wait until an open file's data is on the disk itself."""
     if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
         import fcntl
 

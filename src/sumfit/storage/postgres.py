@@ -16,7 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from sumfit.errors import SumfitError, UnavailableError
 from sumfit.storage.format import version_of
-from sumfit.storage.places import Quota, file_name
+from sumfit.storage.places import Quota, check_stream_name
 
 T = TypeVar("T")
 
@@ -87,6 +87,7 @@ class Postgres:
         self._migrate()
 
     def read(self, name: str) -> bytes | None:
+        """Return a stream's file, joined from its pieces, or None if there is no such stream."""
         rows = self._query(  # in one statement, so that no write can come between the two
             "SELECT NULL, hashes FROM sumfit_streams WHERE name = %s "
             "UNION ALL SELECT hash, data FROM sumfit_pieces WHERE stream = %s",
@@ -94,10 +95,13 @@ class Postgres:
         )
         pieces = dict(rows)
         # A missing piece shows as damage when the model is opened.
-        return b"".join(pieces.get(own, b"") for own in _split(pieces[None])) if rows else None
+        return (
+            b"".join(pieces.get(key, b"") for key in _split_hashes(pieces[None])) if rows else None
+        )
 
     def version(self, name: str) -> bytes | None:
-        file_name(name)
+        """Return a stream's version without reading its pieces, or None if there is none."""
+        check_stream_name(name)
         rows = self._query("SELECT version FROM sumfit_streams WHERE name = %s", [name])
         return rows[0][0] if rows else None
 
@@ -108,61 +112,59 @@ class Postgres:
         quotas: Sequence[Quota] = (),
         afresh: bool = False,
     ) -> T:
-        file_name(name)
-        with self._transaction(name, self._waiting) as connection:
+        """Store the bytes that ``change`` gives, in one transaction, as ``Place.edit`` says."""
+        with self._transaction(check_stream_name(name), self._waiting):
             data, result = change()
             if data is not None:
-                self._write(connection, name, data, quotas, afresh)
+                self._write(name, data, quotas, afresh)
         return result
 
     def delete(self, name: str) -> bool:
-        file_name(name)
-        with self._transaction(name, self._waiting):
-            return bool(
-                self._query("DELETE FROM sumfit_streams WHERE name = %s RETURNING 1", [name])
-            )
+        """Remove a stream and its pieces. Return whether there was one."""
+        with self._transaction(check_stream_name(name), self._waiting):
+            deleted = self._query("DELETE FROM sumfit_streams WHERE name = %s RETURNING 1", [name])
+        return bool(deleted)
 
     def names(self) -> list[str]:
+        """Return the names of all the streams, sorted."""
         return sorted(name for (name,) in self._query("SELECT name FROM sumfit_streams"))
 
-    def _write(
-        self,
-        connection: psycopg.Connection,
-        name: str,
-        data: bytes,
-        quotas: Sequence[Quota],
-        afresh: bool,
-    ) -> None:
-        pieces = [(sha256(piece).digest()[:HASH_BYTES], piece) for piece in pieces_of(data)]
+    def _write(self, name: str, data: bytes, quotas: Sequence[Quota], afresh: bool) -> None:
+        """Check the quotas and store a file's new pieces, in this thread's transaction."""
+        connection, pieces = self._writing.connection, pieces_of(data)
+        hashes = [sha256(piece).digest()[:HASH_BYTES] for piece in pieces]
         old = self._query("SELECT size, hashes FROM sumfit_streams WHERE name = %s", [name])
-        (old_size, old_hashes), new = old[0] if old else (None, b""), dict(pieces)
-        for quota in (own for own in quotas if own.limits(old_size, len(data))):
-            connection.execute(_LOCK, [_QUOTA_LOCK])
-            quota.check(*self._usage(quota.patterns), old_size, len(data))
+        old_size, old_hashes = old[0] if old else (None, b"")
+        for quota in quotas:
+            if quota.applies_to(old_size, len(data)):
+                connection.execute(_LOCK, [_QUOTA_LOCK])
+                quota.check(*self._usage(quota.patterns), old_size, len(data))
         connection.execute(
             "INSERT INTO sumfit_streams VALUES (%s, %b, %s, %b) ON CONFLICT (name) DO UPDATE "
             "SET version = excluded.version, size = excluded.size, hashes = excluded.hashes",
-            [name, version_of(data), len(data), b"".join(own for own, _ in pieces)],
+            [name, version_of(data), len(data), b"".join(hashes)],
         )
-        kept = set() if afresh else new.keys() & _split(old_hashes)
+        by_hash = dict(zip(hashes, pieces, strict=True))
+        kept = set() if afresh else by_hash.keys() & _split_hashes(old_hashes)
         connection.execute(
             "DELETE FROM sumfit_pieces WHERE stream = %s AND hash <> ALL(%b)", [name, list(kept)]
         )
         with connection.cursor().copy("COPY sumfit_pieces FROM STDIN (FORMAT BINARY)") as copy:
             copy.set_types(["text", "bytea", "bytea"])
-            for own in new.keys() - kept:
-                copy.write_row([name, own, new[own]])
+            for key in by_hash.keys() - kept:
+                copy.write_row([name, key, by_hash[key]])
 
     def _usage(self, patterns: Sequence[str]) -> tuple[int, int]:
-        """How many streams match, and their bytes."""
-        tests = ["starts_with(name, %s)" if own.endswith("*") else "name = %s" for own in patterns]
+        """Return how many streams match a quota's patterns, and their bytes."""
+        tests = ["starts_with(name, %s)" if p.endswith("*") else "name = %s" for p in patterns]
         return self._query(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM sumfit_streams WHERE "
             + " OR ".join(tests),
-            [own.removesuffix("*") for own in patterns],
+            [pattern.removesuffix("*") for pattern in patterns],
         )[0]
 
     def _migrate(self) -> None:
+        """Create or upgrade the tables. Raise if they are those of a newer release."""
         with self._transaction(_SCHEMA_LOCK, lambda: None) as connection:
             if self._query("SELECT to_regclass('sumfit_schema')") == [(None,)]:
                 connection.execute("CREATE TABLE sumfit_schema AS SELECT 0 AS version")
@@ -176,7 +178,7 @@ class Postgres:
                 connection.execute(f"{step}; UPDATE sumfit_schema SET version = version + 1")
 
     def _query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
-        """Within this thread's transaction, if it has one."""
+        """Return the rows of a statement, run in this thread's transaction if it has one."""
         if connection := getattr(self._writing, "connection", None):
             return connection.execute(statement, values, binary=True).fetchall()
         with self._started(statement, values, binary=True) as cursor:
@@ -184,12 +186,13 @@ class Postgres:
 
     @contextmanager
     def _transaction(self, lock: str, waiting: Callable[[], None]) -> Iterator[psycopg.Connection]:
+        """Run a transaction under the named lock. Call ``waiting`` if that takes over a second."""
         with self._started(_BEGIN) as cursor:
             connection = self._writing.connection = cursor.connection
             try:
-                if not _locked(connection, lock, "1s"):
+                if not _try_to_lock(connection, lock, "1s"):
                     waiting()
-                    _locked(connection, lock, "0")  # with no limit
+                    _try_to_lock(connection, lock, "0")  # with no limit
                 yield connection
                 connection.execute("COMMIT")
             except BaseException:
@@ -203,7 +206,7 @@ class Postgres:
     def _started(
         self, statement: str, values: Sequence[Any] | None = None, binary: bool = False
     ) -> Iterator[psycopg.Cursor]:
-        """Run a first statement, on a new connection if the idle ones prove dead."""
+        """Borrow a connection and run a first statement. Connect anew if the idle ones are dead."""
         idle, cursor = self._idle.setdefault(os.getpid(), []), None
         try:
             while cursor is None:
@@ -223,7 +226,7 @@ class Postgres:
                 idle.append(cursor.connection)
 
     def _connection(self, idle: list[psycopg.Connection]) -> tuple[bool, psycopg.Connection]:
-        """Also whether it is new."""
+        """Take an idle connection or make one. Return whether it is new, and the connection."""
         with suppress(IndexError):
             return False, idle.pop()
         new = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
@@ -231,8 +234,8 @@ class Postgres:
         return True, new
 
 
-def _locked(connection: psycopg.Connection, lock: str, patience: str) -> bool:
-    """Whether it got the lock in that time."""
+def _try_to_lock(connection: psycopg.Connection, lock: str, patience: str) -> bool:
+    """Wait up to ``patience`` for the named lock, and return whether it was taken."""
     connection.execute(f"SAVEPOINT waiting; SET LOCAL lock_timeout = '{patience}'")
     try:
         connection.execute(_LOCK, [lock])
@@ -244,7 +247,7 @@ def _locked(connection: psycopg.Connection, lock: str, patience: str) -> bool:
 
 
 def pieces_of(data: bytes) -> list[memoryview]:
-    """Cut wherever two bytes have a certain pattern, which is about every 16 KiB.
+    """Cut a file into pieces wherever two bytes have a certain pattern, about every 16 KiB.
 
     So the cuts move with the content, and a record that grows leaves the later pieces as they were.
     """
@@ -257,11 +260,13 @@ def pieces_of(data: bytes) -> list[memoryview]:
     return [memoryview(data)[start:end] for start, end in pairwise(cuts)]
 
 
-def _split(hashes: bytes) -> list[bytes]:
+def _split_hashes(hashes: bytes) -> list[bytes]:
+    """Return the hashes of a file's pieces, which are stored end to end."""
     return [hashes[start : start + HASH_BYTES] for start in range(0, len(hashes), HASH_BYTES)]
 
 
 def _explained(error: psycopg.Error) -> Exception:
+    """Return the error to raise for one of the database's, with a cause and a remedy."""
     reason = " ".join(str(error).split())[:300].rstrip(".")
     if isinstance(error, psycopg.errors.DiskFull):
         return OSError(errno.ENOSPC, "The database's disk is full")
@@ -276,5 +281,6 @@ def _explained(error: psycopg.Error) -> Exception:
 
 
 def _close(idle: dict[int, list[psycopg.Connection]]) -> None:
+    """Close the idle connections that this process made."""
     for connection in idle.get(os.getpid(), []):
         connection.close()
