@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sumfit.data.arguments import examples_of
-from sumfit.data.columns import IGNORE, TEXT_FIELD, all_kinds, names_in_role
-from sumfit.data.examples import Examples
+from sumfit.data.columns import used_columns
+from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import is_several, labels_of, printed_list
 from sumfit.data.opening import Dataset, check_distinct
 from sumfit.data.parsing import column_from, days_of
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Estimator = TypeVar("Estimator", bound="IncrementalClassifier")
 
-FAN_IN = 4
+FAN_IN = 4  # how many shards one job merges
 
 
 def learn_on_cluster(
@@ -47,7 +47,7 @@ def learn_on_cluster(
     labels_as_typed: bool = False,
     force: bool = False,
 ) -> Estimator:
-    """``partial_fit``, spread over a Dask cluster.
+    """Learn labelled rows as ``partial_fit`` does, spread over a Dask cluster.
 
     Args:
         estimator: The classifier to add to.
@@ -75,14 +75,11 @@ def learn_on_cluster(
         if hasattr(data, "to_delayed"):
             return _learn_frame(model, data, columns, cluster, learning.default_task(model, task))
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
-        options = ReadOptions(
-            columns,
-            model.asked_columns if isinstance(model.asked_columns, Mapping) else {},
-            is_new=model.blank,
-            mixes=model.mixes,
-        ).as_recorded(model.columns)
-        guards: dict[str, Any] = {"as_typed": labels_as_typed, "force": force}
-        return learn_files(model, paths, options, cluster, task=task, **guards)
+        kinds = model.asked_columns if isinstance(model.asked_columns, Mapping) else {}
+        options = ReadOptions(columns, kinds, model.blank, model.mixes).as_recorded(model.columns)
+        return learn_files(
+            model, paths, options, cluster, task=task, as_typed=labels_as_typed, force=force
+        )
 
     estimator._change(operation, creates=True)
     return estimator
@@ -99,37 +96,73 @@ def learn_files(
     force: bool = False,
     advance: Callable[[int], None] = lambda files: None,
 ) -> Outcome[Model]:
-    """``learning.learn`` with each file on a worker. ``advance`` is called as each is done."""
+    """Learn each file on a worker, as ``learning.learn`` would. Call ``advance`` as each ends."""
     if not paths or Path("-") in paths:
         raise SumfitError("A cluster learns from files that its workers can open. Name some.")
     check_distinct(paths)
     with connected(cluster) as client:
-        first = client.submit(_first_rows, paths[0].absolute(), options, pure=False)
-        roles, blank = client.submit(itemgetter(0), first).result(), without_rows(model)
+        submit, blank = partial(client.submit, pure=False), without_rows(model)
+        first = submit(_open_first_file, paths[0].absolute(), options)
+        options = submit(itemgetter(0), first).result()
         if model.blank:
-            blank = _settled(client, blank, [client.submit(itemgetter(1), first)])
-        how = (
-            blank,
-            options.after(roles),
-            model.labels,
-            as_typed,
-            learning.default_task(model, task),
-        )
-        shards = [client.submit(_file_shard, path.absolute(), *how, pure=False) for path in paths]
-        ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
-        root, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
-        most = model.allotment(model.tasks).ledger_share()
+            blank = _start_on_worker(client, blank, [submit(itemgetter(1), first)]).model
+        shared = blank, options, model.labels, as_typed, learning.default_task(model, task)
+        shards = [submit(_learn_file, path.absolute(), *shared) for path in paths]
+        file_ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
+        total, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
+        ledger_bytes = model.allotment(model.tasks).ledger_share()
         for path in paths:
-            own = ledgers.pop(0).result()
-            notes += learning.check_not_learned(ledger, own, str(path), force)
-            ledger = ledger.plus(own).thinned(most, len(model.labels))
+            file_ledger = file_ledgers.pop(0).result()
+            notes += learning.check_not_learned(ledger, file_ledger, str(path), force)
+            ledger = ledger.plus(file_ledger).thinned(ledger_bytes, len(model.labels))
             advance(1)
-        outcome = learning.learn_shard(model, root.result(), as_typed=as_typed)
+        outcome = learning.learn_shard(model, total.result(), as_typed=as_typed)
     return replace(outcome, notes=[*notes, *outcome.notes])
+
+
+def _learn_frame(
+    model: Model, frame: Any, columns: dict[str, Any], cluster: Any, task: Any
+) -> Outcome[Model]:
+    """Learn each partition of a Dask data frame on a worker. ``columns`` are those chosen."""
+    label = columns.get("label")
+    targets: dict[str, Any] = {role: columns[role] for role in ("task", "time") if role in columns}
+    targets["label"] = label
+    inputs = used_columns(columns) or [n for n in frame.columns if n not in targets.values()]
+    if missing := [name for name in [*inputs, *targets.values()] if name not in frame.columns]:
+        raise SumfitError(
+            f"The data frame has no column {listed(missing)}. Name its label and input among "
+            f"{listed(frame.columns)}."
+        )
+    named_kind = next((kind for role, kind in COLUMN_KINDS.items() if role in columns), None)
+    with connected(cluster) as client:
+        submit, start = partial(client.submit, pure=False), Outcome(without_rows(model))
+        parts = client.compute(frame[[*inputs, *targets.values()]].to_delayed())
+
+        def read_parts(blank: Model, known: Mapping[str, Any]) -> Iterator[Any]:
+            reading = blank.reading._replace(kind=blank.reads or named_kind, columns=known)
+            for number, part in enumerate(parts):
+                yield submit(_read_partition, part, number, reading, targets, blank.multilabel)
+
+        if model.blank:  # any one partition may happen to hold only single labels
+            lists = client.gather([submit(_has_label_lists, part, label) for part in parts])
+            blank = replace(start.model, multilabel=any(lists))
+            has_names = all(isinstance(name, str) for name in inputs)
+            start = _start_on_worker(client, blank, read_parts(blank, columns if has_names else {}))
+        shards = [
+            submit(_learn_shard, start.model, [batch], task)
+            for batch in read_parts(start.model, start.model.columns)
+        ]
+        parts.clear()  # so that each partition is freed once it is summed
+        total = _merge_in_tree(client, shards).result()
+    if total is None:
+        raise SumfitError("The data has no rows. Give some.")
+    outcome = learning.learn_shard(model, total, as_typed=True)
+    return replace(outcome, notes=[*start.notes, *outcome.notes])
 
 
 @contextmanager
 def connected(cluster: Any) -> Iterator[Any]:
+    """Yield a Dask client: the one given, one for an address, or one for a new local cluster."""
     require_extra("cluster", "Learning on a cluster", "distributed")
     from distributed import Client, LocalCluster
 
@@ -137,19 +170,15 @@ def connected(cluster: Any) -> Iterator[Any]:
         yield cluster
     elif cluster == "local":
         # Whoever reaches a scheduler can run code on it, and its web ports default to any address.
-        private: dict[str, Any] = {
-            "dashboard_address": "127.0.0.1:0",
-            "worker_dashboard_address": None,
-        }
-        options = {
-            "host": "127.0.0.1",
-            "scheduler_kwargs": {"dashboard": False},
-            "silence_logs": "CRITICAL",
-        }
-        with (
-            LocalCluster(threads_per_worker=1, **private | options) as local,
-            Client(local) as client,
-        ):
+        local = LocalCluster(
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address=None,
+            scheduler_kwargs={"dashboard": False},
+            silence_logs="CRITICAL",
+        )
+        with local, Client(local) as client:
             yield client
     else:
         try:
@@ -162,124 +191,19 @@ def connected(cluster: Any) -> Iterator[Any]:
             yield client
 
 
-def _learn_frame(
-    model: Model, frame: Any, columns: dict[str, Any], cluster: Any, task: Any
-) -> Outcome[Model]:
-    label, role = columns.get("label"), next((r for r in COLUMN_KINDS if r in columns), None)
-    inputs = [name for name, kind in all_kinds(columns).items() if kind != IGNORE]
-    inputs = [columns["image"]] if role == "image" else inputs
-    others = {own: columns[own] for own in ("task", "time") if own in columns} | {"label": label}
-    inputs = inputs or [name for name in frame.columns if name not in others.values()]
-    if missing := [name for name in [*inputs, *others.values()] if name not in frame.columns]:
-        raise SumfitError(
-            f"The data frame has no column {listed(missing)}. Name its label and input among "
-            f"{listed(frame.columns)}."
-        )
-    with connected(cluster) as client:
-        blank = without_rows(model)
-        if model.blank:  # any one partition may happen to hold only single labels
-            lists = client.map(_has_lists, client.compute(frame[label].to_delayed()), pure=False)
-            blank = replace(blank, multilabel=any(client.gather(lists)))
-        parts = client.compute(frame[[*inputs, *others.values()]].to_delayed())
-        texts = dict.fromkeys(names_in_role(columns.get(TEXT_FIELD, [])), TEXT_FIELD)
-        if model.blank:  # lazily, since the first partition that has rows settles all the others
-            asked = blank.asked_columns if isinstance(blank.asked_columns, Mapping) else {}
-            first = blank.with_asked_columns({**texts, **asked}) if texts else blank
-            batches = (
-                client.submit(_frame_rows, p, n, first, role, others, pure=False)
-                for n, p in enumerate(parts)
-            )
-            blank = _settled(client, blank, batches)
-        rows = [
-            client.submit(_frame_rows, p, n, blank, role, others, pure=False)
-            for n, p in enumerate(parts)
-        ]
-        shards = [client.submit(_frame_shard, own, blank, task, pure=False) for own in rows]
-        del parts, rows  # so that each partition is freed once it is summed
-        total = _merge_in_tree(client, shards).result()
-    if total is None:
-        raise SumfitError("The data has no rows. Give some.")
-    return learning.learn_shard(model, total, as_typed=True)
+def _start_on_worker(client: Any, blank: Model, batches: Iterable[Any]) -> Outcome[Model]:
+    """Let the first batch that has rows choose the encoder, columns and form for all workers.
 
-
-def _settled(client: Any, blank: Model, batches: Iterable[Any]) -> Model:
-    """Let the first batch that has rows choose the encoder, columns and form for all workers."""
-    for rows in batches:
-        if client.submit(bool, rows).result():
-            found = client.submit(settled_by, blank, rows, pure=False).result()
+    ``batches`` are futures. The outcome has that batch's notes on how it was read.
+    """
+    for batch in batches:
+        if client.submit(bool, batch).result():
+            found = client.submit(settled_by, blank, batch, pure=False).result()
             function = blank.backbone if callable(blank.backbone) else None
             encoder = found.encoder and replace(found.encoder, function=function)
-            return replace(found, encoder=encoder, backbone=blank.backbone)
-    return blank
-
-
-def _first_rows(path: Path, options: ReadOptions) -> tuple[dict[str, Any], Examples | None]:
-    """The first file's columns, which the others must have, and its first batch."""
-    rows = Dataset([path], options)
-    return dict(rows.sources[0].roles), next(iter(rows))
-
-
-def _file_shard(
-    path: Path,
-    blank: Model,
-    options: ReadOptions,
-    known: tuple[Any, ...],
-    as_typed: bool,
-    task: Any,
-) -> Outcome[Model]:
-    rows = Dataset([path], options, known, as_typed)
-    return _shard(blank, rows, task=task, coming=rows.coming)
-
-
-def _frame_rows(
-    frame: Any, number: int, blank: Model, role: str | None, others: Mapping[str, Any]
-) -> Examples | None:
-    """``others`` are the columns that are no input, by role."""
-    if not len(frame):
-        return None
-    reading = blank.reading._replace(kind=blank.reads or COLUMN_KINDS.get(role or ""))
-    examples = examples_of(frame.iloc[:, : -len(others)], reading)
-    labels, source = labels_of(frame.iloc[:, -1]), f"partition {number} row"
-    tasks = tasks_of(frame.iloc[:, -2], len(frame)) if "task" in others else None
-    if "time" in others:
-        where = f"{source} {{}}".format
-        times = column_from(frame.iloc[:, -2], where)
-        tasks = tasks_of(days_of(times, "", where), len(frame))
-    return replace(
-        examples,
-        labels=list(map(_original_label, labels)) if blank.multilabel else labels,
-        tasks=tasks,
-        columns={**examples.columns, **{own: str(name) for own, name in others.items()}},
-        source=source,
-    )
-
-
-def _frame_shard(rows: Examples | None, blank: Model, task: Any) -> Outcome[Model] | None:
-    return _shard(blank, [rows], task=task) if rows else None
-
-
-def _has_lists(labels: Any) -> bool:
-    return any(is_several(_original_label(label)) for label in labels)
-
-
-def _original_label(label: Any) -> Any:
-    """Dask turns a column of lists into their printed text, unless it is told not to."""
-    if not isinstance(label, str):
-        return label
-    if label[:1] + label[-1:] in ("()", "{}") and printed_list(f"[{label[1:-1]}]") is not None:
-        raise SumfitError(
-            f"The label {quoted(label)} looks like a tuple or set that Dask has turned into text. "
-            "Give several labels as a list. If it is one label, rename it."
-        )
-    items = printed_list(label)
-    return label if items is None else items
-
-
-def _shard(blank: Model, batches: Iterable[Examples], **more: Any) -> Outcome[Model]:
-    """A backbone that is a function need not travel back, nor be compared with its own copies."""
-    done = learning.learn(replace(blank, is_shard=True), batches, as_typed=True, **more)
-    encoder = done.model.encoder and replace(done.model.encoder, function=None)
-    return replace(done, model=replace(done.model, encoder=encoder, backbone=None))
+            notes = client.submit(attrgetter("notes"), batch).result()
+            return Outcome(replace(found, encoder=encoder, backbone=blank.backbone), notes=notes)
+    return Outcome(blank)
 
 
 def _merge_in_tree(client: Any, shards: list[Any]) -> Any:
@@ -293,7 +217,76 @@ def _merge_in_tree(client: Any, shards: list[Any]) -> Any:
     return shards.pop()
 
 
+# The functions below run on the workers.
+
+
+def _open_first_file(path: Path, options: ReadOptions) -> tuple[ReadOptions, Examples]:
+    """Return the options that give every file this one's columns, and its first batch."""
+    rows = Dataset([path], options)
+    return options.after(rows.sources[0]), next(iter(rows))
+
+
+def _learn_file(
+    path: Path, blank: Model, options: ReadOptions, labels: Any, as_typed: bool, task: Any
+) -> Outcome[Model] | None:
+    """Return a shard of one file's rows. ``labels`` are those that the model has already."""
+    rows = Dataset([path], options, labels, as_typed)
+    return _learn_shard(blank, rows, task, coming=rows.coming)
+
+
+def _read_partition(
+    part: Any, number: int, reading: Reading, targets: Mapping[str, Any], multilabel: bool
+) -> Examples | None:
+    """Return a partition as a batch, or None if it is empty. Its last columns are ``targets``."""
+    if not len(part):
+        return None
+    examples = examples_of(part.iloc[:, : -len(targets)], reading)
+    labels, source = labels_of(part.iloc[:, -1]), f"partition {number} row"
+    tasks = part.iloc[:, -2] if len(targets) > 1 else None
+    if "time" in targets:
+        where = f"{source} {{}}".format
+        tasks = days_of(column_from(tasks, where), "", where)
+    return replace(
+        examples,
+        labels=list(map(_original_label, labels)) if multilabel else labels,
+        tasks=tasks_of(tasks, len(part)),
+        columns={**examples.columns, **{role: str(name) for role, name in targets.items()}},
+        source=source,
+    )
+
+
+def _has_label_lists(part: Any, label: str) -> bool:
+    """Return whether any row of a partition has a list in its ``label`` column."""
+    return any(is_several(_original_label(cell)) for cell in part[label])
+
+
+def _original_label(label: Any) -> Any:
+    """Return a label, or the list that Dask printed it from. Raise if it was a tuple or a set."""
+    if not isinstance(label, str):
+        return label
+    if label[:1] + label[-1:] in ("()", "{}") and printed_list(f"[{label[1:-1]}]") is not None:
+        raise SumfitError(
+            f"The label {quoted(label)} looks like a tuple or set that Dask has turned into text. "
+            "Give several labels as a list. If it is one label, rename it."
+        )
+    items = printed_list(label)
+    return label if items is None else items
+
+
+def _learn_shard(blank: Model, batches: Any, task: Any, **more: Any) -> Outcome[Model] | None:
+    """Return a shard of the batches' rows, or None for an empty partition.
+
+    A backbone that is a function is left out: it need not travel, nor be compared with its copies.
+    """
+    if batches == [None]:
+        return None
+    done = learning.learn(replace(blank, is_shard=True), batches, as_typed=True, task=task, **more)
+    encoder = done.model.encoder and replace(done.model.encoder, function=None)
+    return replace(done, model=replace(done.model, encoder=encoder, backbone=None))
+
+
 def _merge(*shards: Outcome[Model] | None) -> Outcome[Model] | None:
+    """Return the sum of the shards that have rows, or None if none has."""
     present = [shard for shard in shards if shard]
     if not present:
         return None

@@ -1,6 +1,6 @@
-"""From whatever a Python caller passes as ``X`` to ``Examples``."""
+"""Whatever a Python caller passes as ``X``, and a request's records, become ``Examples``."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
 from typing import Any
@@ -9,80 +9,126 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.core.arrays import Matrix
-from sumfit.data.columns import (
-    CATEGORY,
-    EMPTY,
-    IGNORE,
-    all_kinds,
-    cell_kinds,
-    names_in_role,
-    numbered,
-)
+from sumfit.data.columns import names_in_role, numbered, used_columns
 from sumfit.data.examples import Examples, Reading
-from sumfit.encoders.kinds import ANY, IMAGE, TEXT, VECTOR, kind_of
-from sumfit.errors import SumfitError, listed, quoted
+from sumfit.data.labels import as_rows as as_rows
+from sumfit.encoders.kinds import ANY, IMAGE, VECTOR, kind_of
+from sumfit.errors import SumfitError, listed
 
-NUMERIC = np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"
+_NUMERIC_TYPE_CODES = np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"
+_ROW_TYPES = (list, tuple, np.ndarray)
 
 
 def examples_of(X: Any, reading: Reading) -> Examples:
-    """Whatever a Python caller passes as ``X``, for a model that reads as described."""
+    """Return ``X`` as a batch: of single inputs such as texts, of numbers, or of a table's rows."""
     X = as_rows(X, "X")
-    names, is_list = column_names(X), isinstance(X, list | tuple)
     if reading.kind is ANY:
         rows = np.asarray(X) if hasattr(X, "columns") else X
         return Examples(ANY, X if isinstance(X, np.ndarray) else list(rows))
-    if (is_list or isinstance(X, np.ndarray)) and len(X) and IMAGE.is_pixels(X[0]):
+    if isinstance(X, _ROW_TYPES) and len(X) and IMAGE.is_pixels(X[0]):
         return Examples(IMAGE, list(X))
+    if isinstance(X, list | tuple) and any(isinstance(row, Mapping) for row in X):
+        return records_of(X, reading)
+    names = column_names(X)
     if len(set(names)) < len(names):
         twice = sorted({name for name in names if names.count(name) > 1})
         raise SumfitError(f"X has more than one column named {listed(twice)}. Rename them.")
-    if is_list and any(isinstance(row, Mapping) for row in X):
-        return records_of(X, reading)
-    items = _single_column(X)
-    is_table = "features" in reading.columns or isinstance(reading.asked, Mapping)
-    is_cell = is_table and not reading.kind and bool(items) and _has_rows(X)
-    if "features" in reading.columns and items and not (reading.kind or _has_rows(X)):
-        raise SumfitError("X is a flat list, and this model reads rows. Pass even one as [row].")
-    if not is_cell and (kind := kind_of(items, reading.kind)):
+    items = _single_inputs(X, reading)
+    if kind := kind_of(items, reading.kind):
         return Examples(kind, items, columns={kind.name: names[0]} if names else {})
-    if not _are_plain_numbers(X, names, reading):
-        return _table(X, names, reading)
-    x = np.zeros((0, 1)) if is_list and not X else _numbers(X)
-    return Examples(VECTOR, x, columns={"features": names} if names else {})
+    if _are_plain_numbers(X, names, reading):
+        return Examples(VECTOR, _as_matrix(X), columns={"features": names} if names else {})
+    if names:
+        return _table_examples(dict(zip(names, _columns_of(X), strict=True)), reading)
+    return _unnamed_table_examples(_columns_of(X), reading)
 
 
-def as_rows(values: Any, name: str) -> Any:
-    """A list, tuple, array or data frame. Refuses a single value, and anything without an order."""
-    if isinstance(values, str | bytes | int | float) or IMAGE.is_object(values):
+def records_of(records: Sequence[Any], reading: Reading) -> Examples:
+    """Return a batch of rows with named fields, which keep the order in which they first appear.
+
+    A field that a row lacks is a gap. A plain text among the rows is the first field.
+    """
+    if not all(isinstance(row, Mapping) for row in records):
+        field = next(name for row in records if isinstance(row, Mapping) for name in row)
+        field = next(iter(names_in_role(reading.columns.get("text", []))), field)
+        records = [row if isinstance(row, Mapping) else {field: row} for row in records]
+    names = {name: None for record in records for name in record}
+    if not names or not all(isinstance(name, str) for name in names):
         raise SumfitError(
-            f"{name} is the single value {quoted(values)}. Pass a list, even of one: [value]."
+            f"The fields are named {listed(names) or 'nothing'}. Name each with a text."
         )
-    if values is None or (isinstance(values, Mapping | Set) and not sparse.issparse(values)):
-        raise SumfitError(f"{name} is {quoted(values)}. Pass a list or an array, in order.")
-    if isinstance(values, list | tuple) or hasattr(values, "shape"):
-        return values
-    return np.asarray(values) if hasattr(values, "__array__") else list(values)
+    table = {name: [row.get(name) for row in records] for name in names}
+    return _table_examples(table, reading, may_lack_columns=True)
 
 
 def column_names(table: Any) -> list[str]:
+    """Return the column names of a data frame or an Arrow table, or none if no name is a text."""
     names = list(getattr(table, "column_names", None) or getattr(table, "columns", []))
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else []
 
 
-def records_of(records: Sequence[Any], reading: Reading) -> Examples:
-    """Rows with named fields. A field that a row lacks is a gap, and a plain text is the first."""
-    from sumfit.data import frames  # Arrow is slow to import, and only tables need it
+def _table_examples(table: Mapping[str, Any], reading: Reading, **rules: Any) -> Examples:
+    """Return a batch from each column's values. ``rules`` are passed to ``infer_schema``."""
+    from sumfit.data.parsing import column_from  # Arrow is slow to import, and only tables need it
+    from sumfit.data.schema import infer_schema
 
-    if not all(isinstance(row, Mapping) for row in records):
-        field = next(name for row in records if isinstance(row, Mapping) for name in row)
-        field = next(iter(names_in_role(reading.columns.get(TEXT.name, []))), field)
-        records = [row if isinstance(row, Mapping) else {field: row} for row in records]
-    return frames.given_examples(frames.frame_of_records(records), reading, sparse=True)
+    where = "row {}".format
+    frame = {name: column_from(values, where) for name, values in table.items()}
+    return infer_schema(frame, reading, **rules).read_inputs(frame, where)
+
+
+def _unnamed_table_examples(columns: list[Any], reading: Reading) -> Examples:
+    """Return a batch from columns with no names: the model's, in order, or else numbered ones."""
+    names = used_columns(reading.columns)
+    if len(names) != len(columns) or "beside" in reading.columns:
+        names = numbered(len(columns))
+    examples = _table_examples(dict(zip(names, columns, strict=True)), reading, has_names=False)
+    needs_record = examples.columns.keys() - {"text", "features"}
+    return examples if needs_record else replace(examples, columns={})
+
+
+def _columns_of(X: Any) -> list[Any]:
+    """Return each column's values, from a data frame, an Arrow table, an array or a list of rows.
+
+    A plain text among a list's rows is a first field, with the others blank.
+    """
+    if hasattr(X, "to_arrow") or hasattr(X, "column_names"):
+        return (X.to_arrow() if hasattr(X, "to_arrow") else X).columns
+    if hasattr(X, "columns"):
+        return [values for _, values in X.items()]
+    if isinstance(X, np.ndarray):
+        return list(X.T)
+    width = max(len(row) for row in X if isinstance(row, _ROW_TYPES))
+    rows = [[row, *[None] * (width - 1)] if isinstance(row, str) else row for row in X]
+    for number, row in enumerate(rows):
+        if not hasattr(row, "__len__") or len(row) != width:
+            raise SumfitError(
+                f"Row {number} does not have {width:,} values. Give every row as many."
+            )
+    return list(zip(*rows, strict=True))
+
+
+def _single_inputs(X: Any, reading: Reading) -> list[Any]:
+    """Return the values of a flat list or a lone column, or none if they are a table's cells."""
+    if sparse.issparse(X):
+        return []
+    is_list = isinstance(X, list | tuple)
+    if is_list and not (X and isinstance(X[0], list | tuple)):
+        items = list(X)
+    elif np.shape(X[:1] if is_list else X)[1:] in [(), (1,)]:
+        items = np.asarray(X, object).ravel().tolist()
+    else:
+        return []
+    reads_cells = "features" in reading.columns
+    if not items or reading.kind or not (reads_cells or isinstance(reading.asked, Mapping)):
+        return items
+    if reads_cells and not _has_rows(X):
+        raise SumfitError("X is a flat list, and this model reads rows. Pass even one as [row].")
+    return [] if _has_rows(X) else items
 
 
 def _are_plain_numbers(X: Any, names: list[str], reading: Reading) -> bool:
-    """Whether no column needs a closer look. What is not rows at all is refused as numbers."""
+    """Return whether ``X`` needs no schema. What is not rows at all is then refused as numbers."""
     if sparse.issparse(X) or not len(X) or not _has_rows(X):
         return True
     if not _holds_only_numbers(X):
@@ -95,57 +141,28 @@ def _are_plain_numbers(X: Any, names: list[str], reading: Reading) -> bool:
 
 
 def _has_rows(X: Any) -> bool:
+    """Return whether ``X`` has two dimensions, as a list of lists does."""
     if isinstance(X, list | tuple):
-        return any(isinstance(row, list | tuple | np.ndarray) for row in X)
+        return any(isinstance(row, _ROW_TYPES) for row in X)
     return len(X.shape) == 2
 
 
 def _holds_only_numbers(X: Any) -> bool:
-    """Or a dict, which is no kind of cell, and which scikit-learn's own check then names."""
+    """Return whether all cells are numbers. A dict passes, for scikit-learn's check to name it."""
     if hasattr(X, "columns"):
-        return all(getattr(kind, "char", "O") in NUMERIC for kind in getattr(X, "dtypes", [None]))
+        codes = (getattr(dtype, "char", "O") for dtype in getattr(X, "dtypes", [None]))
+        return all(code in _NUMERIC_TYPE_CODES for code in codes)
     if getattr(getattr(X, "dtype", None), "kind", "O") != "O":
-        return bool(X.dtype.char in NUMERIC)
+        return bool(X.dtype.char in _NUMERIC_TYPE_CODES)
     rows = (row[:1] if getattr(row, "dtype", object) != np.dtype(object) else row for row in X)
-    kinds = {type(value) for row in rows for value in (row if np.iterable(row) else [None])}
-    return all(issubclass(kind, Number | np.bool_ | dict) for kind in kinds)
+    types = {type(value) for row in rows for value in (row if np.iterable(row) else [None])}
+    return all(issubclass(cell_type, Number | np.bool_ | dict) for cell_type in types)
 
 
-def _table(X: Any, names: list[str], reading: Reading) -> Examples:
-    """Columns with no names are the model's, in order, or else are numbered.
-
-    Beside a text, with no names to go by, columns of nothing but words are its other fields.
-    """
-    from sumfit.data import frames
-
-    is_frame = hasattr(X, "columns")
-    rows = (row for row in X if isinstance(row, list | tuple | np.ndarray))
-    count = X.shape[1] if is_frame else max(map(len, rows))
-    known = [name for name, kind in all_kinds(reading.columns).items() if kind != IGNORE]
-    has_beside = "beside" in reading.columns
-    own = names or (known if len(known) == count and not has_beside else numbered(count))
-    frame = frames.frame_of_table(X, own) if is_frame else frames.frame_of_rows(X, own)
-    reading = reading if names else reading._replace(counts_rows=False)
-    examples = frames.given_examples(frame, reading)
-    are_words = set(cell_kinds(examples.columns).values()) <= {CATEGORY, EMPTY}
-    if examples.beside is not None and are_words and not (names or reading.asked or has_beside):
-        reading = reading._replace(asked=dict.fromkeys(own, TEXT.name))
-        examples = frames.given_examples(frame, reading)
-    is_plain = examples.columns.keys() <= {TEXT.name, "features"}
-    return replace(examples, columns={}) if is_plain and not names else examples
-
-
-def _single_column(X: Any) -> list[Any]:
-    """The values of ``X`` if it has one column, and otherwise none."""
-    if sparse.issparse(X):
-        return []
-    if isinstance(X, list | tuple) and not (X and isinstance(X[0], list | tuple)):
-        return list(X)
-    single = np.shape(X[:1] if isinstance(X, list | tuple) else X)[1:] in [(), (1,)]
-    return np.asarray(X, object).ravel().tolist() if single else []
-
-
-def _numbers(X: Any) -> Matrix:
+def _as_matrix(X: Any) -> Matrix:
+    """Return rows of numbers as a dense or a CSR array, or raise if they are something else."""
+    if isinstance(X, list | tuple) and not X:
+        return np.zeros((0, 1))
     from sklearn.utils import check_array  # slow to import, and no command needs it
 
     try:

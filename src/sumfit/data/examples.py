@@ -1,4 +1,4 @@
-"""A batch of inputs and labels that knows where it came from, so errors can name the place."""
+"""A batch of inputs and labels that knows where it came from, and how it is embedded."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,57 +15,54 @@ from sumfit.errors import SumfitError, listed
 
 
 class Reading(NamedTuple):
-    """What a front end must know of a model to read a caller's inputs for it."""
+    """What a front end must know of a model to read inputs for it."""
 
-    kind: Kind | None = None
-    """That which its encoder takes, if it has one."""
-
-    columns: Mapping[str, Any] = {}
+    kind: Kind | None = None  # what its encoder takes, if it has one
+    columns: Mapping[str, Any] = {}  # its record of columns, or the roles that the user named
     asked: Asked = None
-    is_new: bool = True
-    counts_rows: bool = True
-    """Whether a first column that runs 1, 2, 3 is a row number. In a regression it may be time."""
+    is_new: bool = True  # whether it has yet to settle what it reads
+    counts_rows: bool = True  # False in a regression, where a first column of 1, 2, 3 may be time
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
+    """A batch of inputs of one kind. Every front end makes these, and every operation takes them.
+
+    These have an entry for each row, or are None:
+        inputs: Texts, images, or a matrix of numbers or coded cells.
+        beside: The coded cells of the columns beside each text or embedding.
+        labels, tasks, values: Each row's label, its task, and its targets in a regression.
+        embedded: The inputs' embeddings, if they were made ahead.
+        whole_rows: A file's rows with all their columns, as an Arrow table.
+        numbers: What follows ``source`` to name a row in a message. By default, its position.
+
+    These say how the batch was read:
+        columns: Its record of columns, as ``data.columns`` describes.
+        declared: The sorted names of the cells and ignored columns whose kind the user gave.
+        encoder: What made the vectors in ``inputs`` or ``embedded``, if that is known.
+        typed: False for a file or a request, where the labels 1 and "1" are the same.
+        file: The name of the file or folder that it came from.
+        sample: Rows from all over that file, for a new model to go by.
+        notes: What to tell the user.
+    """
+
     kind: Kind
     inputs: Any
     labels: list[Any] | None = None
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """Column names by role, such as ``text`` and ``label``: see ``inputs.columns``."""
-
     encoder: Encoder | None = None
-    """What made the vectors, if that is known, or else what made ``embedded``."""
-
+    beside: Array | None = None
+    tasks: list[Any] | None = None
+    values: Any = None
     embedded: Array | None = None
-    """The inputs' embeddings, if they were made ahead."""
-
-    typed: bool = True
-    """False for a file or a request, where the label 1 and the label "1" are the same."""
-
-    file: str | None = None
-    """The name of the file or folder that the rows were read from."""
-
+    whole_rows: Any = None
     source: str = "row"
     numbers: Sequence[Any] | None = None
-    """With ``source``, what names each row in a message. By default that is its position."""
-
-    tasks: list[Any] | None = None
-    whole_rows: Any = None
-    """A file's rows with all their columns, as an Arrow table."""
-
-    beside: Array | None = None
-    """The cells of the columns that stand beside each text or embedding."""
-
+    declared: tuple[str, ...] = ()
+    typed: bool = True
+    file: str | None = None
     sample: "Examples | None" = None
-    """Rows from all over the file that these rows begin."""
-
     notes: Sequence[str] = ()
-    """What to tell the user of how they were read."""
-
-    values: Any = None
-    """Numbers that go with the rows, such as a regression's targets."""
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != len(self):
@@ -76,25 +73,33 @@ class Examples:
     def __len__(self) -> int:
         return self.inputs.shape[0] if hasattr(self.inputs, "shape") else len(self.inputs)
 
+    @property
+    def fields(self) -> list[str]:
+        """Return the names of the columns of text, if they have names."""
+        return names_in_role(self.columns.get("text", []))
+
     def where(self, row: int) -> str:
+        """Return a row's name for a message, such as ``train.csv line 7``."""
         return f"{self.source} {row if self.numbers is None else self.numbers[row]}".lstrip()
 
-    def take(self, rows: slice) -> Self:
-        return replace(
-            self,
-            inputs=self.inputs[rows],
-            embedded=None if self.embedded is None else self.embedded[rows],
-            labels=None if self.labels is None else self.labels[rows],
-            tasks=None if self.tasks is None else self.tasks[rows],
-            values=None if self.values is None else self.values[rows],
-            whole_rows=None if self.whole_rows is None else self.whole_rows[rows],
-            beside=None if self.beside is None else self.beside[rows],
-            numbers=(range(len(self)) if self.numbers is None else self.numbers)[rows],
-        )
+    def take(self, rows: slice | Sequence[int] | Array) -> Self:
+        """Return a slice of the batch or, of texts or images, the rows at some positions."""
+        names = ("inputs", "beside", "labels", "tasks", "values", "embedded", "whole_rows")
+        parts = {name: part for name in names if (part := getattr(self, name)) is not None}
+        parts["numbers"] = range(len(self)) if self.numbers is None else self.numbers
+        for name, part in parts.items():
+            parts[name] = part[rows] if isinstance(rows, slice) else [part[row] for row in rows]
+        return replace(self, **parts)
+
+    picked = take
+
+    def pieces(self, size: int) -> Iterator[Self]:
+        """Yield the batch in pieces of at most ``size`` rows."""
+        return (self.take(rows) for rows in blocks(len(self), size))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        """Batches of labelled texts or images as one, with only their tasks and places."""
+        """Return batches of texts or images as one, with only their labels, tasks and row names."""
         return cls(
             parts[0].kind,
             [item for part in parts for item in part.inputs],
@@ -104,35 +109,33 @@ class Examples:
             numbers=[part.where(row) for part in parts for row in range(len(part))],
         )
 
-    def picked(self, rows: Sequence[int] | Array) -> Self:
-        """Some rows of a batch that was ``joined``."""
-        lists = {name: getattr(self, name) for name in ("inputs", "labels", "tasks", "numbers")}
-        some: dict[str, Any] = {k: own and [own[row] for row in rows] for k, own in lists.items()}
-        return replace(self, **some)
-
-    def pieces(self, size: int) -> Iterator[Self]:
-        return (self.take(rows) for rows in blocks(len(self), size))
-
     def check(self) -> None:
+        """Raise if an input cannot be embedded."""
         self.kind.check(self.inputs, self.where, self.columns.get("features") or self.fields)
 
     def check_sizes(self) -> None:
-        """For a table's sums. Coded cells were checked as they were read."""
+        """Raise if a number is too large for a table's sums. Coded rows were checked as read."""
         if self.kind is VECTOR:
             check_cell_sizes(self.inputs, self.where, self.columns.get("features"))
 
     def check_learnable(self) -> None:
-        """Beside other columns, a text may be blank."""
+        """Raise if an input is blank, unless there are other columns beside it."""
         if self.beside is None:
             self.kind.check_learnable(self.inputs, self.where)
 
-    @property
-    def fields(self) -> list[str]:
-        """The names of its columns of text, if they have any."""
-        return names_in_role(self.columns.get(TEXT.name, []))
+    def check_no_cells(self) -> None:
+        """Raise if the rows have categories or dates, or columns beside their input."""
+        if self.kind is not CELLS and self.beside is None:
+            return
+        names = coded_columns(self.columns) or list(cell_kinds(self.columns))
+        raise SumfitError(
+            f"The rows at {self.where(0)} have the columns {listed(names)}, and only embeddings, "
+            "texts, images or numbers can be taken here. Leave those columns out (--ignore). A new "
+            "model with the default memory can learn them."
+        )
 
     def new_encoder(self, backbone: BackboneSpec | None, device: str | None) -> Encoder | None:
-        """For a new model: the encoder named, the one that made these vectors, or the default."""
+        """Return a new model's encoder: the one named, that of these vectors, or the default."""
         if callable(backbone):
             return Encoder.of_function(backbone, self.inputs[0])
         if backbone is not None and self.encoder:  # a copy must run as the original did
@@ -149,20 +152,20 @@ class Examples:
         return replace(default, english_only=self.kind is TEXT)
 
     def count_cut(self, encoder: Encoder | None, device: str | None) -> int:
-        """How many are texts too long to be read whole."""
+        """Return how many inputs are texts too long for the encoder to read whole."""
         if encoder is None or self.kind is not TEXT or encoder.kind is not TEXT:
             return 0
         return count_cut(self.inputs, (self.encoder or encoder).network(device))
 
     def language_complaint(self, encoder: Encoder | None, seen: Languages) -> str | None:
-        """Count these among the texts ``seen``, if the encoder reads only English."""
+        """Add the texts to those ``seen``, and return a warning if the encoder cannot read most."""
         if self.kind is not TEXT or not (encoder and encoder.english_only):
             return None
         self.check()
         return seen.add(self.inputs).complaint
 
     def check_language(self, encoder: Encoder | None, seen: Languages) -> None:
-        """Refuse texts that, with those ``seen``, are mostly beyond the encoder."""
+        """Add the texts to those ``seen``, and raise if the encoder cannot read most."""
         if encoder and (complaint := self.language_complaint(encoder, seen)):
             raise SumfitError(
                 f"Cannot take {self.where(0)} and those after it. {complaint} To go on regardless, "
@@ -177,44 +180,25 @@ class Examples:
         dim: int | None = None,
         takes_cells: bool = False,
     ) -> Matrix:
-        """Rows that suit a model's ``columns`` and ``dim``, where those are known.
+        """Return a matrix that suits a model's ``columns`` and ``dim``, where those are known.
 
-        They are finite numbers unless it ``takes_cells``. Any cells beside an embedding come first.
+        It holds only finite numbers unless the model ``takes_cells``. Any cells beside an embedding
+        come first in a row.
         """
         self.check()
         if not takes_cells or (self.beside is not None and dim and "beside" not in columns):
             self.check_no_cells()
-        if self.kind is VECTOR and "features" in columns and (coded := coded_columns(columns)):
-            raise SumfitError(
-                f"The rows at {self.where(0)} are plain numbers, and the model reads "
-                f"{listed(coded)} as categories or dates. Give them with their columns' names."
-            )
         if self.kind in (VECTOR, CELLS):
-            if self.encoder not in (None, encoder):
-                raise SumfitError(
-                    f"The embeddings at {self.where(0)} are by "
-                    f"{shown_name(self.encoder, encoder)}, but the model's encoder is "
-                    f"{shown_name(encoder)}. Embed with that one, as `sumfit embed --like` does."
-                )
-            x = in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
-        elif encoder is None or encoder.kind not in (self.kind, ANY):
-            raise SumfitError(
-                f"The input at {self.where(0)} is {self.kind.name}, but this model reads "
-                f"{encoder.kind.name if encoder else 'rows of numbers'}. Give it such input."
-            )
+            x = self._given_matrix(encoder, columns)
         else:
-            self._check_fields(columns.get(TEXT.name))
-            ready = self.embedded is not None and self.encoder == encoder
-            x = self.embedded if ready else encoder.embed(self.inputs, device, self.where)
-            VECTOR.check(x, self.where)
+            x = self._encoded_matrix(encoder, device, columns)
         if not takes_cells or "beside" in columns:
             check_no_gaps(x, self.where, columns.get("features"))
         if "beside" in columns:
             gaps = np.full((len(self), len(columns["beside"])), np.nan)
             cells = gaps if self.beside is None else self.beside
-            x = np.hstack(
-                [in_column_order(cells, self.columns.get("beside"), columns["beside"]), dense(x)]
-            )
+            cells = in_column_order(cells, self.columns.get("beside"), columns["beside"])
+            x = np.hstack([cells, dense(x)])
         if dim is not None and x.shape[1] != dim:
             raise SumfitError(
                 f"X has {x.shape[1]} features, but sumfit is expecting {dim} features as input "
@@ -223,25 +207,41 @@ class Examples:
             )
         return x
 
-    def check_no_cells(self) -> None:
-        if self.kind is not CELLS and self.beside is None:
-            return
-        names = coded_columns(self.columns) or list(cell_kinds(self.columns))
-        raise SumfitError(
-            f"The rows at {self.where(0)} have the columns {listed(names)}, and only embeddings, "
-            "texts, images or numbers can be taken here. Leave those columns out (--ignore). A new "
-            "model with the default memory can learn them."
-        )
+    def _given_matrix(self, encoder: Encoder | None, columns: Mapping[str, Any]) -> Matrix:
+        """Return inputs that are numbers already, in the model's order, if they suit it."""
+        if self.kind is VECTOR and "features" in columns and (coded := coded_columns(columns)):
+            raise SumfitError(
+                f"The rows at {self.where(0)} are plain numbers, and the model reads "
+                f"{listed(coded)} as categories or dates. Give them with their columns' names."
+            )
+        if self.encoder not in (None, encoder):
+            raise SumfitError(
+                f"The embeddings at {self.where(0)} are by "
+                f"{shown_name(self.encoder, encoder)}, but the model's encoder is "
+                f"{shown_name(encoder)}. Embed with that one, as `sumfit embed --like` does."
+            )
+        return in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
 
-    def _check_fields(self, recorded: str | list[str] | None) -> None:
-        """A further column, such as an ID, must not be read as text. In a file, flags name them."""
-        known = names_in_role(recorded or [])
-        if self.file or not known or len(known) == len(self.fields) == 1:
-            return
-        if unknown := [name for name in self.fields if name not in known]:
+    def _encoded_matrix(
+        self, encoder: Encoder | None, device: str | None, columns: Mapping[str, Any]
+    ) -> Matrix:
+        """Return the encoder's embeddings of the inputs. Raise if the model reads other input."""
+        if encoder is None or encoder.kind not in (self.kind, ANY):
+            raise SumfitError(
+                f"The input at {self.where(0)} is {self.kind.name}, but this model reads "
+                f"{encoder.kind.name if encoder else 'rows of numbers'}. Give it such input."
+            )
+        # A further field, such as an ID, must not be read as text. In a file, flags name them.
+        known = names_in_role(columns.get("text", []))
+        unknown = [name for name in self.fields if name not in known]
+        if known and unknown and not self.file and len(known + self.fields) > 2:
             raise SumfitError(
                 f"The model has no text field {listed(unknown)}. Give only {listed(known)}."
             )
+        is_ready = self.embedded is not None and self.encoder == encoder
+        x = self.embedded if is_ready else encoder.embed(self.inputs, device, self.where)
+        VECTOR.check(x, self.where)
+        return x
 
 
 @dataclass
@@ -250,9 +250,7 @@ class Embedder:
 
     backbone: BackboneSpec | None
     device: str | None
-    encoder: Encoder | None = None
-    """That of a model, if the embeddings are to suit one."""
-
+    encoder: Encoder | None = None  # a model's, if the embeddings are to suit one
     takes_cells: bool = False
 
     _languages: Languages = field(default_factory=Languages)
@@ -261,30 +259,31 @@ class Embedder:
 
     @property
     def notes(self) -> list[str]:
-        """What to tell the user of the batches so far."""
-        chosen = (
-            self._first.encoder if self._first and not (self.backbone or self.encoder) else None
-        )
+        """Return what to tell the user of the batches so far."""
+        is_named = self.backbone or self.encoder
+        chosen = self._first.encoder if self._first and not is_named else None
         return choice_notes(chosen) + cut_notes(self._cut)
 
     def __call__(self, batch: Examples) -> Examples:
-        first = self._first or replace(
-            batch, encoder=self.encoder or batch.new_encoder(self.backbone, self.device)
-        )
-        batch.check_language(first.encoder, self._languages)
-        dim = first.inputs.shape[1] if self._first else None
-        x = batch.embed(first.encoder, self.device, first.columns, dim, self.takes_cells)
+        """Return the batch with embeddings in place of its inputs."""
+        if self._first:
+            encoder, columns = self._first.encoder, self._first.columns
+        else:
+            encoder = self.encoder or batch.new_encoder(self.backbone, self.device)
+            columns = batch.columns
+        batch.check_language(encoder, self._languages)
+        dim = self._first.inputs.shape[1] if self._first else None
+        x = batch.embed(encoder, self.device, columns, dim, self.takes_cells)
         kind = CELLS if batch.kind is CELLS else VECTOR
-        done = replace(
-            batch, sample=None, kind=kind, inputs=x, encoder=first.encoder, columns=first.columns
-        )
+        done = replace(batch, sample=None, kind=kind, inputs=x, encoder=encoder, columns=columns)
         self._first = self._first or done
-        self._cut += batch.count_cut(first.encoder, self.device)
-        if "beside" not in first.columns:
+        self._cut += batch.count_cut(encoder, self.device)
+        if "beside" not in columns:
             return done
-        beside, x = np.hsplit(x, [len(first.columns["beside"])])
+        beside, x = np.hsplit(x, [len(columns["beside"])])
         return replace(done, inputs=x, beside=beside)
 
 
 def pieces_of(batches: Iterable[Examples], size: int) -> Iterator[Examples]:
+    """Yield all the batches in pieces of at most ``size`` rows."""
     return (piece for batch in batches for piece in batch.pieces(size))

@@ -1,10 +1,10 @@
-"""What may be a label, and how labels from outside are matched to a model's own."""
+"""What may be a label, and how labels from outside are matched to a model's."""
 
 import re
 import unicodedata
 from ast import literal_eval
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -12,12 +12,12 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from sumfit.core.arrays import Array
 from sumfit.core.tally import Label
-from sumfit.data.arguments import as_rows
 from sumfit.data.examples import Examples
-from sumfit.encoders.kinds import Where, is_unicode
+from sumfit.encoders.kinds import IMAGE, Where, is_unicode
 from sumfit.errors import SumfitError, expect, listed, quoted
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 
@@ -33,8 +33,21 @@ _ITEM = r"""(?:np\.\w+\()?+('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d+
 _ITEMS = rf"\s*+(?:{_ITEM}\)?+[,\s]*+)*+"
 
 
+def as_rows(values: Any, name: str) -> Any:
+    """Return a list, tuple, array or data frame. Raise for a single value or an unordered one."""
+    if isinstance(values, str | bytes | int | float) or IMAGE.is_object(values):
+        raise SumfitError(
+            f"{name} is the single value {quoted(values)}. Pass a list, even of one: [value]."
+        )
+    if values is None or (isinstance(values, Mapping | Set) and not sparse.issparse(values)):
+        raise SumfitError(f"{name} is {quoted(values)}. Pass a list or an array, in order.")
+    if isinstance(values, list | tuple) or hasattr(values, "shape"):
+        return values
+    return np.asarray(values) if hasattr(values, "__array__") else list(values)
+
+
 def labels_of(y: Any) -> list[Any]:
-    """Whatever a Python caller passes as ``y``, as a list with an entry for each row."""
+    """Return whatever a Python caller passes as ``y`` as a list with an entry for each row."""
     from sklearn.utils import column_or_1d  # slow to import, and no command needs it
 
     if y is None:
@@ -53,7 +66,7 @@ def labels_of(y: Any) -> list[Any]:
 
 
 def printed_list(text: str) -> list[Any] | None:
-    """The items of a text such as ``['a', 'b']``, or None if it is not a list."""
+    """Return the items of a text such as ``['a', 'b']``, or None if it is not a list."""
     if text.startswith("[") and re.fullmatch(rf"\[{_ITEMS}\]", text):
         with suppress(ValueError, SyntaxError):
             return [literal_eval(item) for item in re.findall(_ITEM, text)]
@@ -61,15 +74,17 @@ def printed_list(text: str) -> list[Any] | None:
 
 
 def is_several(value: Any) -> bool:
+    """Return whether a row's label is a collection of labels."""
     return isinstance(value, _SEVERAL)
 
 
 def any_several(values: Iterable[Any]) -> bool:
-    return any(issubclass(kind, _SEVERAL) for kind in set(map(type, values)))
+    """Return whether any row's label is a collection of labels."""
+    return any(issubclass(cls, _SEVERAL) for cls in set(map(type, values)))
 
 
 def as_label(value: Any, where: str) -> Label:
-    """A value as a Python string, integer or Boolean."""
+    """Return a value as a Python string, integer or Boolean, or raise if it cannot be a label."""
     if isinstance(value, str) and value.strip():
         if len(value) <= MAX_LABEL_CHARS and is_unicode(value):
             return str.__str__(value)  # not a subclass's own, such as an enum member's name
@@ -101,11 +116,11 @@ def as_label(value: Any, where: str) -> Label:
 def as_labels(
     values: Sequence[Any], known: Sequence[Label], typed: bool, where: Where
 ) -> list[Label]:
-    """Each value as a label of the type of the ``known`` ones, or else of the first.
+    """Return each value as a label of the type of the ``known`` ones, or else of the first.
 
     Unless the values are ``typed``, they are converted to that type where that loses nothing.
     """
-    kind = type(known[0]) if known else None
+    label_type = type(known[0]) if known else None
     keys: Sequence[Any] = values
     if set(map(type, values)) not in ({str}, {int}):  # 1, 1.0 and True are equal, but not one label
         keys = [(type(v), v if isinstance(v, str | int) else repr(v)) for v in values]
@@ -113,13 +128,13 @@ def as_labels(
     labels = {}
     for row in sorted(first_rows.values()):
         label = as_label(values[row], where(row))
-        kind = kind or type(label)
-        labels[keys[row]] = _in_type(label, kind, typed, where(row))
+        label_type = label_type or type(label)
+        labels[keys[row]] = _require_type(label, label_type, typed, where(row))
     return list(map(labels.__getitem__, keys))
 
 
 def labelled(examples: Examples, known: Sequence[Label], multilabel: bool = False) -> Examples:
-    """The examples with labels like the ``known`` ones: one a row, or a sorted tuple of them."""
+    """Return a batch with labels of the ``known`` ones' type: one a row, or a sorted tuple."""
     values, typed = examples.labels or [], examples.typed
     if not multilabel:
         return replace(examples, labels=as_labels(values, known, typed, examples.where))
@@ -134,18 +149,16 @@ class LabelCounter:
     """Checks batches of labelled rows as they come, and counts the rows of each label."""
 
     counts: Counter[Label]
-    as_typed: bool
-    """Whether labels that differ only in case or spacing are accepted as different classes."""
-
+    as_typed: bool  # whether labels that differ only in case or spacing may be different classes
     notes: list[str] = field(default_factory=list)
 
     def add(self, examples: Examples, multilabel: bool) -> Examples:
-        """Returns the examples with their labels checked."""
+        """Count a batch, and return it with checked labels. Raise if one looks like a mistake."""
         examples = labelled(examples, list(islice(self.counts, 1)), multilabel)
         examples.check_learnable()
         rows = examples.labels or []
-        own = Counter(chain(*rows) if multilabel else rows)
-        new = own.keys() - self.counts.keys()
+        counts = Counter(chain(*rows) if multilabel else rows)
+        new = counts.keys() - self.counts.keys()
         check_class_count(len(self.counts) + len(new))
 
         def where(label: Label) -> str:
@@ -153,13 +166,14 @@ class LabelCounter:
             return examples.where(list(holds).index(True))
 
         if twins := lookalikes(self.counts.keys(), new):
-            latest = next(label for label in reversed(own) if label in new and label in twins)
+            latest = next(label for label in reversed(counts) if label in new and label in twins)
             self.notes += check_spelling(twins, self.as_typed, f", as at {where(latest)}")
-        self.counts.update(own)
+        self.counts.update(counts)
         return examples
 
 
 def check_class_count(count: int) -> None:
+    """Raise if a model may not have this many classes."""
     if count > MAX_CLASSES:
         raise SumfitError(
             f"That makes {count:,} classes, and the limit is {MAX_CLASSES:,}. Check that the "
@@ -168,7 +182,7 @@ def check_class_count(count: int) -> None:
 
 
 def lookalikes(known: Collection[Label], new: Collection[Label]) -> list[Label]:
-    """Labels that look like one label typed two ways, at least one of them new."""
+    """Return a group of labels that look like one typed in several ways, one of them new."""
     spellings: dict[str, list[Label]] = {}
     for label in sorted({*known, *new}) if new else []:
         spelling = re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label)))
@@ -178,7 +192,7 @@ def lookalikes(known: Collection[Label], new: Collection[Label]) -> list[Label]:
 
 
 def check_spelling(twins: list[Label], as_typed: bool, where: str = "") -> list[str]:
-    """Refuse any ``lookalikes``, or if they are accepted ``as_typed``, return a note on them."""
+    """Raise if there are ``lookalikes``. If they are accepted ``as_typed``, return a note."""
     if not twins:
         return []
     found = f"The labels {listed(twins)} differ only in case, spacing or a dot{where}."
@@ -191,18 +205,23 @@ def check_spelling(twins: list[Label], as_typed: bool, where: str = "") -> list[
 
 
 def folded(name: str) -> str:
-    """What is left of a name when case, spacing and underscores do not count."""
+    """Return what is left of a name when case, spacing and underscores do not count."""
     visible = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
     return re.sub(r"[\s_]+", " ", visible).strip().casefold()
 
 
+def label_text(cell: str) -> str:
+    """Return a label as typed, less the spaces around it and with its accents composed."""
+    return unicodedata.normalize("NFC", cell.strip())
+
+
 def label_array(labels: Sequence[Label]) -> Array:
-    """NumPy's own strings would drop a trailing NUL, so texts stay objects."""
+    """Return labels as an array. Texts stay objects, since NumPy's would drop a trailing NUL."""
     return np.array(labels, object if labels and isinstance(labels[0], str) else None)
 
 
 def check_saved_labels(saved: Any) -> tuple[Label, ...]:
-    """Check a sorted list of distinct labels that a file holds."""
+    """Return the labels that a file holds, or raise unless they are valid, distinct and sorted."""
     labels = as_labels(saved, (), True, str)
     expect(type(saved) is list and list(map(type, labels)) == list(map(type, saved)), "labels")
     expect(labels == sorted(set(labels)), "labels in order")
@@ -210,19 +229,19 @@ def check_saved_labels(saved: Any) -> tuple[Label, ...]:
     return tuple(labels)
 
 
-def _in_type(label: Label, kind: type, typed: bool, where: str) -> Label:
-    """A label in the type of a model's labels. Only one from a file may change its type."""
-    if type(label) is kind:
+def _require_type(label: Label, wanted: type, typed: bool, where: str) -> Label:
+    """Return a label in the ``wanted`` type, or raise. Only one that is not ``typed`` converts."""
+    if type(label) is wanted:
         return label
     if not typed:
         text = str(label)
-        if kind is str:
+        if wanted is str:
             return text
-        if kind is int and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
+        if wanted is int and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text):
             return int(text)
-        if kind is bool and text.lower() in {"true", "false"}:
+        if wanted is bool and text.lower() in {"true", "false"}:
             return text.lower() == "true"
     raise SumfitError(
-        f"The label at {where} is {quoted(label)}, but the other labels are {_TYPE_NAMES[kind]}. "
+        f"The label at {where} is {quoted(label)}, but the other labels are {_TYPE_NAMES[wanted]}. "
         "Give all of a model's labels in one type."
     )

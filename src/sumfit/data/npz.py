@@ -31,6 +31,8 @@ _FAULTS = (BadZipFile, EOFError, KeyError, ValueError, zlib.error)
 
 
 class NpzSource(Source):
+    """The arrays ``X`` and ``y``, or those of one split, such as ``X_train`` and ``y_train``."""
+
     def __init__(self, path: Path, name: str, file: IO[bytes], options: ReadOptions) -> None:
         self.name, self.notes, self._path = name, [], path
         with unreadable(name, ".npz", *_FAULTS), ZipFile(file) as archive:
@@ -47,7 +49,7 @@ class NpzSource(Source):
                     f"{', or the same without the suffix' if suffix else ''}."
                 )
             self.has_test_rows = bool(suffix) and "X_test" in keys
-            self._check({key: _header(archive.open(f"{key}.npy")) for key in self._keys.values()})
+            self._check_shapes(archive)
             self._encoder, self._columns = None, {}
             if "sumfit" in keys:
                 with reporting_damage(name):
@@ -58,9 +60,9 @@ class NpzSource(Source):
 
     def __iter__(self) -> Iterator[Examples]:
         with unreadable(self.name, ".npz", *_FAULTS), ZipFile(self._path) as archive:
-            streams = [_chunks(archive.open(f"{key}.npy")) for key in self._keys.values()]
+            streams = [_read_chunks(archive.open(f"{key}.npy")) for key in self._keys.values()]
             for chunk, (x, *others) in enumerate(zip(*streams, strict=True)):
-                lists = dict(zip(list(self._keys)[1:], map(_labels, others), strict=True))
+                lists = dict(zip(list(self._keys)[1:], map(_python_values, others), strict=True))
                 yield Examples(
                     VECTOR,
                     x,
@@ -75,7 +77,9 @@ class NpzSource(Source):
                     values=np.c_[lists["values"]] if "values" in lists else None,
                 )
 
-    def _check(self, headers: dict[str, tuple[tuple[int, ...], bool, Any]]) -> None:
+    def _check_shapes(self, archive: ZipFile) -> None:
+        """Raise unless X is a matrix of numbers, and the others have a plain value for each row."""
+        headers = {key: _read_header(archive.open(f"{key}.npy")) for key in self._keys.values()}
         shape, _, dtype = headers.pop(self._keys["x"])
         if len(shape) != 2 or dtype.kind not in "biuf":
             raise SumfitError(
@@ -115,18 +119,21 @@ def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
                 npy.write_array(entry, np.array(value))
 
 
-def _labels(y: Array) -> list[Any]:
+def _python_values(y: Array) -> list[Any]:
+    """Return an array as a flat list, with bytes as texts and times as the texts of their days."""
     y = y.astype("datetime64[D]").astype(str) if y.dtype.kind == "M" else y
     return (np.char.decode(y, "utf-8") if y.dtype.kind == "S" else y).ravel().tolist()
 
 
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, Any]:
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, Any]:
+    """Return an ``.npy`` array's shape, whether it is stored by columns, and its type."""
     short = npy.read_magic(file) == (1, 0)
     return (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file)
 
 
-def _chunks(file: IO[bytes]) -> Iterator[Array]:
-    shape, by_columns, dtype = _header(file)
+def _read_chunks(file: IO[bytes]) -> Iterator[Array]:
+    """Yield an ``.npy`` array, ``CHUNK_ROWS`` rows at a time."""
+    shape, by_columns, dtype = _read_header(file)
     starts = range(0, shape[0], CHUNK_ROWS)
     if by_columns and starts:  # rows lie all over the entry, and an archive cannot seek cheaply
         with TemporaryFile() as copy:

@@ -1,4 +1,4 @@
-"""From a column of values, typed or as people write them, to the cells that a model sums."""
+"""A column of values, typed or as people write them, becomes a model's cells or labels."""
 
 import json
 import re
@@ -14,13 +14,12 @@ import pyarrow.compute as pc
 
 from sumfit.core.arrays import Array
 from sumfit.core.cells import category_cells, date_cells, values_in
-from sumfit.data.columns import UNIX_TIME, unix_seconds
+from sumfit.data.columns import CATEGORY, DATE, UNIX_TIME, unix_seconds
+from sumfit.data.labels import label_text, printed_list
 from sumfit.encoders.kinds import Where, is_unicode
 from sumfit.errors import SumfitError, quoted
 
-Column: TypeAlias = Any
-"""An Arrow array."""
-
+Column: TypeAlias = Any  # an Arrow array
 Frame: TypeAlias = Mapping[str, Column]
 
 GAP_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "missing", "unknown"}
@@ -30,38 +29,22 @@ GAP_WORDS |= {"?", "-", "--", ".", "\u2013", "\u2014", "\\n"}
 _GROUPERS, _CURRENCY = " \u00a0\u202f'\u2019", "[$€£¥₹]"
 
 
-def _number_pattern(mark: str, other: str) -> str:
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_GROUPERS}][0-9]{{3}})+)"
+def _number_pattern(mark: str, grouper: str) -> str:
+    """Return the pattern of a number with this decimal mark, and perhaps a sign and a unit."""
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouper}{_GROUPERS}][0-9]{{3}})+)"
     digits = rf"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
     unit = rf"(?:[eE][-+]?[0-9]+|[ \xa0]?(?:%|{_CURRENCY}))?"
     return f"^(?:[-+\u2212]?(?:{_CURRENCY} ?)?|{_CURRENCY} ?-){digits}{unit}$"
 
 
-_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
-_DAYS = (
-    "%d/%m/%Y",
-    "%m/%d/%Y",
-    "%d-%m-%Y",
-    "%m-%d-%Y",
-    "%d.%m.%Y",
-    "%Y/%m/%d",
-    "%d %b %Y",
-    "%d-%b-%Y",
-    "%b %d, %Y",
-)
-DATE_FORMATS = [
-    day.replace("%Y", year) + time
-    for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-    for year in ("%Y", "%y")
-    for day in _DAYS
-    if not (year == "%y" and day.startswith("%Y"))
-]
-"""Besides ISO 8601, which is always understood."""
+_YEAR_1000 = -3e10  # roughly, in seconds since 1970
+_YEAR_1973 = 1e8
 
 
 def cell_text(value: Any) -> str:
-    """A typed value as a person would type it, so that 1, 1.0 and "1" are one label."""
+    """Return a value as a person would type it, so that 1, 1.0 and "1" are one label."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
@@ -78,7 +61,9 @@ def cell_text(value: Any) -> str:
 
 
 def column_from(values: Any, where: Where) -> Column:
-    """Values of one type keep it, and a mixture becomes texts."""
+    """Return values as an Arrow array. Those of one type keep it, and a mixture becomes texts."""
+    if isinstance(values, pa.ChunkedArray):
+        return whole_column(values)
     with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
         return whole_column(pa.array(values, from_pandas=True))
     texts = list(map(cell_text, values))
@@ -88,63 +73,102 @@ def column_from(values: Any, where: Where) -> Column:
 
 
 def whole_column(column: Any) -> Column:
+    """Return an Arrow array in one piece, if it is in chunks."""
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def each_distinct(column: Column, read: Callable[[list[str]], Any], dtype: type = object) -> Array:
-    """For each cell, what ``read`` makes of its text. Repeated values are read once."""
-    distinct, places = _distinct(column)
+def map_texts(column: Column, read: Callable[[list[str]], Any], dtype: type = object) -> Array:
+    """Return what ``read`` makes of each cell's text. It is given each distinct text once."""
+    distinct, places = _distinct_values(column)
     texts = list(map(cell_text, distinct.to_pylist()))
     return np.fromiter(read([*texts, ""]), dtype, len(texts) + 1)[places]
 
 
 def texts_of(column: Column) -> list[str]:
-    return each_distinct(column, list).tolist()
+    """Return each cell as a text. A gap is a blank one."""
+    return map_texts(column, list).tolist()
 
 
-def is_written(column: Column) -> bool:
-    kind = column.type
-    return (
-        pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-    )
+def has_string_type(column: Column) -> bool:
+    tests = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
+    return any(test(column.type) for test in tests)
 
 
-def is_numeric(column: Column) -> bool:
+def has_numeric_type(column: Column) -> bool:
+    """Return whether its type is a number, a Boolean, a duration or a time of day."""
     tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     return any(test(column.type) for test in (*tests, pa.types.is_duration, pa.types.is_time))
 
 
-def is_dated(column: Column) -> bool:
+def has_date_type(column: Column) -> bool:
     return pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
 
 
-def marks_fitting(text: str) -> list[str]:
-    """The decimal marks under which a text is a number."""
-    return [mark for mark, pattern in _NUMBERS.items() if re.match(pattern, text.strip())]
-
-
-def is_fraction(text: str) -> bool:
-    return bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", text))
+def mostly(texts: Sequence[str], test: Callable[[str], Any]) -> bool:
+    """Return whether over half of the texts pass the test."""
+    return 2 * sum(bool(test(text)) for text in texts) > len(texts)
 
 
 def in_column(where: Where, name: str) -> Where:
-    """Names a cell for a message, as the readers of columns take it."""
+    """Return a function that names a row's cell in this column, for a message."""
     return lambda row: f"{where(row)}, column {quoted(name)},"
 
 
+def marks_fitting(text: str) -> list[str]:
+    """Return the decimal marks under which a text is a number: none, one or both."""
+    return [mark for mark, pattern in _NUMBER_PATTERNS.items() if re.match(pattern, text.strip())]
+
+
+def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) -> str | None:
+    """Return the decimal mark of a file's numbers, or None if it makes no difference to them.
+
+    The first number that can be read only one way decides. If all can be read both ways, the
+    model's ``usual`` mark does. Without one, this raises unless the point is the safe guess.
+    """
+    doubt, needs_mark = None, False
+    for name, column in frame.items():
+        cells = [cell.strip() for cell in texts_of(column)] if has_string_type(column) else []
+        # Where a program writes 950, it does not write 1.200 for a number just over one.
+        are_small = (re.fullmatch("-?[1-9][0-9]{0,2}", cell) for cell in cells)
+        point_may_group = delimiter == ";" or (delimiter not in ("", ",") and any(are_small))
+        for row, cell in enumerate(cells):
+            marks = marks_fitting(cell) if "." in cell or "," in cell else []
+            if len(marks) == 1:
+                return marks[0]
+            needs_mark |= bool(marks)
+            if marks and ("," in cell or point_may_group):
+                doubt = doubt or f"{in_column(where, name)(row)} is {quoted(cell)}"
+    if doubt and not usual:
+        raise SumfitError(
+            f"{doubt}, and nothing in the file shows whether that mark sets off decimals or "
+            "thousands. Give --decimal ',' or --decimal '.'."
+        )
+    return usual if needs_mark else None
+
+
+def cell_column(column: Column, kind: str, mark: str, where: Where) -> Array:
+    """Return a column of this kind as the floats that ``core.cells`` describes. A gap is NaN."""
+    if kind == CATEGORY:
+        return map_texts(column, _category_codes, float)
+    if kind.startswith(DATE):
+        return _date_column(column, kind.partition(":")[2], where)
+    return number_column(column, mark, where)
+
+
 def number_column(column: Column, mark: str, where: Where) -> Array:
-    """``mark`` is the decimal mark of any numbers that are written out. Booleans are 0 and 1."""
+    """Return a column as floats, with ``mark`` as the decimal mark. Raise if a cell is a word.
+
+    A gap is NaN, Booleans are 0 and 1, and durations and times of day are in seconds.
+    """
     if pa.types.is_time(column.type):
         column = column.cast(pa.time64("ns")).cast(pa.int64()).cast(pa.duration("ns"))
     if pa.types.is_duration(column.type):
         return column.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
-    if is_numeric(column) and not pa.types.is_decimal(column.type):
+    if has_numeric_type(column) and not pa.types.is_decimal(column.type):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    texts, places = _written(column)
-    is_number = pc.match_substring_regex(texts, _NUMBERS[mark])
-    plain = pc.replace_substring_regex(
-        pc.if_else(is_number, texts, None), f"[^0-9eE%{mark}\u2212-]", ""
-    )
+    texts, places = _distinct_texts(column)
+    plain = pc.if_else(pc.match_substring_regex(texts, _NUMBER_PATTERNS[mark]), texts, None)
+    plain = pc.replace_substring_regex(plain, f"[^0-9eE%{mark}\u2212-]", "")
     for written, usual in [(",", "."), ("\u2212", "-"), ("%", "e-2")]:
         plain = pc.replace_substring(plain, written, usual)
     numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
@@ -153,35 +177,30 @@ def number_column(column: Column, mark: str, where: Where) -> Array:
         text = texts[place].as_py()
         if text.casefold() not in words:
             fault = (
-                "not a number. Correct it or empty it. A new model can also read the column as "
-                "categories, or ignore it (--category, --ignore; columns=)"
+                f"but the decimal mark elsewhere is {mark!r}. Write all numbers one way"
+                if marks_fitting(text)
+                else "not a number. Correct it or empty it. A new model can also read the column "
+                "as categories, or ignore it (--category, --ignore; columns=)"
             )
-            if marks_fitting(text):
-                fault = f"but the decimal mark elsewhere is {mark!r}. Write all numbers one way"
-            raise SumfitError(
-                f"{where(int((places == place).argmax()))} is {quoted(text)}, {fault}."
-            )
+            row = int((places == place).argmax())
+            raise SumfitError(f"{where(row)} is {quoted(text)}, {fault}.")
         numbers[place] = words[text.casefold()]
     return numbers[places]
 
 
-def category_column(column: Column) -> Array:
-    """Case, the spaces around a name and a number's leading zeros do not count."""
-
-    def read(texts: list[str]) -> Array:
-        names = [normalize("NFKC", text).strip().casefold() for text in texts]
-        plain = (re.sub(r"^0*([0-9]+)(?:\.0+)?$", r"\1", name) for name in names)
-        return np.where([name in GAP_WORDS for name in names], np.nan, category_cells(plain))
-
-    return each_distinct(column, read, float)
+def _category_codes(texts: list[str]) -> Array:
+    """Return each category's code. Case, outer spaces and a number's leading zeros do not count."""
+    names = [normalize("NFKC", text).strip().casefold() for text in texts]
+    plain = (re.sub(r"^0*([0-9]+)(?:\.0+)?$", r"\1", name) for name in names)
+    return np.where([name in GAP_WORDS for name in names], np.nan, category_cells(plain))
 
 
-def date_column(column: Column, form: str, where: Where) -> Array:
-    """Dates that are neither typed nor in ISO 8601 must have this ``strptime`` form."""
-    if is_dated(column):
+def _date_column(column: Column, form: str, where: Where) -> Array:
+    """Return each date's code. Raise if one is not typed, in ISO 8601 or in this ``form``."""
+    if has_date_type(column):
         moments = column.to_numpy(zero_copy_only=False).astype("datetime64[s]")
         return date_cells(np.where(np.isnat(moments), np.nan, moments.astype(float)))
-    texts, places = _written(column)
+    texts, places = _distinct_texts(column)
     seconds = seconds_of(texts, form)
     for place in np.intersect1d(np.flatnonzero(np.isnan(seconds)), places):
         if (text := texts[place].as_py()).casefold() not in GAP_WORDS:
@@ -194,33 +213,44 @@ def date_column(column: Column, form: str, where: Where) -> Array:
 
 
 def days_of(column: Column, form: str, where: Where) -> Array:
-    """Of dates as ``date_column`` reads them, or of Unix times in seconds or any finer unit."""
-    texts = [] if is_dated(column) else _written(column)[0].to_pylist()
+    """Return the day of each date, or of each Unix time in seconds or any finer unit."""
+    texts = [] if has_date_type(column) else _distinct_texts(column)[0].to_pylist()
     if form or not mostly([*filter(None, texts)], UNIX_TIME.fullmatch):
-        seconds = values_in(date_column(column, form, where))
+        seconds = values_in(_date_column(column, form, where))
     else:
         numbers = number_column(column, ".", where)
-        for row in np.flatnonzero(numbers < 1e8)[:1]:
-            raise SumfitError(f"{where(row)} is not a Unix time like the others. Correct it.")
+        if wrong := np.flatnonzero(numbers < _YEAR_1973).tolist():
+            raise SumfitError(f"{where(wrong[0])} is not a Unix time like the others. Correct it.")
         seconds = unix_seconds(numbers)
     return np.floor(seconds / 86400).astype("datetime64[D]")
 
 
 def seconds_of(texts: Column, form: str) -> Array:
-    """Since 1970, and NaN for what is not a date. One with no time zone is taken to be in UTC."""
+    """Return the seconds since 1970 of each text in ISO 8601 or this ``strptime`` form, else NaN.
+
+    A date with no time zone is taken to be in UTC.
+    """
     seconds = np.full(len(texts), np.nan)
     if form:
         moments = pc.strptime(texts, form, "s", error_is_null=True).cast(pa.int64())
         seconds = moments.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
         if "%Y" in form:  # which also matches a year of two digits
-            seconds[seconds < -3e10] = np.nan
+            seconds[seconds < _YEAR_1000] = np.nan
     is_iso = pc.match_substring_regex(texts, r"^\d{4}-\d\d-\d\d").to_numpy(zero_copy_only=False)
     seconds[is_iso] = list(map(_iso_seconds, texts.filter(is_iso).to_pylist()))
     return seconds
 
 
+def _iso_seconds(text: str) -> float:
+    """Return the seconds since 1970 of a date in ISO 8601, or NaN if it is not one."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return np.nan
+
+
 def vector_column(column: Column, where: Where) -> Array:
-    """A column whose every cell is a list of numbers, typed or printed."""
+    """Return a matrix from a column whose every cell is a list of numbers, typed or printed."""
     if not pa.types.is_nested(column.type):
         numbers = (text.strip(" []").replace(",", " ").split() for text in texts_of(column))
         column = pa.array(numbers, pa.list_(pa.string()))
@@ -236,36 +266,66 @@ def vector_column(column: Column, where: Where) -> Array:
     return flat.to_numpy(zero_copy_only=False).reshape(len(column), -1)
 
 
-def _distinct(column: Column) -> tuple[Column, Array]:
-    """The distinct values, and each cell's place among them. A null's is just past the last."""
-    if pa.types.is_dictionary(column.type):
-        return column.dictionary, column.indices.cast(pa.int64()).fill_null(
-            len(column.dictionary)
-        ).to_numpy()
+def number_matrix(frame: Frame, names: list[str], mark: str, where: Where) -> Array:
+    """Return the named columns of numbers side by side."""
+    columns = [number_column(frame[name], mark, in_column(where, name)) for name in names]
+    return np.reshape(columns, (len(names), len(next(iter(frame.values()))))).T
+
+
+def label_column(column: Column, separator: str | None, is_one_hot: bool) -> Array:
+    """Return each cell's label, or its labels if there is a separator or it is a printed list."""
+
+    def labels_in(cell: str) -> str | list[str]:
+        items = printed_list(cell.strip())
+        if items is not None and is_one_hot:
+            return _one_or_list([str(place) for place, item in enumerate(items) if item])
+        if items is not None:
+            return [label_text(cell_text(item)) for item in items]
+        if separator:
+            return [label_text(part) for part in cell.split(separator) if part.strip()]
+        return label_text(cell)
+
+    return map_texts(column, lambda cells: map(labels_in, cells))
+
+
+def is_one_hot(column: Column) -> bool:
+    """Return whether every filled cell is a list of 0 and 1, and all are of one length above 1."""
+    lists = [printed_list(text.strip()) or [] for text in set(texts_of(column)) if text.strip()]
+    lengths = {len(items) if all(item in (0, 1) for item in items) else 0 for items in lists}
+    return len(lengths) == 1 and lengths.pop() > 1
+
+
+def flagged_labels(frame: Frame, names: list[str], mark: str, where: Where) -> Array:
+    """Return the names of the columns that hold 1 in each row, or "" for a row of gaps."""
+    flags, labels = number_matrix(frame, names, mark, where), np.array(names, object)
+    if wrong := np.argwhere((flags != 0) & (flags != 1) & ~np.isnan(flags)).tolist():
+        row, at = wrong[0]
+        raise SumfitError(
+            f"{in_column(where, names[at])(row)} is {flags[row, at]:g}. With several --label "
+            "columns, each holds 1 where a row has that label, and 0 where not."
+        )
+    rows = ("" if np.isnan(row).all() else _one_or_list(labels[row == 1].tolist()) for row in flags)
+    return np.fromiter(rows, object, len(flags))
+
+
+def _one_or_list(labels: list[str]) -> str | list[str]:
+    """Return a lone label by itself, so that a file of such rows makes a single-label model."""
+    return labels[0] if len(labels) == 1 else labels
+
+
+def _distinct_values(column: Column) -> tuple[Column, Array]:
+    """Return the distinct values, and each cell's place among them. A null's is past the last."""
     tests = (pa.types.is_nested, pa.types.is_null, pa.types.is_float16)
     if isinstance(column.type, pa.BaseExtensionType) or any(test(column.type) for test in tests):
         return column, np.arange(len(column))  # Arrow cannot compare these
-    coded = column.dictionary_encode()
-    return coded.dictionary, coded.indices.fill_null(len(coded.dictionary)).to_numpy()
+    coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    places = coded.indices.cast(pa.int64()).fill_null(len(coded.dictionary))
+    return coded.dictionary, places.to_numpy()
 
 
-def _written(column: Column) -> tuple[Column, Array]:
-    """Like ``_distinct``, as trimmed texts, of which the last is blank."""
-    distinct, places = _distinct(column)
-    texts = (
-        distinct.cast(pa.string())
-        if is_written(distinct)
-        else pa.array(texts_of(distinct), pa.string())
-    )
-    return pa.concat_arrays([pc.utf8_trim_whitespace(texts.fill_null("")), pa.array([""])]), places
-
-
-def _iso_seconds(text: str) -> float:
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return np.nan
-
-
-def mostly(texts: Sequence[str], test: Callable[[str], Any]) -> bool:
-    return 2 * sum(bool(test(text)) for text in texts) > len(texts)
+def _distinct_texts(column: Column) -> tuple[Column, Array]:
+    """Return the distinct values as trimmed texts and a blank, and each cell's place among them."""
+    values, places = _distinct_values(column)
+    texts = values if has_string_type(values) else pa.array(texts_of(values), pa.string())
+    trimmed = pc.utf8_trim_whitespace(texts.cast(pa.string()).fill_null(""))
+    return pa.concat_arrays([trimmed, pa.array([""])]), places

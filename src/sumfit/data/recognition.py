@@ -1,81 +1,95 @@
-"""Telling from its name and its values what a table's column holds."""
+"""Rules of thumb that tell, from its name and its values, what one column of a table holds."""
 
 import re
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from sumfit.core.arrays import scattered
-from sumfit.data.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
-from sumfit.data.parsing import (
-    DATE_FORMATS,
-    GAP_WORDS,
-    Column,
-    Frame,
-    is_dated,
-    is_fraction,
-    is_numeric,
-    is_written,
-    marks_fitting,
-    mostly,
-    seconds_of,
-    texts_of,
+from sumfit.data import parsing
+from sumfit.data.columns import (
+    CATEGORY,
+    DATE,
+    EMBEDDING,
+    EMPTY,
+    IGNORE,
+    NUMBER,
+    TEXT_FIELD,
+    UNIX_TIME,
 )
+from sumfit.data.labels import folded
+from sumfit.data.parsing import GAP_WORDS, Column, Frame, marks_fitting, mostly, texts_of
+from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import SumfitError, listed, quoted
 
+LabelTexts: TypeAlias = Mapping[str, list[str]]  # the cells of each label column, by its name
+
+# By rank: a column named as in the first group wins over those named as in the second.
 TEXT_NAMES = (
     {"text"},
     {"body", "comment", "content", "description", "message", "query", "question", "review"}
     | {"sentence", "ticket", "tweet", "utterance"},
 )
-"""By rank: a column named as in the first group wins over those named as in the second."""
+_LABEL_NAMES = (
+    {"label", "labels"},
+    {"category", "categories", "class", "intent", "intents", "target", "tag", "tags", "topic", "y"},
+)
+HEADER_NAMES = set().union(*_LABEL_NAMES, *TEXT_NAMES, {"path", "image", "file"})
+"""A row with one of these in it is likely to be a header."""
 
 TITLE_NAMES = {"title", "subject", "headline", "summary"}
-
 _ROW_NAMES = {"", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr"}
 _ROW_NAMES |= {"s no", "serial", "unnamed 0", "index level 0"}
 _PERSON_NAMES = {"surname", "last name", "first name", "full name", "email", "e mail", "phone"}
+_LABELLING_TOOL_NAMES = {"annotator", "annotation id", "lead time", "predicted", "confidence"}
 
+# Three words, or a run in a script that has no spaces.
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
-"""Three words, or a run in a script that has no spaces."""
-
+# As in "Braund, Mr. Owen Harris" or "Ada King Lovelace".
 _PERSON = re.compile(r"[^,\d]{1,40}, [A-Z][^\d]{1,70}|(?:[A-Z][^\s\d]{0,30} ?){1,3}")
-"""As in "Braund, Mr. Owen Harris" or "Ada King Lovelace"."""
-
-_WORDED = re.compile(r"[^\W\d]{4} ")
-"""A word, and more after it."""
-
+_WORD_AND_MORE = re.compile(r"[^\W\d]{4} ")
+_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 _DATE_LIKE = re.compile(r"(?=.{6,40}$).*\d.*[-/. ].*\d\d.*")
-
 _VECTOR = re.compile(r"\[\s*(?:[-+.\deE]++[,\s]*+){2,}\]")
 
-ENOUGH_ROWS = 10
-"""With fewer, that values are all different, or in step with the rows, says nothing."""
+_NUMBERED_DAYS = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y/%m/%d")
+_DATE_FORMATS = [  # besides ISO 8601, which is always understood
+    day.replace("%Y", year) + time
+    for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+    for year in ("%Y", "%y")
+    for day in (*_NUMBERED_DAYS, "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
+    if not (year == "%y" and day.startswith("%Y"))
+]
 
-MANY_ROWS = 100
-COUNTING_ROWS = 50
-"""How many first rows show that a column counts them."""
+ENOUGH_ROWS = 10  # in fewer, that codes all differ or count the rows says nothing
+MANY_ROWS = 100  # in fewer, that words or numbers all differ says nothing
+TWIN_ROWS = 50  # in fewer, a column may match the label by chance
+COUNTING_ROWS = 50  # how many first rows show that a column counts them
+JUDGED_CELLS = 2000  # how many cells show what a column holds
+COUNTED_CELLS = 100_000  # how many show how often its values repeat
 
-JUDGED_CELLS, COUNTED_CELLS = 2000, 100_000
-"""How many cells show what a column holds, and how often its values repeat."""
+NEARLY_ALL = 0.9
+# The share of a column's cells that must be distinct for it to be an ID, by what suggests one.
+DISTINCT_IF_NAMED, DISTINCT_IF_PERSONAL, DISTINCT_IF_CODES = 0.5, 0.1, 0.7
 
 
-def recognise(table: Frame, asked: Mapping[str, str], counts_rows: bool = True) -> dict[str, str]:
-    """The kind of each column, where it was not ``asked`` for. IDs and row numbers are ignored.
+def recognise(frame: Frame, declared: Mapping[str, str], counts_rows: bool) -> dict[str, str]:
+    """Return each column's kind. Unless they are ``declared``, IDs and row numbers are ignored.
 
-    Args:
-        counts_rows: Whether a first column that runs 1, 2, 3 is a row number whatever its name.
+    With ``counts_rows``, a first column that runs 1, 2, 3 is a row number whatever its name.
     """
     kinds: dict[str, str] = {}
-    for name, column in table.items():
-        kind = kind_of_column(name, column, asked.get(name))
-        is_counter = counts_rows and not kinds and len(table) > 1 and _counts_rows(column)
-        if name not in asked and (is_counter or _is_id(name, column, kind)):
-            kind = IGNORE
-        elif name not in asked and kind == NUMBER and _is_key(name) and _is_whole(column):
-            kind = CATEGORY  # such as that of a shop, which many rows share
-        kinds[name] = kind
+    for at, (name, column) in enumerate(frame.items()):
+        kinds[name] = kind = kind_of_column(name, column, declared.get(name))
+        if name in declared:
+            continue
+        may_count = counts_rows and at == 0 and len(frame) > 1
+        if (may_count and _is_row_number(column)) or _is_id(name, column, kind):
+            kinds[name] = IGNORE
+        elif kind == NUMBER and _is_key_name(name) and _has_no_fractions(column):
+            kinds[name] = CATEGORY  # such as a shop's ID, which many rows share
     if all(kind == IGNORE for kind in kinds.values()):
         raise SumfitError(
             f"The columns {listed(kinds) or 'given'} leave nothing to learn from, since IDs are "
@@ -84,18 +98,18 @@ def recognise(table: Frame, asked: Mapping[str, str], counts_rows: bool = True) 
     return kinds
 
 
-def kind_of_column(name: str, column: Column, asked: str | None = None) -> str:
-    """Of a column that is to be used. One that is ``asked`` to be dates is given their format."""
-    if asked not in (None, DATE):
-        return str(asked)
-    if is_dated(column):
+def kind_of_column(name: str, column: Column, declared: str | None = None) -> str:
+    """Return what a column holds, ID or not. A ``declared`` kind stands, but dates get a format."""
+    if declared not in (None, DATE):
+        return str(declared)
+    if parsing.has_date_type(column):
         return DATE
-    if is_numeric(column) and not asked:
+    if parsing.has_numeric_type(column) and not declared:
         return NUMBER if column.null_count < len(column) else EMPTY
-    texts = some_texts(column)
+    texts = _sampled_texts(column)
     distinct = [text for text in dict.fromkeys(texts) if text.casefold() not in GAP_WORDS]
-    if asked or not distinct:
-        return _date_kind(name, distinct) or asked or EMPTY
+    if declared or not distinct:
+        return _date_kind(name, distinct) or declared or EMPTY
     if mostly(distinct, _VECTOR.fullmatch):
         return EMBEDDING
     if pa.types.is_nested(column.type):
@@ -108,67 +122,141 @@ def kind_of_column(name: str, column: Column, asked: str | None = None) -> str:
     return _date_kind(name, distinct) or CATEGORY
 
 
-def kind_of_cell(name: str, column: Column, asked: str | None = None) -> str:
-    """Of a column that must be one cell of a row, so that any text in it is a category."""
-    kind = kind_of_column(name, column, asked)
-    return CATEGORY if kind in (TEXT_FIELD, EMBEDDING, IGNORE) else kind
+def holds_images(column: Column) -> bool:
+    """Return whether most of a column's cells are names of image files."""
+    is_numeric = parsing.has_numeric_type(column)
+    return not is_numeric and mostly(_sampled_texts(column, MANY_ROWS), IMAGE.is_file_name)
 
 
-def words_in(name: str) -> str:
-    """``CustomerId`` and ``customer_id`` are both "customer id"."""
+def best_named(names: list[str], ranks: tuple[set[str], ...]) -> str | None:
+    """Return the name that is in the earliest of the ``ranks``, or None if none is, or several."""
+    for rank in ranks:
+        if found := [name for name in names if folded(name) in rank]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def find_named_label(frame: Frame) -> str | None:
+    """Return the column that has a label's usual name, unless it is a coordinate named y."""
+    name = best_named(list(frame), _LABEL_NAMES)
+    if name and folded(name) == "y" and mostly(_sampled_texts(frame[name]), _FRACTION.fullmatch):
+        return None
+    return name
+
+
+def find_label(frame: Frame) -> str | list[str] | None:
+    """Return the obvious label column or columns, if there are any.
+
+    It is named as one, or is the only column of a few repeated words, or is several of 0 and 1.
+    """
+    if best_named(list(frame), _LABEL_NAMES):
+        return find_named_label(frame)
+    cells = {name: texts for name, column in frame.items() if (texts := _sampled_texts(column))}
+    worded = [name for name, texts in cells.items() if not mostly(texts, marks_fitting)]
+    repeating = [name for name, texts in cells.items() if 2 * len(set(texts)) <= len(texts)]
+    flags = [name for name, texts in cells.items() if set(texts) == {"0", "1"}]
+    found = [name for name in repeating if name in worded or len(frame) <= 2]
+    has_text = any(kind_of_column(name, frame[name]) == TEXT_FIELD for name in worded)
+    if has_text and len(flags) > 1 and set(repeating) <= set(flags):
+        return flags
+    is_clear = len(found) == 1 and (has_text or not set(flags) - set(found))
+    are_names = all(len(name.split()) <= 3 for name in frame)  # and not a first row of prose
+    return found[0] if is_clear and are_names else None
+
+
+def repeats_label(name: str, column: Column, labels: LabelTexts) -> bool:
+    """Return whether a column is both named like the label and matches it row for row."""
+    return _is_named_like_label(name, labels) and _matches_label(texts_of(column), labels)
+
+
+def adds_to_text(name: str, column: Column, labels: LabelTexts) -> bool:
+    """Return whether a column is worth learning beside a text.
+
+    It is not if it never varies, is the label in another form or a flag beside a label that is one,
+    comes from a labelling tool, or is a time, which only tells when each class came into use.
+    """
+    texts, flag = texts_of(column), {"0", "1"}
+    is_time = kind_of_column(name, column).startswith(DATE) or mostly(texts, UNIX_TIME.fullmatch)
+    is_sibling = set(texts) == flag and flag in map(set, labels.values())
+    is_label = _is_named_like_label(name, labels) or _matches_label(texts, labels) or is_sibling
+    is_from_tool = _words_in(name) in _LABELLING_TOOL_NAMES
+    return len(set(texts)) > 1 and not (is_time or is_label or is_from_tool)
+
+
+def _is_named_like_label(name: str, labels: LabelTexts) -> bool:
+    """Return True for such names as ``label_text``, ``category``, or ``queue_id`` by ``queue``."""
+    words = _words_in(name).split()
+    is_general = not set().union(*_LABEL_NAMES).isdisjoint(words[:1])
+    return is_general or any(set(_words_in(label).split()) < set(words) for label in labels)
+
+
+def _matches_label(texts: list[str], labels: LabelTexts) -> bool:
+    """Return whether a column's values pair off one to one with those of a label column."""
+    return len(texts) >= TWIN_ROWS and any(
+        len(set(zip(texts, label, strict=True))) == len(set(texts)) == len(set(label))
+        for label in labels.values()
+    )
+
+
+def _words_in(name: str) -> str:
+    """Return a name as plain words: ``CustomerId`` and ``customer_id`` give "customer id"."""
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
 
 
-def some_texts(column: Column, most: int = JUDGED_CELLS) -> list[str]:
-    """The trimmed texts of cells from all over a column, less the blank ones."""
+def _sampled_texts(column: Column, most: int = JUDGED_CELLS) -> list[str]:
+    """Return the trimmed texts of about ``most`` filled cells from all over a column."""
     column = column.drop_null()
-    column = column.take(
-        scattered(len(column), 20 if pa.types.is_nested(column.type) else COUNTED_CELLS)
-    )
-    if not is_written(column):  # which has no blanks, and is slow to turn into texts
+    limit = 20 if pa.types.is_nested(column.type) else COUNTED_CELLS  # a list is a long text
+    column = column.take(scattered(len(column), limit))
+    if not parsing.has_string_type(column):  # so it has no blanks, and is slow to turn into texts
         column = column.take(scattered(len(column), most))
     texts = list(filter(None, map(str.strip, texts_of(column))))
     return [texts[place] for place in scattered(len(texts), most)]
 
 
 def _is_code(text: str) -> bool:
-    """It has digits, and is neither a sentence nor a word with a number, as "TESCO 4821" is."""
-    return bool(re.search(r"\d", text)) and not (_SENTENCE.search(text) or _WORDED.search(text))
+    """Return whether a text has digits, and no such words as "TESCO 4821" or a sentence has."""
+    has_words = _SENTENCE.search(text) or _WORD_AND_MORE.search(text)
+    return bool(re.search(r"\d", text)) and not has_words
 
 
 def _is_text(name: str, texts: list[str]) -> bool:
-    """Sentences that seldom repeat, or words under a name that says so."""
-    words, distinct = words_in(name), len(set(texts))
+    """Return whether cells are sentences that seldom repeat, or words under a text's usual name."""
+    words, distinct = _words_in(name), len(set(texts))
     is_varied, is_prose = 2 * distinct > len(texts), mostly(texts, _SENTENCE.search)
     if words in TEXT_NAMES[0]:
         return True
     if words in TEXT_NAMES[1] | TITLE_NAMES:  # but not Mr or Ms, nor a ticket's code
         is_free = is_varied or is_prose or distinct > ENOUGH_ROWS or " " in "".join(texts[:1])
         return is_free and not mostly(texts, _is_code)
-    if len(texts) >= ENOUGH_ROWS and distinct > 0.9 * len(texts) and mostly(texts, _WORDED.search):
+    are_all_different = len(texts) >= ENOUGH_ROWS and distinct > NEARLY_ALL * len(texts)
+    if are_all_different and mostly(texts, _WORD_AND_MORE.search):
         return True
     return is_prose and (is_varied or distinct > MANY_ROWS) and not mostly(texts, marks_fitting)
 
 
 def _are_numbers(distinct: list[str]) -> bool:
-    """A few words among many numbers, or among fractions, are mistakes and will be named."""
+    """Return whether under a tenth of the texts are words, or among fractions up to a third.
+
+    Such words are mistakes, and are refused when the column is read.
+    """
     words = [t for t in distinct if not marks_fitting(t) and t.casefold() not in ("true", "false")]
     has_fractions = any(re.search(r"[.,]\d*[1-9]", t) for t in set(distinct).difference(words))
     return 10 * len(words) < len(distinct) or (has_fractions and 3 * len(words) <= len(distinct))
 
 
 def _date_kind(name: str, distinct: list[str]) -> str | None:
-    """With the format that fits the most, if that is nearly all."""
+    """Return the date kind whose format fits nearly all the texts, if any. Raise if two differ."""
     if not mostly(distinct, _DATE_LIKE.fullmatch):
         return None
     texts = pa.array(distinct)
-    read = {form: seconds_of(texts, form) for form in ["", *DATE_FORMATS]}
-    counts = {form: int(np.isfinite(seconds).sum()) for form, seconds in read.items()}
-    best, *rivals = [form for form in read if counts[form] == max(counts.values())]
-    if counts[best] < 0.9 * len(distinct):
+    seconds = {form: parsing.seconds_of(texts, form) for form in ["", *_DATE_FORMATS]}
+    counts = {form: int(np.isfinite(seconds[form]).sum()) for form in seconds}
+    best, *rivals = [form for form in counts if counts[form] == max(counts.values())]
+    if counts[best] < NEARLY_ALL * len(distinct):
         return None
     for rival in rivals:
-        if (differs := np.abs(read[rival] - read[best]) > 0).any():
+        if (differs := np.abs(seconds[rival] - seconds[best]) > 0).any():
             raise SumfitError(
                 f"The column {quoted(name)} has dates like {quoted(distinct[differs.argmax()])}, "
                 f"and none shows whether the day or the month comes first. Give --date "
@@ -177,45 +265,43 @@ def _date_kind(name: str, distinct: list[str]) -> str | None:
     return f"{DATE}:{best}" if best else DATE
 
 
-def _is_key(name: str) -> bool:
-    words = words_in(name).split() or [""]
+def _is_key_name(name: str) -> bool:
+    """Return whether a name begins or ends with a word such as "id"."""
+    words = _words_in(name).split() or [""]
     return bool({words[0], words[-1]} & {"id", "uuid", "guid"})
 
 
-def _is_whole(column: Column) -> bool:
-    return not any(map(is_fraction, some_texts(column)))
+def _has_no_fractions(column: Column) -> bool:
+    return not any(map(_FRACTION.fullmatch, _sampled_texts(column)))
 
 
 def _is_id(name: str, column: Column, kind: str) -> bool:
-    """Whether it tells rows or people apart, by its name and how seldom its values repeat."""
-    words = words_in(name)
+    """Return whether a column tells rows or people apart, by its name and how seldom it repeats."""
+    words = _words_in(name)
     if kind == TEXT_FIELD:  # what a column holds outranks what it is called
-        is_person = words in {"name", *_PERSON_NAMES} and mostly(
-            some_texts(column), _PERSON.fullmatch
-        )
-        return is_person or _is_key(name)
-    is_named = (words in _ROW_NAMES or _is_key(name)) and _is_whole(column)
+        is_personal = words in {"name", *_PERSON_NAMES}
+        is_person = is_personal and mostly(_sampled_texts(column), _PERSON.fullmatch)
+        return is_person or _is_key_name(name)
+    is_named = (words in _ROW_NAMES or _is_key_name(name)) and _has_no_fractions(column)
     is_named |= words == "name" and kind != NUMBER
     if kind != CATEGORY and not (is_named or words.endswith("id") or words in _PERSON_NAMES):
         return False
-    texts = some_texts(column, COUNTED_CELLS)
+    texts = _sampled_texts(column, COUNTED_CELLS)
     share = len(set(texts)) / len(texts) if texts else 1
-    if is_named:
-        return share > 0.5
-    if words in _PERSON_NAMES:
-        return share > 0.1
+    if is_named or words in _PERSON_NAMES:
+        return share > (DISTINCT_IF_NAMED if is_named else DISTINCT_IF_PERSONAL)
     if kind == NUMBER:  # as "customerid" is, and "amount paid" is not
         is_serial = all(map(str.isdigit, texts)) and len(set(map(len, texts))) == 1
         return is_serial and share == 1 and len(texts) >= MANY_ROWS
-    are_codes = len(texts) >= ENOUGH_ROWS and share > 0.7 and mostly(texts, _is_code)
-    return kind == CATEGORY and (are_codes or (len(texts) >= MANY_ROWS and share > 0.9))
+    are_codes = len(texts) >= ENOUGH_ROWS and share > DISTINCT_IF_CODES and mostly(texts, _is_code)
+    return kind == CATEGORY and (are_codes or (len(texts) >= MANY_ROWS and share > NEARLY_ALL))
 
 
-def _counts_rows(column: Column) -> bool:
+def _is_row_number(column: Column) -> bool:
+    """Return whether a column begins by counting from 0 or 1, and never repeats."""
     first = [text.strip() for text in texts_of(column[:COUNTING_ROWS])]
     counts = ([str(n) for n in range(start, start + len(first))] for start in (0, 1))
-    return (
-        len(first) >= ENOUGH_ROWS
-        and first in counts
-        and len(set(own := some_texts(column))) == len(own)
-    )
+    if len(first) < ENOUGH_ROWS or first not in counts:
+        return False
+    texts = _sampled_texts(column)
+    return len(set(texts)) == len(texts)

@@ -1,97 +1,91 @@
-"""What any data path becomes: examples that can be read in chunks, more than once."""
+"""A source of examples that can be read more than once, and the options for reading one."""
 
+import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self, TypeVar
-from unicodedata import normalize
 
-from sumfit.data.columns import EMPTY, INPUT_ROLES, cell_kinds
+from sumfit.data.columns import EMPTY, INPUT_ROLES, cell_kinds, names_in_role
 from sumfit.data.examples import Examples
-from sumfit.errors import SumfitError
+from sumfit.data.labels import label_text as label_text
+from sumfit.data.sheets import TextFile
+from sumfit.encoders.kinds import IMAGE, TEXT
+from sumfit.errors import SumfitError, listed, quoted
 
 T = TypeVar("T")
+
+_FLAGS = {"text": "--text", "image": "--image", "embedding": "--features", "features": "--features"}
+_FLAGS |= {"label": "--label", "task": "--task-column or --task", "time": "--time-column or --task"}
+_FLAGS |= {"values": "--target or --weight-column"}
+_SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read data. What is left at None is worked out from the file."""
+    """How to read files. What is left at None is worked out from each file."""
 
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    """Names by role, as in ``inputs.columns``."""
-
-    kinds: Mapping[str, str] = field(default_factory=dict)
-    """What the user says that some columns hold."""
-
-    is_new: bool = True
-    """Whether the model is yet to settle what it reads."""
-
-    mixes: bool = False
-    """Whether a new model takes the other columns beside a text, unasked."""
-
+    columns: Mapping[str, Any] = field(default_factory=dict)  # as ``choose_columns`` returns them
+    kinds: Mapping[str, str] = field(default_factory=dict)  # what the user says some columns hold
+    is_new: bool = True  # whether the model has yet to settle what it reads
+    mixes: bool = False  # whether a new model takes the other columns beside a text, unasked
     labelled: bool = True
-    split: str = "train"
-    """Which arrays to take from an ``.npz`` that has both ``train`` and ``test``."""
+    split: str = "train"  # which arrays to take from an .npz that has both train and test
 
+    # How the files are written, as flags say.
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
-    usual_decimal: str | None = None
-    """That of the model's earlier files, for one that does not show its own."""
-
-    unheaded: Sequence[str] = ()
-    """If the model's files had no header: the columns that one with no label would have."""
-
     has_header: bool | None = None
     sheet: str | None = None
     no_quoting: bool = False
-    separator: str | None = None
-    """The character between labels in one cell, if a row may have several."""
+    separator: str | None = None  # the character between labels in one cell
+
+    # What earlier files showed.
+    usual_decimal: str | None = None
+    unheaded: Sequence[str] = ()  # if they had no header, their columns but the label
+    declared: tuple[str, ...] = ()  # the columns whose kinds the user gave for the first
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise SumfitError(
+                f"The decimal mark is {quoted(self.decimal)}. Give --decimal '.' or ','."
+            )
 
     def as_recorded(self, recorded: Mapping[str, Any]) -> Self:
-        """With what a model's earlier files showed of how they are written."""
-        separator = self.separator or recorded.get("separator")
-        notation = {
-            "usual_decimal": recorded.get("decimal"),
-            "unheaded": recorded.get("unheaded", ()),
-        }
-        return replace(self, separator=separator, **notation)
+        """Return the options with what a model's record says of how its files are written."""
+        return replace(
+            self,
+            separator=self.separator or recorded.get("separator"),
+            usual_decimal=recorded.get("decimal"),
+            unheaded=recorded.get("unheaded", ()),
+        )
 
-    def after(self, roles: Mapping[str, Any]) -> Self:
-        """For later files, which must have the columns that were found in the first."""
-        changes = {"columns": roles, "kinds": {}, "unheaded": roles.get("unheaded", self.unheaded)}
-        return replace(self, is_new=False, **changes) if roles else self
-
-
-class Source(ABC):
-    name: str
-    notes: list[str]
-    """What was worked out or passed over, to tell the user."""
-
-    header: list[str] | None = None
-    roles: Mapping[str, Any] = {}
-    """A table's column names by role."""
-
-    unlabelled = 0
-    """How many rows the latest pass over it left out for want of a label."""
-
-    has_test_rows = False
-    """Whether it holds a second split, to test on."""
-
-    @abstractmethod
-    def __iter__(self) -> Iterator[Examples]: ...
+    def after(self, source: "Source") -> Self:
+        """Return the options for the files after this one, which must have its columns."""
+        if not source.roles:
+            return self
+        time = source.roles.get("time")  # whose format, unlike the inputs' kinds, is not on record
+        return replace(
+            self,
+            columns=source.roles,
+            kinds={name: kind for name, kind in self.kinds.items() if name == time},
+            is_new=False,
+            unheaded=source.roles.get("unheaded", self.unheaded),
+            declared=source.declared,
+        )
 
 
 def choose_columns(
     recorded: Mapping[str, Any], **named: str | Sequence[str] | None
 ) -> dict[str, Any]:
-    """The columns that a user named, by role, and for the other roles those a model recorded."""
-    lists = {
-        role: [own] if isinstance(own, str) else list(own) for role, own in named.items() if own
-    }
+    """Return the columns that a user ``named`` by role, and for other roles those on record."""
+    lists = {role: [n] if isinstance(n, str) else list(n) for role, n in named.items() if n}
     features: Any = lists.pop("features", None)
-    roles: dict[str, Any] = {role: own[0] if len(own) == 1 else own for role, own in lists.items()}
+    roles: dict[str, Any] = {role: n[0] if len(n) == 1 else n for role, n in lists.items()}
     if "image" in roles and (features or "text" in roles):
         raise SumfitError("An image is read with no other column. Name only its own.")
     if not (features or roles.keys() & set(INPUT_ROLES)):
@@ -107,23 +101,123 @@ def choose_columns(
     return ({"label": recorded["label"]} if "label" in recorded else {}) | roles
 
 
-def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    return iter(lambda: list(islice(remaining, size)), [])
-
-
-def label_text(cell: str) -> str:
-    """A label as typed, less the spaces around it. Composed and decomposed accents are one."""
-    return normalize("NFC", cell.strip())
-
-
 def task_columns(
     recorded: Mapping[str, Any], task: Any, column: str | None, time_column: str | None
 ) -> dict[str, str]:
-    """The column of tasks or of times, by its role. With no flag, it is the one on record."""
+    """Return the column of tasks or of times by its role: the one named, or that on record."""
     given = {role: name for role, name in [("task", column), ("time", time_column)] if name}
     if len(given) + (task is not None) > 1:
         raise SumfitError("Give only one of --task, --task-column and --time-column.")
     if given or task is not None:
         return given
     return {role: recorded[role] for role in ("task", "time") if role in recorded}
+
+
+def required_columns(roles: Mapping[str, Any], labelled: bool = True) -> dict[str, str]:
+    """Return the columns that a file must have, each with its flag. Raise if one has two roles."""
+    flags = {role: flag for role, flag in _FLAGS.items() if labelled or role != "label"}
+    named = [(name, flags[role]) for role in flags for name in names_in_role(roles.get(role, []))]
+    if len(dict(named)) < len(named):
+        names = [name for name, _ in named]
+        raise SumfitError(
+            f"The column {quoted(max(names, key=names.count))} is named twice. Name another."
+        )
+    return dict(named)
+
+
+def chunked(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yield the items in lists of ``size``, of which the last may be shorter."""
+    remaining = iter(items)
+    return iter(lambda: list(islice(remaining, size)), [])
+
+
+class Source(ABC):
+    """An opened file or folder. Each iteration reads it anew, in batches."""
+
+    name: str
+    notes: list[str]  # what was worked out or passed over, to tell the user
+    header: list[str] | None = None
+    roles: Mapping[str, Any] = {}  # a table's record of columns
+    declared: tuple[str, ...] = ()  # as in ``Examples``
+    unlabelled = 0  # how many rows the latest pass left out for want of a label
+    has_test_rows = False  # whether it holds a second split, to test on
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Examples]: ...
+
+
+class LinesSource(Source):
+    """Plain text with one input on each line."""
+
+    def __init__(self, file: TextFile) -> None:
+        self.name, self.notes, self._file = file.name, [f"{file.name}: each line is one text"], file
+
+    def __iter__(self) -> Iterator[Examples]:
+        filled = (line for line in enumerate(self._file.lines(), 1) if line[1].strip())
+        for lines in chunked(filled, TEXT.chunk_rows):
+            texts, numbers = [text.rstrip("\r\n") for _, text in lines], [n for n, _ in lines]
+            yield Examples(TEXT, texts, file=self.name, source=f"{self.name} line", numbers=numbers)
+
+
+class FolderSource(Source):
+    """Images in a folder for each class. A folder with only images in it is one class."""
+
+    def __init__(self, folder: Path, options: ReadOptions) -> None:
+        self.name, self.notes, self._folder = str(folder), [], folder
+        self._labelled = options.labelled
+        if options.columns.keys() & {"task", "time"}:
+            raise SumfitError(f"{folder} has no column of tasks. Name its task with --task.")
+        strays, classes, loose, is_nested = Counter[str](), set(), [], False
+        for path in _visible_files(folder):
+            parts = path.relative_to(folder).parts
+            if not IMAGE.is_file_name(path):
+                strays[path.suffix.lower() or path.name] += 1
+            elif len(parts) == 1:
+                loose.append(path)
+            else:
+                classes.add(parts[0])
+                is_nested |= len(parts) > 2
+        if not classes and not loose:
+            raise SumfitError(
+                f"{folder} holds no images. Name a folder of them, or a table's file."
+            )
+        if strays:
+            count = strays.total()
+            self.notes.append(f"{folder}: passed over {count:,} not images: {listed(strays)}")
+        if not options.labelled:
+            return
+        if classes and loose:
+            raise SumfitError(f"{loose[0]} is in no class's folder. Move it into one, or away.")
+        if is_nested and classes <= _SPLIT_NAMES:
+            raise SumfitError(
+                f"{folder} holds the splits {listed(sorted(classes))}, not classes. Name one."
+            )
+        if loose:
+            label = self._label_of(loose[0])
+            self.notes.append(f"{folder}: all images are of the class {quoted(label)}")
+
+    def __iter__(self) -> Iterator[Examples]:
+        images = filter(IMAGE.is_file_name, _visible_files(self._folder))
+        for paths in chunked(images, IMAGE.chunk_rows):
+            labels = list(map(self._label_of, paths)) if self._labelled else None
+            yield Examples(
+                IMAGE, paths, labels, typed=False, file=self.name, source="file", numbers=paths
+            )
+
+    def _label_of(self, path: Path) -> str:
+        """Return the name of the top subfolder that holds an image, or else of the folder."""
+        parts = path.relative_to(self._folder).parts
+        return label_text(parts[0] if len(parts) > 1 else Path(os.path.abspath(path.parent)).name)  # noqa: PTH100
+
+
+def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the files under a folder in order, following links but not loops, less hidden ones."""
+    if folder.resolve() in above:
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name in {"__MACOSX", "@eaDir"}:
+            continue
+        if path.is_dir():
+            yield from _visible_files(path, above | {folder.resolve()})
+        else:
+            yield path

@@ -1,114 +1,135 @@
-"""A table of any format: its header, wherever that is, and its rows in chunks of Arrow columns."""
+"""A table in a file of any format: its header, its rows in chunks, and the examples they hold."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
 from sumfit.core.arrays import Array, scatter_keys
-from sumfit.data.columns import numbered
-from sumfit.data.labels import folded
-from sumfit.data.parsing import Column, cell_text, column_from, texts_of
-from sumfit.data.recognition import COUNTING_ROWS
+from sumfit.data import columns as record
+from sumfit.data import parsing
+from sumfit.data.columns import DATE, IGNORE, NUMBER, names_in_role
+from sumfit.data.examples import Examples, Reading
+from sumfit.data.labels import folded, label_text
+from sumfit.data.parsing import Column, Frame, cell_text, in_column, texts_of
+from sumfit.data.recognition import COUNTING_ROWS, HEADER_NAMES, kind_of_column
+from sumfit.data.schema import FileRules, infer_schema
 from sumfit.data.sheets import Record, Sheet, unreadable
+from sumfit.data.source import ReadOptions, Source, required_columns
 from sumfit.errors import SumfitError, listed, quoted
 
-HEAD_ROWS = 200
-CHUNK_CELLS, CHUNK_CHARS = 2**18, 2**24
-SAMPLE_CELLS, SAMPLE_ROWS = 2**20, 8192
+HEAD_ROWS = 200  # how far down the header is looked for
+NAME_CHARS = 99  # a longer cell is not compared with the header's names
+FEWEST_ROWS = 64  # in a chunk or a sample, however wide the table
+CHUNK_ROWS, CHUNK_CELLS, CHUNK_BYTES, CHUNK_ROWS_OF_LISTS = 16384, 2**18, 2**24, 1024
+SAMPLE_ROWS, SAMPLE_CELLS = 8192, 2**20
+
+_HEADINGS = {"number": "numbers", "category": "categories", "date": "dates", "empty": "only gaps"}
+
+# The ways in which a name may match a column's, strictest first.
+_SPELLINGS: list[Any] = [str, folded, lambda name: name.removeprefix("column ")]
 
 
 class Chunk(NamedTuple):
-    numbers: Array
-    """What names each row in a message."""
+    """Some rows of a table, as Arrow columns, with each row's number in the file."""
 
+    place: str
+    numbers: Array
     columns: list[Column]
 
-    def only(self, rows: Array) -> "Chunk":
-        places = pa.array(np.flatnonzero(rows))
-        return Chunk(self.numbers[rows], [column.take(places) for column in self.columns])
+    def where(self, row: int) -> str:
+        """Return a row's name for a message."""
+        return f"{self.place} {self.numbers[row]}"
+
+    def filter(self, mask: Array) -> "Chunk":
+        """Return the rows where the mask is true."""
+        rows = pa.array(np.flatnonzero(mask))
+        return Chunk(self.place, self.numbers[mask], [column.take(rows) for column in self.columns])
 
 
 class Table(ABC):
-    name: str
-    place: str
-    """With a row's number, it names the row in a message."""
+    """A file's columns by name, and its rows, which can be read again and again."""
 
+    name: str
     header: list[str]
     notes: Sequence[str] = ()
     delimiter = ""
-    is_numbered = False
-    """Whether it has no header, so that its columns are named by number."""
-
-    header_hint = ""
-    """The end of a message about its columns, if its first row may be data."""
+    is_numbered = False  # whether it has no header, so that its columns are named by number
+    header_hint = ""  # the end of a message about its columns, if its first row may be data
 
     @abstractmethod
-    def chunks(self) -> Iterator[Chunk]: ...
+    def chunks(self) -> Iterator[Chunk]:
+        """Yield all the rows, a few megabytes at a time."""
 
-    @property
-    def names(self) -> list[str]:
-        return [name for name in self.header if name]
-
-    @property
-    def chunk_rows(self) -> int:
-        return min(max(CHUNK_CELLS // len(self.header), 64), 16384)
+    def rows_within(self, cells: int, most: int) -> int:
+        """Return how many rows hold about this many cells, up to ``most``."""
+        return min(max(cells // len(self.header), FEWEST_ROWS), most)
 
     def find(self, name: str) -> list[int]:
-        """The columns of this name. Where there is no header, a number names one too."""
-        return next((at[same(name)] for same, at in self._places if same(name) in at), [])
+        """Return the positions of the columns that match a name, in the strictest way any does."""
+        found = (positions.get(spell(name)) for spell, positions in self._positions.items())
+        return next(filter(None, found), [])
 
     @cached_property
-    def _places(self) -> list[tuple[Callable[[str], str], dict[str, list[int]]]]:
-        """For each way in which names may agree, strictest first, the columns by name."""
-        ways: list[Any] = [
-            (same, {}) for same in (str, folded, lambda own: own.removeprefix("column "))
-        ]
-        for (same, places), (at, name) in product(ways, enumerate(self.header)):
-            places.setdefault(same(name), []).append(at)
-        return ways
+    def _positions(self) -> dict[Any, dict[str, list[int]]]:
+        """Return, for each of the ``_SPELLINGS``, the columns' positions by name."""
+        positions = {spell: dict[str, list[int]]() for spell in _SPELLINGS}
+        for spell in _SPELLINGS:
+            for at, name in enumerate(self.header):
+                positions[spell].setdefault(spell(name), []).append(at)
+        return positions
 
-    def column(self, name: str, flag: str) -> int:
+    def require_column(self, name: str, flag: str) -> int:
+        """Return the position of the one column that matches a name, or raise, naming the flag."""
         found = self.find(name)
         if not found:
             raise SumfitError(
-                f"{self.name} has no column {quoted(name)}. Its columns are {listed(self.names)}. "
-                f"Name one with {flag}{self.header_hint}."
+                f"{self.name} has no column {quoted(name)}. Its columns are "
+                f"{listed(filter(None, self.header))}. Name one with {flag}{self.header_hint}."
             )
         if len(found) > 1:
             raise SumfitError(f"{self.name} has {len(found)} columns {quoted(name)}. Rename one.")
         return found[0]
 
+    def refuse_unclear(self, role: str, flags: str) -> NoReturn:
+        """Raise that no column obviously has this role, which these flags name."""
+        raise SumfitError(
+            f"Cannot tell which column of {self.name} holds the {role}. Its columns are "
+            f"{listed(filter(None, self.header), 40)}. Name it with {flags}{self.header_hint}."
+        )
+
     def sample(self) -> Chunk:
-        """The first rows, and others from all over the table, which may well be sorted."""
-        most = min(max(SAMPLE_CELLS // len(self.header), 64), SAMPLE_ROWS)
+        """Return the first rows and others from all over the table, which may well be sorted.
+
+        Each row has a key below 1, and is kept if that is under a share that halves as rows come.
+        """
+        most, share, seen = self.rows_within(SAMPLE_CELLS, SAMPLE_ROWS), 1.0, 0
         parts: list[tuple[Array, Chunk]] = []
-        share, seen = 1.0, 0
         for chunk in self.chunks():
-            places = np.arange(seen, seen := seen + len(chunk.numbers))
+            places = np.arange(seen, seen + len(chunk.numbers))
+            seen += len(places)
             parts.append((scatter_keys(places) * (places >= COUNTING_ROWS), chunk))
             start = len(parts) - 1  # earlier parts are thinned again only if the share halves
             while seen * share > most:
                 share, start = share / 2, 0
-            parts[start:] = [
-                (keys[keys < share], own.only(keys < share)) for keys, own in parts[start:]
-            ]
-            parts = [part for part in parts if len(part[0])]
+            thinned = [(k[k < share], part.filter(k < share)) for k, part in parts[start:]]
+            parts[start:] = [(keys, part) for keys, part in thinned if len(keys)]
         if not parts:
             raise SumfitError(f"{self.name} has no rows. Add some, or leave it out.")
-        columns = zip(*(chunk.columns for _, chunk in parts), strict=True)
-        return Chunk(
-            np.concatenate([chunk.numbers for _, chunk in parts]), list(map(_joined, columns))
-        )
+        numbers = np.concatenate([part.numbers for _, part in parts])
+        columns = zip(*(part.columns for _, part in parts), strict=True)
+        return Chunk(chunk.place, numbers, list(map(_concatenate, columns)))
 
 
-def _joined(parts: Sequence[Column]) -> Column:
+def _concatenate(parts: Sequence[Column]) -> Column:
+    """Return the parts of a column as one array, which is of texts if their types differ."""
     if len({part.type for part in parts}) == 1:
         return pa.concat_arrays(parts)
     return pa.array([text for part in parts for text in texts_of(part)], pa.string())
@@ -118,163 +139,309 @@ class ArrowTable(Table):
     """A Parquet or Arrow file, whose columns keep their types."""
 
     def __init__(self, path: Path, name: str, is_parquet: bool) -> None:
-        self._path, self._is_parquet, self.name, self.place = path, is_parquet, name, f"{name} row"
-        self._refusing = partial(
-            unreadable, name, "Parquet" if is_parquet else "Arrow", pa.ArrowException, OSError
-        )
-        with self._refusing():
-            file = self._open()
-            self.header = (file.schema_arrow if is_parquet else file.schema).names
+        from pyarrow.parquet import ParquetFile
+
+        self.name, self._form = name, "Parquet" if is_parquet else "Arrow"
+        open_parquet = partial(ParquetFile, buffer_size=2**16, pre_buffer=False)
+        self._open = partial(open_parquet if is_parquet else pa.ipc.open_file, path)
+        with unreadable(name, self._form, pa.ArrowException, OSError):
+            self.header = (self._open().schema_arrow if is_parquet else self._open().schema).names
         if not self.header:
             raise SumfitError(f"{name} is empty. It needs columns and at least one row.")
 
     def chunks(self) -> Iterator[Chunk]:
-        with self._refusing():
-            file, start = self._open(), 1
-            if self._is_parquet:
-                is_heavy = any(pa.types.is_nested(kind) for kind in file.schema_arrow.types)
-                batches = file.iter_batches(
-                    min(self.chunk_rows, 1024) if is_heavy else self.chunk_rows
-                )
+        size, start = self.rows_within(CHUNK_CELLS, CHUNK_ROWS), 1
+        with unreadable(self.name, self._form, pa.ArrowException, OSError):
+            file = self._open()
+            if self._form == "Parquet":
+                has_lists = any(map(pa.types.is_nested, file.schema_arrow.types))
+                batches = file.iter_batches(min(size, CHUNK_ROWS_OF_LISTS) if has_lists else size)
             else:
                 batches = map(file.get_batch, range(file.num_record_batches))
-            for batch in batches:
-                for at in range(0, len(batch), self.chunk_rows):
-                    piece = batch.slice(at, self.chunk_rows)
-                    yield Chunk(np.arange(start, start := start + len(piece)), piece.columns)
-
-    def _open(self) -> Any:
-        import pyarrow.parquet
-
-        if self._is_parquet:
-            return pyarrow.parquet.ParquetFile(self._path, buffer_size=2**16, pre_buffer=False)
-        return pa.ipc.open_file(self._path)
+            for piece in (b.slice(at, size) for b in batches for at in range(0, len(b), size)):
+                yield Chunk(f"{self.name} row", start + np.arange(len(piece)), piece.columns)
+                start += len(piece)
 
 
 class SheetTable(Table):
-    """The header is the first row with all the ``named`` columns.
+    """A table in a ``Sheet``, which may have a title above its header, or no header."""
 
-    With none named, it is the first full row, and one with a ``likely`` name is preferred. Rows
-    above it are a title.
-    """
-
-    def __init__(
-        self,
-        sheet: Sheet,
-        name: str,
-        has_header: bool,
-        named: Sequence[str],
-        likely: Collection[str],
-    ) -> None:
-        self._sheet, self.name, self.place, self.delimiter = (
-            sheet,
-            name,
-            sheet.place,
-            sheet.delimiter,
-        )
-        head = list(islice(_filled(sheet.records()), HEAD_ROWS))
+    def __init__(self, sheet: Sheet, name: str, options: ReadOptions) -> None:
+        self._sheet, self.name, self.delimiter = sheet, name, sheet.delimiter
+        self._last_above_rows, self._has_header_row, self._is_ragged = 0, False, False
+        named, has_header = required_columns(options.columns, options.labelled), options.has_header
+        if has_header is None:  # a model's later files are like its first, unless plainly not
+            first: list[Any] = next((cells for _, cells in sheet.records() if cells), [])
+            has_header = not options.unheaded or any(folded(str(c)) in HEADER_NAMES for c in first)
+        head = list(islice(self._filled_records(), HEAD_ROWS))
         if not head:
             raise SumfitError(f"{name} is empty. It needs a header and at least one row.")
-        self._header_number, self._title_number, self._is_ragged = 0, 0, False
         if sheet.header:
             self.header = sheet.header
-            return
-        if not has_header:
-            self.header, self.is_numbered = numbered(max(len(cells) for _, cells in head)), True
-            if len(self.header) > 2 and len(head[0][1]) == 1:
-                self._title_number = head[0][0]
-                self.notes = [f"{self.place} {self._title_number} is taken for a title"]
-            return
-        self.header_hint = "; if those are data, pass --no-header"
+        elif has_header:
+            self._take_header(head, set(map(folded, named)))
+        else:
+            self._number_columns(head, () if options.labelled else options.unheaded)
+        if options.encoding is None and not sheet.encoding.lower().startswith("utf"):
+            note = f"{name}: read as {sheet.encoding}; if that is wrong, give --encoding"
+            self.notes = [*self.notes, note]
+
+    def _number_columns(self, head: list[Record], known_names: Sequence[str]) -> None:
+        """Name the columns by number, or by the ``known_names`` if there are as many."""
+        width, (first_number, first) = max(len(cells) for _, cells in head), head[0]
+        names = known_names if len(known_names) == width else record.numbered(width)
+        self.header, self.is_numbered = list(names), True
+        if width > 2 and len(first) == 1:
+            self._last_above_rows = first_number
+            self.notes = [f"{self._sheet.place} {first_number} is taken for a title"]
+
+    def _take_header(self, head: list[Record], named: set[str]) -> None:
+        """Find the header among the first rows. Raise if those above it look like data."""
         rows = [[cell_text(cell).strip() for cell in cells] for _, cells in head]
-        at = _header_row(rows, named, likely)
-        self._header_number, self.header = head[at][0], rows[at]
-        if rows[at + 1 :] and all(len(r) == len(self.header) + 1 and r[-1] for r in rows[at + 1 :]):
-            self.header = (
-                ["", *self.header] if self.delimiter in (" ", "\t") else self.header
-            )  # R's
-        above = [n for n, row in enumerate(rows[:at]) if all(row) and len(row) == len(self.header)]
-        if (
-            len(self.header) > 1
-            and len(above) > 1
-            and head[above[-1]][0] == self._header_number - 1
-        ):
+        at = _header_position(rows, named)
+        number, self.header, below = head[at][0], rows[at], rows[at + 1 :]
+        self._last_above_rows, self._has_header_row = number, True
+        self.header_hint = "; if those are data, pass --no-header"
+        has_row_names = below and all(len(r) == len(self.header) + 1 and r[-1] for r in below)
+        if has_row_names and self.delimiter in (" ", "\t"):  # as R writes a table
+            self.header = ["", *self.header]
+        place, width = f"{self._sheet.place} {number}", len(self.header)
+        above = [head[n][0] for n, row in enumerate(rows[:at]) if all(row) and len(row) == width]
+        if width > 1 and len(above) > 1 and above[-1] == number - 1:
             raise SumfitError(
-                f"The header is at {self.place} {self._header_number}, but {len(above)} rows above "
-                "it look like data. Give them the same header or remove them, or pass --no-header."
+                f"The header is at {place}, but {len(above)} rows above it look like data. Give "
+                "them the same header or remove them, or pass --no-header."
             )
-        if at:
-            self.notes = [
-                f"header at {self.place} {self._header_number}; rows above: {at} taken for a title"
-            ]
+        self.notes = [f"header at {place}; rows above: {at} taken for a title"] if at else []
 
     def chunks(self) -> Iterator[Chunk]:
-        rows = self._rows()
         # The first few rows show how heavy a row is, as one with an embedding or an essay may be.
-        size = 64
+        rows, size = self._rows(), FEWEST_ROWS
         while records := list(islice(rows, size)):
-            numbers = [number for number, _ in records]
-            columns = zip(*(cells for _, cells in records), strict=True)
-            chunk = [column_from(own, partial(self._where, numbers)) for own in columns]
-            yield Chunk(np.array(numbers), chunk)
-            size = min(
-                self.chunk_rows,
-                CHUNK_CHARS * len(records) // (sum(c.nbytes for c in chunk) + 1) + 1,
-            )
+            chunk = Chunk(self._sheet.place, np.array([number for number, _ in records]), [])
+            for values in zip(*(cells for _, cells in records), strict=True):
+                chunk.columns.append(parsing.column_from(values, chunk.where))
+            yield chunk
+            fitting = CHUNK_BYTES * len(records) // (sum(c.nbytes for c in chunk.columns) + 1) + 1
+            size = min(self.rows_within(CHUNK_CELLS, CHUNK_ROWS), fitting)
 
-    def _where(self, numbers: list[int], row: int) -> str:
-        return f"{self.place} {numbers[row]}"
+    def _filled_records(self) -> Iterator[Record]:
+        """Yield the rows that are not blank. Old Windows programs end a file with Ctrl-Z."""
+        records = self._sheet.records()
+        return (r for r in records if any(cell_text(cell).strip().strip("\x1a") for cell in r[1]))
 
     def _rows(self) -> Iterator[Record]:
-        """Every row below the header but blank ones and, as in joined files, the header again."""
+        """Yield the rows below the header, less any repeat of it, such as joined files have."""
         names, width = [folded(name) for name in self.header], len(self.header)
-        for number, cells in _filled(self._sheet.records()):
-            if number <= max(self._header_number, self._title_number):
+        for number, cells in self._filled_records():
+            if number <= self._last_above_rows:
                 continue
             if len(cells) != width:
-                cells = self._fitted(number, cells)
-            last = cells[-1] if self._header_number and width > 1 else None
-            like_header = isinstance(last, str) and len(last) < 99 and folded(last) in names
-            if not (
-                like_header
-                and sorted(own := [folded(cell_text(c)) for c in cells]) == sorted(names)
-            ):
+                cells = self._fit_to_header(number, cells)
+            last = cells[-1] if self._has_header_row and width > 1 else None
+            may_be_header = (
+                isinstance(last, str) and len(last) < NAME_CHARS and folded(last) in names
+            )
+            texts = [folded(cell_text(cell)) for cell in cells] if may_be_header else None
+            if texts is None or sorted(texts) != sorted(names):
                 yield number, cells
-            elif own != names:
+            elif texts != names:
                 raise SumfitError(
-                    f"{self.place} {number} repeats the header in another order. Give the "
+                    f"{self._sheet.place} {number} repeats the header in another order. Give the "
                     "rows from there on as a file of their own."
                 )
 
-    def _fitted(self, number: int, cells: list[Any]) -> list[Any]:
-        width = len(self.header)
+    def _fit_to_header(self, number: int, cells: list[Any]) -> list[Any]:
+        """Return a row padded or trimmed to the header's width. Raise if that would lose a cell."""
+        width, place = len(self.header), f"{self._sheet.place} {number}"
         # Between spaces, nothing shows which cell is the missing one.
         if any(cell_text(cell).strip() for cell in cells[width:]) or self.delimiter == " ":
             raise SumfitError(
-                f"{self.place} {number} has {len(cells)} cells, but the header has {width}. Put "
-                "quotes around a text that holds the delimiter, and write NA in a gap."
+                f"{place} has {len(cells)} cells, but the header has {width}. Put quotes around a "
+                "text that holds the delimiter, and write NA in a gap."
             )
         if len(cells) < width and not self._is_ragged:
-            self._is_ragged = True
-            short = f"{self.place} {number} is short of cells. They are gaps, here and in such rows"
-            self.notes = [*self.notes, short]
+            note = f"{place} is short of cells. They are gaps, here and in such rows"
+            self.notes, self._is_ragged = [*self.notes, note], True
         return cells[:width] + [""] * (width - len(cells))
 
 
-def _filled(records: Iterator[Record]) -> Iterator[Record]:
-    # Old Windows programs end a file with Ctrl-Z.
-    return (r for r in records if any(cell_text(cell).strip().strip("\x1a") for cell in r[1]))
+def _header_position(rows: list[list[str]], named: set[str]) -> int:
+    """Return which row is the header: the first with all the ``named`` columns.
 
-
-def _header_row(rows: list[list[str]], named: Sequence[str], likely: Collection[str]) -> int:
+    With none named, it is the first full row, or one soon after that has a header's usual names.
+    """
     names = [[folded(cell) for cell in cells if cell] for cells in rows]
     usual = Counter(map(len, reversed(names))).most_common(1)[0][0]
     # The header may leave one column unnamed, as pandas does for its index.
     full = [at for at, row in enumerate(names) if len(row) >= max(usual - 1, min(usual, 2))]
-    wanted = {folded(name) for name in named}
-    if wanted:
-        with_names = [at for at in [*full, *range(len(rows))] if wanted <= set(names[at])]
+    if named:
+        found = [at for at in [*full, *range(len(rows))] if named <= set(names[at])]
     else:
         needed = {at: 1 if at == full[0] else 2 for at in full[:4]}  # one may be a word of the data
-        with_names = [at for at in needed if len(set(names[at]) & set(likely)) >= needed[at]]
-    return (with_names or full)[0]
+        found = [at for at in needed if len(set(names[at]) & HEADER_NAMES) >= needed[at]]
+    return (found or full)[0]
+
+
+class TableSource(Source):
+    """Examples from a table, read by the schema that a sample of its rows gives."""
+
+    def __init__(self, table: Table, folder: Path, options: ReadOptions) -> None:
+        self.name, self.header, self._table, self._folder = table.name, table.header, table, folder
+        sample = table.sample()
+        frame, reading = self._spelled_alike(sample, options)
+        check_header = partial(self._check_header, sample, options)
+        rules = FileRules(options.labelled, options.mixes, table.refuse_unclear, check_header)
+        schema = infer_schema(frame, reading, file=rules)
+        self.roles = roles = schema.columns
+        self.declared = options.declared or schema.declared
+        self._labels, self._values = names_in_role(roles.get("label", [])), roles.get("values", [])
+        if table.is_numbered and options.is_new:
+            roles["unheaded"] = [n for n in table.header if n not in self._labels + self._values]
+        used = filter(table.find, [*required_columns(roles), *roles.get("beside", [])])
+        self._positions = {name: table.require_column(name, "--features") for name in used}
+
+        frame, self._separator = self._frame(sample), options.separator
+        mark = self._decimal_mark(frame, sample, options)
+        self._mark = mark or options.usual_decimal or "."
+        notation = {"separator": options.separator, "decimal": "," if mark == "," else None}
+        columns = roles | {key: value for key, value in notation.items() if value}
+        self._schema = replace(schema, columns=columns, declared=self.declared)
+        self._is_one_hot = len(self._labels) == 1 and parsing.is_one_hot(frame[self._labels[0]])
+        self._time_format, self._sample = "", None
+        if time := roles.get("time"):
+            kind = kind_of_column(time, frame[time], options.kinds.get(time, DATE))
+            self._time_format = kind.partition(":")[2]
+        if record.cell_kinds(roles):
+            self._sample = self._labelled_inputs(sample, self._read_labels(sample))
+        self.notes = [*self._remarks(options), *table.notes]
+
+    def _spelled_alike(self, sample: Chunk, options: ReadOptions) -> tuple[Frame, Reading]:
+        """Return the sample and what is known of its columns, with one spelling of each name.
+
+        That is the flag's or the model's if they give the column a role, and else the header's.
+        """
+        table = self._table
+
+        def in_full(names: Any) -> Any:  # with no header, "2" stands for "column 2"
+            if isinstance(names, list):
+                return list(map(in_full, names))
+            return f"column {names}" if table.is_numbered and str(names).isdigit() else names
+
+        roles = {k: v for k, v in options.columns.items() if options.labelled or k != "label"}
+        if isinstance(label := roles.get("label"), str) and "," in label and not table.find(label):
+            roles["label"] = [name.strip() for name in label.split(",")]
+        roles = {role: in_full(names) for role, names in roles.items()}
+        required = {n: table.require_column(n, flag) for n, flag in required_columns(roles).items()}
+        if len(set(required.values())) < len(required):
+            raise SumfitError(
+                f"Two of {listed(required)} are one column of {table.name}. Name another."
+            )
+        known = {n: found[0] for n in record.all_kinds(roles) if (found := table.find(n))}
+        names = dict(enumerate(table.header)) | {at: n for n, at in (known | required).items()}
+        declared = {
+            names[table.require_column(name, f"--{record.base_kind(kind)}")]: kind
+            for name, kind in options.kinds.items()
+            if name != roles.get("time")  # which --date only gives a format
+        }
+        positions = {name: at for at, name in names.items() if name} | known
+        frame = {name: sample.columns[at] for name, at in positions.items()}
+        return frame, Reading(None, roles, declared, options.is_new, "values" not in roles)
+
+    def _check_header(self, sample: Chunk, options: ReadOptions, label: str) -> None:
+        """Raise if a header was only assumed, and the label's name is like the values below it."""
+        if options.has_header is not None or not self._table.header_hint:
+            return
+        at = self._table.require_column(label, "--label")
+        name = self._table.header[at]
+        is_value = name in map(str.strip, texts_of(sample.columns[at]))
+        is_fraction = parsing.marks_fitting(name) and not name.isdigit()
+        if (is_value or is_fraction) and folded(name) not in HEADER_NAMES:
+            raise SumfitError(
+                f"{self.name} seems to have no header: {quoted(name)} is like the other values of "
+                "its column. Pass --no-header and name columns by number, as in --label "
+                f"{at + 1}. If that row is a header, pass --header."
+            )
+
+    def _decimal_mark(self, frame: Frame, sample: Chunk, options: ReadOptions) -> str | None:
+        """Return the mark that was given or that the sample's numbers need, if there is one."""
+        if options.decimal:
+            return options.decimal
+        names = [name for name, kind in record.cell_kinds(self.roles).items() if kind == NUMBER]
+        numbers = {name: frame[name] for name in [*names, *self._values] if name in frame}
+        delimiter = self._table.delimiter
+        return parsing.decimal_mark(numbers, sample.where, delimiter, options.usual_decimal)
+
+    def _remarks(self, options: ReadOptions) -> Iterator[str]:
+        """Yield how each column was read, unless the user or the model had said so."""
+        given, found = record.all_kinds(options.columns), defaultdict[str, list[str]](list)
+        for role in ("label", "image"):
+            if role in self.roles and role not in options.columns:
+                found[f"{role} from"] = names_in_role(self.roles[role])
+        for name, kind in record.all_kinds(self.roles).items():
+            kind, _, form = kind.partition(":")
+            if name not in self._positions and kind != IGNORE:
+                found["gaps in place of"].append(name)
+            elif record.base_kind(given.get(name, "")) != kind:
+                heading = f"{_HEADINGS.get(kind, kind)}{f' ({form})' if form else ''} from"
+                found["left out" if kind == IGNORE else heading].append(name)
+        for heading, names in found.items():
+            yield f"{self.name}: {heading} {listed(names, 40)}"
+        if self._is_one_hot:
+            yield f"{self.name}: each list of 0 and 1 gives the labels at its positions, from 0"
+
+    def __iter__(self) -> Iterator[Examples]:
+        self.unlabelled = 0
+        for chunk in self._table.chunks():
+            values = parsing.number_matrix(
+                self._frame(chunk), self._values, self._mark, chunk.where
+            )
+            labels = self._read_labels(chunk)
+            # A regression's label is its first target, and rows to predict have neither.
+            known: Any = ~np.isnan(values[:, :1]).any(axis=1) if labels is None else labels != ""
+            if not known.all():
+                self.unlabelled += int((~known).sum())
+                chunk = chunk.filter(known)
+            if not known.any():
+                continue
+            examples = replace(
+                self._labelled_inputs(chunk, None if labels is None else labels[known]),
+                typed=False,
+                file=self.name,
+                source=chunk.place,
+                numbers=chunk.numbers.tolist(),
+                whole_rows=pa.table(chunk.columns, self.header),
+                sample=self._sample,
+                values=values[known],
+                tasks=self._read_tasks(chunk),
+            )
+            yield from examples.pieces(examples.kind.chunk_rows)
+
+    def _frame(self, chunk: Chunk) -> Frame:
+        """Return the columns of a chunk that are read, by their names in the schema."""
+        return {name: chunk.columns[at] for name, at in self._positions.items()}
+
+    def _labelled_inputs(self, chunk: Chunk, labels: Array | None) -> Examples:
+        """Return a chunk's inputs as a batch with these labels."""
+        inputs = self._schema.read_inputs(self._frame(chunk), chunk.where, self._mark, self._folder)
+        return replace(inputs, labels=None if labels is None else labels.tolist())
+
+    def _read_labels(self, chunk: Chunk) -> Array | None:
+        """Return each row's label or list of labels, which is "" if it has none."""
+        frame, names = self._frame(chunk), self._labels
+        if len(names) == 1:
+            return parsing.label_column(frame[names[0]], self._separator, self._is_one_hot)
+        return parsing.flagged_labels(frame, names, self._mark, chunk.where) if names else None
+
+    def _read_tasks(self, chunk: Chunk) -> list[Any] | None:
+        """Return each row's task, or its day. Raise if a row has none."""
+        if not (name := self.roles.get("task") or self.roles.get("time")):
+            return None
+        column, where = self._frame(chunk)[name], in_column(chunk.where, name)
+        if "task" in self.roles:
+            tasks = parsing.map_texts(column, partial(map, label_text))
+        else:
+            tasks = parsing.days_of(column, self._time_format, where).astype(object)
+        if blank := np.flatnonzero(~tasks.astype(bool)).tolist():
+            raise SumfitError(f"{where(blank[0])} is blank, so the row has no task. Fill it in.")
+        return tasks.tolist()
