@@ -24,7 +24,7 @@ from sklearn.linear_model import LogisticRegression
 
 import sumfit
 from sumfit import ACIL, Classifier, RanPAC
-from sumfit.core.arrays import unit_rows
+from sumfit.linalg import unit_rows
 
 FORMS = [("exact", "16MiB"), ("exact", "1MiB"), ("compact", "1MiB"), ("wide", "16MiB")]
 

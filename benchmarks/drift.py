@@ -13,7 +13,7 @@ from common import DATA, SETS, Split, calibration_error, header, load, row, run_
 from sklearn.linear_model import LogisticRegression, SGDClassifier
 
 from sumfit import Classifier
-from sumfit.core.arrays import Array, unit_rows
+from sumfit.linalg import Array, unit_rows
 
 PERIODS, SWAP_AT, SEEDS = 12, 7, 3
 INTENTS = ("Banking77", "CLINC150")

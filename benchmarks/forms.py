@@ -12,15 +12,15 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve, cholesky, eigh
 
 import sumfit
-from sumfit.core.arrays import Array, State, blocks, inner, unit_rows
-from sumfit.core.budget import packed_bytes, summary_room
-from sumfit.core.expansion import PEAK, Expansion
-from sumfit.core.forms.compact import ScaledRows
-from sumfit.core.forms.discriminant import blend
-from sumfit.core.forms.penalty import lightest_penalty
-from sumfit.core.gram import Gram, triangle_size
-from sumfit.core.tally import Tally, Targets
-from sumfit.storage.format import encode, to_json
+from sumfit.linalg import Array, blocks, inner, unit_rows
+from sumfit.linalg.gram import Gram, triangle_size
+from sumfit.linalg.state import State, packed_bytes, to_json
+from sumfit.model.budget import sums_bytes
+from sumfit.readouts.wide import blend, lightest_penalty
+from sumfit.storage.format import encode
+from sumfit.sums.base import Tally, Targets
+from sumfit.sums.compact import ScaledRows
+from sumfit.sums.expansion import PEAK, Expansion
 
 WIDEST = 16_384
 
@@ -32,7 +32,7 @@ def saved_bytes(model: Any) -> int:
 
 
 def largest(size: Callable[[int], float], budget: int, classes: int, most: int) -> int:
-    return bisect_right(range(1, most + 1), summary_room(budget, 24 * classes), key=size)
+    return bisect_right(range(1, most + 1), sums_bytes(budget, 24 * classes, 0), key=size)
 
 
 class Expanded:
@@ -245,7 +245,7 @@ class Neighbours:
     """Keeps data: embeddings in 8, 4, 2 or 1 bits, and past that a random share of them."""
 
     def __init__(self, budget: int, dim: int, rows: int, classes: int) -> None:
-        room = summary_room(budget, 24 * classes)
+        room = sums_bytes(budget, 24 * classes, 0)
         self.bits = next((b for b in (8, 4, 2) if rows * (dim * b / 8 + 1) <= room), 1)
         self.share, self.rng = room / (rows * (dim * self.bits / 8 + 1)), np.random.default_rng(0)
         self.codes: list[Array] = []

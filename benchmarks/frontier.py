@@ -13,7 +13,7 @@ import numpy as np
 from common import SETS, Split, batches, header, load, row
 
 import sumfit
-from sumfit.core.budget import format_size
+from sumfit.errors import format_size
 from sumfit.evaluation.plots import drawing, size_axis
 
 BUDGETS = [2**power for power in range(18, 27, 2)]

@@ -7,7 +7,7 @@ import numpy as np
 from common import header, load, row, seconds
 
 import sumfit
-from sumfit.core.arrays import Array
+from sumfit.linalg import Array
 
 
 def literal_ranpac_task(x: Array, y: Array, width: int) -> Array:
@@ -63,7 +63,7 @@ def speed() -> None:
     acil = sumfit.ACIL().fit(x[:200], y[:200])
     rows = range(200, 330)  # enough to include the rewrites of the whole matrix
     ours = seconds(lambda: [acil.partial_fit(x[[n]], y[[n]]) for n in rows]) / len(rows)
-    inverse = np.triu(acil.model_.summary.inverse())
+    inverse = np.triu(acil.model_.sums.inverse())
     inverse += np.triu(inverse, 1).T
     state = inverse, acil.coef_.T, acil.transform(x[-1:]), y[-1:, None] == acil.classes_
     compare("ACIL, one row, width 8,192", lambda: literal_acil_row(*state), ours)

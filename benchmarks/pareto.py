@@ -10,7 +10,7 @@ from common import DATA, header, row
 from scipy.linalg import null_space
 
 import sumfit
-from sumfit.core.arrays import Array
+from sumfit.linalg import Array
 from sumfit.pareto.bounds import Logistic, Loss, Squared
 
 Tasks = list[tuple[Array, Array]]

@@ -8,7 +8,7 @@ import numpy as np
 from common import SETS, TEXT_SETS, Split, calibration_error, header, load, row, run_part
 
 import sumfit
-from sumfit.core.arrays import unit_rows
+from sumfit.linalg import unit_rows
 
 DELTA, EPSILONS, REPEATS = 1e-5, (1, 8), 5
 NAMES = [*SETS, *list(TEXT_SETS)[:2]]

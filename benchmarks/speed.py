@@ -15,16 +15,16 @@ from common import DATA, header, load, row, seconds
 from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassifier
 
 import sumfit
-from sumfit.core.arrays import unit_rows
-from sumfit.core.budget import parse_size
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import TEXT
+from sumfit.errors import parse_size
+from sumfit.linalg import unit_rows
 
 TRAIN = DATA / "banking77" / "train.csv"
 
 MEASURED = """
 import json, re, sys, time
-import sumfit.cli, sumfit.cluster, sumfit.model.answers
+import sumfit.cli.changes, sumfit.cli.predictions, sumfit.cluster
 def kib(key): return int(re.findall(key + r":\\s*(\\d+)", open("/proc/self/status").read())[0])
 before, start = kib("VmRSS"), time.perf_counter()
 for command in json.loads(sys.argv[1]):

@@ -8,7 +8,7 @@ from common import DATA, SETS, Split, calibration_error, header, load, minilm, r
 from sklearn.metrics import roc_auc_score
 
 from sumfit import Classifier
-from sumfit.core.arrays import Array
+from sumfit.linalg import Array
 
 MEMORIES = ("exact", "compact")
 
@@ -56,7 +56,7 @@ def at_the_edges(data: Split, memory: str) -> dict[str, str]:
     for title, (call, rows) in changes.items():
         model = Classifier(memory=memory).fit(data.X[first], data.y[first])
         model.calibrate(data.X_test[held], data.y_test[held])
-        if call != "forget" or model.model_.summary.can_forget:
+        if call != "forget" or model.model_.sums.can_forget:
             getattr(model, call)(data.X[rows], data.y[rows])
             rest = ~sample & np.isin(data.y_test, model.classes_)
             X, y = data.X_test[rest], data.y_test[rest]

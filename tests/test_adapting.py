@@ -15,7 +15,7 @@ from servers import Server
 
 import sumfit
 from sumfit import Classifier, SumfitError, display
-from sumfit.adaptation.adapting import Split
+from sumfit.adapting import Split
 from sumfit.encoders import networks
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import IMAGE, TEXT

@@ -13,11 +13,11 @@ from PIL import Image
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.core.arrays import unit_rows
 from sumfit.encoders import networks
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.hub import fingerprint
 from sumfit.encoders.kinds import IMAGE, TEXT
+from sumfit.linalg import unit_rows
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the torch extra")

@@ -14,11 +14,10 @@ from sklearn.datasets import load_diabetes
 
 import sumfit
 from sumfit import ACIL, Classifier, ParetoClassifier, ParetoRegressor, SumfitError
-from sumfit.core.cells import Term, category_cells, term_of
-from sumfit.core.fixed_point import UNIT
-from sumfit.core.forms.scoring import Inverse
-from sumfit.core.terms import Terms
 from sumfit.data.arguments import examples_of
+from sumfit.readouts.regression import Inverse
+from sumfit.sums.cells import Term, Terms, category_cells, term_of
+from sumfit.sums.table import UNIT
 
 seeds = st.integers(0, 2**32)
 pytestmark = pytest.mark.filterwarnings(
@@ -64,9 +63,9 @@ def test_shards_that_agreed_on_nothing_give_the_same_file(seed, budget, shops):
 def test_the_sums_are_those_of_exact_arithmetic(seed, budget):
     X, y = customers(40, seed)
     model = Classifier(budget=budget).fit(X, y).model_
-    sums = model.summary
+    sums = model.sums
     cells = model.embed(examples_of(X, model.reading))
-    matrix = Terms.of(cells, sums.plan.detail).matrix(sums.plan, sums.keys)
+    matrix = Terms.of(cells, sums.plan.resolution).matrix(sums.plan, sums.keys)
     units = np.where(term_of(sums.keys) == Term.VALUE, float(UNIT), 1)
     rows = np.frompyfunc(int, 1, 1)(matrix * units)
     assert (sums.products == (rows.T @ rows)[: len(sums.products)]).all()
@@ -203,7 +202,7 @@ def test_both_kinds_of_inverse_are_the_inverse():
         Inverse.of_factor(factor, rest, penalties),
     ):
         assert np.allclose(inverse.rows(np.arange(9)), expected)
-        assert np.allclose(inverse.own(), expected.diagonal())
+        assert np.allclose(inverse.full_diagonal(), expected.diagonal())
         assert np.allclose(inverse.lengths(factor), (factor @ expected * factor).sum(axis=1))
 
 

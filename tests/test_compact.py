@@ -8,17 +8,13 @@ from hypothesis import strategies as st
 
 import sumfit
 from sumfit import BudgetError, Classifier, SumfitError
+from sumfit.sums.compact import Rotation
 
 seeds = st.integers(0, 2**32)
 
 
 def compact(**settings):
     return Classifier(memory="compact", **settings)
-
-
-def rotated(summary, X):
-    expansion = summary.expansion
-    return expansion.project(expansion.quantise(X)) * expansion.unit_scale
 
 
 @given(seeds)
@@ -32,9 +28,9 @@ def test_batches_and_merges_keep_each_class_mean_and_scatter(seed):
             if rng.random() < 0.5
             else model.partial_fit(X[rows], y[rows])
         )
-    summary = model.model_.summary
+    summary = model.model_.sums
     for label, stats in summary.classes.items():
-        z = rotated(summary, X[y == label])
+        z = Rotation(summary.expansion)(X[y == label]).astype(float)
         scatter, factor = (z - z.mean(axis=0)).T @ (z - z.mean(axis=0)), stats.factor.rows()
         assert stats.count == len(z)
         assert np.abs(stats.mean.rows() - z.mean(axis=0)).max() < 1e-4
@@ -132,6 +128,6 @@ def test_a_calibration_of_format_1_still_holds():
     )
 
     tuned = Classifier(memory="compact").merge(model).calibrate(X[:1000], y[:1000])
-    assert not reloaded(tuned).model_.annex.untuned
+    assert not reloaded(tuned).model_.metadata.calibration.former_solver
     assert np.array_equal(reloaded(tuned).predict_proba(X), tuned.predict_proba(X))
     assert tuned.score(X, y) > model.score(X, y)

@@ -3,8 +3,6 @@
 import json
 import pickle
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -15,14 +13,16 @@ from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import sumfit
 from sumfit import SumfitError
-from sumfit.core import forms
-from sumfit.core.forms import Settings, methods
-from sumfit.core.forms.beside import TextAndTable
-from sumfit.core.forms.plain_columns import ColumnSums
-from sumfit.core.forms.ranpac import ClassMeans
-from sumfit.core.summary import BUDGET, Option
 from sumfit.estimators.classifiers import classifier_for
 from sumfit.hardware import onnx_session
+from sumfit.operations.reports import info
+from sumfit.sums import BUDGET, FORMS, METHODS, Method, Option, Settings, methods
+from sumfit.sums.papers import ClassMeans
+from sumfit.sums.private import PrivateMeans
+from sumfit.sums.text_and_table import TextAndTable
+from sumfit.sums.wide_table import WideTableSums
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def estimator(method, columns=None):
@@ -32,149 +32,193 @@ def estimator(method, columns=None):
 
 
 def form_of(method, dim):
-    return type(estimator(method).fit(*blobs(100, dim)).model_.summary)
+    return type(estimator(method).fit(*blobs(100, dim)).model_.sums)
 
 
-# A method and a number of columns that lead to each form.
-CASES = {form_of(method, dim): (method, dim) for dim in (12, 80) for method in methods()}
+# A method and a number of columns that lead to each form that an array can reach.
+ON_ARRAYS = {form_of(method, dim): (method, dim) for dim in (12, 80) for method in methods()}
+CASES = ON_ARRAYS | {TextAndTable: ("exact", 80), PrivateMeans: ("exact", 80)}
 
 
-@pytest.fixture(params=CASES, ids=lambda form: form.__name__)
+class Records(list):
+    """Rows with named fields, which can be indexed as an array is."""
+
+    def __getitem__(self, which):
+        found = np.array([*self])[which]
+        return found if isinstance(found, dict) else Records(found)
+
+
+@pytest.fixture(params=FORMS, ids=lambda form: form.__name__)
 def form(request):
     return request.param
 
 
 @pytest.fixture
-def new(form, rows):
-    """A form that takes something from its first rows keeps the laws among models that share it."""
-    first = estimator(CASES[form][0]).fit(*rows)
-    if first.model_.summary.frozen:
-        return lambda: sumfit.Classifier.like(first)
-    return lambda: estimator(CASES[form][0])
+def rows(form):
+    X, y = blobs(400, CASES[form][1], classes=6, noise=CASES[form][1] ** 0.5 / 8)
+    if form is TextAndTable:
+        X = Records({"v": x, "size": x[0], "shop": f"s{n % 3}"} for n, x in enumerate(X))
+    return X, y
 
 
 @pytest.fixture
-def rows(form):
-    return blobs(400, CASES[form][1], classes=6, noise=CASES[form][1] ** 0.5 / 8)
+def learned(form, rows):
+    """Gives the function from rows to a model of this form.
+
+    A form that takes something from its first rows keeps the laws among models that share it. A
+    release is made with so little noise that it can be compared with another.
+    """
+    first = estimator(CASES[form][0]).fit(*rows)
+
+    def learn(X, y):
+        model = sumfit.Classifier.like(first) if form is WideTableSums else clone(first)
+        model = model.fit(X, y)
+        model = model.release(1000, classes=model.classes_) if form is PrivateMeans else model
+        assert type(model.model_.sums) is form
+        return model
+
+    return learn
 
 
 def same_model(form, found, expected, X):
     """To the byte if the form promises that, and otherwise in its counts and nearly all answers."""
     if "same bytes in any order" in form.laws:
         return saved(found) == saved(expected)
-    counts = [dict(zip(m.classes_, m.class_count_, strict=True)) for m in (found, expected)]
-    return counts[0] == counts[1] and np.mean(found.predict(X) == expected.predict(X)) > 0.95
-
-
-def test_every_form_is_reached():
-    """Of the others, one is only in format 1, one needs named columns, and one cannot learn."""
-    assert set(CASES) == set(forms.FORMS) - {ColumnSums, TextAndTable, forms.PrivateMeans}
+    noise = 2 if form is PrivateMeans else 0
+    assert found.classes_.tolist() == expected.classes_.tolist()
+    assert np.abs(found.class_count_ - expected.class_count_).max() <= noise
+    return np.mean(found.predict(X) == expected.predict(X)) > 0.95
 
 
 @pytest.mark.parametrize(
     ("form", "model", "check"),
     [
         pytest.param(form, model, check, id=f"{form.__name__}-{check.func.__name__}")
-        for form, (method, dim) in CASES.items()
+        for form, (method, dim) in ON_ARRAYS.items()
         for model, check in estimator_checks_generator(
             estimator(method, "embeddings" if dim == 80 else None)
         )
     ],
 )
 def test_scikit_learns_checks(form, model, check):
-    assert type(clone(model).fit(np.eye(3), [0, 1, 2]).model_.summary) is form
+    assert type(clone(model).fit(np.eye(3), [0, 1, 2]).model_.sums) is form
     check(model)
 
 
-def test_it_learns_in_any_batches_and_shards(form, new, rows):
+def test_it_learns_in_any_batches_and_shards(form, learned, rows):
     X, y = rows
-    model = new()
-    for number, batch in enumerate(random_batches(300, np.random.default_rng(4), most=8)):
-        shard = new().fit(X[batch], y[batch])
-        model = reloaded(
-            model.merge(shard) if number % 2 else model.partial_fit(X[batch], y[batch])
-        )
-    assert same_model(form, model, new().fit(X[:300], y[:300]), X)
+    first, *others = random_batches(300, np.random.default_rng(4), most=8)
+    model = learned(X[first], y[first])
+    for number, batch in enumerate(others):
+        if number % 2 and form is not PrivateMeans:
+            model = reloaded(model.partial_fit(X[batch], y[batch]))
+        else:
+            model = reloaded(model.merge(learned(X[batch], y[batch])))
+    assert same_model(form, model, learned(X[:300], y[:300]), X)
     assert model.score(X[300:], y[300:]) > 0.85
 
 
-def test_a_file_or_pickle_is_the_same_model(new, rows):
-    model = new().fit(*rows)
+def test_a_file_or_pickle_is_the_same_model(learned, rows):
+    model = learned(*rows)
     for twin in (reloaded(model), pickle.loads(pickle.dumps(model))):
         assert (saved(twin), twin.digest()) == (saved(model), model.digest())
         assert np.allclose(twin.predict_proba(rows[0]), model.predict_proba(rows[0]), 0, 1e-9)
 
 
-def test_it_fits_a_budget_or_has_none(new, rows):
-    model = new().fit(*rows)
-    if "budget" in model.get_params():
-        assert len(saved(model.shrink("28KiB").partial_fit(*rows))) <= 28 * 1024
+def test_it_fits_a_budget_or_has_none(form, learned, rows):
+    model, kib = learned(*rows), 64 if form is TextAndTable else 28
+    if form is PrivateMeans:
+        with pytest.raises(SumfitError, match="has no budget"):
+            model.shrink("28KiB")
+    elif "budget" in model.get_params():
+        assert len(saved(model.shrink(f"{kib}KiB").partial_fit(*rows))) <= kib * 1024
     else:
         assert not hasattr(model, "shrink")
 
 
-def test_an_answer_does_not_depend_on_its_batch(new, rows):
+def test_an_answer_does_not_depend_on_its_batch(learned, rows):
     X, y = rows
-    model = new().fit(X, y)
+    model = learned(X, y)
     singly = np.vstack([model.decision_function(X[[row]]) for row in range(100)])
     assert np.allclose(singly, model.decision_function(X)[:100], rtol=0, atol=1e-8)
 
 
-def test_it_removes_rows_or_refuses_to(form, new, rows):
+def test_it_removes_rows_or_refuses_to(form, learned, rows):
     X, y = rows
-    shard = new().fit(X[300:], y[300:])
+    shard = learned(X[300:], y[300:])
     for remove in [
         lambda model: model.forget(X[300:], y[300:]),
         lambda model: model.erase(X[300:]),
         lambda model: model.subtract(shard),
     ]:
-        model = new().fit(X, y)
+        model = learned(X, y)
         if form.can_forget:
             remove(model)
-            assert same_model(form, model, new().fit(X[:300], y[:300]), X)
+            assert same_model(form, model, learned(X[:300], y[:300]), X)
         else:
-            with pytest.raises(SumfitError, match="too little of each row"):
+            with pytest.raises(SumfitError, match=r"too little of each row|A private model cannot"):
                 remove(model)
 
 
-def test_it_refuses_a_shard_twice(new, rows):
+def test_it_refuses_a_shard_twice(form, learned, rows):
     X, y = rows
-    shard = new().fit(X[300:], y[300:])
-    model = new().fit(X[:300], y[:300]).merge(shard)
-    with pytest.raises(SumfitError, match="count twice"):
+    shard = learned(X[300:], y[300:])
+    model = learned(X[:300], y[:300]).merge(shard)
+    with pytest.raises(SumfitError, match=r"count twice|already has a release"):
         model.merge(shard)
-    assert model.merge(shard, force=True).class_count_.sum() == 500
+    assert form is PrivateMeans or model.merge(shard, force=True).class_count_.sum() == 500
 
 
-def test_its_labels_can_be_edited(form, new, rows):
+def test_its_labels_can_be_edited(form, learned, rows):
     X, y = rows
-    model = new().fit(X, y).rename_label("c0", "z").merge_labels(["c1", "c2"], "c3")
+    model = learned(X, y).rename_label("c0", "z").merge_labels(["c1", "c2"], "c3")
     renamed = [{"c0": "z", "c1": "c3", "c2": "c3"}.get(label, label) for label in y]
-    assert same_model(form, model, new().fit(X, renamed), X)
+    assert same_model(form, model, learned(X, renamed), X)
     assert "z" not in reloaded(model.retire_label("z")).predict(X)
 
 
-def test_a_correction_holds(new, rows):
+def test_a_correction_holds_or_is_refused(form, learned, rows):
     X, y = rows
-    wrong = ["c1" if y[-1] == "c0" else "c0"]
-    assert reloaded(new().fit(X[:-1], y[:-1]).correct(X[-1:], wrong)).predict(X[-1:]) == wrong
+    model, wrong = learned(X[:-1], y[:-1]), ["c1" if y[-1] == "c0" else "c0"]
+    if form is PrivateMeans:
+        with pytest.raises(SumfitError, match="cannot take corrections"):
+            model.correct(X[-1:], wrong)
+    else:
+        assert reloaded(model.correct(X[-1:], wrong)).predict(X[-1:]) == wrong
 
 
 def test_it_takes_several_labels_or_refuses_to(form, rows):
     X, y = rows
-    lists = [[label, "all"] for label in y]
-    new = partial(estimator, CASES[form][0])
-    if form.can_multilabel or form.multilabel_method:
-        assert reloaded(new().fit(X, lists)).score(X, lists) > 0.9
+    lists, model = [[label, "all"] for label in y], estimator(CASES[form][0])
+    if form is PrivateMeans:
+        with pytest.raises(SumfitError, match="one label to a row"):
+            model.fit(X, lists).release(1)
+    elif "same bytes in any order" in form.laws:
+        assert reloaded(model.fit(X, lists)).score(X, lists) > 0.9
     else:
         with pytest.raises(SumfitError, match="several labels"):
-            new().fit(X, lists)
+            model.fit(X, lists)
 
 
-def test_its_export_agrees_with_it(new, rows, tmp_path):
+def test_no_call_that_reads_changes_it(learned, rows):
+    X, y = rows
+    model = learned(X, y).retire_label("c0")
+    before = saved(model)
+    for read in [model.predict, model.predict_proba, model.out_of_scope, model.worth_labelling]:
+        read(X[:20])
+    model.suspects(X[:20], y[:20])
+    assert info(model.model_)["estimate"] == model.estimate()
+    assert saved(model) == before
+
+
+def test_its_export_agrees_with_it_or_is_refused(form, learned, rows, tmp_path):
+    if form is TextAndTable:
+        with pytest.raises(SumfitError, match="takes only numbers"):
+            learned(*rows).export(tmp_path / "m.onnx")
+        return
     X, y, path = rows[0].astype(np.float32), rows[1], tmp_path / "m.onnx"
     X[-1], X[-2, 0] = 0, 64
-    model = new().fit(X[:200], y[:200])
+    model = learned(X[:200], y[:200])
     for change in [
         lambda: model,
         lambda: model.set_prior({"c0": 3, "c1": 1}).calibrate(X[200:300], y[200:300]),
@@ -192,10 +236,10 @@ def test_its_export_agrees_with_it(new, rows, tmp_path):
 def test_a_new_form_with_an_option_of_its_own_reaches_every_front_end(cli, monkeypatch):
     @dataclass(frozen=True, eq=False)
     class Flavoured(ClassMeans):
-        form = method = "flavoured"
-        options: ClassVar = {"budget": BUDGET, "flavour": Option(1, int)}
+        form = "flavoured"
 
-    monkeypatch.setattr(forms, "FORMS", [*forms.FORMS, Flavoured])
+    options = {"budget": BUDGET, "flavour": Option(1, int)}
+    monkeypatch.setitem(METHODS, "flavoured", Method(Flavoured, options))
     X, y = blobs()
     np.savez("e.npz", X=X, y=y)
     cli("learn", "m", "e.npz", "--memory", "flavoured:flavour=3")

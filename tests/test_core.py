@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from sumfit import Classifier
-from sumfit.core.arrays import inner
-from sumfit.core.budget import parse_size
-from sumfit.core.expansion import FLOAT32_ROWS, FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
-from sumfit.core.forms.wide import WideSums
-from sumfit.core.gram import Gram
-from sumfit.core.kernels import CpuKernel
-from sumfit.core.tally import Targets
+from sumfit.errors import parse_size
+from sumfit.linalg import inner
+from sumfit.linalg.gram import Gram
+from sumfit.model.answers import readout_of
+from sumfit.sums import wide
+from sumfit.sums.base import Room, Targets
+from sumfit.sums.expansion import FLOAT32_ROWS, FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
+from sumfit.sums.wide import WideSums
 
 
 @given(st.integers(1, 12))
@@ -47,10 +48,10 @@ def test_inner_is_a_matrix_product_for_any_layout(shape, first, second, step):
 def test_sums_stay_exact_past_what_a_float32_holds():
     X, _ = blobs(3, 70)
     copies = 3 * FLOAT32_ROWS + 1
-    empty = WideSums.empty(70, {"seed": 0, "width": 80}, None)
+    empty = WideSums.empty(70, {"seed": 0, "width": 80}, Room())
     rows = empty.prepare(X)[0]
-    summary = empty.update(np.tile(rows[:1], (copies, 1)), Targets.of([0] * copies))
-    summary = summary.update(rows[1:], Targets.of([0, 1]))
+    summary = empty.update(np.tile(rows[:1], (copies, 1)), Targets.of([0] * copies), 1, None)
+    summary = summary.update(rows[1:], Targets.of([0, 1]), 1, None)
     h = empty.expansion(X).astype(np.int64)
     expected = (h.T * [copies, 1, 1]) @ h
     assert expected.max() > 2**24
@@ -78,18 +79,20 @@ def test_scores_follow_their_formula():
     X, y = blobs(303, noise=3)
     y[:3] = ["one", "two", "two"]
     model = Classifier(memory="wide", width=200).fit(X, y)
-    summary = model.model_.summary
+    summary = model.model_.sums
     h = summary.expansion(X).astype(np.float64)
     own = np.searchsorted(model.classes_, y)
     n = np.bincount(own)
     means = np.array([h[own == c].mean(axis=0) for c in range(len(n))])
     scatter = (h - means[own]).T @ (h - means[own])
-    penalty, g = max(model.model_.readout().tried), means.mean(axis=0)
+    penalty, g = max(readout_of(model.model_).tried), means.mean(axis=0)
     p = np.linalg.solve(scatter + penalty * np.eye(200), (means - g).T)
     s, k = (h - g) @ p, np.diag((means - g) @ p)
     cosine = s * np.sqrt((1 + 2 / n) / (k * k.mean()))
     lda = (s - k * np.maximum(1 - 2 / n, 0.2) / 2) / k.mean()
-    assert np.allclose(model.model_.readout().scores(h), 0.6 * cosine + 0.4 * lda, atol=1e-4)
+    readout = readout_of(model.model_)
+    scores = readout.read(X, np.arange(len(n))).logits / readout.sharpness
+    assert np.allclose(scores, 0.6 * cosine + 0.4 * lda, atol=1e-4)
 
 
 def test_predicting_between_single_rows_agrees_with_a_fresh_solve():
@@ -100,7 +103,7 @@ def test_predicting_between_single_rows_agrees_with_a_fresh_solve():
     reused = 0
     for row in range(300, 500):
         warm = model.partial_fit(X[row : row + 1], y[row : row + 1]).decision_function(X[:20])
-        reused += all(fit.terms for fit in model.model_.readout().tried.values())
+        reused += all(fit.terms for fit in readout_of(model.model_).tried.values())
         if row % 10 == 1:
             fresh = Classifier(memory="wide", width=300).fit(X[: row + 1], y[: row + 1])
             assert np.allclose(warm, fresh.decision_function(X[:20]), atol=1e-3)
@@ -117,13 +120,15 @@ def test_sizes(size, expected):
 
 @pytest.mark.parametrize(("width", "rows"), [(1101, 1800), (1100, 1800), (171, 80_000)])
 @pytest.mark.parametrize("weight", [1, 3])
-def test_the_cpus_8_bit_products_give_the_sums_that_blas_does(width, rows, weight):
+def test_the_cpus_8_bit_products_give_the_sums_that_blas_does(width, rows, weight, monkeypatch):
     X, y = blobs(rows, 70)
-    empty = WideSums.empty(70, {"seed": 0, "width": width}, None)
+    empty = WideSums.empty(70, {"seed": 0, "width": width}, Room())
     prepared, labels = empty.prepare(X)[0], y.tolist()
-    start = empty.update(prepared[:5], Targets.of(labels[:5]))
-    found, expected = (
-        start.update(prepared, Targets.of(labels), weight, kernel).state().arrays
-        for kernel in (CpuKernel(int8_work=0), CpuKernel(int8_work=2**62))
-    )
+    start = empty.update(prepared[:5], Targets.of(labels[:5]), 1, None)
+
+    def sums_with(int8_work):
+        monkeypatch.setattr(wide, "INT8_WORK", int8_work)
+        return start.update(prepared, Targets.of(labels), weight, None).state().arrays
+
+    found, expected = sums_with(0), sums_with(2**62)
     assert all(np.array_equal(found[name], expected[name]) for name in expected)

@@ -13,8 +13,8 @@ from helpers import load_sample
 
 import sumfit
 from sumfit import ModelFileError, SumfitError
-from sumfit.core.arrays import State
-from sumfit.model.facts import info
+from sumfit.linalg.state import State
+from sumfit.operations.reports import info
 from sumfit.storage.format import decode, digest, encode
 
 SAMPLES = sorted((Path(__file__).parent / "saved").glob("*/*.sumfit"))

@@ -9,6 +9,7 @@ from helpers import blobs, saved
 
 import sumfit
 from sumfit import Classifier, SumfitError
+from sumfit.model.answers import readout_of
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 devices = pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_available()])
@@ -26,7 +27,7 @@ def test_a_device_gives_the_same_file_and_answers(device, dim, memory, tmp_path)
         model.partial_fit(X[:300], y[:300]).partial_fit(X[300:301], y[300:301]).predict(X[:1])
         model.forget(X[100:250], y[100:250]).merge(make().fit(X[301:], y[301:]))
     if memory == "wide":
-        factor = next(iter(there.model_.readout().tried.values())).cholesky.factor
+        factor = next(iter(readout_of(there.model_).tried.values())).cholesky.root
         assert factor.device.type == torch.device(device).type
     assert saved(there) == saved(host) == saved(pickle.loads(pickle.dumps(there)))
     assert saved(make().merge(there)) == saved(host)
@@ -52,6 +53,6 @@ def test_an_unknown_device_is_refused():
 
 
 def test_a_device_without_exact_arithmetic_leaves_that_to_the_cpu(monkeypatch):
-    monkeypatch.setattr("sumfit.core.kernels.check_device", lambda device: None)  # no Mac here
+    monkeypatch.setattr("sumfit.linalg.gram.check_device", lambda device: None)  # no Mac here
     X, y = blobs()
     assert saved(Classifier(device="mps").fit(X, y)) == saved(Classifier().fit(X, y))

@@ -17,11 +17,11 @@ from scipy.special import ndtr, softmax
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.core.graph import Graph
 from sumfit.encoders import bert_graph, networks
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import TEXT
 from sumfit.hardware import onnx_session
+from sumfit.linalg.onnx_graph import Graph
 
 ENGLISH = TEXT.default_encoder
 TEXTS = ["Where is my card?", "", "Ça coûte 5 € 👍", "word " * 120, "A long one. " * 300]

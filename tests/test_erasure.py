@@ -226,7 +226,7 @@ class Oracle:
         assert all((n in names_in(self.run.path)) == (n in present) for n in ("own1", "own2"))
         for row, label in self.corrections.items():
             model.undo_correction(self.inputs[[row]], [label])
-        assert not model.model_.annex.corrections
+        assert not model.model_.metadata.corrections
         copies = list(self.copies.elements())
         rows = np.vstack([self.rest[0], *(self.inputs[row] for row, _ in copies)])
         labels = [*self.rest[1], *(label for _, label in copies)]

@@ -92,7 +92,7 @@ def test_numbers_too_large_to_score_are_refused():
     with pytest.raises(SumfitError, match=r"1e\+200 at row 1, column 0. The limit is 1e\+48"):
         Classifier().fit([[0], [1]], [0, 1]).predict([[0], [1e200]])
     earlier = sumfit.load(Path(__file__).parent / "saved" / "1" / "columns.sumfit")
-    with pytest.raises(SumfitError, match="row 1 are too large"):
+    with pytest.raises(SumfitError, match=r"at row 1, column 0. The limit"):
         earlier.predict(np.outer([0, 1e200], np.ones(earlier.n_features_in_)))
 
 

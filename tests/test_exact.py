@@ -15,7 +15,7 @@ FORMAT_1 = Path(__file__).parent / "saved" / "1"
 @pytest.mark.parametrize(("rows", "width"), [(10, 80), (10, 20), (300, 80), (300, 20), (300, 0)])
 def test_a_class_keeps_its_own_sums_and_they_give_its_scatter(rows, width):
     X, y = blobs(2 * rows, classes=2)
-    summary = reloaded(Classifier(width=width).fit(X, y)).model_.summary
+    summary = reloaded(Classifier(width=width).fit(X, y)).model_.sums
     h, record = summary.expansion(X[y == "c1"]).astype(float), summary.classes["c1"]
     assert (record.count, record.squares) == (rows, (h**2).sum())
     assert np.array_equal(record.sums, h.sum(axis=0))
@@ -40,7 +40,7 @@ def test_the_laws_hold_when_even_the_features_are_cut():
     joint, model = Classifier(budget="32KiB").fit(X, y), Classifier(budget="32KiB")
     for rows in random_batches(len(y), np.random.default_rng(3), most=9):
         model.merge(reloaded(Classifier(budget="32KiB").fit(X[rows], y[rows])))
-    assert (joint.width_, joint.model_.summary.expansion.width < 300) == (0, True)
+    assert (joint.width_, joint.model_.sums.expansion.width < 300) == (0, True)
     assert saved(model) == saved(joint) == saved(Classifier().fit(X, y).shrink("32KiB"))
     assert joint.score(*blobs(200, 300, classes=100, seed=1)) == 1
     with pytest.raises(SumfitError, match="narrow the model"):

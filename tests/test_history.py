@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, features, reloaded
+from helpers import blobs, features, reloaded, saved
 
 import sumfit
 from sumfit import Classifier
@@ -46,8 +46,24 @@ def test_a_large_call_is_sampled_and_a_small_one_costs_no_solve():
     model = Classifier().fit(X[:100], y[:100], task=0).partial_fit(X[100:], y[100:], task=1)
     model = reloaded(model).partial_fit(X[:1] + 1, y[:1], task=1)
     assert (model.history()[1]["tested"], model.model_.solved) == (1000, None)
-    model.predict(X[:1])
-    assert model.partial_fit(X[:1] + 2, y[:1], task=1).history()[1]["tested"] == 1001
+
+
+def test_which_calls_are_tested_depends_on_counts_alone():
+    X, y = blobs(700, 20)
+    quiet, busy = (Classifier().fit(X[:100], y[:100], task=0) for _ in range(2))
+    for row in range(100, 228):
+        busy.predict(X[:1])
+        for model in (quiet, busy):
+            model.partial_fit(X[[row]], y[[row]], task=1)
+    assert saved(quiet) == saved(busy)
+    assert quiet.history()[1]["tested"] == 32 + 16 + 16  # every row, then 16 to each doubling
+
+
+@pytest.mark.parametrize(("rows", "tested"), [(3000, 24), (6000, 1), (210_000, 3)])
+def test_a_call_tests_as_many_of_its_latest_tasks_as_its_rows_pay_for(rows, tested):
+    X, y = blobs(rows, 3)
+    found = Classifier().fit(X, y, task=np.arange(rows) % 30).history()
+    assert [task["tested"] > 0 for task in found] == [False] * (30 - tested) + [True] * tested
 
 
 @pytest.mark.parametrize("memory", ["exact", "wide"])
@@ -124,7 +140,7 @@ def test_the_life_of_a_model_on_the_command_line(cli, year):
     july.assign(label="junk").drop(columns="made").to_csv("junk.csv", index=False)
     assert "--task" in cli.refusal("learn", "m", "junk.csv")
     cli("learn", "m", "junk.csv", "--task", "import")
-    assert cli.json("tasks", "m", "prefer", "import=1")["preferences"]["import"] == 1
+    assert cli.json("tasks", "prefer", "m", "import=1")["preferences"]["import"] == 1
     assert cli.json("tasks", "remove", "m", "import")["removed"] == len(july)
     assert cli.json("info", "m")["digest"] == good
     assert "never learned in the task" in cli.refusal(

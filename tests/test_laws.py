@@ -14,8 +14,9 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from sumfit import BudgetError, Classifier, SumfitError
-from sumfit.core.ledger import SHORT, UNNAMED
-from sumfit.model.facts import info
+from sumfit.model.ledger import SHORT
+from sumfit.model.tasks import Timeline
+from sumfit.operations.reports import info
 
 seeds = st.integers(0, 2**32)
 dims = st.sampled_from([7, 65, 100, 400])
@@ -128,9 +129,9 @@ def test_a_billion_rows_neither_overflow_nor_outgrow_the_budget(make, dim):
     model = reloaded(model)
     assert model.class_count_.sum() == 2**30
     assert model.score(X, y) == 1
-    once = make(width=model.width_).fit(X, y).model_.summary
-    less = model.model_.summary.add(once, 1 - 2**28)
-    left = replace(model.model_, timeline=model.model_.learned.with_summary(UNNAMED, less))
+    once = make(width=model.width_).fit(X, y).model_.sums
+    less = model.model_.sums.add(once, 1 - 2**28)
+    left = replace(model.model_, timeline=Timeline.of(less))
     assert left.digest() == make(width=model.width_).fit(X, y).digest()
 
 
@@ -210,7 +211,7 @@ def test_fingerprints_are_cut_short_before_a_correction_is_lost():
 def test_an_input_is_not_taken_for_one_that_shares_32_bits_of_its_fingerprint(make):
     many = np.random.default_rng(0).standard_normal((200_000, 70), np.float32)
     model = make().fit(*blobs(60, 70))
-    short = model.model_.summary.prepare(many)[1] % SHORT
+    short = model.model_.sums.prepare(many)[1] % SHORT
     values, counts = np.unique(short, return_counts=True)
     mine, other = many[short == values[counts == 2][0], None]
     model = reloaded(model.partial_fit(mine, ["c0"]).correct(mine, ["c1"]))
@@ -297,9 +298,9 @@ def test_settings_cannot_drift_from_the_sums_but_the_budget_may_rise(make):
 def test_a_pickle_holds_sums_and_no_recent_row():
     model = Classifier(memory="wide", width=100).fit(X[:5], Y[:5])
     model.predict(X)
-    assert model.model_.summary.recent
+    assert model.model_.sums.recent
     twin = pickle.loads(pickle.dumps(model))
-    assert not twin.model_.summary.recent
+    assert not twin.model_.sums.recent
     assert twin.model_.solved is None
     assert saved(twin) == saved(model)
 

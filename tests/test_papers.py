@@ -28,7 +28,7 @@ def test_acil_equals_the_joint_solution_after_any_split(seed, rows, gamma):
     H = model.transform(X)
     assert np.abs(model.coef_ - ridge(H, y, gamma)).max() < 1e-8
     inverse = np.linalg.inv(H.T @ H + gamma * np.eye(200))
-    assert np.abs(np.triu(model.model_.summary.inverse() - inverse)).max() < 1e-8
+    assert np.abs(np.triu(model.model_.sums.inverse() - inverse)).max() < 1e-8
     assert np.allclose(model.decision_function(X), H @ model.coef_.T)
 
 
@@ -57,7 +57,7 @@ def test_ranpac_picks_the_penalty_that_17_solves_pick(seed, rows, ablation, scal
     X, y = blobs(2 * rows, 70, seed=seed, noise=3)
     X *= scale
     model = RanPAC(width=150, ablation=ablation).fit(X[:rows], y[:rows])
-    fit, held = (rows + part for part in model.model_.summary.split(rows))
+    fit, held = (rows + part for part in model.model_.sums.split(rows))
     H = model.partial_fit(X[rows:], y[rows:]).transform(X)
     errors = {
         penalty: np.square(

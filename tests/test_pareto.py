@@ -574,7 +574,6 @@ def test_a_kind_stays_if_a_kept_task_named_it_and_goes_if_its_file_only_showed_i
     assert columns_of(cli, "shown")["kinds"] == ["number", "empty", "category"]
 
 
-@pytest.mark.xfail(strict=True, reason="a file that shows no decimal mark reports the model's")
 def test_a_file_of_whole_numbers_does_not_keep_a_removed_comma(cli):
     write("bad", shop(0), sep=";", decimal=",")
     table, y = shop(1, price=np.arange(60) % 7, size=np.arange(60) % 5)

@@ -9,7 +9,7 @@ from helpers import blobs
 from servers import Server, free_port, write_through_kills
 
 from sumfit import Classifier, Store, SumfitError, UnavailableError
-from sumfit.storage.postgres import MOST_PIECE, pieces_of
+from sumfit.storage.postgres import MOST_PIECE, cut_into_pieces
 
 X, Y = blobs(6000, 200, classes=60)
 
@@ -22,7 +22,7 @@ def run(url, statement):
 
 @pytest.mark.parametrize("data", [b"x", bytes(200_000), b"\xa7\x35" * 9000, X.tobytes()], ids=len)
 def test_pieces_make_up_the_whole(data):
-    pieces = pieces_of(data)
+    pieces = cut_into_pieces(data)
     assert (
         b"".join(pieces) == data
         and 0 < min(map(len, pieces)) <= max(map(len, pieces)) <= 2 * MOST_PIECE

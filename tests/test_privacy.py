@@ -14,13 +14,12 @@ from servers import Server
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.core.expansion import Expansion
 from sumfit.hardware import onnx_session
-from sumfit.model.facts import info
-from sumfit.model.noise import Noise
-from sumfit.model.releasing import greatest_products
-from sumfit.model.spending import Spend
+from sumfit.model.records import Spend
+from sumfit.operations.privacy import Noise, greatest_length, greatest_products
+from sumfit.operations.reports import info
 from sumfit.storage.format import decode
+from sumfit.sums.expansion import Expansion
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Left out|The model has no|The labels look|Each task has|The classes have|Save the"
@@ -51,8 +50,9 @@ def each_as_a_class(rows, memory, seed=0):
     """What each row adds to the sums, and the most that the memory says a row can."""
     width, labels = rows.shape[1] * (memory == "wide"), range(len(rows))
     model = Classifier(memory=memory, width=width, seed=seed, columns="embeddings")
-    summary = model.fit(rows, list(labels)).model_.summary
-    return summary.linear_sums(labels, 0)[0].astype(float), summary.greatest_length
+    sums = model.fit(rows, list(labels)).model_.sums
+    added = sums.tally.sums if memory == "wide" else [c.sums for c in sums.classes.values()]
+    return np.array(added, float), greatest_length(sums, sums.expansion)
 
 
 @pytest.mark.parametrize("memory", ["exact", "wide"])
@@ -129,7 +129,7 @@ def test_a_membership_test_that_always_succeeds_on_the_source_stays_within_the_b
     planted, trials = np.random.default_rng(5).normal(size=(1, 16)), 250
     without = Classifier(columns="embeddings").fit(x, y)
     holding = Classifier(columns="embeddings").fit(x, y).partial_fit(planted, ["planted"])
-    direction = without.model_.summary.expansion(planted)[0]
+    direction = without.model_.sums.expansion(planted)[0]
     assert holding.predict(planted) == ["planted"] != without.predict(planted)
 
     def least_epsilon(epsilon, trials):
@@ -140,7 +140,7 @@ def test_a_membership_test_that_always_succeeds_on_the_source_stays_within_the_b
             made = (
                 own.release(epsilon, classes=["c0", "c1", "planted"], width=0) for own in copies
             )
-            scores.append([own.model_.summary.means.values[2] @ direction for own in made])
+            scores.append([own.model_.sums.means.values[2] @ direction for own in made])
         hits, false = (np.greater.outer(own, np.sort(scores[1])).sum(axis=0) for own in scores)
         low = stats.beta.ppf(1e-8, hits.clip(1e-9), trials - hits + 1)
         high = stats.beta.ppf(1 - 1e-8, false + 1, trials - false)
@@ -184,7 +184,7 @@ def test_the_width_of_a_release_is_not_that_of_its_source():
     one, other = (source.release(100, classes=source.classes_) for source in sources)
     assert sources[0].digest() == digest
     assert all_but_the_noise(one) == all_but_the_noise(other)
-    assert 0 < len(one.model_.summary.covariance.values) <= sources[1].width_
+    assert 0 < len(one.model_.sums.covariance.values) <= sources[1].width_
     with pytest.raises(SumfitError, match="is narrower"):
         sources[1].release(100, classes=["c0", "c1"])
     assert info(sources[1].model_)["privacy"]["epsilon"] == 100  # the refusal cost nothing
@@ -194,7 +194,7 @@ def test_what_the_bound_does_not_cover_is_refused(released):
     x, y = X[:300], Y[:300]
     clear, right = blobs(150, 70, 4, noise=0.3)
     outgrown = Classifier(budget="32KiB").fit(clear[:20], right[:20])
-    listed = len(outgrown.correct(clear[20:], right[20:]).model_.annex.corrections)
+    listed = len(outgrown.correct(clear[20:], right[20:]).model_.metadata.corrections)
     outgrown.undo_correction(clear[-listed:], right[-listed:])
     for model, why in [
         (Classifier().fit(x, y).correct(x[:1], ["c9"]), "a correction counts"),

@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import pytest
 from helpers import TICKETS, load_sample
 
 import sumfit
-from sumfit.storage.format import decode
+from sumfit.storage.format import decode, header_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,9 +59,21 @@ def test_imports_point_one_way():
     assert [(a, b) for a, own in imports.items() for b in own if layer(b) > layer(a)] == []
 
 
-def test_only_the_registry_imports_a_form():
-    outside = {name: own for name, own in imports_by_module().items() if ".forms" not in name}
-    assert [name for name, own in outside.items() if any(".forms." in n for n in own)] == []
+def test_no_folder_is_too_full_to_take_in():
+    folders = Counter(path.parent for path in SOURCE.rglob("*.py"))
+    assert max(folders.values()) <= 14
+
+
+def test_learning_one_more_text_stays_within_a_few_files():
+    model = sumfit.Classifier().fit(["where is my parcel?", "I was charged twice"], ["a", "b"])
+    visited = set()
+    sys.setprofile(lambda frame, event, _: visited.add(Path(frame.f_code.co_filename)))
+    try:
+        model.partial_fit(["I forgot my password"], ["c"])
+    finally:
+        sys.setprofile(None)
+    package = Path(sumfit.__file__).parent
+    assert 0 < sum(path.is_relative_to(package) for path in visited) <= 25
 
 
 @pytest.mark.parametrize("name", [name for name in sumfit.__all__ if "Error" not in name])
@@ -104,6 +117,10 @@ def test_the_walkthrough_prints_what_it_shows(tmp_path):
         assert re.fullmatch(pattern.replace(r"\.\.\.", ".*"), printed.strip(), re.S), command
 
 
+def saved_form(path):
+    return header_of(path.read_bytes(), path.name)["fields"]["form"]
+
+
 def contents(path):
     """Every value in a file, by where it stands. A later format may add more."""
 
@@ -131,7 +148,7 @@ def test_a_file_of_each_released_format_opens_whole(path, tmp_path):
     assert old.items() <= new.items()
     found = [sorted(p) if isinstance(p, list) else p for p in model.predict(X).tolist()]
     assert found == expected["predictions"] or np.allclose(found, expected["predictions"])
-    if "digest" in expected:
+    if "digest" in expected and saved_form(path) != "columns":  # which becomes a table's form
         assert model.digest() == expected["digest"]
     if "confidences" in expected:  # a calibrated model keeps the readout that it was calibrated on
         assert np.allclose(model.predict_proba(X).max(axis=1), expected["confidences"], atol=1e-3)

@@ -9,8 +9,10 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegressionCV
 
 from sumfit import Classifier
-from sumfit.core.forms.scatter import Pooled, Scatter, leading_directions, shrinks
-from sumfit.core.forms.trial import StandIns, Tuning
+from sumfit.model.answers import readout_of
+from sumfit.readouts.tuning import PseudoSamples, SharedCovariance, distance_shrinkage, tune
+from sumfit.storage.migrations import FORMER_SOLVERS
+from sumfit.sums.scatter import Scatter, leading_directions
 
 memories = pytest.mark.parametrize("memory", ["exact", "compact"])
 
@@ -28,12 +30,12 @@ def covariance_of(pooled, classes, ridge):
 def test_scores_follow_their_formula(rows, width):
     X, y = blobs(rows, classes=9, noise=3)
     model = Classifier(width=width).fit(X, y)
-    summary, readout, size = model.model_.summary, model.model_.readout(), rows // 9
+    summary, readout, size = model.model_.sums, readout_of(model.model_), rows // 9
     classes = [record.scatter for record in summary.classes.values()]
-    pooled = Pooled.of(classes, False)
+    pooled = SharedCovariance.of(classes, False)
     own_scatter = (1 - 3 / 9) ** 3 * min(size - 1, width) / 64
-    shared = covariance_of(pooled, classes, Tuning.of(pooled, classes, own_scatter).ridge)
-    means, shrink = np.array([own.mean for own in classes]), shrinks(np.array(size))
+    shared = covariance_of(pooled, classes, tune(pooled, classes, own_scatter)[0])
+    means, shrink = np.array([own.mean for own in classes]), distance_shrinkage(np.array(size))
     centre, share = means.mean(axis=0), (1 - 3 / 9) ** 3 / (size + 5)
     total = pooled.variances + ((means - centre) @ pooled.axes.T).var(axis=0)
     typical = pooled.average + means.var(axis=0).mean()
@@ -51,34 +53,34 @@ def test_scores_follow_their_formula(rows, width):
         )
         second = 0.35 * scores[best] - 0.65 * shrink * distances(offsets[best], local) / reach
         scores[best] = second + scores.max() - second.max()
-        assert np.allclose(found / np.exp(readout.sharpness.bounds[0]), scores, atol=1e-3)
+        assert np.allclose(found / readout.sharpness, scores, atol=1e-3)
 
 
 @pytest.mark.parametrize("rows", [4, 60])
-def test_leaving_a_stand_in_out_is_the_same_as_solving_without_it(rows):
+def test_leaving_a_pseudo_sample_out_is_the_same_as_solving_without_it(rows):
     rng, classes = np.random.default_rng(0), []
     for _ in range(3):
         x = rng.normal(size=(rows, 30)) + rng.normal(size=30)
         _, strengths, axes = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)
         factor = (strengths[:, None] * axes)[: rows - 1].astype(np.float32)
         classes.append(Scatter.of(rows, x.mean(axis=0), factor, factor, (strengths**2).sum()))
-    pooled = Pooled.of(classes, False)
-    stand_ins, shared = StandIns.of(pooled, classes), covariance_of(pooled, classes, 0.5)
-    _, scores = stand_ins.left_out(0.5)
-    offsets = stand_ins.parts[0] @ pooled.axes
-    for offset, owner, found in list(zip(offsets, stand_ins.owners, scores.T, strict=True))[::9]:
+    pooled = SharedCovariance.of(classes, False)
+    samples, shared = PseudoSamples.of(pooled, classes), covariance_of(pooled, classes, 0.5)
+    _, scores = samples.leave_one_out_scores(0.5)
+    offsets = samples.parts[0] @ pooled.axes
+    for offset, owner, found in list(zip(offsets, samples.owners, scores.T, strict=True))[::9]:
         means = np.array([own.mean for own in classes])
         x, counts = means[owner] + offset, np.full(3, rows)
         without = shared - rows / (rows - 1) * np.outer(offset, offset) / pooled.freedom
         means[owner] -= offset / (rows - 1)
         counts[owner] -= 1
-        expected = -distances(x - means, without) * shrinks(counts)
+        expected = -distances(x - means, without) * distance_shrinkage(counts)
         assert np.allclose(found, expected - expected[owner], rtol=2e-3, atol=2e-2)
 
 
 def test_a_long_factor_gives_nearly_its_strongest_directions():
     X, y = blobs(600, 200, classes=1)
-    scatter = Classifier().fit(X / np.arange(1, 201) ** 0.5, y).model_.summary.classes["c0"].scatter
+    scatter = Classifier().fit(X / np.arange(1, 201) ** 0.5, y).model_.sums.classes["c0"].scatter
     best = np.linalg.svd(scatter.factor, compute_uv=False)[:64]
     found = np.linalg.norm(leading_directions(scatter.factor), axis=1)
     assert np.allclose(found[:32], best[:32], rtol=0.02)
@@ -163,7 +165,8 @@ def test_wide_memory_tunes_itself(classes, rows, noise, copies):
         blobs(3000, 100, classes, 1, noise),
     )
     model = Classifier(memory="wide", width=1000).fit(np.tile(X, (copies, 1)), np.tile(y, copies))
-    untuned = model.model_.summary.solve(tuned=False).read(fresh, np.arange(classes)).logits
+    fixed = FORMER_SOLVERS["untuned"]([model.model_.sums], np.ones(1), False, None, None)
+    untuned = fixed.read(fresh, np.arange(classes)).logits
     accuracy = model.score(fresh, truth)
     assert accuracy > (model.classes_[untuned.argmax(axis=1)] == truth).mean() + 0.03
     assert model.predict_proba(fresh).max(axis=1).mean() == pytest.approx(accuracy, abs=0.08)

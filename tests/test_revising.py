@@ -98,10 +98,10 @@ def test_correcting_and_relabelling_on_the_command_line(cli, model):
     assert "--new-label" in cli.refusal("correct", model, text, "delivry")
     assert "differ only" in cli.refusal("labels", "rename", model, "login", "Refund")
     cli("labels", "rename", model, "login", "account")
-    cli("labels", model, "merge", "refund", "billing", "--into", "money")
+    cli("labels", "merge", model, "refund", "billing", "--into", "money")
     assert "Erased" in cli("labels", "retire", model, "app_bug")
     cli("labels", "prior", model, "money=3", "account=1")
-    assert cli.json("labels", model) == {
+    assert cli.json("labels", "list", model) == {
         "classes": {"account": 8, "cancel_plan": 8, "delivery": 8, "money": 16},
         "retired": [],
     }

@@ -18,8 +18,8 @@ from servers import Server, write_through_kills
 
 import sumfit
 from sumfit import Classifier
-from sumfit.core.arrays import State
-from sumfit.operation_table import OPERATIONS, READS
+from sumfit.linalg.state import State
+from sumfit.operations import OPERATIONS, READS
 from sumfit.storage.format import encode
 
 X, Y = blobs(100)
@@ -413,7 +413,6 @@ def test_no_request_that_only_reads_changes_a_stream(http, folder):
     assert (folder / "read.sumfit").read_bytes() == saved(twin.set_prior("balanced"))
 
 
-@pytest.mark.xfail(strict=True, reason="a time before the year 1 in UTC raises OverflowError")
 def test_a_time_that_no_period_can_hold_is_refused_with_a_remedy(http, folder):
     body = ROWS | {"task": "0001-01-01T00:00:00+14:00", "period": "month"}
     reply = http.post("/streams/ancient/learn", json=body)

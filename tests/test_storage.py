@@ -18,8 +18,7 @@ from hypothesis import strategies as st
 
 import sumfit
 from sumfit import Classifier, ModelFileError, ParetoRegressor, SumfitError
-from sumfit.core.budget import stored_bytes
-from sumfit.core.packing import pack, unpack
+from sumfit.linalg.state import State, pack, unpack
 from sumfit.storage import places
 
 X, Y = blobs()
@@ -30,7 +29,7 @@ X, Y = blobs()
 def test_packing_is_lossless_and_of_the_promised_size(bits, count, least):
     values = least + np.random.default_rng(bits).integers(2**bits, size=(count, 1))
     packing, data = pack(values)
-    assert data.nbytes == stored_bytes({"values": values})
+    assert data.nbytes == State({}, {"values": values}).stored_bytes()
     assert np.array_equal(unpack(packing, data), values)
 
 

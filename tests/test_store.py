@@ -21,7 +21,7 @@ from sklearn.base import BaseEstimator
 
 from sumfit import Classifier, NoStreamError, Store, SumfitError, UnavailableError
 from sumfit.errors import QuotaError
-from sumfit.model.shell import Outcome
+from sumfit.model import Outcome
 from sumfit.storage.places import Quota, file_name, stream_name
 from sumfit.storage.sharing import SaveQueue
 from sumfit.store import Change
@@ -39,7 +39,7 @@ def test_a_stream_is_an_ordinary_model_that_others_may_change(cli, store, addres
     twin = Classifier(budget="128KiB").fit(X[:100], Y[:100])
     assert store.read("acme") == saved(twin)
     assert np.array_equal(stream.predict_proba(X), twin.predict_proba(X))
-    assert "secret" not in cli("labels", f"{address}#acme", "rename", "c0", "first")
+    assert "secret" not in cli("labels", "rename", f"{address}#acme", "c0", "first")
     assert "first" in stream.predict(X)
     store["copy"].merge(stream).forget(X[:100][Y[:100] == "c1"], ["c1"] * sum(Y[:100] == "c1"))
     assert (list(store), len(store["copy"].classes_)) == (["acme", "copy"], 4)

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 import sumfit
 from sumfit import BudgetError, Classifier, SumfitError
-from sumfit.core.timeline import in_order
+from sumfit.model.tasks import in_order
+from sumfit.sums.exact import moments_by_class
+from sumfit.sums.scatter import weighted_scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -76,7 +78,7 @@ def test_removing_a_task_leaves_the_model_that_never_had_it(case):
     assert model.tasks_ == dict.fromkeys(["north", "south", "secret site"], 120)
     expected = case.learned(tasks, others, **roomy).digest()
     assert model.remove_task("secret site").digest() == expected
-    assert b"secret" not in saved(model) + repr(model.model_.annex).encode()
+    assert b"secret" not in saved(model) + repr(model.model_.metadata).encode()
     with pytest.raises(SumfitError, match=r"no task 'secret site'. The tasks are 'north'"):
         model.remove_task("secret site")
     empty = reloaded(model.remove_task("north").remove_task("south"))
@@ -123,11 +125,12 @@ def test_equal_tasks_answer_as_one_does(memory, dim):
 def test_a_weighed_class_has_the_weighted_mean():
     X, y = blobs(300)
     model = Classifier(half_life=1).fit(X, y, task=np.arange(300) // 100).model_
-    features, weights = model.summary.expansion(X), 2.0 ** (np.arange(300) // 100)
-    for label, record in model._to_solve().classes.items():
+    features, weights = model.sums.expansion(X), 2.0 ** (np.arange(300) // 100)
+    for label, parts in moments_by_class(model.learned.sums).items():
+        scatter = weighted_scatter([*parts.values()], model.weights.for_solving())
         own = weights * (y == label)
-        assert np.allclose(record.scatter.mean, np.average(features, 0, own), atol=1e-4)
-        assert record.count == round(own.sum() ** 2 / (own @ own))
+        assert np.allclose(scatter.mean, np.average(features, 0, own), atol=1e-4)
+        assert scatter.count == round(own.sum() ** 2 / (own @ own))
 
 
 def test_an_old_class_fades_and_a_rare_one_does_not():

@@ -106,6 +106,6 @@ def test_classes_of_five_rows_are_recalled(data):
 def test_a_class_of_one_row_stores_its_features():
     """Keeping no examples is not privacy, as the docs warn."""
     X, y = blobs(50)
-    summary = Classifier(width=80).fit(X, ["alone", *y[1:]]).model_.summary
+    summary = Classifier(width=80).fit(X, ["alone", *y[1:]]).model_.sums
     recovered = summary.classes["alone"].sums @ summary.expansion.weights
     assert np.corrcoef(recovered, X[0])[0, 1] > 0.99

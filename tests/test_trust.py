@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.core.forms.penalty import lightest_penalty
-from sumfit.model.facts import info
+from sumfit.operations.reports import info
+from sumfit.readouts.wide import lightest_penalty
 
 memories = pytest.mark.parametrize("memory", ["exact", "compact"])
 
@@ -132,8 +132,8 @@ def test_several_labels_are_ridge_with_earlier_rows_as_negatives():
     early = [[label for label in labels if label != "t3"] for labels in y[:100]]
     present[:100, 3] = False
     model = Classifier(width=150).fit(X[:100], early).partial_fit(X[100:], y[100:])
-    h = model.model_.summary.expansion(X).astype(float)
-    lightest = lightest_penalty((h**2).sum(), model.model_.summary.tally)
+    h = model.model_.sums.expansion(X).astype(float)
+    lightest = lightest_penalty((h**2).sum(), model.model_.sums.tally)
     ridges = [Ridge(lightest * 4**step).fit(h, present).predict(h) for step in range(4)]
     logits = zscore(model.decision_function(X))
     assert any(np.allclose(logits, zscore(estimates), atol=1e-3) for estimates in ridges)

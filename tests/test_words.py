@@ -60,7 +60,7 @@ def test_a_description_can_be_replaced_renamed_merged_and_removed():
     merged = Classifier().fit(["hello"], ["greeting"]).merge(model)
     assert merged.predict(crash) == ["crash"]
     assert "crash" not in merged.retire_label("crash").classes_
-    assert "crash" not in reloaded(merged).model_.annex.descriptions
+    assert "crash" not in reloaded(merged).model_.metadata.descriptions
     assert saved(model.describe({"crash": None})) == before
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError, UnavailableError
 
 if TYPE_CHECKING:
-    from sumfit.adaptation.adapting import adapt
+    from sumfit.adapting import adapt
     from sumfit.cluster import learn_on_cluster
     from sumfit.estimators.classifiers import ACIL, Classifier, RanPAC
     from sumfit.estimators.loading import load
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sumfit.pareto.bounds import Huber, Logistic, Loss, Squared
     from sumfit.store import Store
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ACIL",
     "BudgetError",
@@ -43,7 +43,7 @@ _HOMES = {
     **dict.fromkeys(["ACIL", "Classifier", "RanPAC"], "estimators.classifiers"),
     **dict.fromkeys(["ParetoClassifier", "ParetoRegressor"], "estimators.pareto"),
     **dict.fromkeys(["Huber", "Logistic", "Loss", "Squared"], "pareto.bounds"),
-    "adapt": "adaptation.adapting",
+    "adapt": "adapting",
     "load": "estimators.loading",
     "learn_on_cluster": "cluster",
     "Store": "store",

@@ -18,11 +18,11 @@ from sumfit.data.parsing import column_from, days_of
 from sumfit.data.source import ReadOptions, choose_columns, task_columns
 from sumfit.encoders.kinds import COLUMN_KINDS
 from sumfit.errors import SumfitError, listed, quoted, require_extra
-from sumfit.model import learning
+from sumfit.model import Outcome
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
-from sumfit.model.starting import settled_by, without_rows
-from sumfit.model.task_names import tasks_of
+from sumfit.model.tasks import tasks_of
+from sumfit.operations import learning, merging
+from sumfit.operations.starting import settled_by, without_rows
 
 if TYPE_CHECKING:
     from sumfit.estimators.classifiers import IncrementalClassifier
@@ -76,7 +76,9 @@ def learn_on_cluster(
             return _learn_frame(model, data, columns, cluster, learning.default_task(model, task))
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         kinds = model.asked_columns if isinstance(model.asked_columns, Mapping) else {}
-        options = ReadOptions(columns, kinds, model.blank, model.mixes).as_recorded(model.columns)
+        options = ReadOptions(columns, kinds, model.blank, model.uses_extra_columns).as_recorded(
+            model.columns
+        )
         return learn_files(
             model, paths, options, cluster, task=task, as_typed=labels_as_typed, force=force
         )
@@ -110,13 +112,13 @@ def learn_files(
         shards = [submit(_learn_file, path.absolute(), *shared) for path in paths]
         file_ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
         total, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
-        ledger_bytes = model.allotment(model.tasks).ledger_share()
+        ledger_bytes = model.budget_plan(model.tasks).ledger_bytes()
         for path in paths:
             file_ledger = file_ledgers.pop(0).result()
             notes += learning.check_not_learned(ledger, file_ledger, str(path), force)
             ledger = ledger.plus(file_ledger).thinned(ledger_bytes, len(model.labels))
             advance(1)
-        outcome = learning.learn_shard(model, total.result(), as_typed=as_typed)
+        outcome = merging.learn_shard(model, total.result(), as_typed=as_typed)
     return replace(outcome, notes=[*notes, *outcome.notes])
 
 
@@ -156,7 +158,7 @@ def _learn_frame(
         total = _merge_in_tree(client, shards).result()
     if total is None:
         raise SumfitError("The data has no rows. Give some.")
-    outcome = learning.learn_shard(model, total, as_typed=True)
+    outcome = merging.learn_shard(model, total, as_typed=True)
     return replace(outcome, notes=[*start.notes, *outcome.notes])
 
 
@@ -290,5 +292,5 @@ def _merge(*shards: Outcome[Model] | None) -> Outcome[Model] | None:
     present = [shard for shard in shards if shard]
     if not present:
         return None
-    total = reduce(lambda a, b: learning.merge(a, b, force=True).model, (s.model for s in present))
+    total = reduce(lambda a, b: merging.merge(a, b, force=True).model, (s.model for s in present))
     return Outcome(total, {"cut": sum(shard.facts["cut"] for shard in present)})

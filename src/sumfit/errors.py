@@ -1,10 +1,21 @@
-"""Errors for input that sumfit refuses. Each names the cause, the place and the remedy."""
+"""Errors for input that sumfit refuses, and the checks of plain values that raise them.
 
+Each error names the cause, the place and the remedy.
+"""
+
+import re
 from collections.abc import Iterable
+from decimal import Decimal
 from importlib.util import find_spec
 from math import inf
 from numbers import Integral, Real
 from typing import Any
+
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmg", 1)
+    for suffix, base in [("b", 1000), ("ib", 1024), ("", 1024)]
+}
 
 
 class SumfitError(ValueError):
@@ -44,19 +55,28 @@ class BudgetError(SumfitError):
 
 
 def quoted(value: object) -> str:
-    """A value for a message: escaped, and cut short if it is long."""
+    """Return a value for a message: escaped, and cut short if it is long."""
     text = repr(value)
     return text if len(text) <= 70 else f"{text[:66]}..."
 
 
 def listed(values: Iterable[object], most: int = 12) -> str:
-    """The first few values for a message."""
+    """Return the first few values for a message, and how many more there are."""
     items = list(values)
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(quoted(item) for item in items[:most]) + rest
 
 
+def format_size(size: float) -> str:
+    """Return a number of bytes for a message, as in ``1.5 MiB``."""
+    for unit, name in [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")]:
+        if size >= unit:
+            return f"{size / unit:.4g} {name}"
+    return f"{size:.0f} bytes"
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise, naming the extra to install, unless these modules can be imported."""
     if not all(find_spec(module) for module in modules):
         command = f'pip install ".[{extra}]"'
         raise SumfitError(
@@ -65,7 +85,7 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
 
 
 def whole_number(name: str, value: Any, least: int, most: int) -> int:
-    """The value as an ``int``, or a refusal that calls it by ``name``."""
+    """Return the value as an ``int``, or raise an error that calls it by ``name``."""
     if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
         return int(value)
     raise SumfitError(
@@ -74,18 +94,30 @@ def whole_number(name: str, value: Any, least: int, most: int) -> int:
 
 
 def non_negative(name: str, value: Any) -> float:
+    """Return the value as a finite ``float`` of zero or more, or raise."""
     if not (isinstance(value, Real) and 0 <= float(value) < inf):
         raise SumfitError(f"The {name} is {quoted(value)}. Give a finite number, zero or more.")
     return float(value)
 
 
 def fraction(name: str, value: Any) -> float:
+    """Return the value as a ``float`` strictly between 0 and 1, or raise."""
     if not (isinstance(value, Real) and 0 < float(value) < 1):
         raise SumfitError(f"The {name} is {quoted(value)}. Give a number between 0 and 1.")
     return float(value)
 
 
+def parse_size(size: object) -> int:
+    """Return bytes, from a number or from text such as ``"16MiB"`` or ``"500 kB"``."""
+    written = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,9})?)\s*([a-z]*)\s*", str(size).lower())
+    if isinstance(size, str | Integral | float) and written and written[2] in _SIZE_UNITS:
+        return int(Decimal(written[1]) * _SIZE_UNITS[written[2]])
+    raise SumfitError(
+        f"The budget {quoted(size)} is not a size. Give bytes, or a size like '512KiB' or '16MiB'."
+    )
+
+
 def expect(condition: object, what: str) -> None:
-    """Check one thing about a file that is being loaded. The loader reports it as damaged."""
+    """Raise unless something holds of a file being loaded. The loader reports it as damaged."""
     if not condition:
         raise SumfitError(f"expected {what}")

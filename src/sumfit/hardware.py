@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def cores() -> int:
-    """``OMP_NUM_THREADS``, which BLAS and torch obey too, or else the cores on offer."""
+    """Return ``OMP_NUM_THREADS``, which BLAS and torch obey too, or else the cores on offer."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked):
         return int(asked)
@@ -27,6 +27,7 @@ def cores() -> int:
 
 
 def in_threads(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[T]:
+    """Do the work on each job, in up to this many threads, and return the results in order."""
     if min(len(jobs), threads) < 2:
         return list(map(work, jobs))
     with ThreadPoolExecutor(threads) as pool:
@@ -36,7 +37,7 @@ def in_threads(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> l
 def onnx_session(
     graph: Path | bytes, threads: int, arena: bool = True, optimise: bool = True
 ) -> Any:
-    """An ONNX Runtime session on the CPU. With ``arena``, it keeps its buffers between calls."""
+    """Open an ONNX Runtime session on the CPU. With ``arena``, it keeps its buffers."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -49,11 +50,12 @@ def onnx_session(
 
 
 def uses_torch(device: str | None) -> bool:
-    """On the CPU, SciPy is the faster. ``"cpu:0"`` asks for torch there all the same."""
+    """Return whether a device asks for torch. ``"cpu"`` does not, and ``"cpu:0"`` does."""
     return device is not None and str(device) != "cpu"
 
 
 def fastest_device() -> str:
+    """Return the name of a GPU if torch has one, and otherwise that of the CPU."""
     import torch
 
     if torch.cuda.is_available():
@@ -62,12 +64,13 @@ def fastest_device() -> str:
 
 
 def exact_device(device: str) -> str:
-    """Where exact arithmetic runs. Other devices, such as MPS, lack 8-bit products or float64."""
+    """Return the device if it has 8-bit products and float64, as MPS has not, or else the CPU."""
     return device if device.partition(":")[0] in ("cpu", "cuda") else "cpu"
 
 
 @cache
 def check_device(device: str) -> None:
+    """Raise unless torch is installed and can use this device."""
     require_extra("torch", f"The device {quoted(device)}", "torch")
     import torch
 

@@ -19,10 +19,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.budget import parse_size
-from sumfit.core.forms import Settings
 from sumfit.data.arguments import column_names
-from sumfit.data.columns import Asked, checked_request
+from sumfit.data.columns import Asked, require_valid_columns
 from sumfit.encoders.encoder import BackboneSpec
 from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import (
@@ -31,20 +29,20 @@ from sumfit.errors import (
     NoStreamError,
     SumfitError,
     UnavailableError,
+    parse_size,
     quoted,
 )
 from sumfit.estimators.methods import ClassifierMethods
-from sumfit.estimators.remarks import warn_of
-from sumfit.model import facts
+from sumfit.model import Outcome, warn_of
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
-from sumfit.model.rules import TaskRules
-from sumfit.model.shell import Outcome
-from sumfit.operation_table import OPERATIONS, WRITES
-from sumfit.storage.addresses import place_at
+from sumfit.model.tasks import TaskRules
+from sumfit.operations import OPERATIONS, WRITES, reports
+from sumfit.storage import place_at
 from sumfit.storage.format import version_of
 from sumfit.storage.places import Folder, PathLike, Quota, check_stream_name
 from sumfit.storage.sharing import SaveQueue, VersionedCache
+from sumfit.sums import Settings
 
 
 class KeyedRequest(NamedTuple):
@@ -61,12 +59,14 @@ class KeyedRequest(NamedTuple):
     def check_is_retry(self, model: Model) -> bool:
         """Return whether the model has had this request. Raise if its key came with another."""
         digest = self.digest()
-        if digest not in model.annex.keys and any(digest[:16] == k[:16] for k in model.annex.keys):
+        if digest not in model.metadata.keys and any(
+            digest[:16] == k[:16] for k in model.metadata.keys
+        ):
             raise KeyReusedError(
                 f"The idempotency key {quoted(self.key)} was used for another request. "
                 "Retry with the same request, and give each new write a new key."
             )
-        return digest in model.annex.keys
+        return digest in model.metadata.keys
 
 
 class Change(NamedTuple):
@@ -75,10 +75,8 @@ class Change(NamedTuple):
     operation: Callable[[Model], Outcome[Model]]
     create: Settings | None = None
     """The settings to start the stream with, if it may be new."""
-
     request: KeyedRequest | None = None
     """Makes a retry count once. It is saved in the model, so the two survive or fail together."""
-
     replaces: bool = False
     """Whether the operation has no use for the old model, which may then even be damaged."""
 
@@ -87,8 +85,8 @@ class Change(NamedTuple):
         if self.request:
             if self.request.check_is_retry(model):
                 return Outcome(model, {"replayed": True})
-            keys = (*model.annex.keys, self.request.digest())
-            model = replace(model, annex=replace(model.annex, keys=keys))
+            keys = (*model.metadata.keys, self.request.digest())
+            model = model.with_metadata(keys=keys)
         done = self.operation(model)
         return replace(done, facts=done.facts | {"replayed": False})
 
@@ -121,7 +119,7 @@ class Store:
         period: str | None = None,
     ) -> None:
         self.rules = TaskRules.of(keep, half_life, period)
-        self.columns = checked_request(columns)
+        self.columns = require_valid_columns(columns)
         self.settings = Settings.of(memory, seed=seed, budget=budget)
         self.backbone, self.device = backbone, device
         self.cache = VersionedCache[Predictor](parse_size(cache))
@@ -312,7 +310,7 @@ class Stream(ClassifierMethods):
 
     def info(self) -> dict[str, Any]:
         """Return rows, classes, settings and digest, as ``sumfit info --json`` gives them."""
-        return facts.info(self._model())
+        return reports.info(self._model())
 
     def load(self) -> Any:
         """Return a copy in memory, as a ``Classifier`` whose changes are not saved."""
@@ -331,7 +329,7 @@ class Stream(ClassifierMethods):
         """Return the model as the store now has it."""
         return self.store.version_and_model(self.name)[1]
 
-    def _handed_over(self, model: Model) -> Any:
+    def _estimator_for_release(self, model: Model) -> Any:
         """Return a new ``Classifier`` that holds ``model``, a private release of this stream."""
         from sumfit.estimators.classifiers import classifier_for
 

@@ -59,7 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be outside the locale
-    arguments = _with_action_first(sys.argv[1:] if arguments is None else arguments)
+    arguments = _with_default_action(sys.argv[1:] if arguments is None else arguments)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     try:
         _application(chosen)(arguments, prog_name="sumfit")
@@ -126,12 +126,9 @@ def _root(
     """Models that keep learning without keeping their data."""
 
 
-def _with_action_first(arguments: list[str]) -> list[str]:
-    """Rewrite ``tasks MODEL [ACTION]`` as ``tasks ACTION MODEL``, and the same for ``labels``."""
-    if len(arguments) < 2 or arguments[0] not in ("labels", "tasks"):
-        return arguments
-    group, model, *rest = arguments
-    if not ("#" in model or "://" in model or Path(model).is_file()):
-        return arguments
-    action = rest.pop(0) if rest and not rest[0].startswith("-") else "list"
-    return [group, action, model, *rest]
+def _with_default_action(arguments: list[str]) -> list[str]:
+    """Return the arguments, with ``tasks MODEL`` read as ``tasks list MODEL``."""
+    model = arguments[1] if len(arguments) > 1 and arguments[0] == "tasks" else ""
+    if "#" in model or "://" in model or Path(model).is_file():
+        return ["tasks", "list", *arguments[1:]]
+    return arguments

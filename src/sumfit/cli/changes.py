@@ -16,10 +16,10 @@ from sumfit.data.examples import Examples
 from sumfit.data.source import task_columns
 from sumfit.display import Report, counted, note, progress_bar
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.model import ageing, calibration, descriptions, erasure, learning, revisions
+from sumfit.model import Outcome
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
-from sumfit.storage.addresses import Location
+from sumfit.operations import adjustments, erasure, learning, merging, revisions
+from sumfit.storage import Location
 
 DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
@@ -71,16 +71,24 @@ def learn(
         before = files.open_or_start(model, flags, method, like, **settings)
         before = before.with_asked_columns(files.numbers_read_as(embeddings))
         rules = files.updated_rules(before, keep=keep, half_life=half_life, period=period)
-        ruled = ageing.set_rules(before, rules)
+        ruled = adjustments.set_rules(before, rules)
         columns = task_columns(before.columns, task, task_column, time_column)
         if cluster:
             from sumfit.cluster import learn_files
 
-            reading = files.read_options(flags, before, columns, mixes=before.mixes)
+            reading = files.read_options(
+                flags, before, columns, uses_extra_columns=before.uses_extra_columns
+            )
             with progress_bar(len(data), "Learning files") as advance:
                 done = learn_files(ruled.model, data, reading, cluster, advance=advance, **how)
         else:
-            rows = open_data(data, flags, before, more_columns=columns, mixes=before.mixes)
+            rows = open_data(
+                data,
+                flags,
+                before,
+                more_columns=columns,
+                uses_extra_columns=before.uses_extra_columns,
+            )
             batches = with_progress(rows, "Learning")
             done = learning.learn(ruled.model, batches, coming=rows.coming, **how)
         if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:
@@ -135,13 +143,13 @@ def describe(
         label = label.strip() if isinstance(label, str) else label
         if isinstance(label, list) or label in texts:
             raise SumfitError(f"Give {quoted(label)} as one label with one description.")
-        texts[label] = None if remove else text or descriptions.in_words(label)
+        texts[label] = None if remove else text or revisions.in_words(label)
 
     def work() -> Outcome[Model]:
         if remove and not Location.of(model).exists():
             raise files.no_such_model(model)
         before = files.open_or_start(model, flags, method, like=None, budget=budget)
-        return descriptions.describe(before, texts, as_typed=flags.labels_as_typed)
+        return revisions.describe(before, texts, as_typed=flags.labels_as_typed)
 
     words = f"{'Removed' if remove else 'Set'} {counted(len(texts), 'description')}"
     return change_report(model, save_outcome(model, work), words)
@@ -220,7 +228,7 @@ def merge(
     ] = False,
 ) -> Report:
     """Add other models to a model, creating it if it is new."""
-    done = files.merge_files(Model, model, shards, partial(learning.merge, force=force))
+    done = files.merge_files(Model, model, shards, partial(merging.merge, force=force))
     return change_report(model, done, f"Merged {counted(len(shards), 'model')}")
 
 
@@ -237,7 +245,7 @@ def shrink(
     def work() -> Outcome[Model]:
         if output and (where := Location.of(output)).exists():
             raise SumfitError(f"{where} exists. Remove it first, or name another output.")
-        return learning.shrink(files.open_model(Model, model), budget)
+        return adjustments.shrink(files.open_model(Model, model), budget)
 
     done = save_outcome(output or model, work)
     return change_report(output or model, done, f"Shrank from width {done.facts['former_width']:,}")
@@ -292,10 +300,10 @@ def calibrate(
 
     def operation(before: Model) -> Outcome[Model]:
         rows = open_data(data, flags, before, split="test", labelled=not no_labels)
-        return calibration.calibrate(before, with_progress(rows, "Calibrating"))
+        return adjustments.calibrate(before, with_progress(rows, "Calibrating"))
 
     done = change_model(model, operation, flags)
-    rows, kept = done.facts["calibrated"], done.model.annex.calibration
+    rows, kept = done.facts["calibrated"], done.model.metadata.calibration
     offered = "--abstain and --coverage" if kept and kept.truths else "--abstain"
     words = f"Calibrated on {counted(rows, 'row')}. predict now takes {offered}."
     return Report({"rows": rows}, words)

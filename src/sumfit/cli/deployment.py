@@ -7,16 +7,15 @@ from typer import Argument, Option
 
 from sumfit.cli import options
 from sumfit.cli.files import change_model, open_model, save_outcome
-from sumfit.data.source import label_text
+from sumfit.data.labels import label_text
 from sumfit.display import Report, counted, note, tracked
 from sumfit.errors import SumfitError, listed, require_extra
-from sumfit.model import releasing
+from sumfit.model import Outcome
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
-from sumfit.model.spending import spent
-from sumfit.storage.addresses import Location, shown_address
-from sumfit.storage.copying import copy_streams
+from sumfit.model.records import total_privacy
+from sumfit.operations import privacy
+from sumfit.storage import Location, copy_streams, redacted_address
 
 
 def release(
@@ -42,10 +41,10 @@ def release(
     ] = None,
 ) -> Report:
     """Write a differentially private model, and record its cost in MODEL."""
-    from sumfit.data.opening import labels_in  # which loads Arrow
+    from sumfit.data.opening import read_label_file  # which loads Arrow
 
     labels = list(map(label_text, options.split_names(classes)))
-    labels += labels_in(classes_file) if classes_file else []
+    labels += read_label_file(classes_file) if classes_file else []
     public = labels if classes is not None or classes_file else None
     target = Location.of(output)
     private = None
@@ -53,7 +52,7 @@ def release(
     def spend(source: Model) -> Outcome[Model]:
         """Make the private model, and return its source with the cost recorded."""
         nonlocal private
-        done, private = releasing.release(source, epsilon, delta, public, rows_per_person, width)
+        done, private = privacy.release(source, epsilon, delta, public, rows_per_person, width)
         return done
 
     def check_target_is_new() -> None:
@@ -74,7 +73,7 @@ def release(
     return Report(
         facts | written.facts,
         f"Wrote {target}, with {counted(len(facts['kept']), 'class')}, at "
-        f"{_guarantee_in_words(spent(written.model.annex.spends) or {})}. "
+        f"{_guarantee_in_words(total_privacy(written.model.metadata.spends) or {})}. "
         f"{Location.of(model)} has now {spending_in_words(facts['privacy'])}.",
     )
 
@@ -142,13 +141,12 @@ def serve(
     device: options.Device = None,
 ) -> None:
     """Serve a store's streams over HTTP."""
-    require_extra("serve", "The server", "starlette", "uvicorn", "prometheus_client", "psutil")
+    require_extra("serve", "The server", "pydantic", "uvicorn", "prometheus_client", "psutil")
     from sumfit import server
-    from sumfit.server import access
-    from sumfit.server.config import Config
+    from sumfit.server.config import Config, Grant, read_grants
 
-    grants = access.read_grants(keys) if keys else []
-    grants += [] if api_key is None else [access.Grant.of(api_key)]
+    grants = read_grants(keys) if keys else []
+    grants += [] if api_key is None else [Grant.of(api_key)]
     backbones = [name for name in backbone if name != "none"] if backbone else None
     limits = max_streams, request_memory, timeout
     config = Config(store, backbones, budget, memory, cache, device, grants, *limits)
@@ -174,8 +172,8 @@ def copy(
         lambda streams: tracked(streams, "Copying", len(streams), lambda _: 1),
     )
     if extra := done["only_in_target"]:
-        note(f"Only {shown_address(target)} has {listed(extra)}. --delete removes those.")
-    copied = f"Copied {counted(done['copied'], 'stream')} to {shown_address(target)}"
+        note(f"Only {redacted_address(target)} has {listed(extra)}. --delete removes those.")
+    copied = f"Copied {counted(done['copied'], 'stream')} to {redacted_address(target)}"
     return Report(
         done, f"{copied}; {done['unchanged']:,} unchanged and {done['deleted']:,} deleted."
     )

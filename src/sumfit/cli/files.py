@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sumfit.cli.options import DataFlags, split_names
-from sumfit.core.budget import format_size
-from sumfit.core.forms import Settings, number_or_text
 from sumfit.data.columns import EMBEDDINGS, RAW
 from sumfit.data.examples import Examples
 from sumfit.data.source import ReadOptions, choose_columns
 from sumfit.display import Report, counted, note, tracked
 from sumfit.encoders.kinds import COLUMN_KINDS, TEXT
-from sumfit.errors import SumfitError
-from sumfit.model.facts import outline
+from sumfit.errors import SumfitError, format_size
+from sumfit.model import BaseModel, M, Outcome
 from sumfit.model.model import Model
-from sumfit.model.rules import TaskRules
-from sumfit.model.shell import BaseModel, M, Outcome
-from sumfit.model.starting import without_rows
-from sumfit.storage.addresses import Location
+from sumfit.model.tasks import TaskRules
+from sumfit.operations.reports import outline
+from sumfit.operations.starting import without_rows
+from sumfit.storage import Location
+from sumfit.sums import Settings, number_or_text
 
 if TYPE_CHECKING:
     from sumfit.data.opening import Dataset
@@ -211,7 +210,7 @@ def change_report(path: str, outcome: Outcome[Model], done: str) -> Report:
     """Return the report of a saved change: what was ``done``, and what the classifier holds."""
     facts = outcome.facts | outline(outcome.model)
     tasks = "" if outcome.model.learned.is_plain else f" and {counted(len(facts['tasks']), 'task')}"
-    about = "about " if outcome.model.is_private else ""
+    about = "about " if outcome.model.settings.is_private else ""
     if count := facts.get("in_encoder"):
         done += f", but the encoder's weights still hold {counted(count, 'input')}"
     return Report(

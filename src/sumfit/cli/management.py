@@ -9,14 +9,13 @@ from sumfit.cli import files, options
 from sumfit.cli.deployment import protection_in_words, spending_in_words
 from sumfit.cli.files import change_model, change_report, open_model
 from sumfit.cli.options import ModelPath, parse_weights
-from sumfit.core.budget import format_size
-from sumfit.core.priors import PRIORS
 from sumfit.data.columns import all_kinds, names_in_role
 from sumfit.display import Report, counted, table
-from sumfit.errors import SumfitError, listed, quoted
-from sumfit.model import ageing, calibration, erasure, facts, monitoring, revisions
+from sumfit.errors import SumfitError, format_size, listed, quoted
 from sumfit.model.model import Model
-from sumfit.storage.addresses import Location
+from sumfit.operations import adjustments, erasure, monitoring, reports, revisions
+from sumfit.readouts.base import PRIORS
+from sumfit.storage import Location
 
 Labels = Annotated[list[str], Argument(metavar="LABEL...")]
 
@@ -28,7 +27,7 @@ def info(model: ModelPath) -> Report:
     """Show what a model has learned, and how it was made."""
     data = files.model_bytes(model)
     opened = Model.from_bytes(data, str(Location.of(model)))
-    known = facts.info(opened) | {"bytes": len(data)}
+    known = reports.info(opened) | {"bytes": len(data)}
     return Report(known, _info_lines(known, opened))
 
 
@@ -149,7 +148,7 @@ def _history_lines(found: list[dict[str, Any]]) -> Iterator[str]:
 
 def list_labels(model: ModelPath) -> Report:
     """Show each label and its rows."""
-    known = facts.outline(open_model(Model, model))
+    known = reports.outline(open_model(Model, model))
     rows = [[label, f"{count:,}"] for label, count in known["classes"].items()]
     rows += [[label, "retired"] for label in known["retired"]]
     found = {"classes": known["classes"], "retired": known["retired"]}
@@ -191,7 +190,7 @@ def set_prior(
 ) -> Report:
     """Choose how likely each class is before the input is seen."""
     prior = choice[0] if len(choice) == 1 and choice[0] in PRIORS else parse_weights(choice)
-    change_model(model, lambda before: calibration.set_prior(before, prior))
+    change_model(model, lambda before: adjustments.set_prior(before, prior))
     return Report({"prior": prior}, f"The prior is now {' '.join(choice)}.")
 
 
@@ -219,7 +218,7 @@ def remove_task(model: ModelPath, task: options.TaskToRemove) -> Report:
 def set_preferences(model: ModelPath, preferences: options.Preferences = None) -> Report:
     """Set the preferences. Tasks left out get zero."""
     weights = parse_weights(preferences) if preferences else None
-    done = change_model(model, lambda before: ageing.set_preferences(before, weights))
+    done = change_model(model, lambda before: adjustments.set_preferences(before, weights))
     return _tasks_report(done.model)
 
 
@@ -233,13 +232,13 @@ def set_rules(
     given = {"keep": keep, "half_life": half_life, "period": period}
     if all(value is None for value in given.values()):
         raise SumfitError("There is nothing to set. Give --keep, --half-life or --period.")
-    done = change_model(model, lambda m: ageing.set_rules(m, files.updated_rules(m, **given)))
+    done = change_model(model, lambda m: adjustments.set_rules(m, files.updated_rules(m, **given)))
     return _tasks_report(done.model)
 
 
 def _tasks_report(model: Model) -> Report:
     """Return the report of each task's rows, weight and width, and of the rules for tasks."""
-    known = facts.task_facts(model)
+    known = reports.task_facts(model)
     rows = [
         [name, f"{count:,}", f"{known['preferences'][name]:.1%}", f"{known['widths'][name]:,}"]
         for name, count in known["tasks"].items()

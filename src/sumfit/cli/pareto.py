@@ -11,16 +11,15 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.files import merge_files, open_data, open_model, save_outcome
 from sumfit.cli.options import DataPaths, InputFlags, ModelPath, parse_weights, split_names
-from sumfit.core.arrays import softmax
 from sumfit.display import Report, say, table, tracked
 from sumfit.errors import SumfitError
-from sumfit.model.shell import Outcome
-from sumfit.model.task_names import known_task
+from sumfit.linalg import softmax
+from sumfit.model import Outcome
+from sumfit.model.tasks import known_task
 from sumfit.pareto import preferences, tasks
+from sumfit.pareto.batches import TaskReader, evaluate_tasks, task_names
 from sumfit.pareto.model import ParetoModel, ParetoSettings
-from sumfit.pareto.report import evaluate_tasks
-from sumfit.pareto.task_batches import TaskReader, task_names
-from sumfit.storage.addresses import Location
+from sumfit.storage import Location
 
 Apply = Annotated[bool, Option("--apply", help="Save these preferences in the model.")]
 MOST_PLOTTED_TASKS = 4
@@ -91,7 +90,11 @@ def learn(
             before = replace(before, settings=settings)
         else:
             before = before.with_settings(settings)
-        how = {"more_columns": reader.columns, "labelled": bool(reader.label), "mixes": True}
+        how = {
+            "more_columns": reader.columns,
+            "labelled": bool(reader.label),
+            "uses_extra_columns": True,
+        }
         known = () if before.blank else before.space.classes
         rows = open_data(data, flags, before, known, **how)
         every_class = [False, True] if reader.at_least is not None else split_names(classes) or None
@@ -227,9 +230,7 @@ def cap(
 
 def remove(model: ModelPath, task: options.TaskToRemove) -> Report:
     """Remove a task's summary."""
-    done = save_outcome(
-        model, lambda: preferences.remove_task(open_model(ParetoModel, model), task)
-    )
+    done = save_outcome(model, lambda: tasks.remove_task(open_model(ParetoModel, model), task))
     return _tasks_report(done.model)
 
 
@@ -244,7 +245,7 @@ def merge(
 
     def merge_noting_pooled(merged: ParetoModel, shard: ParetoModel) -> Outcome[ParetoModel]:
         done = tasks.merge(merged, shard, force=force)
-        return replace(done, notes=list(map(tasks.POOLING.format, done.facts["pooled"])))
+        return replace(done, notes=list(map(tasks.POOLING_NOTE.format, done.facts["pooled"])))
 
     return _tasks_report(merge_files(ParetoModel, model, shards, merge_noting_pooled).model)
 

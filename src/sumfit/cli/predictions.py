@@ -26,17 +26,15 @@ from sumfit.display import Report, counted, note, printable, say, table
 from sumfit.encoders.kinds import CELLS, VECTOR
 from sumfit.encoders.texts import all_fields
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.model import assessment, explanations
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
+from sumfit.operations import reports
 from sumfit.storage.places import replacing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 """A spreadsheet runs a cell that starts with one of these. The last four are full-width forms."""
-
 NOTABLE_WEIGHT = 0.25
 """A word is shown if it weighs at least this share of what the weightiest does."""
-
 NOTABLY_LEARNED = 0.05
 """A smaller share of learned rows is common by chance, and changes the figures little."""
 
@@ -186,13 +184,13 @@ def _print_json(found: Iterable[Prediction]) -> None:
 
 def _write_csv(found: Iterable[Prediction], header: list[str], to: TextIO, delimiter: str) -> None:
     """Write each input's cells and its prediction's, renaming new columns that clash with old."""
-    from sumfit.data.parsing import marks_fitting  # which loads Arrow
+    from sumfit.data.parsing import decimal_marks_fitting  # which loads Arrow
 
     def escaped(value: object) -> str:
         """Put an apostrophe before text that a spreadsheet would run. Numbers stay numbers."""
         text = "" if value is None else str(value)
         risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
-        return f"'{text}" if risky and not marks_fitting(text) else text
+        return f"'{text}" if risky and not decimal_marks_fitting(text) else text
 
     # Every cell is quoted, so that no other delimiter inside one can start a new cell.
     writer = csv.writer(to, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator="\n")
@@ -242,7 +240,7 @@ def explain(
     predictor = Predictor.of(opened)
     found = []
     for row in pieces_of(_noting_first_remark(predictor, batches), 1):
-        (why,) = explanations.explain(predictor, row)
+        (why,) = reports.explain(predictor, row)
         if as_json:
             found.append({"input": row.kind.shown(row.inputs[0]), **why})
         else:
@@ -303,9 +301,9 @@ def evaluate(
     opened = open_model(Model, model, flags)
     rows = open_data(data, flags, opened, split="test")
     batches = _noting_first_remark(Predictor.of(opened), with_progress(rows, "Evaluating"))
-    found = assessment.evaluate(opened, batches)
+    found = reports.evaluate(opened, batches)
     if suspects:
-        found["suspects"] = assessment.suspects(opened, with_progress(rows, "Checking"), top)
+        found["suspects"] = reports.suspects(opened, with_progress(rows, "Checking"), top)
     if plot:
         from sumfit.evaluation.plots import report_plot
 
@@ -369,5 +367,5 @@ def _suspect_lines(rows: list[dict[str, Any]], model: Model) -> Iterator[str]:
         yield (
             f"  is {label} ({row['probability']:.1%}), but seems {answer} ({row['confidence']:.1%})"
         )
-    if model.rows and not (model.summary.can_forget and model.lists_every_row):
+    if model.rows and not (model.sums.can_forget and model.lists_every_row):
         yield "This model cannot set aside the rows that it has learned, so it doubts those less."

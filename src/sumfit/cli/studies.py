@@ -10,15 +10,14 @@ from typer import Argument, Option
 from sumfit.cli import files, options
 from sumfit.cli.files import open_data, with_progress
 from sumfit.cli.options import DataFlags, DataPaths, split_names
-from sumfit.core.budget import format_size, parse_size
-from sumfit.core.forms import methods
 from sumfit.data.examples import Embedder
-from sumfit.data.npz import write_npz
+from sumfit.data.source import write_npz
 from sumfit.display import Report, counted, note, table
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, format_size, parse_size
 from sumfit.evaluation import planning
 from sumfit.evaluation.splits import Splits, task_orders
 from sumfit.model.model import Model
+from sumfit.sums import methods
 
 if TYPE_CHECKING:
     from sumfit.evaluation.comparison import StreamResult
@@ -35,7 +34,7 @@ def adapt(
     seed: Annotated[int, Option(metavar="N", help="Picks the rows that are held out.")] = 0,
 ) -> Report:
     """Train an encoder on your rows, for models to use as --backbone."""
-    from sumfit.adaptation.adapting import adapt_encoder  # which loads SciPy's optimisers
+    from sumfit.adapting import adapt_encoder  # which loads SciPy's optimisers
 
     rows = open_data(data, flags, None)
     facts, notes = adapt_encoder(
@@ -119,13 +118,13 @@ def stream(
     plot: options.Plot = None,
 ) -> Report:
     """Measure forgetting, task by task, for several methods."""
-    from sumfit.evaluation import comparison, learners  # which load scikit-learn
+    from sumfit.evaluation import comparison  # which loads scikit-learn
 
     if class_order and order_seed is not None:
         raise SumfitError("Give --class-order or --order-seed, not both.")
     # A paper's list may be pasted with its brackets.
     lists = [text.strip().removeprefix("[").removesuffix("]") for text in class_order or []]
-    factories = learners.factories_for(split_names(method) or learners.DEFAULT_METHODS)
+    factories = comparison.factories_for(split_names(method) or comparison.DEFAULT_METHODS)
     columns = {"task": task} if task else {}
     train_rows = open_data([train], flags, None, more_columns=columns)
     if test is None and not train_rows.sources[0].has_test_rows:
@@ -173,7 +172,7 @@ def plan(
 ) -> Report:
     """Recommend a memory and a budget for your own data."""
     budgets = sorted(set(map(parse_size, split_names(budget or ["256KiB,1MiB,4MiB,16MiB"]))))
-    rows = open_data(data, flags, None, mixes=True)
+    rows = open_data(data, flags, None, uses_extra_columns=True)
     embedder = Embedder(flags.backbone, flags.device, takes_cells=True)
     train, test = planning.hold_out(with_progress(rows, "Embedding"), embedder)
     trials = planning.try_budgets(train, test, budgets, files.numbers_read_as(embeddings))
@@ -198,5 +197,5 @@ def _plan_lines(trials: list[planning.Trial], best: planning.Trial, held_out: in
     size = format_size(best.budget).replace(" ", "").replace("bytes", "")
     yield f"Recommended: --memory {best.memory} --budget {size}"
     yield f"The smallest budget within a standard error of the best, on {held_out:,} held-out rows."
-    if not methods()[best.memory].can_forget:
+    if not methods()[best.memory].form.can_forget:
         yield "That memory cannot forget single rows. If you need to, take the default."

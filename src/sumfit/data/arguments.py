@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.arrays import Matrix
-from sumfit.data.columns import names_in_role, numbered, used_columns
+from sumfit.data.columns import names_in_role, numbered_names, used_columns
 from sumfit.data.examples import Examples, Reading
-from sumfit.data.labels import as_rows as as_rows
+from sumfit.data.labels import as_rows
 from sumfit.encoders.kinds import ANY, IMAGE, VECTOR, kind_of
 from sumfit.errors import SumfitError, listed
+from sumfit.linalg import Matrix
 
 _NUMERIC_TYPE_CODES = np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"
 _ROW_TYPES = (list, tuple, np.ndarray)
@@ -81,7 +81,7 @@ def _unnamed_table_examples(columns: list[Any], reading: Reading) -> Examples:
     """Return a batch from columns with no names: the model's, in order, or else numbered ones."""
     names = used_columns(reading.columns)
     if len(names) != len(columns) or "beside" in reading.columns:
-        names = numbered(len(columns))
+        names = numbered_names(len(columns))
     examples = _table_examples(dict(zip(names, columns, strict=True)), reading, has_names=False)
     needs_record = examples.columns.keys() - {"text", "features"}
     return examples if needs_record else replace(examples, columns={})

@@ -19,22 +19,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.arrays import Matrix
 from sumfit.errors import SumfitError, expect, listed, quoted
+from sumfit.linalg import Matrix
 
 NUMBER, CATEGORY, DATE = "number", "category", "date"
 TEXT_FIELD, EMBEDDING, IGNORE = "text", "embedding", "ignore"
 NOT_CELLS = (TEXT_FIELD, EMBEDDING, IGNORE)
 KINDS = (NUMBER, CATEGORY, DATE, *NOT_CELLS)
 """What a column may be read as. A date's format may follow a colon."""
-
 EMPTY = "empty"
 """The kind of a column that has had nothing but gaps. The first rows that fill it settle it."""
-
 RAW, EMBEDDINGS = "raw", "embeddings"
 Asked: TypeAlias = str | Mapping[Any, str] | None
 """How a user wants rows read: as ``RAW`` columns, as ``EMBEDDINGS``, or with kinds by column."""
-
 INPUT_ROLES = ("text", "image", EMBEDDING, "features")
 _LIST_ROLES = ("features", "beside", "kinds", "ignored", "values", "unheaded")
 
@@ -52,7 +49,7 @@ def unix_seconds(times: Any) -> Any:
     return times / 1000 ** np.floor(np.log10(times / 1e8) / 3)
 
 
-def numbered(count: int) -> list[str]:
+def numbered_names(count: int) -> list[str]:
     """Return names for columns that have none."""
     return [f"column {n}" for n in range(1, count + 1)]
 
@@ -110,7 +107,7 @@ def joined_columns(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
     return {k: v for k, v in joined.items() if k != "kinds" or set(v) - {NUMBER}}
 
 
-def checked_request(asked: Any) -> Asked:
+def require_valid_columns(asked: Any) -> Asked:
     """Return a user's ``columns=`` argument, or raise if it is not a valid ``Asked``."""
     if asked is None or (isinstance(asked, str) and asked in (RAW, EMBEDDINGS)):
         return asked

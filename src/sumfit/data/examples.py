@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, blocks, dense
 from sumfit.data.columns import Asked, cell_kinds, coded_columns, in_column_order, names_in_role
-from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes, shown_name
+from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes, encoder_name
 from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_sizes, check_no_gaps
 from sumfit.encoders.texts import MULTILINGUAL, Languages, count_cut, cut_notes
 from sumfit.errors import SumfitError, listed
+from sumfit.linalg import Array, Matrix, blocks, dense
 
 
 class Reading(NamedTuple):
@@ -90,8 +90,6 @@ class Examples:
         for name, part in parts.items():
             parts[name] = part[rows] if isinstance(rows, slice) else [part[row] for row in rows]
         return replace(self, **parts)
-
-    picked = take
 
     def pieces(self, size: int) -> Iterator[Self]:
         """Yield the batch in pieces of at most ``size`` rows."""
@@ -217,8 +215,8 @@ class Examples:
         if self.encoder not in (None, encoder):
             raise SumfitError(
                 f"The embeddings at {self.where(0)} are by "
-                f"{shown_name(self.encoder, encoder)}, but the model's encoder is "
-                f"{shown_name(encoder)}. Embed with that one, as `sumfit embed --like` does."
+                f"{encoder_name(self.encoder, encoder)}, but the model's encoder is "
+                f"{encoder_name(encoder)}. Embed with that one, as `sumfit embed --like` does."
             )
         return in_column_order(self.inputs, self.columns.get("features"), columns.get("features"))
 

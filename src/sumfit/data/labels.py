@@ -14,16 +14,15 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.arrays import Array
-from sumfit.core.tally import Label
 from sumfit.data.examples import Examples
-from sumfit.encoders.kinds import IMAGE, Where, is_unicode
+from sumfit.encoders.kinds import Where, is_unicode, kind_of_object
 from sumfit.errors import SumfitError, expect, listed, quoted
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
+from sumfit.linalg import Array
+from sumfit.sums.base import Label
 
 _MISSING = ("None", "nan", "<NA>", "NaT")
 """How Python, NumPy and pandas print a missing value."""
-
 _SEVERAL = (list, tuple, set, frozenset, np.ndarray)
 _TYPE_NAMES = {str: "texts", int: "integers", bool: "Booleans"}
 _GIVE_LISTS = "Give each row a label, or a list of the labels that it has, such as ['a', 'c']."
@@ -35,7 +34,7 @@ _ITEMS = rf"\s*+(?:{_ITEM}\)?+[,\s]*+)*+"
 
 def as_rows(values: Any, name: str) -> Any:
     """Return a list, tuple, array or data frame. Raise for a single value or an unordered one."""
-    if isinstance(values, str | bytes | int | float) or IMAGE.is_object(values):
+    if isinstance(values, str | bytes | int | float) or kind_of_object(values):
         raise SumfitError(
             f"{name} is the single value {quoted(values)}. Pass a list, even of one: [value]."
         )

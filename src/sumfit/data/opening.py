@@ -21,20 +21,26 @@ from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
 
-from sumfit.core.tally import Label
 from sumfit.data import sheets
 from sumfit.data.examples import Examples
 from sumfit.data.labels import LabelCounter, any_several, folded, is_several, label_text
-from sumfit.data.npz import NpzSource
 from sumfit.data.recognition import HEADER_NAMES
 from sumfit.data.sheets import FASTTEXT_LABEL, Sheet, TextFile
-from sumfit.data.source import FolderSource, LinesSource, ReadOptions, Source, required_columns
+from sumfit.data.source import (
+    FolderSource,
+    LinesSource,
+    NpzSource,
+    ReadOptions,
+    Source,
+    required_columns,
+)
 from sumfit.data.table import ArrowTable, SheetTable, TableSource
 from sumfit.display import counted
-from sumfit.encoders.kinds import IMAGE
+from sumfit.encoders.kinds import kind_of_file
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.storage.addresses import Location
+from sumfit.storage import Location
 from sumfit.storage.format import VERSION_BYTES, is_model
+from sumfit.sums.base import Label
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _ZIP_START = b"PK\x03\x04"
@@ -135,7 +141,7 @@ def _check_labels_are_not_joined(
                 )
 
 
-def labels_in(path: Path) -> list[str]:
+def read_label_file(path: Path) -> list[str]:
     """Return the labels in a text file that has one on each line."""
     with path.open("rb") as file:
         lines = TextFile(path, str(path), file, None).lines()
@@ -173,7 +179,7 @@ def _check_may_be_table(name: str, suffix: str, start: bytes) -> None:
     """Raise if a file is plainly something else: a model, an image, a pickle or an archive."""
     if is_model(start):
         raise SumfitError(f"{name} is a model, not data. To add it to another, use merge.")
-    if IMAGE.is_file_name(suffix):
+    if kind_of_file(suffix):
         raise SumfitError(f"{name} is one image. Name its folder, or to predict leave --input out.")
     if suffix in {".npy", ".pkl", ".tar", ".tgz", ".7z", ".rar"}:
         raise SumfitError(f"{name} is a {suffix} file. Unpack it, or save it as a table or .npz.")

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sumfit.core.arrays import Array
-from sumfit.core.cells import category_cells, date_cells, values_in
 from sumfit.data.columns import CATEGORY, DATE, UNIX_TIME, unix_seconds
 from sumfit.data.labels import label_text, printed_list
 from sumfit.encoders.kinds import Where, is_unicode
 from sumfit.errors import SumfitError, quoted
+from sumfit.linalg import Array
+from sumfit.sums.cells import category_cells, date_cells, values_in
 
 Column: TypeAlias = Any  # an Arrow array
 Frame: TypeAlias = Mapping[str, Column]
@@ -114,7 +114,7 @@ def in_column(where: Where, name: str) -> Where:
     return lambda row: f"{where(row)}, column {quoted(name)},"
 
 
-def marks_fitting(text: str) -> list[str]:
+def decimal_marks_fitting(text: str) -> list[str]:
     """Return the decimal marks under which a text is a number: none, one or both."""
     return [mark for mark, pattern in _NUMBER_PATTERNS.items() if re.match(pattern, text.strip())]
 
@@ -132,7 +132,7 @@ def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) 
         are_small = (re.fullmatch("-?[1-9][0-9]{0,2}", cell) for cell in cells)
         point_may_group = delimiter == ";" or (delimiter not in ("", ",") and any(are_small))
         for row, cell in enumerate(cells):
-            marks = marks_fitting(cell) if "." in cell or "," in cell else []
+            marks = decimal_marks_fitting(cell) if "." in cell or "," in cell else []
             if len(marks) == 1:
                 return marks[0]
             needs_mark |= bool(marks)
@@ -147,7 +147,7 @@ def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) 
 
 
 def cell_column(column: Column, kind: str, mark: str, where: Where) -> Array:
-    """Return a column of this kind as the floats that ``core.cells`` describes. A gap is NaN."""
+    """Return a column of this kind as the floats that ``sums.cells`` describes. A gap is NaN."""
     if kind == CATEGORY:
         return map_texts(column, _category_codes, float)
     if kind.startswith(DATE):
@@ -178,7 +178,7 @@ def number_column(column: Column, mark: str, where: Where) -> Array:
         if text.casefold() not in words:
             fault = (
                 f"but the decimal mark elsewhere is {mark!r}. Write all numbers one way"
-                if marks_fitting(text)
+                if decimal_marks_fitting(text)
                 else "not a number. Correct it or empty it. A new model can also read the column "
                 "as categories, or ignore it (--category, --ignore; columns=)"
             )
@@ -275,7 +275,7 @@ def number_matrix(frame: Frame, names: list[str], mark: str, where: Where) -> Ar
 def label_column(column: Column, separator: str | None, is_one_hot: bool) -> Array:
     """Return each cell's label, or its labels if there is a separator or it is a printed list."""
 
-    def labels_in(cell: str) -> str | list[str]:
+    def read_label_file(cell: str) -> str | list[str]:
         items = printed_list(cell.strip())
         if items is not None and is_one_hot:
             return _one_or_list([str(place) for place, item in enumerate(items) if item])
@@ -285,7 +285,7 @@ def label_column(column: Column, separator: str | None, is_one_hot: bool) -> Arr
             return [label_text(part) for part in cell.split(separator) if part.strip()]
         return label_text(cell)
 
-    return map_texts(column, lambda cells: map(labels_in, cells))
+    return map_texts(column, lambda cells: map(read_label_file, cells))
 
 
 def is_one_hot(column: Column) -> bool:

@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from sumfit.core.arrays import scattered
 from sumfit.data import parsing
 from sumfit.data.columns import (
     CATEGORY,
@@ -20,9 +19,10 @@ from sumfit.data.columns import (
     UNIX_TIME,
 )
 from sumfit.data.labels import folded
-from sumfit.data.parsing import GAP_WORDS, Column, Frame, marks_fitting, mostly, texts_of
-from sumfit.encoders.kinds import IMAGE
+from sumfit.data.parsing import GAP_WORDS, Column, Frame, decimal_marks_fitting, mostly, texts_of
+from sumfit.encoders.kinds import kind_of_file
 from sumfit.errors import SumfitError, listed, quoted
+from sumfit.linalg import even_sample
 
 LabelTexts: TypeAlias = Mapping[str, list[str]]  # the cells of each label column, by its name
 
@@ -38,7 +38,6 @@ _LABEL_NAMES = (
 )
 HEADER_NAMES = set().union(*_LABEL_NAMES, *TEXT_NAMES, {"path", "image", "file"})
 """A row with one of these in it is likely to be a header."""
-
 TITLE_NAMES = {"title", "subject", "headline", "summary"}
 _ROW_NAMES = {"", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr"}
 _ROW_NAMES |= {"s no", "serial", "unnamed 0", "index level 0"}
@@ -125,7 +124,7 @@ def kind_of_column(name: str, column: Column, declared: str | None = None) -> st
 def holds_images(column: Column) -> bool:
     """Return whether most of a column's cells are names of image files."""
     is_numeric = parsing.has_numeric_type(column)
-    return not is_numeric and mostly(_sampled_texts(column, MANY_ROWS), IMAGE.is_file_name)
+    return not is_numeric and mostly(_sampled_texts(column, MANY_ROWS), kind_of_file)
 
 
 def best_named(names: list[str], ranks: tuple[set[str], ...]) -> str | None:
@@ -152,7 +151,7 @@ def find_label(frame: Frame) -> str | list[str] | None:
     if best_named(list(frame), _LABEL_NAMES):
         return find_named_label(frame)
     cells = {name: texts for name, column in frame.items() if (texts := _sampled_texts(column))}
-    worded = [name for name, texts in cells.items() if not mostly(texts, marks_fitting)]
+    worded = [name for name, texts in cells.items() if not mostly(texts, decimal_marks_fitting)]
     repeating = [name for name, texts in cells.items() if 2 * len(set(texts)) <= len(texts)]
     flags = [name for name, texts in cells.items() if set(texts) == {"0", "1"}]
     found = [name for name in repeating if name in worded or len(frame) <= 2]
@@ -207,11 +206,11 @@ def _sampled_texts(column: Column, most: int = JUDGED_CELLS) -> list[str]:
     """Return the trimmed texts of about ``most`` filled cells from all over a column."""
     column = column.drop_null()
     limit = 20 if pa.types.is_nested(column.type) else COUNTED_CELLS  # a list is a long text
-    column = column.take(scattered(len(column), limit))
+    column = column.take(even_sample(len(column), limit))
     if not parsing.has_string_type(column):  # so it has no blanks, and is slow to turn into texts
-        column = column.take(scattered(len(column), most))
+        column = column.take(even_sample(len(column), most))
     texts = list(filter(None, map(str.strip, texts_of(column))))
-    return [texts[place] for place in scattered(len(texts), most)]
+    return [texts[place] for place in even_sample(len(texts), most)]
 
 
 def _is_code(text: str) -> bool:
@@ -232,7 +231,11 @@ def _is_text(name: str, texts: list[str]) -> bool:
     are_all_different = len(texts) >= ENOUGH_ROWS and distinct > NEARLY_ALL * len(texts)
     if are_all_different and mostly(texts, _WORD_AND_MORE.search):
         return True
-    return is_prose and (is_varied or distinct > MANY_ROWS) and not mostly(texts, marks_fitting)
+    return (
+        is_prose
+        and (is_varied or distinct > MANY_ROWS)
+        and not mostly(texts, decimal_marks_fitting)
+    )
 
 
 def _are_numbers(distinct: list[str]) -> bool:
@@ -240,7 +243,11 @@ def _are_numbers(distinct: list[str]) -> bool:
 
     Such words are mistakes, and are refused when the column is read.
     """
-    words = [t for t in distinct if not marks_fitting(t) and t.casefold() not in ("true", "false")]
+    words = [
+        t
+        for t in distinct
+        if not decimal_marks_fitting(t) and t.casefold() not in ("true", "false")
+    ]
     has_fractions = any(re.search(r"[.,]\d*[1-9]", t) for t in set(distinct).difference(words))
     return 10 * len(words) < len(distinct) or (has_fractions and 3 * len(words) <= len(distinct))
 

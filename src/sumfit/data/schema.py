@@ -66,13 +66,10 @@ class FileRules:
 
     labelled: bool
     """Whether the file must have labels. If not, a column named as a label is still no input."""
-
-    mixes: bool
+    uses_extra_columns: bool
     """Whether other columns are taken beside a text or an embedding, unasked."""
-
     refuse_unclear: Callable[[str, str], NoReturn]
     """Raises that no column obviously has a role, given that role and the flags that name one."""
-
     check_header: Callable[[str], None]
     """Raises if the name of the answers' column suggests that the first row is data."""
 
@@ -235,7 +232,9 @@ def _picked_kinds(
         if name in declared or kind in NOT_CELLS:
             continue
         if has_main_input:
-            is_used = file.mixes and recognition.adds_to_text(name, frame[name], labels)
+            is_used = file.uses_extra_columns and recognition.adds_to_text(
+                name, frame[name], labels
+            )
         else:
             is_used = not recognition.repeats_label(name, frame[name], labels)
         kinds[name] = kind if is_used else IGNORE

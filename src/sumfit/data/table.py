@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import pyarrow as pa
 
-from sumfit.core.arrays import Array, scatter_keys
 from sumfit.data import columns as record
 from sumfit.data import parsing
 from sumfit.data.columns import DATE, IGNORE, NUMBER, names_in_role
@@ -24,6 +23,7 @@ from sumfit.data.schema import FileRules, infer_schema
 from sumfit.data.sheets import Record, Sheet, unreadable
 from sumfit.data.source import ReadOptions, Source, required_columns
 from sumfit.errors import SumfitError, listed, quoted
+from sumfit.linalg import Array, sampling_keys
 
 HEAD_ROWS = 200  # how far down the header is looked for
 NAME_CHARS = 99  # a longer cell is not compared with the header's names
@@ -115,7 +115,7 @@ class Table(ABC):
         for chunk in self.chunks():
             places = np.arange(seen, seen + len(chunk.numbers))
             seen += len(places)
-            parts.append((scatter_keys(places) * (places >= COUNTING_ROWS), chunk))
+            parts.append((sampling_keys(places) * (places >= COUNTING_ROWS), chunk))
             start = len(parts) - 1  # earlier parts are thinned again only if the share halves
             while seen * share > most:
                 share, start = share / 2, 0
@@ -189,7 +189,7 @@ class SheetTable(Table):
     def _number_columns(self, head: list[Record], known_names: Sequence[str]) -> None:
         """Name the columns by number, or by the ``known_names`` if there are as many."""
         width, (first_number, first) = max(len(cells) for _, cells in head), head[0]
-        names = known_names if len(known_names) == width else record.numbered(width)
+        names = known_names if len(known_names) == width else record.numbered_names(width)
         self.header, self.is_numbered = list(names), True
         if width > 2 and len(first) == 1:
             self._last_above_rows = first_number
@@ -291,7 +291,9 @@ class TableSource(Source):
         sample = table.sample()
         frame, reading = self._spelled_alike(sample, options)
         check_header = partial(self._check_header, sample, options)
-        rules = FileRules(options.labelled, options.mixes, table.refuse_unclear, check_header)
+        rules = FileRules(
+            options.labelled, options.uses_extra_columns, table.refuse_unclear, check_header
+        )
         schema = infer_schema(frame, reading, file=rules)
         self.roles = roles = schema.columns
         self.declared = options.declared or schema.declared
@@ -355,7 +357,7 @@ class TableSource(Source):
         at = self._table.require_column(label, "--label")
         name = self._table.header[at]
         is_value = name in map(str.strip, texts_of(sample.columns[at]))
-        is_fraction = parsing.marks_fitting(name) and not name.isdigit()
+        is_fraction = parsing.decimal_marks_fitting(name) and not name.isdigit()
         if (is_value or is_fraction) and folded(name) not in HEADER_NAMES:
             raise SumfitError(
                 f"{self.name} seems to have no header: {quoted(name)} is like the other values of "

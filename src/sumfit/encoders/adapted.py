@@ -16,21 +16,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, Matrix, blocks, inner, random_uniform, unit_rows
-from sumfit.core.ledger import ALIKE, TRAINED
 from sumfit.encoders.hub import settings_in
 from sumfit.errors import expect, whole_number
 from sumfit.limits import MAX_COLUMNS, MAX_ROWS
+from sumfit.linalg import Array, Matrix, blocks, inner, random_uniform, unit_rows
 
 RECORD_FILE = "adaptation.json"
 
+ALIKE, TRAINED = EXPOSURES = 1, 2
+"""What an adapted encoder has seen of a row: others like it, or the row itself."""
 SKETCH_NUMBERS = 16
 SAME_ROW = 0.005
 """Sketches this close are of one row. Half precision moves one a tenth as far."""
-
 ALIKE_SHARE = 0.8
 """A row is alike if it is as near a class's mean as this share of the held-out rows were."""
-
 ALIKE_BY_CHANCE = 0.25
 """In unrelated sets of texts, up to this share of the rows were alike."""
 
@@ -45,7 +44,6 @@ class Adaptation(NamedTuple):
     rows: int
     accuracy: float
     """The accuracy on held-out rows."""
-
     lead: float
     """The ``Readout.lead`` at which confidence matched that accuracy."""
 
@@ -65,10 +63,8 @@ class TrainingRecord:
     adaptation: Adaptation
     sketches: Array
     """A few projections of each row's embedding, by which it is known again after any rounding."""
-
     means: Array
     """The direction of each class."""
-
     least_cosine: float
 
     @classmethod

@@ -16,18 +16,17 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-from sumfit.core.arrays import Array, unit_rows
 from sumfit.encoders.bert_graph import GELU_ZERO, SIGNED_ZERO, BertGraph, TorchSession
 from sumfit.encoders.hub import fingerprint, prompt_of, settings_in
 from sumfit.encoders.kinds import TEXT, Kind, Where
 from sumfit.encoders.texts import WINDOW_TOKENS, Token
 from sumfit.hardware import cores, in_threads, onnx_session
+from sumfit.linalg import Array, unit_rows
 
 WEIGHTS = "model.safetensors"
 BATCH_TOKENS, DEVICE_BATCH_TOKENS = 192, 16384
 MOST_TOKENS = 512
 """Up to this many in a text, the graph's sums are exact."""
-
 IDLE_TOKENIZER_SETTINGS = {"version", "padding", "truncation", "decoder"}
 """These have no bearing on an embedding."""
 

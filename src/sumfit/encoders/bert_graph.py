@@ -30,28 +30,22 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.core.arrays import Array
-from sumfit.core.graph import Graph, Value
-from sumfit.core.kernels import torch_inner
-from sumfit.core.onnx_file import ELEMENT_TYPES
+from sumfit.linalg import Array
+from sumfit.linalg.gram import torch_inner
+from sumfit.linalg.onnx_graph import ELEMENT_TYPES, Graph, Value
 
 WEIGHT_PEAK = 64
 """CPUs without VNNI add two products in 16 bits, and 2 * 255 * 64 is the most that fits."""
-
 SIGNED_ZERO, GELU_ZERO = 128, 15
 """The byte that stands for zero. GELU is never below -0.17, so it leaves more for the rest."""
-
 GELU_DIP = 0.18
 """The bytes under ``GELU_ZERO`` reach at least this far below zero."""
-
 GELU_LIMIT = 2.75
 GELU_TERMS = (0.37598253, -0.04342559, 0.00234691)
 """Within that limit, the normal distribution function is 1/2 plus these times x, x^3 and x^5. They
 are a least-squares fit, and leave GELU within 0.01, which is under the rounding that follows."""
-
 SQUARINGS = 5
 """``exp(32 y)`` is taken as ``(1 + y + y^2 / 2)^32``."""
-
 GRID_BITS, ODDS_BITS = 12, 14
 """A float32 holds 24 bits. So products of two numbers of 12 bits add up exactly while their sum is
 in range, and so do 512 odds of 14 bits."""

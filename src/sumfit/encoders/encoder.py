@@ -13,12 +13,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from sumfit.core.arrays import Array, random_uniform
 from sumfit.encoders.adapted import Adaptation
 from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
 from sumfit.encoders.networks import E5_PROMPT, Network, Origin, find_network, fingerprints
 from sumfit.encoders.texts import MULTILINGUAL, embed_texts
 from sumfit.errors import SumfitError, expect, quoted
+from sumfit.linalg import Array, random_uniform
 
 MAX_NAME_BYTES, MAX_FINGERPRINT_CHARS = 400, 60
 
@@ -26,7 +26,6 @@ PROBE_TEXTS = ("Where is my order? It was due on 3 May.", "the quick brown fox",
 PROBE_NUMBERS = 16
 PROBE_TOLERANCE = 0.02
 """This allows for the rounding of half precision, as when the same weights run on a GPU."""
-
 BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
 
 
@@ -35,7 +34,6 @@ class Probe(NamedTuple):
 
     shape: list[int]
     """The shape of each input, if they are arrays. If it is empty, they are texts."""
-
     output: list[float]
 
     @classmethod
@@ -75,7 +73,6 @@ class Encoder:
     probe: Probe | None = None
     english_only: bool = False
     """Whether nobody named it, and it was taken because the first texts were English."""
-
     adaptation: Adaptation | None = None
 
     @classmethod
@@ -250,7 +247,7 @@ class Encoder:
         return vectors
 
 
-def check_backbone(
+def resolve_backbone(
     known: Encoder | None, backbone: BackboneSpec | None, device: str | None
 ) -> Encoder | None:
     """Return a model's ``known`` encoder as reached through a moved folder, or its function.
@@ -270,7 +267,7 @@ def check_backbone(
         named = Encoder.of(backbone, None, device)
     if known is None or named != known or (known.probe and not named.probe):
         raise SumfitError(
-            f"The model's encoder is {shown_name(known)}, not {shown_name(named, known)}, and "
+            f"The model's encoder is {encoder_name(known)}, not {encoder_name(named, known)}, and "
             "cannot change. Leave the backbone out, or start a new model."
         )
     return replace(named, probe=known.probe)
@@ -283,12 +280,12 @@ def choice_notes(chosen: Encoder | None) -> list[str]:
     return [f"The texts are not all English, so they get a multilingual encoder, {MULTILINGUAL}."]
 
 
-def shown_name(encoder: Encoder | None, beside: Encoder | None = None) -> str:
+def encoder_name(encoder: Encoder | None, beside: Encoder | None = None) -> str:
     """Return an encoder's name for a message, with "another" if the one ``beside`` it shares it."""
     if encoder is None:
         return "none (plain vectors)"
     text = encoder.name if encoder.kind is ANY else f"{encoder.name} ({encoder.kind.name})"
-    return f"another {text}" if beside and shown_name(beside) == text else text
+    return f"another {text}" if beside and encoder_name(beside) == text else text
 
 
 def _have_same_contents(*functions: Any) -> bool:

@@ -16,10 +16,10 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sumfit.core.arrays import Matrix
 from sumfit.encoders.texts import all_fields, fields_of
 from sumfit.errors import SumfitError, quoted
 from sumfit.limits import MAX_COLUMNS, MAX_IMAGE_PIXELS, MAX_TABLE_VALUE
+from sumfit.linalg import Matrix
 
 Where: TypeAlias = Callable[[int], str]
 """A function that names a row of a batch for a message, as in ``train.csv line 7``."""
@@ -30,13 +30,10 @@ class Kind:
 
     name: ClassVar[str]
     """Its name in messages and model files, and the role of the table column that holds it."""
-
     default_encoder: ClassVar[str | None] = None
     """The encoder that a new model takes. It is None for inputs that no named encoder reads."""
-
     chunk_rows: ClassVar[int] = 16384
     """The most rows of a file to pass on at a time."""
-
     is_slow: ClassVar[bool] = False
     """Whether even one input takes long to embed on a CPU."""
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from sumfit.core.arrays import Array, blocks
 from sumfit.encoders.hub import ONNX_WEIGHTS, fingerprint
 from sumfit.encoders.kinds import TEXT, Kind, Where
 from sumfit.hardware import cores, in_threads, onnx_session
+from sumfit.linalg import Array, blocks
 
 FINGERPRINT = "f20836c7c3629dc4"
 MOST_TOKENS = 256  # where sentence-transformers cuts a text for this model

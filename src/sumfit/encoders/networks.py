@@ -7,13 +7,13 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, Protocol, Self
 
-from sumfit.core.arrays import Array
 from sumfit.encoders import hub
 from sumfit.encoders.adapted import RECORD_FILE, TrainingRecord
 from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
 from sumfit.encoders.texts import MULTILINGUAL, Tokenising
 from sumfit.errors import SumfitError, quoted, require_extra
 from sumfit.hardware import check_device, exact_device, uses_torch
+from sumfit.linalg import Array
 
 FORMAT_1_TEXT = "Xenova/all-MiniLM-L6-v2"
 """The default text encoder of models in format 1."""
@@ -25,7 +25,6 @@ PINNED = {
     FORMAT_1_TEXT: "751bff37182d3f1213fa05d7196b954e230abad9",
 }
 """The revisions of the defaults, so that models made at different times can be merged."""
-
 E5_PROMPT = "query: "
 
 
@@ -34,10 +33,8 @@ class Network(Tokenising, Protocol):
 
     kinds: tuple[Kind, ...]
     """The kinds of input that it reads. The first is taken if nothing shows which is meant."""
-
     fingerprint: str
     """A hash of all that decides its embeddings."""
-
     training: TrainingRecord | None
     """What it records of its training, if it was adapted."""
 
@@ -55,11 +52,9 @@ class Origin(NamedTuple):
 
     name: str
     """A model on the Hugging Face hub, or a folder."""
-
     revision: str | None = None
     prompt: str = ""
     """The prompt of a model that needs one, and whose settings give none."""
-
     plain: bool = False
     """Whether it gives the model's own output, with no prompt, windows or middle layer, and is
     known by its weights alone. That suits vectors made elsewhere, and all models of format 1."""

@@ -12,12 +12,12 @@ import torch
 import transformers
 from PIL import Image
 
-from sumfit.core.arrays import Array, blocks
 from sumfit.encoders.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
 from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
 from sumfit.encoders.texts import WINDOW_TOKENS, Token
 from sumfit.errors import SumfitError
 from sumfit.hardware import cores
+from sumfit.linalg import Array, blocks
 
 BATCH_TEXTS = 64
 BATCH_IMAGES = 16
@@ -104,7 +104,6 @@ class _OnTorch:
     fingerprint: str
     fingerprint_with_hidden: str
     """Format 1 also hashed hidden files beside the weights, such as those that macOS leaves."""
-
     window_tokens: int | None = None
     _tokenizer: Any
 

@@ -22,27 +22,22 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sumfit.core.arrays import Array, random_uniform, random_words, unit_rows
 from sumfit.display import counted
 from sumfit.limits import MAX_TEXT_TOKENS
+from sumfit.linalg import Array, random_uniform, random_words, unit_rows
 
 Text: TypeAlias = str | tuple[str, ...]
 """One text, or a row's several fields."""
-
 WINDOW_TOKENS = 128
 CHARS_A_TOKEN = 16
 """A generous allowance, which spares tokenising what would be cut anyway."""
-
 PLAIN_CHARS = 100_000
 """How many characters are given to a network that takes no windows."""
-
 ADAPTED_FALL = 3
 """An adapted encoder was trained on first windows, so its window ``k`` counts ``1 / k^3``. Held-out
 training rows of software issues chose that, and the gentler fall for other encoders."""
-
 UNREAD_LENGTH = 0.02
 """How far an embedding is moved by the part of its text that could not be read."""
-
 _PARAGRAPH_END = re.compile(r"\n(?:\s*\n|(?<=[^\n]{200}\n))")
 """A blank line, or the end of a line too long to have been wrapped."""
 
@@ -70,7 +65,6 @@ class Windows(NamedTuple):
 
     passages: list[list[str]]
     """Each is one window of whole paragraphs, or the several windows of one long paragraph."""
-
     is_cut: bool
 
 

@@ -23,14 +23,14 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy, normalize
 
-from sumfit.core.arrays import Array, dense, unit_rows
-from sumfit.core.tally import Targets
 from sumfit.encoders.kinds import TEXT, Kind, Where
 from sumfit.encoders.networks import Origin
 from sumfit.encoders.pretrained import Sentences, Vision, decoded_batches, load_on_torch
 from sumfit.encoders.texts import Text, fields_of, windows_of
 from sumfit.errors import SumfitError, quoted
 from sumfit.hardware import check_device
+from sumfit.linalg import Array, dense, unit_rows
+from sumfit.sums.base import Targets
 
 # These four were chosen on held-out training rows of four sets of texts.
 BATCH_ROWS = 32
@@ -38,16 +38,13 @@ SHARPNESS = 16.0
 HEAD_RATE = 1e-3
 WARM_UP = 0.1
 """The learning rate rises for this share of the steps, and then falls to zero."""
-
 FEW_ROWS, MANY_ROWS, MOST_SMOOTHING = 100, 400, 0.1
 """From few rows to a class up to many, the rate doubles and label smoothing sets in."""
-
 LEAST_EPOCHS, MOST_EPOCHS, AMPLE_STEPS = 3, 10, 100
 
 MINILM_RATE, MINILM_WEIGHTS, RATE_POWER = 1e-4, 1.1e7, 0.4
 """This rate suits MiniLM, which trains this many weights. For larger text encoders it falls by this
 power of their size, to about the usual rates for BERT's base and large sizes, 5e-5 and 3e-5."""
-
 ADAPTER_RANK, ADAPTER_RATE = 16, 5e-4
 
 LENGTH_STEP, SPARE_TOKENS = 1.4, 8
@@ -59,7 +56,6 @@ class Trainee(Protocol):
 
     weights: list[torch.nn.Parameter]
     """The weights that are trained."""
-
     rate: float
     """A gentle learning rate for them."""
 

@@ -9,11 +9,10 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from sumfit.core.arrays import Array
 from sumfit.data.columns import EMBEDDINGS
 from sumfit.errors import SumfitError
-from sumfit.estimators.remarks import warn_of
-from sumfit.model.shell import M, Outcome
+from sumfit.linalg import Array
+from sumfit.model import M, Outcome, warn_of
 from sumfit.storage.format import version_of
 from sumfit.storage.places import Files, PathLike
 
@@ -28,7 +27,6 @@ class ModelEstimator(BaseEstimator, Generic[M]):
 
     _versions: Mapping[str, bytes] = {}
     """By path, what each file held when this model was last loaded from it or saved to it."""
-
     _origin: str | None = None
     """The path that it was loaded from."""
 
@@ -84,14 +82,15 @@ class ModelEstimator(BaseEstimator, Generic[M]):
 
     @property
     def _asked_columns(self) -> Any:
-        """A paper's head has no such parameter."""
+        """The parameter ``columns``, or None for a paper's head, which has none."""
         return getattr(self, "columns", None)
 
     def _settings(self) -> Any:
-        """The estimator's present parameters, checked."""
+        """Return the estimator's present parameters, checked."""
         raise NotImplementedError
 
     def _model(self) -> M:
+        """Return the fitted model to read from, or raise ``NotFittedError``."""
         if not hasattr(self, "model_"):
             raise NotFittedError(
                 f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit."
@@ -101,18 +100,20 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         return self.model_
 
     def _blank_model(self) -> M:
+        """Return a model with no rows and the present parameters."""
         model = self._model_type(
             settings=self._settings(), backbone=self.backbone, device=self.device
         )
         return model.with_asked_columns(self._asked_columns)
 
     def _model_to_change(self) -> M:
-        """The model or a blank one. Refuses parameters that no longer match what it learned."""
+        """Return the model or a blank one, or raise if the parameters no longer match it."""
         if not hasattr(self, "model_"):
             return self._blank_model()
         return self._under_parameters(self._model())
 
     def _under_parameters(self, model: M) -> M:
+        """Return a model with the present parameters, or raise if it cannot take them."""
         model = model.with_settings(self._settings()).with_backbone(self.backbone)
         return model.with_asked_columns(self._asked_columns)
 
@@ -127,6 +128,7 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         return outcome.facts
 
     def _start_again(self, operation: Callable[[M], Outcome[M]]) -> Self:
+        """Replace the model with what an operation makes of a blank one."""
         self.model_ = warn_of(operation(self._blank_model())).model
         self._versions = {}
         return self

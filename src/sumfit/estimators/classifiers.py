@@ -5,26 +5,30 @@ from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import ClassifierMixin, TransformerMixin
 
-from sumfit.core.arrays import Array
-from sumfit.core.forms import PrivateMeans, Settings, methods
-from sumfit.core.linear import Linear
 from sumfit.data.arguments import examples_of
 from sumfit.data.columns import Asked
 from sumfit.encoders.encoder import BackboneSpec
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.methods import ClassifierMethods, learn_rows
-from sumfit.estimators.remarks import warn, warn_of
-from sumfit.model import ageing, learning
-from sumfit.model.answers import PREDICT_ROWS
+from sumfit.linalg import Array
+from sumfit.model import Outcome, warn, warn_of
+from sumfit.model.answers import PREDICT_ROWS, readout_of
 from sumfit.model.model import Model
-from sumfit.model.rules import TaskRules
-from sumfit.model.starting import without_rows
+from sumfit.model.tasks import TaskRules
+from sumfit.operations import adjustments
+from sumfit.operations.starting import without_rows
+from sumfit.readouts.base import Linear
 from sumfit.storage.places import PathLike
+from sumfit.sums import METHODS, Settings, methods
+
+_UNDER_OTHER_RULES = WeakKeyDictionary[Model, Outcome[Model]]()
+"""Models as they would be under rules for tasks that were assigned, and have not taken effect."""
 
 
 class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMethods):
@@ -51,7 +55,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
 
     @staticmethod
     def like(model: "ClassifierMethods | PathLike") -> "IncrementalClassifier":
-        """A classifier with no rows, to learn a shard that can be merged with another model.
+        """Return a classifier with no rows, to learn a shard that can be merged with another model.
 
         Args:
             model: A classifier, a stream or a model file. Its settings, encoder and columns are
@@ -67,7 +71,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         shard._template = empty
         return shard
 
-    def _handed_over(self, model: Model) -> "IncrementalClassifier":
+    def _estimator_for_release(self, model: Model) -> "IncrementalClassifier":
         if self._versions:
             warn([f"Save the model again, so that {listed(self._versions)} records this release."])
         return classifier_for(model.settings)._adopt(model)
@@ -136,23 +140,39 @@ class Classifier(IncrementalClassifier):
         Args:
             budget: The new budget, in bytes or as text such as ``"1MiB"``.
         """
-        self.model_ = warn_of(learning.shrink(self._model(), budget)).model
+        model = warn_of(self._under_rules()).model
+        self.model_ = warn_of(adjustments.shrink(model, budget)).model
         self.budget, self.width = budget, None
         return self
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. New ``params`` for tasks take effect at once."""
+        """Set parameters, as in scikit-learn. New ``params`` for tasks take effect at once."""
         super().set_params(**params)
         if hasattr(self, "model_"):
-            self._model()
+            self.model_ = warn_of(self._under_rules()).model
         return self
 
     def _model(self) -> Model:
+        return self._under_rules().model
+
+    def _model_to_change(self) -> Model:
+        if hasattr(self, "model_"):
+            warn_of(self._under_rules())
+        return super()._model_to_change()
+
+    def _under_rules(self) -> Outcome[Model]:
+        """Return the model under the present ``keep``, ``half_life`` and ``period``.
+
+        It does not replace ``model_``, since a call that only reads must let no task expire.
+        """
         model = super()._model()
-        if (self.keep, self.half_life, self.period) != astuple(model.rules):
-            model = model.adjusted(self._settings())  # a larger budget first
-            self.model_ = warn_of(ageing.set_rules(model, self._rules())).model
-        return self.model_
+        if (self.keep, self.half_life, self.period) == astuple(model.rules):
+            return Outcome(model)
+        rules, roomier = self._rules(), model.adjusted(self._settings())  # a larger budget first
+        known = _UNDER_OTHER_RULES.get(model)
+        if not known or (known.model.rules, known.model.settings) != (rules, roomier.settings):
+            known = _UNDER_OTHER_RULES[model] = adjustments.set_rules(roomier, rules)
+        return known
 
     def _blank_model(self) -> Model:
         return replace(super()._blank_model(), rules=self._rules())
@@ -161,28 +181,30 @@ class Classifier(IncrementalClassifier):
         return TaskRules.of(self.keep, self.half_life, self.period)
 
     def _settings(self) -> Settings:
-        offered = {name: form for name, form in methods().items() if name not in PAPER_HEADS}
-        form = (offered | {PrivateMeans.form: PrivateMeans}).get(str(self.memory).partition(":")[0])
-        if form is None:
+        name = str(self.memory).partition(":")[0]
+        if name not in METHODS or name in PAPER_HEADS:
+            offered = [name for name in methods() if name not in PAPER_HEADS]
             raise SumfitError(
                 f"There is no memory {quoted(self.memory)}. Use one of {listed(offered)}."
             )
         if ":width" in self.memory:  # which shrink could not then take back
             raise SumfitError(f"Give the width as width=, and not in {quoted(self.memory)}.")
-        budget = self.budget if "budget" in form.options else None
+        budget = self.budget if "budget" in METHODS[name].options else None
         return Settings.of(self.memory, seed=self.seed, budget=budget, width=self.width)
 
 
 class _PaperHead(TransformerMixin, IncrementalClassifier):
+    """A paper's head, whose linear weights and features can be inspected."""
+
     def transform(self, X: Any) -> Array:
-        """The features ``H`` that the head is linear in, a row for each input of ``X``."""
+        """Return the features ``H`` that the head is linear in, a row for each input of ``X``."""
         model, features = self._model(), self._head().features
         pieces = examples_of(X, model.reading).pieces(PREDICT_ROWS)
         parts = (features(model.embed(piece)) for piece in pieces)
         return np.concatenate([np.zeros((0, self.width_)), *parts])
 
     def decision_function(self, X: Any) -> Array:
-        """``transform(X) @ coef_.T``, until ``calibrate`` or a prior changes it.
+        """Return ``transform(X) @ coef_.T``, until ``calibrate`` or a prior changes it.
 
         With two classes, the second's score less the first's.
         """
@@ -194,7 +216,8 @@ class _PaperHead(TransformerMixin, IncrementalClassifier):
         return self._head().weights[self._model().live]
 
     def _head(self) -> Linear:
-        return cast(Linear, self._model().readout())
+        """Return the solved linear readout."""
+        return cast(Linear, readout_of(self._model()))
 
 
 class ACIL(_PaperHead):
@@ -253,7 +276,7 @@ class RanPAC(_PaperHead):
     @property
     def penalty_(self) -> float | None:
         """The penalty that the latest task of five or more rows chose."""
-        return getattr(self._model().summary, "penalty", None)
+        return getattr(self._model().sums, "penalty", None)
 
     def _settings(self) -> Settings:
         if self.ablation not in ABLATIONS:
@@ -272,10 +295,12 @@ PAPER_HEADS: dict[str, Callable[..., IncrementalClassifier]] = {
 
 
 def classifier_for(settings: Settings, rules: TaskRules | None = None) -> IncrementalClassifier:
-    """The estimator whose parameters are these settings, with nothing learned."""
+    """Return the estimator whose parameters are these settings, with nothing learned."""
     given = {name: value for name, value in settings.options.items() if value is not None}
     if settings.method in PAPER_HEADS:
         return PAPER_HEADS[settings.method](**given)
     shared = {name: given.pop(name) for name in ("seed", "budget", "width") if name in given}
-    own = "".join(f":{name}={value}" for name, value in given.items())
-    return Classifier(memory=settings.method + own, **shared, **(rules.record() if rules else {}))
+    options = "".join(f":{name}={value}" for name, value in given.items())
+    return Classifier(
+        memory=settings.method + options, **shared, **(rules.record() if rules else {})
+    )

@@ -6,20 +6,27 @@ from typing import Any, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array
-from sumfit.core.tally import Label
 from sumfit.data.arguments import examples_of
 from sumfit.data.examples import Examples
 from sumfit.data.labels import label_array, labelled, labels_of
 from sumfit.errors import SumfitError, whole_number
-from sumfit.estimators.remarks import warn
-from sumfit.model import assessment, explanations, learning, monitoring, releasing
-from sumfit.model.answers import Answers, Predictor
+from sumfit.linalg import Array
+from sumfit.model import Outcome, warn
+from sumfit.model.answers import Answers, Predictor, estimate
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
-from sumfit.model.task_names import tasks_of
-from sumfit.operation_table import CREATES, OPERATIONS, ROWS, Data
+from sumfit.model.tasks import tasks_of
+from sumfit.operations import (
+    CREATES,
+    OPERATIONS,
+    ROWS,
+    Data,
+    learning,
+    monitoring,
+    privacy,
+    reports,
+)
 from sumfit.storage.places import PathLike
+from sumfit.sums.base import Label
 
 
 class ClassifierMethods:
@@ -40,7 +47,7 @@ class ClassifierMethods:
         """Keep an operation's model and return its facts. One that ``creates`` may be the first."""
         raise NotImplementedError
 
-    def _handed_over(self, model: Model) -> Any:
+    def _estimator_for_release(self, model: Model) -> Any:
         """Return a new estimator that holds ``model``, a private release of this one."""
         raise NotImplementedError
 
@@ -257,10 +264,10 @@ class ClassifierMethods:
         """
 
         def operation(model: Model) -> Outcome[Model]:
-            done, made = releasing.release(model, epsilon, delta, classes, rows_per_person, width)
+            done, made = privacy.release(model, epsilon, delta, classes, rows_per_person, width)
             return replace(done, facts={"release": made})
 
-        return self._handed_over(self._change(operation)["release"])
+        return self._estimator_for_release(self._change(operation)["release"])
 
     def predict(self, X: Any, abstain: float | None = None) -> Array:
         """Label inputs.
@@ -317,7 +324,7 @@ class ClassifierMethods:
         """
         predictor, single = self._predictor(), isinstance(text, str | Mapping)
         examples = examples_of([text] if single else text, predictor.reading)
-        found = explanations.explain(predictor, examples)
+        found = reports.explain(predictor, examples)
         return found[0] if single else found
 
     def out_of_scope(self, X: Any) -> Array:
@@ -363,7 +370,7 @@ class ClassifierMethods:
             ``predicted`` label with its ``confidence``. The least probable comes first.
         """
         model = self._model()
-        return assessment.suspects(model, _rows(model, Data.LABELLED, X, y), count)
+        return reports.suspects(model, _rows(model, Data.LABELLED, X, y), count)
 
     def history(self) -> list[dict[str, Any]]:
         """Return how each task's rows were answered before they were learned, oldest first.
@@ -383,7 +390,7 @@ class ClassifierMethods:
             ``accuracy``, or None and ``why_not``; and ``like_chance``, which is true if the inputs
             seem to say nothing of the labels.
         """
-        return self._model().estimate()._asdict()
+        return estimate(self._model())._asdict()
 
     def export(self, path: PathLike) -> Self:
         """Write a predict-only graph from embeddings to probabilities to ``path``, an ``.onnx``."""
@@ -417,7 +424,7 @@ class ClassifierMethods:
     @property
     def width_(self) -> int:
         """Return the ``width`` that the budget has left the model, or its narrowest task."""
-        return self._model().summary.width
+        return self._model().sums.width
 
     def _answers(self, X: Any) -> Answers:
         """Return the model's answers for the inputs, and warn of anything odd about them."""

@@ -8,8 +8,6 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import check_array
 
-from sumfit.core.arrays import Array, softmax
-from sumfit.core.tally import Label
 from sumfit.data.arguments import column_names, examples_of
 from sumfit.data.columns import Asked
 from sumfit.data.examples import Examples
@@ -17,12 +15,14 @@ from sumfit.data.labels import label_array, labels_of
 from sumfit.encoders.encoder import BackboneSpec
 from sumfit.errors import SumfitError
 from sumfit.estimators.base import ModelEstimator
+from sumfit.linalg import Array, softmax
 from sumfit.pareto import preferences as choosing
 from sumfit.pareto import tasks as operations
 from sumfit.pareto.basis import Basis
+from sumfit.pareto.batches import TaskRows
 from sumfit.pareto.bounds import Loss
 from sumfit.pareto.model import ParetoModel, ParetoSettings
-from sumfit.pareto.task_batches import TaskRows
+from sumfit.sums.base import Label
 
 
 class ParetoEstimator(ModelEstimator[ParetoModel]):

@@ -1,1 +1,1 @@
-"""Measuring models: reports, task streams and plots."""
+"""Studies of models: task streams, planning a budget, and plots."""

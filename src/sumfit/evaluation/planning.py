@@ -8,19 +8,19 @@ from math import sqrt
 
 import numpy as np
 
-from sumfit.core.arrays import Array, random_words
-from sumfit.core.forms import Settings, memories, methods
-from sumfit.core.tally import Targets
 from sumfit.data.columns import Asked
 from sumfit.data.examples import Embedder, Examples
 from sumfit.data.labels import label_array
 from sumfit.display import note, tracked
 from sumfit.errors import BudgetError, SumfitError
 from sumfit.evaluation.splits import embedded_splits
+from sumfit.linalg import Array, random_words
 from sumfit.model.answers import Predictor
-from sumfit.model.learning import learn
 from sumfit.model.model import Model
-from sumfit.model.starting import settled_by
+from sumfit.operations.learning import learn
+from sumfit.operations.starting import settled_by
+from sumfit.sums import Settings, memories, methods
+from sumfit.sums.base import Targets
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def try_budgets(train: Examples, test: Examples, budgets: list[int], asked: Aske
     """Return a trial of each memory at each budget. One that is too small gets only a remark."""
     blank = Model(settings=Settings.of(), asked_columns=asked, is_shard=True)
     is_table = settled_by(blank, train).takes_cells  # for which compact memory is the default
-    names = [name for name in memories() if methods()[name].can_forget or not is_table]
+    names = [name for name in memories() if methods()[name].form.can_forget or not is_table]
     pairs = list(product(names, budgets))
     trials = []
     for memory, budget in tracked(pairs, "Trying", len(pairs), lambda _: 1):

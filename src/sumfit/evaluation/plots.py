@@ -14,10 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from sumfit.core.arrays import Array
-from sumfit.core.budget import format_size
 from sumfit.display import printable
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, format_size
+from sumfit.linalg import Array
 from sumfit.storage.places import PathLike
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg")

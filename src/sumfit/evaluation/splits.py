@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, dense, random_words
 from sumfit.data.examples import Embedder, Examples
 from sumfit.data.labels import is_several, labelled
 from sumfit.encoders.encoder import BackboneSpec, Encoder
 from sumfit.errors import SumfitError, listed, whole_number
+from sumfit.linalg import Array, dense, random_words
 
 DEFAULT_TASKS = 10
 
@@ -48,11 +48,11 @@ class Splits:
         """If the encoder adapts, train it on the rows at these positions and embed all again."""
         if not self._adapts or np.array_equal(first_task, self._adapted_on):
             return
-        from sumfit.adaptation.adapting import adapt_encoder, embedded
+        from sumfit.adapting import adapt_encoder, embed_with_progress
 
         with TemporaryDirectory() as folder:
             how: dict[str, Any] = {"backbone": self._backbone, "device": self._device}
-            first = self.train.picked(first_task)
+            first = self.train.take(first_task)
             try:
                 report, _ = adapt_encoder([first], Path(folder), stops_early=False, **how)
             except SumfitError as error:
@@ -61,7 +61,9 @@ class Splits:
                 ) from None
             self.adaptations.append(report)
             encoder = Encoder.of(folder, first.kind, self._device)
-            self.embeddings = [embedded(encoder, s, self._device) for s in (self.train, self.test)]
+            self.embeddings = [
+                embed_with_progress(encoder, s, self._device) for s in (self.train, self.test)
+            ]
         self._adapted_on = first_task
 
 
@@ -97,7 +99,7 @@ def _prepared(
 
 def _check_adaptable(batch: Examples) -> Examples:
     """Return the batch, or raise unless it is texts or images with no other columns."""
-    from sumfit.adaptation.adapting import check_adaptable
+    from sumfit.adapting import check_adaptable
 
     batch.check_no_cells()
     return check_adaptable(batch)

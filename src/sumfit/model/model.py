@@ -1,91 +1,275 @@
-"""A classifier as an immutable value: how it is solved, changed and saved."""
+"""A classifier as an immutable value, and ``commit``, through which every change to one goes."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core import budget as budgets
-from sumfit.core.arrays import State
-from sumfit.core.forms import Settings
-from sumfit.core.ledger import SHORT, UNNAMED
-from sumfit.core.readout import Estimate, Readout
-from sumfit.core.summary import Summary
-from sumfit.core.tally import Label, Targets, never_learned
-from sumfit.core.timeline import Task, Timeline
-from sumfit.data.columns import EMBEDDINGS, RAW, cell_kinds
+from sumfit.data.columns import EMBEDDINGS, RAW, cell_kinds, coded_columns
 from sumfit.data.examples import Examples
 from sumfit.data.labels import check_class_count, check_saved_labels
-from sumfit.encoders.kinds import ANY, TEXT
-from sumfit.errors import SumfitError, expect
+from sumfit.encoders.kinds import ANY, TEXT, VECTOR
+from sumfit.errors import SumfitError, expect, listed
 from sumfit.limits import MAX_ROWS
-from sumfit.model.annex import Annex
-from sumfit.model.contents import Contents
-from sumfit.model.rules import TaskRules
-from sumfit.model.saved_tasks import learned_state, loaded_timeline, saved_state
-from sumfit.model.shell import Outcome
-from sumfit.model.side_effects import expiry_notes, side_effects
-from sumfit.model.task_names import check_task_count
-from sumfit.storage.format import digest, from_json, to_json
+from sumfit.linalg import Array, Matrix
+from sumfit.linalg.gram import kernel_device
+from sumfit.linalg.state import State, from_json, to_json
+from sumfit.model import BaseModel, Outcome, still_in_encoder
+from sumfit.model.budget import BudgetPlan, is_much_narrower
+from sumfit.model.ledger import MOST_SHORT, SHORT, Ledger
+from sumfit.model.metadata import Metadata
+from sumfit.model.saving import timeline_from_state, timeline_state
+from sumfit.model.tasks import UNNAMED, Task, TaskRules, Timeline, Weights, check_task_count
+from sumfit.readouts import solves_several_labels, solves_tasks
+from sumfit.readouts.base import Readout
+from sumfit.storage.format import digest
+from sumfit.sums import DEFAULT_BUDGET, Settings, column_encoder_hash, table_of
+from sumfit.sums.base import Label, Sums, Tally, never_learned, union
+
+
+class Solved(NamedTuple):
+    """A model's latest readout. One of an earlier state may still save work in the next solve."""
+
+    source: Any
+    """The ``readout_source`` that it was solved from, or None if that has changed since."""
+    readout: Readout
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Model(Contents):
+class Model(BaseModel):
+    """A classifier. ``model.answers`` solves it, and ``operations`` change it."""
+
     learner = "classifier"
     wrong_learner = "is a Pareto model. Use the `sumfit pareto` commands."
     like_hint = ", as Classifier.like(model) and --like MODEL do"
 
-    solved: tuple[Any, Readout] | None = None
-    """The latest readout, and what it was solved from if that is still this model's."""
-
+    settings: Settings
+    rules: TaskRules = field(default_factory=TaskRules)
+    timeline: Timeline | None = None
+    """None until the first rows show how many columns there are."""
+    multilabel: bool = False
+    retired: frozenset[Label] = frozenset()
+    """Labels that are still in the sums, but are never predicted."""
+    metadata: Metadata = field(default_factory=Metadata)
+    is_shard: bool = False
+    """Whether it only sums rows for another model, which will judge them and let tasks expire."""
+    solved: Solved | None = None
     description_rows: tuple[Any, Any] = (None, None)
     """The descriptions and encoder of the latest solve, and their embeddings."""
 
     def __post_init__(self) -> None:
-        if self.solved and self.solved[0] is not None and self.solved[0] != self._solved_from:
-            object.__setattr__(self, "solved", (None, self.solved[1]))  # let the old sums go
+        if self.has_readout and self.solved and self.solved.source != self.readout_source:
+            object.__setattr__(self, "solved", Solved(None, self.solved.readout))  # free old sums
 
     def __getstate__(self) -> dict[str, Any]:
-        return {own.name: getattr(self, own.name) for own in fields(self)} | {"solved": None}
+        """Leave the readout, and all else that is cached, out of a pickle."""
+        return {part.name: getattr(self, part.name) for part in fields(self)} | {"solved": None}
 
-    def tuned(self) -> Self:
-        """Without any calibration that keeps the readout from tuning itself."""
-        if not self.annex.untuned:
-            return self
-        return replace(self, annex=replace(self.annex, calibration=None), solved=None)
+    # What it holds
 
-    def estimate(self) -> Estimate:
-        if not self.classes:
-            return Estimate(None, "it has no classes")
-        if self.is_private:
-            return Estimate(None, "a private model keeps too little of how rows vary")
-        if self.multilabel or not self.summary.tests_itself:
-            return Estimate(
-                None, "it needs exact or compact memory, embeddings and one label a row"
+    @property
+    def blank(self) -> bool:
+        return self.timeline is None
+
+    @property
+    def learned(self) -> Timeline:
+        """The timeline, which a blank model is refused for lacking."""
+        if self.timeline is None:
+            raise SumfitError("This model has learned nothing yet. Give it labelled rows first.")
+        return self.timeline
+
+    @cached_property
+    def sums(self) -> Sums:
+        """The sums of the narrowest task. They stand for all tasks in what those have in common."""
+        return self.learned.narrowest
+
+    @property
+    def dim(self) -> int:
+        return self.sums.dim
+
+    @property
+    def tally(self) -> Tally:
+        return self.timeline.tally if self.timeline else Tally.of_counts({})
+
+    @property
+    def rows(self) -> int:
+        return self.tally.rows
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        """The labels in the sums, and those that have only a description."""
+        summed, described = self.tally.labels, self.metadata.descriptions
+        return union(summed, [*described]) if described else summed
+
+    @property
+    def classes(self) -> tuple[Label, ...]:
+        """The labels that may be predicted."""
+        return tuple(label for label in self.labels if label not in self.retired)
+
+    @property
+    def live(self) -> Array:
+        """The positions of the classes among the labels."""
+        return np.flatnonzero([label not in self.retired for label in self.labels])
+
+    @property
+    def counts(self) -> dict[Label, int]:
+        """The number of rows of each label."""
+        return dict.fromkeys(self.labels, 0) | self.tally.by_label()
+
+    @property
+    def class_counts(self) -> Array:
+        return np.array([*self.counts.values()], np.int64)[self.live]
+
+    @property
+    def default_prior(self) -> str:
+        """The form's usual prior, or "balanced" for several labels, which do not compete."""
+        return "balanced" if self.multilabel else self.sums.default_prior
+
+    @property
+    def prior(self) -> str | Mapping[Label, float]:
+        return self.metadata.prior or self.default_prior
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.timeline.ledger if self.timeline else Ledger()
+
+    @property
+    def lists_every_row(self) -> bool:
+        """Whether it has all its fingerprints."""
+        return self.blank or all(task.ledger.complete for task in self.learned.tasks.values())
+
+    @property
+    def finds_inputs(self) -> bool:
+        """Whether its fingerprints are sure to tell which rows are copies of an input."""
+        ledgers = [] if self.blank else [task.ledger for task in self.learned.tasks.values()]
+        short = sum(ledger.size for ledger in ledgers if ledger.bound == SHORT)
+        return self.lists_every_row and short <= MOST_SHORT
+
+    @property
+    def tasks(self) -> dict[Label, int]:
+        """The number of rows of each task, oldest first."""
+        return self.timeline.rows if self.timeline else {}
+
+    @property
+    def weights(self) -> Weights | None:
+        """The tasks' weights, or None if all rows weigh the same."""
+        if len(self.tasks) < 2 or not (self.metadata.preferences or self.rules.half_life):
+            return None
+        return Weights.of(self.tasks, self.metadata.preferences, self.rules.half_life)
+
+    @property
+    def row_weights(self) -> dict[Label, float]:
+        """The weight of a row in each task. The heaviest is 1."""
+        weights = self.weights.row_weights if self.weights else np.ones(len(self.learned.tasks))
+        return dict(zip(self.learned.tasks, weights.tolist(), strict=True))
+
+    @property
+    def preferences(self) -> dict[Label, float]:
+        """Each task's share of all the weight."""
+        masses = {name: self.tasks.get(name, 0) * w for name, w in self.row_weights.items()}
+        total = sum(masses.values())
+        return {name: masses[name] / total for name in self.tasks}
+
+    @property
+    def heaviest_task(self) -> Label:
+        """The latest of the tasks whose rows weigh most."""
+        return list(self.learned.tasks)[self.weights.heaviest if self.weights else -1]
+
+    @property
+    def readout_source(self) -> Any:
+        """All that a readout depends on, to tell whether one is still this model's."""
+        calibration, descriptions = self.metadata.calibration, self.metadata.descriptions
+        former = calibration and calibration.former_solver
+        return self.timeline and (
+            self.timeline.sums,
+            [*self.row_weights.values()],
+            descriptions,
+            former,
+        )
+
+    @property
+    def has_readout(self) -> bool:
+        return bool(self.solved and self.solved.source is not None)
+
+    def with_readout(self, readout: Readout) -> Self:
+        """Return it with a readout that was solved from this very model."""
+        return replace(self, solved=Solved(self.readout_source, readout))
+
+    # How it reads rows
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        return self.metadata.columns.roles
+
+    @property
+    def takes_cells(self) -> bool:
+        if self.blank:
+            return self.settings.takes_tables and self.asked_columns != EMBEDDINGS
+        return table_of(self.sums) is not None
+
+    @property
+    def uses_extra_columns(self) -> bool:
+        """Whether it takes a file's other columns beside a text, unasked.
+
+        A form that cannot forget was chosen for its size, which those would undo.
+        """
+        return self.takes_cells and self.settings.form.can_forget
+
+    @property
+    def numbers_are(self) -> str:
+        """Whether it reads a row of numbers as ``RAW`` columns or as ``EMBEDDINGS``."""
+        return RAW if self.takes_cells else EMBEDDINGS
+
+    @property
+    def kernel_device(self) -> str | None:
+        """The torch device that sums its rows, or None for the CPU."""
+        return self.device and kernel_device(self.device)
+
+    def embed(self, examples: Examples) -> Matrix:
+        if not self.blank and self.takes_cells:
+            examples.check_sizes()
+        return super().embed(examples)
+
+    def with_columns(self, batch: Examples) -> Self:
+        """Record the columns of a batch that it is to learn, or raise if they do not suit it."""
+        # Embeddings from another encoder of the same size would corrupt the sums unnoticed.
+        is_unknown = batch.file and batch.kind is VECTOR and not (batch.encoder or self.backbone)
+        if self.encoder and is_unknown:
+            raise SumfitError(
+                f"{batch.file} does not say which encoder made it, and the model's is "
+                f"{self.encoder.name}. If that is the one, say so with --backbone."
             )
-        found = self.tuned().readout().estimate(self.log_prior)
-        if found.accuracy is None or not self.adaptation:
-            return found
-        flattery = max(found.accuracy - self.adaptation.accuracy, 0) * self.exposed_share
-        return found._replace(accuracy=found.accuracy - flattery)
+        if not self.blank and not self.takes_cells:
+            batch.check_no_cells()
+        if self.rows and not cell_kinds(self.columns) and (coded := coded_columns(batch.columns)):
+            # Its rows so far were plain numbers, with no names on record.
+            names, empty = list(cell_kinds(batch.columns)), self._empty_columns()
+            if filled := [name for name in coded if names.index(name) not in empty]:
+                raise SumfitError(
+                    f"The model reads {listed(filled)} as numbers, and the rows at "
+                    f"{batch.where(0)} have words or dates there. Correct them, or start anew."
+                )
+        return self.with_metadata(
+            columns=self.metadata.columns.with_roles(batch.columns, batch.declared)
+        )
 
-    def honest_readout(self) -> Readout:
-        """The readout, made less sure where an adapted encoder has flattered it."""
-        if self.adaptation is None:
-            return self.readout()
-        return self.readout().softened(self.adaptation.lead, self.exposed_share)
+    # Changing it
+
+    def with_metadata(self, **changes: Any) -> Self:
+        """Return it with some of its metadata changed. That is not yet committed."""
+        return replace(self, metadata=replace(self.metadata, **changes))
 
     def with_settings(self, asked: Settings) -> Self:
-        return super().with_settings(self.like_own(asked, self.settings))
+        return super().with_settings(self.switched_like(asked, self.settings))
 
-    def like_own(self, asked: Settings, own: Settings) -> Settings:
-        """Under the method that takes over for several labels or releases, if ``own`` has that."""
-        if not own.form.can_learn and not self.blank:
-            return own
-        switches = self.multilabel and asked.form.multilabel_method == own.method
-        return asked.for_several_labels() if switches else asked
+    def switched_like(self, asked: Settings, present: Settings) -> Settings:
+        """Switch the asked settings to wide or private, if the present ones already are."""
+        if present.is_private and not self.blank:
+            return present
+        return asked.for_several_labels() if self.multilabel and present.method == "wide" else asked
 
     def with_asked_columns(self, asked: Any) -> Self:
         model = super().with_asked_columns(asked)
@@ -96,78 +280,72 @@ class Model(Contents):
             )
         return model
 
-    def new_task(self, name: Label, names: Collection[Label]) -> Task:
-        """One with no rows, to stand among tasks of these names."""
-        with self.allotment(names).rooms(name, self.summary, (), np.zeros(0), 0) as (_, room):
-            return Task(self.summary.emptied(self.settings.options, room))
+    def relabel(self, names: Mapping[Label, Label]) -> Self:
+        """Rename labels wherever they occur. Those given one name become one."""
+        return replace(
+            self,
+            timeline=self.learned.each(lambda task: task.relabel(names)),
+            retired=frozenset(names.get(label, label) for label in self.retired),
+            metadata=self.metadata.relabel(names, self.classes),
+            solved=None,
+        )
 
     def check_can_learn(self, action: str) -> None:
-        if self.is_private:
+        """Raise if it is a private release, which cannot do this action."""
+        if self.settings.is_private:
             raise SumfitError(
                 f"A private model cannot {action}. Do that in its source. Another release of that "
                 "spends privacy again, and does not take this one back."
             )
 
     def check_keeps_tasks(self, names: Collection[Label]) -> None:
-        """Refuse tasks of these names, or any rules for tasks, if its form cannot have them."""
+        """Raise if its form cannot have tasks of these names, or its rules for tasks."""
         check_task_count(len(names))
-        if (set(names) - {UNNAMED} or self.rules != TaskRules()) and not self.summary.keeps_tasks:
-            what = f"{self.settings.method} model"
-            what = "model of raw columns from sumfit 0.1" if self.numbers_are == RAW else what
+        if (set(names) - {UNNAMED} or self.rules != TaskRules()) and not solves_tasks(self.sums):
             raise SumfitError(
-                f"This {what} cannot keep tasks apart. Leave out the task, keep, half-life and "
-                "period, or start a new model with exact or wide memory."
+                f"This {self.settings.method} model cannot keep tasks apart. Leave out the task, "
+                "keep, half-life and period, or start a new model with exact or wide memory."
             )
-        if self.rules.keep and self.summary.frozen:
+        if self.rules.keep and column_encoder_hash(self.sums):
             raise SumfitError(
                 "Wide memory for a table cannot let tasks expire, since its column encoder holds "
                 "values of the first rows for good. Leave keep out, or use the default memory."
             )
 
-    @property
-    def has_readout(self) -> bool:
-        return bool(self.solved and self.solved[0] is not None)
+    def budget_plan(self, names: Collection[Label]) -> BudgetPlan:
+        """Return how its budget is shared among tasks of these names."""
+        ledgers = [task.ledger for task in self.timeline.tasks.values()] if self.timeline else []
+        is_lost = len(ledgers) == 1 and not ledgers[0].bound and list(names) == [UNNAMED]
+        how = self.retired, self.multilabel, self.settings.form.can_forget and not is_lost
+        return BudgetPlan(self.settings.budget, self.rules.keep, names, *how, bool(self.adaptation))
 
-    def with_readout(self, readout: Readout) -> Self:
-        """With one that was solved from this very model."""
-        return replace(self, solved=(self._solved_from, readout))
+    def new_task(self, name: Label, names: Collection[Label]) -> Task:
+        """Return a task with no rows, to stand among tasks of these names."""
+        empty, plan = partial(self.sums.emptied, self.settings.options), self.budget_plan(names)
+        return Task(plan.within_room(name, Tally.of_counts({}), empty, self.takes_cells))
 
-    def readout(self) -> Readout:
-        """Solved on first use."""
-        if not self.classes:
-            raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
-        if self.has_readout and self.solved:
-            return self.solved[1]
-        how = self.kernel, not self.annex.untuned
-        try:
-            if self.multilabel:
-                readout = self._to_solve().solve_multilabel(*how)
-            else:
-                readout = self._to_solve().solve(*how, self.solved[1] if self.solved else None)
-        except np.linalg.LinAlgError:
-            raise SumfitError(
-                "The model's sums cannot be solved, as happens when rows that were never learned "
-                "are forgotten by force. Learn those rows back, or restore the model."
-            ) from None
-        object.__setattr__(self, "solved", (self._solved_from, readout))
-        return readout
+    def unexpired(self, names: Sequence[Label]) -> Sequence[Label]:
+        """Return the tasks that it would keep, of these in their order."""
+        return names[-self.rules.keep :] if self.rules.keep and not self.is_shard else names
+
+    def with_only(self, names: Sequence[Label]) -> Self:
+        """Return it with no trace of any task but these."""
+        tasks = {name: self.learned.tasks[name] for name in names}
+        if not tasks and self.learned.is_plain and not self.rows:
+            tasks = {UNNAMED: Task(self.sums)}
+        timeline = Timeline(tasks or {UNNAMED: self.new_task(UNNAMED, [UNNAMED])})
+        retired = self.retired.intersection(timeline.tally.labels)
+        return replace(
+            self, timeline=timeline, metadata=self.metadata.only_of(names), retired=retired
+        )
 
     def fit_to_budget(self, timeline: Timeline, undoable: bool = False) -> Timeline:
-        """Narrow each task for its share of the budget, and check them against the limits."""
+        """Truncate each task to its share of the budget, or raise if they are past a limit."""
         if timeline.tally.rows > MAX_ROWS:
             raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
         check_class_count(len(timeline.tally.labels))
-        shares = self.allotment(timeline.tasks)
-        return Timeline(
-            {
-                name: replace(task, summary=shares.fitted(name, task.summary, undoable))
-                for name, task in timeline.tasks.items()
-            }
-        )
-
-    def unexpired(self, names: Sequence[Label]) -> Sequence[Label]:
-        """Of tasks in their order, those that it keeps."""
-        return names[-self.rules.keep :] if self.rules.keep and not self.is_shard else names
+        plan, tasks = self.budget_plan(timeline.tasks), timeline.tasks.items()
+        return Timeline({k: replace(t, sums=plan.fit(k, t.sums, undoable)) for k, t in tasks})
 
     def commit(
         self,
@@ -177,154 +355,182 @@ class Model(Contents):
         undoable: bool = False,
         **changes: Any,
     ) -> Outcome[Self]:
-        """The last step of every operation: apply the changes, and keep what must always hold.
+        """Apply the changes, and restore what must always hold. Every operation ends in this.
 
         That is the budget and the limits, no trace of a class or a task that has gone, and no
         calibration that the model has outgrown. Whatever the user loses is added to the notes.
         """
-        draft = replace(self, **changes)
-        expired = [name for name in draft.tasks if name not in draft.unexpired([*draft.tasks])]
-        draft = draft.with_only(draft.unexpired([*draft.tasks]))
+        changed = replace(self, **changes)
+        draft = changed.with_only(changed.unexpired([*changed.tasks]))
         draft.check_keeps_tasks(draft.tasks)
         draft = replace(draft, timeline=draft.fit_to_budget(draft.learned, undoable))
         if not draft._accounts_for_its_rows():
             raise never_learned("these rows")
-        annex = draft.annex.after_change(draft.classes, draft.rows)
-        budget = draft.settings.budget or budgets.DEFAULT_BUDGET
+        metadata = draft.metadata.after_change(draft.classes, draft.rows)
+        budget = draft.settings.budget or DEFAULT_BUDGET
         is_shrunk = budget < (self.settings.budget or budget)
-        if self.timeline and (is_shrunk or draft.learned.is_much_narrower(self.timeline)):
-            annex = replace(annex, calibration=None)
-        model = draft._with_annex_in_budget(annex)
-        if annex.descriptions != self.annex.descriptions or annex.untuned != self.annex.untuned:
-            model = replace(model, solved=None)
+        if self.timeline and (is_shrunk or is_much_narrower(draft.learned, self.timeline)):
+            metadata = replace(metadata, calibration=None)
+        if any(rows > draft.tasks.get(name, 0) for name, rows in self.tasks.items()):
+            emptied = draft._empty_columns() - self._empty_columns()
+            metadata = replace(metadata, columns=metadata.columns.without_kinds(emptied))
+        model = draft._with_records_in_budget(metadata)
+        expired = [name for name in changed.tasks if name not in model.tasks]
         notes = [*notes, *expiry_notes(expired), *side_effects(self, model)]
         return Outcome(model, facts or {}, list(dict.fromkeys(notes)))
 
-    def relabel(self, names: Mapping[Label, Label]) -> Self:
-        """With labels renamed wherever they occur. Those given one name become one."""
-        return replace(
-            self,
-            timeline=self.learned.each(lambda task: task.relabel(names)),
-            retired=frozenset(names.get(label, label) for label in self.retired),
-            annex=self.annex.relabel(names, self.classes),
-            solved=None,
+    def _empty_columns(self) -> set[int]:
+        """Return the positions of a table's columns in which no row has a value."""
+        tables = [table for sums in self.learned.sums if (table := table_of(sums))]
+        return (
+            set.intersection(*(set(t.empty_columns().tolist()) for t in tables))
+            if tables
+            else set()
         )
 
-    def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
-        mine, theirs = self.settings.record(), other.settings.record()
-        # Where there is a budget, the wider of the two is narrowed to the other.
-        free = ("budget", "width") if "budget" in mine else ()
-        features = [list(cell_kinds(model.columns)) for model in (self, other)]
-        return {
-            **{f"{name}s": (mine[name], theirs.get(name)) for name in mine if name not in free},
-            "readings of numbers": (self.numbers_are, other.numbers_are),
-            "forms": (self.summary.form, other.summary.form),
-            "column encoders": (self.summary.frozen, other.summary.frozen),
-            "numbers of labels to a row": [
-                "several" if m.multilabel else "one" for m in (self, other)
-            ],
-            "columns": features if all(features) else (None, None),
-        }
-
-    def digest(self) -> str:
-        """A hash of what was learned: sums, labels, tasks, features and encoder."""
-        own, arrays = self._with_shared_state(learned_state(self.learned))
-        encoder = self.encoder and [self.encoder.kind.name, self.encoder.fingerprint]
-        return digest(State(own | {"encoder": encoder}, arrays))
-
-    def own_state(self) -> State:
-        own, arrays = self._with_shared_state(saved_state(self.learned))
-        own["settings"], arrays["annex"] = self.settings.record(), self.annex.array
-        if self.rules != TaskRules():
-            own["rules"] = self.rules.record()
-        return State(own, arrays)
-
-    @classmethod
-    def from_own_state(cls, state: State, **runtime: Any) -> Self:
-        settings, multilabel = Settings.of(**state.fields["settings"]), state.fields["multilabel"]
-        timeline = loaded_timeline(state, settings)
-        retired = frozenset(check_saved_labels(from_json(state.arrays["retired"])))
-        annex = Annex.from_array(state.array("annex", np.uint8, None), timeline, retired)
-        runtime |= {"timeline": timeline, "annex": annex, "retired": retired}
-        rules = TaskRules.of(**state.fields.get("rules", {}))
-        model = cls(settings=settings, rules=rules, multilabel=multilabel, **runtime)
-        model._check_loaded()
-        return model
-
-    def _check_loaded(self) -> None:
-        annex, form = self.annex, self.summary
-        self.check_keeps_tasks(self.tasks)
-        expect(len(self.unexpired([*self.tasks])) == len(self.tasks), "no expired task")
-        expect(self.retired <= set(self.tally.labels), "retired labels among the others")
-        expect(not annex.descriptions or self.reads in (TEXT, ANY), "an encoder for descriptions")
-        expect(self._accounts_for_its_rows(), "no more rows on record than in the sums")
-        expect(type(self.multilabel) is bool, "a Boolean")
-        expect(form.can_learn or (annex.spends and not annex.descriptions), "a release's record")
-        for task in self.learned.tasks.values():
-            tally, hidden = task.summary.tally, task.summary.without_classes(self.retired)
-            expect(hidden.tally.labels == tally.labels, "no erased label hidden")
-            is_single = None not in task.ledger.prints and sum(tally.counts.tolist()) == tally.rows
-            expect(self.multilabel or is_single, "one label a row")
-        if self.multilabel:
-            expect(form.can_multilabel and annex.prior in (None, "balanced"), "several labels")
-        expect(not annex.corrections or (form.can_forget and not self.multilabel), "no corrections")
-
     def _accounts_for_its_rows(self) -> bool:
-        """Whether each task's sums have the rows that its ledger and the corrections list."""
+        """Return whether each task's sums have the rows that its ledger and corrections list."""
         return all(
-            task.ledger.fits(task.summary.tally, self.annex.corrections_in(name))
+            task.ledger.fits(task.sums.tally, self.metadata.corrections_in(name))
             for name, task in self.learned.tasks.items()
         )
 
-    def with_only(self, names: Sequence[Label]) -> Self:
-        """With no trace of any other task."""
-        tasks = {name: self.learned.tasks[name] for name in names}
-        if not tasks and self.learned.is_plain and not self.rows:
-            tasks = {UNNAMED: Task(self.summary)}
-        timeline = Timeline(tasks or {UNNAMED: self.new_task(UNNAMED, [UNNAMED])})
-        retired = self.retired.intersection(timeline.tally.labels)
-        return replace(self, timeline=timeline, annex=self.annex.only_of(names), retired=retired)
-
-    def _with_annex_in_budget(self, annex: Annex) -> Self:
-        """With this annex, and as many fingerprints and corrections as there is room for."""
-        timeline, spare = self.allotment(self.learned.tasks).with_thinned_ledgers(self.learned)
-        share = budgets.annex_share(self.settings.budget or budgets.DEFAULT_BUDGET)
-        kept, tasks = annex.within(share, spare), dict(timeline.tasks)
-        losing = {c.task for c in Counter(annex.corrections) - Counter(kept.corrections)}
+    def _with_records_in_budget(self, metadata: Metadata) -> Self:
+        """Return it with this metadata, and as many fingerprints and corrections as fit."""
+        plan = self.budget_plan(self.learned.tasks)
+        timeline, spare = plan.fit_ledgers(self.learned)
+        kept, tasks = metadata.within(plan.metadata_bytes, spare), dict(timeline.tasks)
+        losing = {c.task for c in Counter(metadata.corrections) - Counter(kept.corrections)}
         # Short fingerprints may leave room enough. If not, a task no longer accounts for every row.
         can_cut = any(tasks[name].ledger.bound > SHORT for name in losing)
         for name in losing:
             ledger = tasks[name].ledger.below(SHORT if can_cut else SHORT // 2)
             tasks[name] = replace(tasks[name], ledger=ledger)
         if can_cut:
-            return replace(self, timeline=Timeline(tasks))._with_annex_in_budget(annex)
-        return replace(self, timeline=Timeline(tasks), annex=kept)
+            return replace(self, timeline=Timeline(tasks))._with_records_in_budget(metadata)
+        return replace(self, timeline=Timeline(tasks), metadata=kept)
 
-    @property
-    def _solved_from(self) -> Any:
-        weights = self.weights
-        return self.timeline and (self.timeline.summaries, weights and weights.of_a_row.tolist())
+    # Comparing and saving it
 
-    def _to_solve(self) -> Summary:
-        """All the tasks together, with each description as one more row."""
-        timeline = self.learned
-        if self.annex.descriptions:
-            labels, texts = zip(*sorted(self.annex.descriptions.items()), strict=True)
-            if self.description_rows[0] != (texts, self.encoder):
-                x = self.embed(Examples(TEXT, list(texts), source="description"))
-                object.__setattr__(self, "description_rows", ((texts, self.encoder), x))
-            name, rows = self.heaviest_task, self.summary.prepare(self.description_rows[1])[0]
-            summary = timeline.tasks[name].summary.update(rows, Targets.of(labels), 1, self.kernel)
-            timeline = timeline.with_summary(name, summary)
-        if len(timeline.tasks) == 1:
-            return timeline.summaries[0]
-        # By name, so that not even rounding depends on the order in which the tasks came.
-        order = np.argsort(list(map(str, timeline.tasks)))
-        weights = self.weights.for_solving() if self.weights else np.ones(len(order))
-        return self.summary.weighed([timeline.summaries[n] for n in order], weights[order])
+    def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
+        mine, theirs = self.settings.record(), other.settings.record()
+        # Where there is a budget, the wider of the two is narrowed to the other.
+        free, both = ("budget", "width") if "budget" in mine else (), (self, other)
+        features = [list(cell_kinds(model.columns)) for model in both]
+        return {
+            **{f"{name}s": (mine[name], theirs.get(name)) for name in mine if name not in free},
+            "readings of numbers": [model.numbers_are for model in both],
+            "forms": [model.sums.form for model in both],
+            "column encoders": [column_encoder_hash(model.sums) for model in both],
+            "numbers of labels to a row": ["several" if m.multilabel else "one" for m in both],
+            "columns": features if all(features) else (None, None),
+        }
 
-    def _with_shared_state(self, tasks: State) -> State:
-        shared = {"form": self.summary.form, "multilabel": self.multilabel}
+    def digest(self) -> str:
+        """Return a hash of what was learned: sums, labels, tasks, features and encoder."""
+        learned, arrays = self._learned_state(for_digest=True)
+        encoder = self.encoder and [self.encoder.kind.name, self.encoder.fingerprint]
+        return digest(State(learned | {"encoder": encoder}, arrays))
+
+    def own_state(self) -> State:
+        saved, arrays = self._learned_state(for_digest=False)
+        saved["settings"], arrays["annex"] = self.settings.record(), self.metadata.array
+        if self.rules != TaskRules():
+            saved["rules"] = self.rules.record()
+        return State(saved, arrays)
+
+    def _learned_state(self, for_digest: bool) -> State:
+        """Return the state of the tasks, with the form and the labels that they share."""
+        tasks = timeline_state(self.learned, for_digest)
+        shared = {"form": self.sums.form, "multilabel": self.multilabel}
         return State(
             tasks.fields | shared, tasks.arrays | {"retired": to_json(sorted(self.retired))}
         )
+
+    @classmethod
+    def from_own_state(cls, state: State, **runtime: Any) -> Self:
+        settings, multilabel = Settings.of(**state.fields["settings"]), state.fields["multilabel"]
+        timeline = timeline_from_state(state, settings)
+        retired = frozenset(check_saved_labels(from_json(state.arrays["retired"])))
+        metadata = Metadata.from_array(state.array("annex", np.uint8, None), timeline, retired)
+        runtime |= {"timeline": timeline, "metadata": metadata, "retired": retired}
+        rules = TaskRules.of(**state.fields.get("rules", {}))
+        model = cls(settings=settings, rules=rules, multilabel=multilabel, **runtime)
+        model._check_loaded()
+        return model
+
+    def _check_loaded(self) -> None:
+        """Raise unless the parts of a loaded file agree with each other."""
+        metadata, described = self.metadata, bool(self.metadata.descriptions)
+        self.check_keeps_tasks(self.tasks)
+        expect(len(self.unexpired([*self.tasks])) == len(self.tasks), "no expired task")
+        expect(self.retired <= set(self.tally.labels), "retired labels among the others")
+        expect(not described or self.reads in (TEXT, ANY), "an encoder for descriptions")
+        expect(self._accounts_for_its_rows(), "no more rows on record than in the sums")
+        expect(type(self.multilabel) is bool, "a Boolean")
+        expect(not self.settings.is_private or (metadata.spends and not described), "a release")
+        for task in self.learned.tasks.values():
+            tally, hidden = task.sums.tally, task.sums.without_classes(self.retired)
+            expect(hidden.tally.labels == tally.labels, "no erased label hidden")
+            is_single = None not in task.ledger.prints and sum(tally.counts.tolist()) == tally.rows
+            expect(self.multilabel or is_single, "one label a row")
+        if self.multilabel:
+            expect(solves_several_labels(self.sums) and self.prior == "balanced", "several labels")
+        can_undo = self.sums.can_forget and not self.multilabel
+        expect(can_undo or not metadata.corrections, "no corrections")
+
+
+def side_effects(before: Model, after: Model) -> Iterator[str]:
+    """Yield what a change costs besides what was asked, in words for the user."""
+    if back := before.retired.intersection(after.classes):
+        yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
+    earlier_tasks = before.timeline.tasks if before.timeline and before.rows else {}
+    has_more = after.learned.tasks.keys() - earlier_tasks.keys() or after.rules != before.rules
+    if has_more and any(
+        task.sums.detail < earlier_tasks[name].sums.detail
+        for name, task in after.learned.tasks.items()
+        if name in earlier_tasks
+    ):
+        yield (
+            f"To make room for more tasks, earlier ones were narrowed for good, to "
+            f"width {after.sums.width:,}. A larger budget would have kept them as they were."
+        )
+    gone = [task.ledger for name, task in earlier_tasks.items() if name not in after.tasks]
+    if any(ledger.lists_any(after.metadata.corrections) for ledger in gone):
+        yield (
+            "Some inputs of a task that has gone were corrected in a later one, where they "
+            "stay. To remove them, use erase."
+        )
+    trained = {name: task.ledger.trained for name, task in after.learned.tasks.items()}
+    if any(task.ledger.trained > trained.get(name, 0) for name, task in earlier_tasks.items()):
+        yield still_in_encoder(after)
+    elif after.adaptation and any(t.rows > after.tasks.get(n, 0) for n, t in earlier_tasks.items()):
+        yield still_in_encoder(after, is_sure=False)  # an edited copy of a row is not known again
+    ruled_out = [n for n, share in before.metadata.preferences.items() if not share]
+    if not after.metadata.preferences and after.tasks.keys() & ruled_out and gone:
+        yield f"No task with a preference is left, so {listed(after.tasks)} count again."
+    if before.lists_every_row and not after.lists_every_row and after.sums.can_forget:
+        yield (
+            "The model now has more rows and corrections than its budget keeps fingerprints "
+            "for. From here on, forget needs force, and erase is refused."
+        )
+    elif before.finds_inputs and not after.finds_inputs and after.sums.can_forget:
+        yield (
+            "The model now has more rows than its fingerprints can tell apart without their "
+            "labels. From here on, erase is refused. Use forget."
+        )
+    if before.metadata.calibration and not after.metadata.calibration:
+        yield (
+            "The model has changed too much for its calibration, which is dropped. Calibrate "
+            "again before asking for prediction sets or abstention."
+        )
+    now, earlier = after.metadata.calibration, before.metadata.calibration
+    if now and earlier and now.truths and len(now.newer) > len(earlier.newer):
+        yield "Every prediction set will hold the new classes until you calibrate again."
+
+
+def expiry_notes(expired: Sequence[Label]) -> list[str]:
+    """Return the note that names the tasks which have expired, if any have."""
+    if not expired:
+        return []
+    return [f"Expired, as older than the tasks that are kept: {listed(expired)}."]

@@ -28,18 +28,19 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import ndtri
 
-from sumfit.core.arrays import Array, State, dense, random_uniform
-from sumfit.core.cells import (
+from sumfit.errors import SumfitError, expect, quoted
+from sumfit.limits import MAX_PARETO_FEATURES
+from sumfit.linalg import Array, dense, random_uniform
+from sumfit.linalg.state import State
+from sumfit.sums.cells import (
     Indicators,
     Term,
     check_saved_keys,
     column_of,
-    find,
+    find_keys,
     term_keys,
     values_in,
 )
-from sumfit.errors import SumfitError, expect, quoted
-from sumfit.limits import MAX_PARETO_FEATURES
 
 MANY_FEATURES = 100
 """A basis of more features than this always gets a ridge."""
@@ -54,7 +55,6 @@ class Dummies:
 
     keys: Array
     """The sorted keys of the indicators, as ``term_keys`` makes them."""
-
     fills: Array
     """For each column, what a gap is taken for, or NaN if that is not yet settled."""
 
@@ -72,7 +72,7 @@ class Dummies:
     def gap_features(self) -> dict[int, int]:
         """For each column that has an indicator of gaps, that indicator's place in the features."""
         dim = len(self.fills)
-        places, has_gaps = find(term_keys(np.arange(dim), Term.GAP), self.keys)
+        places, has_gaps = find_keys(term_keys(np.arange(dim), Term.GAP), self.keys)
         return {int(column): dim + int(places[column]) for column in np.flatnonzero(has_gaps)}
 
     def features(self, x: Array, is_coded: bool, usual: Array) -> Array:
@@ -109,7 +109,7 @@ class Dummies:
     def matrix_into(self, other: Self) -> Array:
         """Return the matrix that turns these features into another's, with its keys and fills."""
         dim, matrix = len(self.fills), np.zeros((self.size, other.size))
-        places, is_kept = find(self.keys, other.keys)
+        places, is_kept = find_keys(self.keys, other.keys)
         matrix[np.arange(dim), np.arange(dim)] = 1
         matrix[dim + np.flatnonzero(is_kept), dim + places[is_kept]] = 1
         for column, feature in self.gap_features.items():
@@ -122,7 +122,9 @@ class Dummies:
         columns = column_of(self.keys)
         keys = self.keys - term_keys(columns, Term.GAP) + term_keys(places[columns], Term.GAP)
         moved = type(self)(np.sort(keys), self.fills[np.argsort(places)])
-        return moved, np.eye(self.size)[np.append(places, len(places) + find(keys, moved.keys)[0])]
+        return moved, np.eye(self.size)[
+            np.append(places, len(places) + find_keys(keys, moved.keys)[0])
+        ]
 
     def arrays(self) -> dict[str, Array]:
         """Return what a file keeps of them."""

@@ -19,20 +19,17 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
-from sumfit.core.arrays import Array, inner, softmax
 from sumfit.errors import SumfitError, quoted
+from sumfit.linalg import Array, inner, softmax
 from sumfit.pareto.quadratic import Fit, Quadratic
 
 ROUNDING_MARGIN, SCORE_SHARE = 1e-11, 1e-3
 """Each row's bound is raised by this share of its size, so that rounding cannot take it below the
 loss at the anchor. The squared scores count towards that size by the second share."""
-
 CHECK_MARGIN = 1e-9
 """By this share, a loss may seem to exceed its bound through rounding."""
-
 NEGLIGIBLE_LOSS = 1e-4
 """Once the loss is this share of its start, the classes are separated, and the search stops."""
-
 MOST_STEPS, SEARCH_MARGIN = 500, 1e-7
 """A search that settles in fewer steps is taken to be within this share of the true minimum."""
 

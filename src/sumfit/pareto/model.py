@@ -8,20 +8,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.core.arrays import Array, State, dense
-from sumfit.core.tally import Label
-from sumfit.core.weighing import shares_of
 from sumfit.data.columns import DATE, EMPTY, NUMBER, cell_kinds, check_saved_columns
 from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import as_label, check_saved_labels
 from sumfit.encoders.kinds import check_no_gaps
 from sumfit.errors import SumfitError, expect, non_negative, quoted, whole_number
 from sumfit.limits import MAX_CLASSES, MAX_PARETO_FEATURES, MAX_ROWS
-from sumfit.model.shell import BaseModel
+from sumfit.linalg import Array, dense
+from sumfit.linalg.state import State, from_json, to_json
+from sumfit.model import BaseModel
+from sumfit.model.tasks import shares_of
 from sumfit.pareto.basis import Basis, Dummies, check_feature_count
 from sumfit.pareto.bounds import Loss, built_in_loss, loss_name
 from sumfit.pareto.quadratic import Fit, Problem, Quadratic
-from sumfit.storage.format import from_json, to_json
+from sumfit.sums.base import Label
 
 LARGEST = 1e150
 """Every feature, target and weight is below this, so that its square is finite."""
@@ -101,13 +101,11 @@ class Space:
 
     dummies: Dummies
     """Under a basis they are fixed with it. Otherwise they grow as categories and gaps come."""
-
     basis: Basis
     outputs: int
     classes: tuple[Label, ...]
     flat: bool
     """Whether a regressor's targets came as a vector, and not as one column."""
-
     columns: Mapping[str, Any]
 
     @property
@@ -126,7 +124,6 @@ class Notation(NamedTuple):
 
     kinds: dict[str, str]
     """The kind of each column that did not hold numbers. One with only gaps is ``EMPTY``."""
-
     has_decimal_comma: bool
 
     @classmethod
@@ -149,14 +146,11 @@ class Task:
 
     bound: Quadratic
     """A quadratic that is never below the rows' summed loss. For the squared loss, it is that."""
-
     mass: float
     """The rows' total weight."""
-
     rows: int
     floor: float
     """A number that the summed loss is never below."""
-
     notation: Notation
 
     def plus(self, later: Self) -> Self:

@@ -20,25 +20,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import brentq
 
-from sumfit.core.arrays import Array
-from sumfit.core.tally import Label
 from sumfit.errors import SumfitError, non_negative, quoted, whole_number
-from sumfit.model.shell import Outcome
-from sumfit.model.task_names import checked_preferences, known_task
+from sumfit.linalg import Array
+from sumfit.model import Outcome
+from sumfit.model.tasks import checked_preferences, known_task
 from sumfit.pareto.model import ParetoModel
 from sumfit.pareto.quadratic import Fit, Problem
-from sumfit.pareto.tasks import remove_task as remove_task
+from sumfit.sums.base import Label
 
 PRECISION = 1e-10
 """A search ends within this share of the range of the forgetting that it began with."""
-
 MOST_NEWTON_STEPS = 300
 LEAST_BARRIER, LEAST_RISE = 1e-3 * PRECISION, 1e-12
 """Under these shares of that range, a barrier or a step's gain is lost in rounding."""
-
 LONGEST_STEP = 0.95
 """One step takes at most this share from any preference, so that all stay positive."""
-
 Point = dict[str, dict[Label, float]]
 """A point of the front: its ``preferences``, ``losses`` and ``forgetting``, each by task."""
 

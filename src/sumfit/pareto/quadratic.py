@@ -26,31 +26,25 @@ from typing import Self
 import numpy as np
 from scipy.linalg import null_space, qr, solve_triangular
 
-from sumfit.core.arrays import Array
+from sumfit.linalg import Array
 
 RANK_TOLERANCE = 1e-12
 """A part of a column that is under this share of the column's size is only rounding."""
-
 OFFSET_SHARE = 1e-3
 """A column's rounding grows with its offset, so this much of that counts towards its size."""
-
 TIE_TOLERANCE = 1e-10
 """A direction in which a second quadratic curves less than this is left alone in breaking ties."""
-
 RIDGES = np.logspace(-10, 4, 57)
 """The ridges that are tried, for each unit of the rows' weight."""
 
 # The constants from here on were chosen on held-out rows.
 FREEDOM_COST = 1.4
 """This is ``c``, the usual guard against too light a ridge."""
-
 GCV_SLACK = 0.5
 """A ridge is as good as the best if its GCV is higher by a share of at most this over sqrt(n)."""
-
 MOST_SIGNAL = 5
 """A ridge stands for a belief in how widely the fit varies. Where one is always due, that is at
 most this many times the targets' variance."""
-
 FEW_FEATURES, ROWS_A_FEATURE, WORTH_A_RIDGE = 20, 10, 1.1
 """A fit is well posed if it has few features or rows enough for each, and its error is expected to
 be less than this many times that with a ridge."""
@@ -246,10 +240,8 @@ class Problem:
 
     losses: Sequence[Quadratic]
     """Each task's mean loss ``L_t``, as a minimal quadratic."""
-
     floors: Array
     """For each task, a number that its true mean loss is never below."""
-
     penalties: Sequence[Quadratic]
 
     def only(self, tasks: Sequence[int]) -> Self:

@@ -8,23 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.core.arrays import State
-from sumfit.core.cells import Term, column_of, term_of
-from sumfit.core.ledger import UNNAMED
-from sumfit.core.tally import Label, positions
 from sumfit.data.columns import EMPTY, NUMBER, cell_kinds
 from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, non_negative
-from sumfit.model.shell import Outcome, encoder_notes, still_in_encoder
-from sumfit.model.task_names import known_task, own_name, task_name
+from sumfit.linalg.state import State
+from sumfit.model import Outcome, encoder_notes, still_in_encoder
+from sumfit.model.tasks import UNNAMED, known_task, spelled_as_known, task_name
 from sumfit.pareto.basis import Dummies
+from sumfit.pareto.batches import TaskRows, columns_after, prepare_batch
 from sumfit.pareto.bounds import Batch
 from sumfit.pareto.model import Notation, ParetoModel, Task, mean_features
 from sumfit.pareto.quadratic import RANK_TOLERANCE, Fit, Quadratic
-from sumfit.pareto.task_batches import TaskRows, columns_after, prepare_batch
 from sumfit.storage.format import decode, encode
+from sumfit.sums.base import Label, positions
+from sumfit.sums.cells import Term, column_of, term_of
 
-POOLING = "adding to the task {}, which the model already has"
+POOLING_NOTE = "adding to the task {}, which the model already has"
 
 NO_SHARE = 1e-13
 """An indicator whose mean in a task is under this is off in all its rows, but for rounding."""
@@ -68,7 +67,7 @@ def learn(
                     "Leave the file out, or if that is meant, pass --force."
                 )
             pooled = [name for name in _shared_names(before, added.tasks) if name != UNNAMED]
-            notes += [f"{file}: {POOLING.format(name)}" for name in pooled]
+            notes += [f"{file}: {POOLING_NOTE.format(name)}" for name in pooled]
             added = _without_tasks(model)
     return Outcome(added if as_shard else model, notes=[*encoder_notes(given, model), *notes])
 
@@ -233,7 +232,7 @@ def receive(model: ParetoModel, messages: Iterable[bytes]) -> Outcome[ParetoMode
         model = _decayed(model)
     for other, refines in sent:
         if refines:
-            stale = {own_name(name, model.tasks) for name in other.tasks}
+            stale = {spelled_as_known(name, model.tasks) for name in other.tasks}
             model = replace(model, tasks={k: v for k, v in model.tasks.items() if k not in stale})
         model = merge(model, other, force=True).model
     return Outcome(model)
@@ -249,7 +248,7 @@ def _open_message(data: Any, name: str) -> tuple[ParetoModel, bool]:
 
 def _with_task(model: ParetoModel, name: Label, task: Task) -> ParetoModel:
     """Return the model with a further task, pooled with any that it has of this name."""
-    name = own_name(name, model.tasks)
+    name = spelled_as_known(name, model.tasks)
     task = model.tasks[name].plus(task) if name in model.tasks else task
     if name != UNNAMED:
         task = replace(task, bound=task.bound.minimal())
@@ -271,10 +270,12 @@ def _decayed(model: ParetoModel) -> ParetoModel:
 
 def _shared_names(model: ParetoModel, names: Iterable[Label]) -> list[Label]:
     """Return those of these tasks' names that the model has too."""
-    return [name for name in names if own_name(name, model.tasks) in model.tasks]
+    return [name for name in names if spelled_as_known(name, model.tasks) in model.tasks]
 
 
 def _has_already(model: ParetoModel, tasks: Mapping[Label, Task]) -> bool:
     """Return whether the model has every one of these tasks, made of just the same rows."""
-    pairs = [(model.tasks.get(own_name(name, model.tasks)), task) for name, task in tasks.items()]
+    pairs = [
+        (model.tasks.get(spelled_as_known(name, model.tasks)), task) for name, task in tasks.items()
+    ]
     return bool(pairs) and all(old and old.repeats(new, model.settings.exact) for old, new in pairs)

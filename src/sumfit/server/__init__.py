@@ -19,20 +19,18 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter, ValidationError
 from threadpoolctl import threadpool_limits
 
-from sumfit.core.budget import parse_size
-from sumfit.core.forms import Settings
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, parse_size
 from sumfit.limits import MAX_REQUEST_BYTES
-from sumfit.operation_table import OPERATIONS, READS, WRITES, Data
+from sumfit.operations import OPERATIONS, READS, WRITES, Data
 from sumfit.server import transport
-from sumfit.server.access import Grant
-from sumfit.server.config import Config, Encoders
+from sumfit.server.config import Config, Encoders, Grant
 from sumfit.server.handlers import Job
 from sumfit.server.messages import BODIES, DOCS_PAGE, MAX_KEY_CHARS, ROUTES, openapi_description
 from sumfit.server.scheduler import SHARED_METRICS_FOLDER, Scheduler
 from sumfit.server.transport import HttpError, Reply, Request
-from sumfit.storage.addresses import place_at
+from sumfit.storage import place_at
 from sumfit.storage.places import SUFFIX, Folder, check_stream_name, stream_name
+from sumfit.sums import Settings
 
 _CONFIG_VARIABLE = "SUMFIT_SERVER_CONFIG"
 _BOOLEAN = TypeAdapter(bool)

@@ -1,17 +1,19 @@
-"""What a server is started with: its settings, and the encoders that it runs."""
+"""What a server is started with: its settings, its API keys, and the encoders that it runs."""
 
+import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple, Self
 
-from sumfit.core.budget import parse_size
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import TEXT, Kind
 from sumfit.encoders.networks import FORMAT_1_TEXT, Network, Origin, fingerprints, local_network
 from sumfit.encoders.texts import MULTILINGUAL
-from sumfit.errors import SumfitError, listed, quoted
-from sumfit.server.access import Grant
+from sumfit.errors import SumfitError, listed, parse_size, quoted, whole_number
+from sumfit.storage.places import Quota
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,13 @@ class Config:
 
     store: str
     """A folder or a database."""
-
     backbones: Sequence[str] | None = None
     """None stands for the defaults."""
-
     budget: int | str = "16MiB"
     memory: str = "exact"
     cache: int | str = "256MiB"
     device: str | None = None
-    grants: Sequence[Grant] = ()
+    grants: "Sequence[Grant]" = ()
     max_streams: int = 100_000
     request_memory: int | str | None = None
     timeout: int = 10
@@ -118,3 +118,71 @@ class Encoders:
             f"The model's encoder is {quoted(origin.name)}, and this server runs "
             f"{listed(self._names) or 'none'}. Start it with that one as --backbone."
         )
+
+
+MIN_API_KEY_CHARS = 8
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What one API key may do. ``streams`` are names, or beginnings of names and then ``*``."""
+
+    key_hash: str
+    streams: Sequence[str] = ("*",)
+    read_only: bool = False
+    max_streams: int | None = None
+    max_bytes: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        key: object,
+        streams: object = ("*",),
+        read_only: object = False,
+        max_streams: object = None,
+        max_bytes: object = None,
+    ) -> Self:
+        """Check a key and its limits as the user wrote them, and return their grant."""
+        if not (isinstance(key, str) and len(key) >= MIN_API_KEY_CHARS and key.isascii()):
+            raise SumfitError(f"An API key must be {MIN_API_KEY_CHARS} or more ASCII characters.")
+        if not (isinstance(streams, list | tuple) and all(isinstance(s, str) for s in streams)):
+            raise SumfitError('A key\'s streams must be a list, such as ["acme", "team-*"].')
+        if not isinstance(read_only, bool):
+            raise SumfitError("A key's read_only must be true or false.")
+        return cls(
+            hash_of_key(key),
+            streams,
+            read_only,
+            None if max_streams is None else whole_number("max_streams", max_streams, 0, 2**62),
+            None if max_bytes is None else parse_size(max_bytes),
+        )
+
+    @property
+    def quota(self) -> Quota:
+        """Return the most that the streams of this key may take together."""
+        return Quota(self.streams, self.max_streams, self.max_bytes)
+
+    def covers(self, name: str) -> bool:
+        """Return whether the key is for the stream of this name."""
+        return any(name.startswith(s[:-1]) if s.endswith("*") else name == s for s in self.streams)
+
+
+def hash_of_key(key: str) -> str:
+    """Return what the server keeps in place of an API key."""
+    return sha256(key.encode()).hexdigest()
+
+
+def read_grants(path: Path) -> list[Grant]:
+    """Return the grants in a TOML file of keys."""
+    try:
+        grants = [Grant.of(**entry) for entry in tomllib.loads(path.read_text("utf-8-sig"))["keys"]]
+    except SumfitError as error:
+        raise SumfitError(f"{path}: {error}") from None
+    except (KeyError, TypeError, ValueError):
+        grants = []
+    if not grants:
+        raise SumfitError(
+            f"{path} is not a list of keys. Write TOML with a [[keys]] table for each, holding key "
+            "and, if wanted, streams, read_only, max_streams and max_bytes."
+        )
+    return grants

@@ -14,24 +14,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.core.budget import format_size
-from sumfit.core.forms import Settings
 from sumfit.data.examples import Examples
-from sumfit.encoders.kinds import IMAGE, TEXT
-from sumfit.errors import BusyError, SumfitError
+from sumfit.encoders.kinds import TEXT
+from sumfit.errors import BusyError, SumfitError, format_size
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQUEST_EXPLANATIONS
-from sumfit.model import descriptions, explanations, facts, learning
+from sumfit.model import Outcome
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
-from sumfit.model.shell import Outcome
-from sumfit.operation_table import CREATES, OPERATIONS, Access, Data
-from sumfit.server.access import Grant
-from sumfit.server.config import Config, OfferedEncoders
+from sumfit.operations import (
+    CREATES,
+    OPERATIONS,
+    Access,
+    Data,
+    learning,
+    merging,
+    reports,
+    revisions,
+)
+from sumfit.server.config import Config, Grant, OfferedEncoders
 from sumfit.server.messages import BODIES, Correct, Describe, Learn, Predict
 from sumfit.server.transport import Reply, as_json
 from sumfit.storage.format import decode, reporting_damage
 from sumfit.storage.places import Quota
 from sumfit.store import Change, KeyedRequest, Store
+from sumfit.sums import Settings
 
 SMALL_INPUTS, SMALL_CHARS, SMALL_SCORES = 32, 2000, 2**15
 """A prediction past any of these is no small one. Scores are inputs times classes."""
@@ -68,7 +74,7 @@ class ServedStore(Store):
 
     def check_budget(self, settings: Settings) -> Settings:
         """Return the settings, or raise if they pass the cap. A private model's have no budget."""
-        if settings.form.can_learn and not 0 < (settings.budget or 0) <= self.budget:
+        if not settings.is_private and not 0 < (settings.budget or 0) <= self.budget:
             raise SumfitError(
                 f"This server takes models with a budget of up to {format_size(self.budget)}. "
                 "Give such a budget, or shrink the model."
@@ -132,7 +138,7 @@ class _Write(NamedTuple):
         """Return the reply that tells how the change went, and how the stream now stands."""
         if isinstance(done, Exception):
             return Reply.of_error(done)
-        operation, told = OPERATIONS[self.job.route], facts.outline(done.model)
+        operation, told = OPERATIONS[self.job.route], reports.outline(done.model)
         inputs = 0 if done.facts["replayed"] else len(getattr(self.body, "inputs", ()))
         if done.facts["replayed"] and operation.facts_on_retry:
             arguments = self.body.values_given(operation.arguments)
@@ -190,7 +196,7 @@ def _change_to_describe(store: ServedStore, job: Job, body: Describe) -> Change:
     def describe(model: Model) -> Outcome[Model]:
         if model.blank or body.backbone:
             model = model.with_backbone(store.offered.choose(TEXT, body.backbone))
-        return descriptions.describe(model, body.descriptions, as_typed=body.labels_as_typed)
+        return revisions.describe(model, body.descriptions, as_typed=body.labels_as_typed)
 
     return Change(describe, store.settings)
 
@@ -209,7 +215,7 @@ def _change_to_merge(store: ServedStore, job: Job, body: None) -> Change:
 
     def merge(model: Model) -> Outcome[Model]:
         model = replace(model, rules=upload.rules) if model.blank else model
-        done = learning.merge(model, upload, force=job.force)
+        done = merging.merge(model, upload, force=job.force)
         if not done.model.settings.budget and len(done.model.to_bytes()) > store.budget:
             raise SumfitError(
                 f"The merged model would take over {format_size(store.budget)}, which is this "
@@ -227,8 +233,10 @@ def _change_to_restore(store: ServedStore, job: Job, body: None) -> Change:
     def restore(model: Model) -> Outcome[Model]:
         if job.idempotency_key is None:
             return _check_solvable(Outcome(upload))
-        keys = (*upload.annex.keys, model.annex.keys[-1])  # the latest is this very request's
-        return _check_solvable(upload.commit(undoable=True, annex=replace(upload.annex, keys=keys)))
+        keys = (*upload.metadata.keys, model.metadata.keys[-1])  # the latest is this very request's
+        return _check_solvable(
+            upload.commit(undoable=True, metadata=replace(upload.metadata, keys=keys))
+        )
 
     return Change(restore, upload.settings, replaces=True)
 
@@ -292,7 +300,7 @@ class _Prediction:
             answers = self.answers or self.predictor.answers(piece)
             records = answers.records(body.top, body.abstain, body.coverage)
             if body.explain:
-                explained = zip(records, explanations.explain(self.predictor, piece), strict=True)
+                explained = zip(records, reports.explain(self.predictor, piece), strict=True)
                 records = [record | {"explanation": why} for record, why in explained]
             parts.append(as_json(records)[1:-1])  # without the brackets of the list
         notes = self.predictor.notes_on(self.examples)
@@ -340,9 +348,9 @@ def _parse_if_small(
     if predictor is None:
         return NotAnswered.UNSOLVED
     examples = body.examples(predictor.reading)
-    chars = sum(map(TEXT.chars, examples.inputs)) if examples.kind is TEXT else 0
+    chars = sum(map(examples.kind.chars, examples.inputs)) if examples.kind is TEXT else 0
     scores = len(examples) * len(predictor.classes)
-    if examples.kind is IMAGE or chars > SMALL_CHARS or scores > SMALL_SCORES:
+    if examples.kind.is_slow or chars > SMALL_CHARS or scores > SMALL_SCORES:
         return NotAnswered.TOO_LARGE
     return _Prediction(predictor, body, examples)
 

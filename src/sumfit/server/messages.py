@@ -24,9 +24,9 @@ from sumfit.limits import (
     MAX_REQUEST_FIELDS,
     MAX_REQUEST_PIXELS,
 )
-from sumfit.model.task_names import tasks_of
-from sumfit.operation_table import LIST_LIMITS, OPERATIONS, WRITES, Data
-from sumfit.operation_table import JsonLabel as Label
+from sumfit.model.tasks import tasks_of
+from sumfit.operations import LIST_LIMITS, OPERATIONS, WRITES, Data
+from sumfit.operations import JsonLabel as Label
 
 MAX_KEY_CHARS = 256
 """The length of the longest idempotency key."""

@@ -18,12 +18,11 @@ import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 
-from sumfit.core.budget import parse_size
 from sumfit.encoders.networks import take_networks_from
-from sumfit.errors import BusyError
+from sumfit.errors import BusyError, parse_size
 from sumfit.hardware import cores
 from sumfit.model.answers import Predictor
-from sumfit.operation_table import ADDS, DELETES, READS, SLOW
+from sumfit.operations import ADDS, DELETES, READS, SLOW
 from sumfit.server import handlers
 from sumfit.server.config import Config, Encoders
 from sumfit.server.handlers import Job, NotAnswered, ServedStore
@@ -35,21 +34,16 @@ from sumfit.storage.sharing import SaveQueue, Ticket
 
 SMALL_PREDICTION_BYTES = 2**15
 """A prediction with a longer body is not even parsed in the server's own process."""
-
 BATCH_BYTES = 900
 """A batch takes small predictions until their bodies have about this much."""
-
 SHORT_WORK_BYTES = 2**17
 """A longer body is long work."""
-
 MAX_WRITES_A_SAVE = 32
 
 PATIENCE_SECONDS = 120
 """How long a write waits for one that another process is making to its stream."""
-
 SHARED_METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """The variable that names where several copies of the server add up their metrics."""
-
 _BUSY = Reply.of_error(BusyError())
 
 

@@ -15,28 +15,28 @@ from urllib.parse import urlsplit
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sumfit.core.budget import format_size
 from sumfit.display import printable
-from sumfit.errors import BusyError, NoStreamError, QuotaError, SumfitError, UnavailableError
+from sumfit.errors import (
+    BusyError,
+    NoStreamError,
+    QuotaError,
+    SumfitError,
+    UnavailableError,
+    format_size,
+)
 from sumfit.limits import MAX_REQUEST_BYTES
-from sumfit.server.access import Grant, hash_of_key
-from sumfit.server.config import Config
+from sumfit.server.config import Config, Grant, hash_of_key
 
 MAX_REQUESTS = {"stream": 256, "key": 1024, "server": 2048}
 """How many requests may be under way at once."""
-
 MAX_BODIES = {"stream": 2, "key": 4, "server": 6}
 """How many bytes their bodies and replies may hold, as a multiple of the largest body allowed."""
-
 SMALL_BYTES = 2**15
 """A request may always hold this much, so that large ones never keep a small one out."""
-
 PIECE_BYTES = 2**18
 """A longer reply is sent in pieces, and counts as load until its client has taken it."""
-
 MIN_BYTES_A_SECOND = 2**15
 """Each of this many bytes that a client sends earns it one more second to send the rest."""
-
 log = logging.getLogger("uvicorn.error")
 
 

@@ -23,31 +23,27 @@ import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
-from sumfit.core.arrays import Array, blocks
-from sumfit.core.budget import format_size, parse_size
 from sumfit.encoders.adapted import TrainingRecord
 from sumfit.encoders.kinds import TEXT, Kind, Where
 from sumfit.encoders.networks import Origin, take_networks_from
 from sumfit.encoders.texts import Token
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, format_size, parse_size
+from sumfit.linalg import Array, blocks
 from sumfit.server.config import Config, Encoders, OfferedEncoders
 from sumfit.server.handlers import ServedStore
 from sumfit.server.transport import HttpError, Reply
 
 WATCH_SECONDS = 0.005
 """How often a busy worker's memory is looked at."""
-
 REMEMBERED_STREAMS = 4096
 """For how many streams a lane remembers the worker that last had each."""
-
 TEXTS_A_CALL = 64
 """How many texts a worker asks the server to embed at a time."""
-
 _SAVING = "saving"
 
 if "forkserver" in multiprocessing.get_all_start_methods():  # which shares the imported modules
     _context: Any = multiprocessing.get_context("forkserver")
-    _context.set_forkserver_preload([__name__, "sumfit.data.frames"])
+    _context.set_forkserver_preload([__name__, "sumfit.data.schema"])
 else:
     _context = multiprocessing.get_context("spawn")
 
@@ -235,7 +231,6 @@ class _EncoderCall(NamedTuple):
 class _BorrowedNetwork:
     """A worker's stand-in for an encoder that runs in the server, so that there is one copy."""
 
-    callers = 1
     kinds: tuple[Kind, ...]
     fingerprint: str
     window_tokens: int | None

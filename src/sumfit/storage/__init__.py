@@ -1,1 +1,142 @@
-"""The model file: its format, and the places where its bytes are kept."""
+"""Where models are kept: the addresses of stores and of their streams, and copying between them."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+from sumfit.errors import ModelFileError, SumfitError, listed, quoted, require_extra
+from sumfit.storage.format import decode, version_of
+from sumfit.storage.places import Files, Folder, PathLike, Place
+
+
+def is_database(address: PathLike) -> bool:
+    """Return whether an address is that of a PostgreSQL database."""
+    return os.fspath(address).startswith(("postgresql://", "postgres://"))
+
+
+def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> Place:
+    """Open a database or a folder, which is made if need be. ``waiting`` is as in ``Files``."""
+    if is_database(address):
+        require_extra("postgres", "A store in PostgreSQL", "psycopg")
+        from sumfit.storage.postgres import Postgres
+
+        return Postgres(os.fspath(address), waiting)
+    if scheme := re.match(r"[\w+]{2,}://|postgres(ql)?:/", os.fspath(address)):
+        raise SumfitError(
+            f"A store cannot be at {quoted(scheme[0])}. Give a folder, or a text that starts with "
+            "postgresql://."
+        )
+    return Folder(address, waiting)
+
+
+def redacted_address(address: PathLike) -> str:
+    """Return an address that is safe to show: without any user, password or options."""
+    text = os.fspath(address)
+    return re.sub("://.*@", "://", re.sub(r"\?\w+=.*", "", text)) if is_database(text) else text
+
+
+class Location(NamedTuple):
+    """A model's file, or a stream written as ``STORE#NAME``."""
+
+    name: str
+    store: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        """Parse what a user typed. It is a file unless a database or a folder stands before a #."""
+        store, mark, name = text.partition("#")
+        if is_database(text):
+            if "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3)):
+                raise SumfitError("The database's password has a # in it. Write that as %23.")
+            if not name:
+                raise SumfitError(f"Name the stream too, as in {redacted_address(store)}#acme.")
+            return cls(unquote(name), store)
+        is_stream = mark and store and Path(store).is_dir() and not Path(text).exists()
+        return cls(unquote(name), store) if is_stream else cls(text)
+
+    def place(self, waiting: Callable[[], None] = lambda: None) -> Any:
+        """Open the place that holds the model under ``name``. ``waiting`` is as in ``Files``."""
+        return Files(waiting) if self.store is None else place_at(self.store, waiting)
+
+    def exists(self) -> bool:
+        """Return whether there is a model here."""
+        return self.place().version(self.name) is not None
+
+    def resolve(self) -> object:
+        """Return a value that is equal for any two locations that are plainly one model."""
+        if self.store and is_database(self.store):
+            return self
+        return self.place().path(self.name).resolve()
+
+    def __str__(self) -> str:
+        return self.name if self.store is None else f"{redacted_address(self.store)}#{self.name}"
+
+
+def copy_streams(
+    source: str,
+    target: str,
+    names: Sequence[str] | None,
+    overwrite: bool,
+    delete: bool,
+    track: Callable[[Sequence[str]], Iterable[str]] = iter,
+) -> dict[str, Any]:
+    """Copy the named streams, or all, between the stores at two addresses, and return counts.
+
+    What is already the same is passed over, so a copy that was cut short can be run again.
+    ``track`` wraps the names to show progress.
+    """
+    if not is_database(source) and not Path(source).is_dir():
+        raise SumfitError(f"There is no folder {source}. Name a store's folder or database.")
+    if names and delete:
+        raise SumfitError("Give names or --delete, not both.")
+    origin = place_at(source)
+    present = origin.names()
+    if not present or (missing := set(names or ()) - set(present)):
+        lacks = f"stream {listed(sorted(missing))}" if present else "streams"
+        raise SumfitError(f"{redacted_address(source)} has no {lacks}. Check what is to be copied.")
+    destination, chosen = place_at(target), list(dict.fromkeys(names or present))
+    existing = {} if overwrite else {name: destination.version(name) for name in chosen}
+    if differing := [name for name, old in existing.items() if old and old != origin.version(name)]:
+        raise _differs(target, differing)
+
+    def replacement(name: str, data: bytes) -> tuple[bytes, None]:
+        """Check again under the target's lock, since a writer may have come between."""
+        if not overwrite and destination.version(name) not in (None, version_of(data)):
+            raise _differs(target, [name])
+        return data, None
+
+    copied, unchanged, damaged = 0, 0, []
+    for name in track(chosen):
+        if (data := origin.read(name)) is None:  # it has been deleted meanwhile
+            continue
+        try:
+            decode(data, name)  # so that damage never replaces a good copy
+        except ModelFileError:
+            damaged.append(name)
+            continue
+        if destination.read(name) == data:
+            unchanged += 1
+            continue
+        destination.edit(name, partial(replacement, name, data), afresh=True)
+        copied += 1
+    if damaged:
+        raise SumfitError(
+            f"In {redacted_address(source)}, {listed(damaged)} cannot be opened: damaged, or from "
+            "a newer sumfit. Restore or delete those. The other streams were copied."
+        )
+    extra = [] if names else sorted(set(destination.names()) - set(origin.names()))
+    deleted = sum(map(destination.delete, extra)) if delete else 0
+    counts = {"copied": copied, "unchanged": unchanged, "deleted": deleted}
+    return counts | {"only_in_target": [] if delete else extra}
+
+
+def _differs(address: str, names: list[str]) -> SumfitError:
+    """Return the error for streams that a copy would overwrite."""
+    return SumfitError(
+        f"{redacted_address(address)} already has {listed(names)}, with other content. To replace "
+        "them, pass --overwrite."
+    )

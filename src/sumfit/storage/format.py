@@ -4,56 +4,29 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import inf, isfinite
+from math import inf
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from sumfit.core.arrays import Array, State, blocks
-from sumfit.core.budget import is_packed
-from sumfit.core.packing import Packing, pack, unpack
 from sumfit.errors import ModelFileError, expect
+from sumfit.linalg import Array, blocks
+from sumfit.linalg.state import Packing, State, canonical_json, is_packed, pack, parse_json, unpack
+from sumfit.storage.migrations import upgrade
 
 FORMAT = 2
 """The format version that is written. Every earlier one is read too."""
-
 VERSION_BYTES = 128
 """A file's first bytes hold its checksum, so they differ whenever its content does."""
-
 _MAGIC = b'{"__metadata__":{"sumfit":'
 
 
-def canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-
-
-def to_json(value: Any) -> Array:
-    """JSON as an array of UTF-8 bytes, for what may be too long for the header."""
-    return np.frombuffer(canonical(value).encode(), np.uint8)
-
-
-def from_json(array: Array) -> Any:
-    return parse_json(array.tobytes())
-
-
-def parse_json(text: str | bytes) -> Any:
-    """Only JSON that ``canonical`` could write: finite numbers and valid Unicode."""
-
-    def finite(written: str) -> float:
-        expect(isfinite(float(written)), "finite numbers")
-        return float(written)
-
-    value = json.loads(text, parse_float=finite, parse_constant=finite)
-    canonical(value).encode()
-    return value
-
-
 def digest(state: State) -> str:
-    """SHA-256 of the fields and the arrays' values, whatever integer type holds them."""
+    """Return the SHA-256 of the fields and the arrays' values, whatever integer type holds them."""
     shapes = {name: array.shape for name, array in state.arrays.items()}
-    sha = hashlib.sha256(canonical([state.fields, shapes]).encode())
+    sha = hashlib.sha256(canonical_json([state.fields, shapes]).encode())
     for _, array in sorted(state.arrays.items()):
         dtype = "<i8" if array.dtype.kind == "i" else array.dtype.newbyteorder("<")
         flat = array.ravel()
@@ -63,6 +36,7 @@ def digest(state: State) -> str:
 
 
 def encode(state: State) -> bytes:
+    """Return the bytes of the file that holds a state."""
     tensors: dict[str, Array] = {}
     packed: dict[str, Packing] = {}
     for name, array in state.arrays.items():
@@ -70,24 +44,26 @@ def encode(state: State) -> bytes:
             packed[name], tensors[name] = pack(array)
         else:
             # safetensors writes an array's buffer without looking at its strides.
-            tensors[name] = np.ascontiguousarray(
-                array, np.int64 if array.dtype.kind == "i" else None
-            )
+            dtype = np.int64 if array.dtype.kind == "i" else None
+            tensors[name] = np.ascontiguousarray(array, dtype)
     header = {"version": FORMAT, "fields": state.fields, "packed": packed}
     header["checksum"] = digest(State(header, tensors))
     # One metadata key, because the order of several is not stable.
-    return safetensors.numpy.save(tensors, {"sumfit": canonical(header)})
+    return safetensors.numpy.save(tensors, {"sumfit": canonical_json(header)})
 
 
 def version_of(data: bytes) -> bytes:
+    """Return a few bytes that tell this content of a file from any other."""
     return data[:VERSION_BYTES]
 
 
 def is_model(opening: bytes) -> bool:
+    """Return whether these first bytes are those of a model file."""
     return opening[8 : 8 + len(_MAGIC)] == _MAGIC
 
 
 def _check_opening(opening: bytes, name: str) -> None:
+    """Raise unless these first bytes are those of a model file."""
     if not is_model(opening):
         if len(opening) < 8 + len(_MAGIC) and _MAGIC.startswith(opening[8:]):
             raise _damaged(name, "it is empty or truncated")
@@ -98,7 +74,7 @@ def _check_opening(opening: bytes, name: str) -> None:
 
 
 def header_of(data: bytes, name: str) -> Any:
-    """It has not been checked against the checksum."""
+    """Return a file's header, which has not been checked against the checksum."""
     _check_opening(data[:VERSION_BYTES], name)
     with reporting_damage(name):
         end = 8 + int.from_bytes(data[:8], "little")
@@ -114,7 +90,10 @@ def header_of(data: bytes, name: str) -> Any:
 
 
 def decode(data: bytes, name: str, most_values: float = inf) -> State:
-    """``name`` is what to call the file. One that unpacks to over ``most_values`` is refused."""
+    """Return a file's state in the present format, or raise an error that calls it by ``name``.
+
+    A file that unpacks to over ``most_values`` numbers is refused.
+    """
     header = header_of(data, name)
     with reporting_damage(name):
         try:
@@ -127,18 +106,8 @@ def decode(data: bytes, name: str, most_values: float = inf) -> State:
         if sum(8 * tensors[key].size / how[2] for key, how in packed.items()) > most_values:
             raise ModelFileError(f"{name} unpacks to more than the budget allows. Shrink it.")
         expect(type(header["fields"]) is dict and header["version"] >= 1, "a header")
-        return State(
-            _from_format_1(header["fields"]) if header["version"] == 1 else header["fields"],
-            tensors | {key: unpack(Packing(*how), tensors[key]) for key, how in packed.items()},
-        )
-
-
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 calls wide memory "exact"."""
-    settings = fields["settings"]
-    if settings.get("method") == "exact" and (fields["form"] == "exact" or fields["multilabel"]):
-        return fields | {"settings": settings | {"method": "wide"}}
-    return fields
+        arrays = tensors | {key: unpack(Packing(*how), tensors[key]) for key, how in packed.items()}
+        return upgrade(State(header["fields"], arrays), header["version"])
 
 
 @contextmanager
@@ -153,4 +122,5 @@ def reporting_damage(name: str) -> Iterator[None]:
 
 
 def _damaged(name: str, how: str) -> ModelFileError:
+    """Return the error for a damaged file."""
     return ModelFileError(f"{name} is damaged: {how}. Copy it again, or restore it from a backup.")

@@ -16,8 +16,7 @@ from urllib.parse import unquote
 
 from filelock import FileLock, Timeout
 
-from sumfit.core.budget import format_size
-from sumfit.errors import QuotaError, SumfitError, quoted
+from sumfit.errors import QuotaError, SumfitError, format_size, quoted
 from sumfit.storage.format import VERSION_BYTES, is_model
 
 T = TypeVar("T")
@@ -27,7 +26,6 @@ SUFFIX = ".sumfit"
 MOST_NAME_BYTES = 200
 SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
 """Windows refuses to replace a file that is being read, and the reverse. This long is waited."""
-
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
 
 
@@ -36,7 +34,6 @@ class Quota(NamedTuple):
 
     patterns: Sequence[str]
     """Names, or beginnings of names followed by ``*``."""
-
     streams: int | None = None
     bytes: int | None = None
 

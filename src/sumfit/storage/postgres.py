@@ -39,7 +39,6 @@ MIGRATIONS = [
     """
 ]
 """The schema's version is how many of these have run. Never change one: add another."""
-
 HASH_BYTES = 16
 LEAST_PIECE, MOST_PIECE = 2**11, 2**16
 
@@ -60,10 +59,8 @@ _BEGIN = """
     WHERE current_setting('synchronous_commit') = 'off'
 """
 """The locks of a host that vanishes are soon let go, and a write is on disk when it is answered."""
-
 _TABLE_PATIENCE = "SET lock_timeout = '5s'"
 """Tables that something else has locked for longer count as not available."""
-
 _LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('sumfit/' || %s, 0))"
 _SCHEMA_LOCK, _QUOTA_LOCK = "/schema", "/quotas"  # no stream has a / in its name
 
@@ -131,7 +128,7 @@ class Postgres:
 
     def _write(self, name: str, data: bytes, quotas: Sequence[Quota], afresh: bool) -> None:
         """Check the quotas and store a file's new pieces, in this thread's transaction."""
-        connection, pieces = self._writing.connection, pieces_of(data)
+        connection, pieces = self._writing.connection, cut_into_pieces(data)
         hashes = [sha256(piece).digest()[:HASH_BYTES] for piece in pieces]
         old = self._query("SELECT size, hashes FROM sumfit_streams WHERE name = %s", [name])
         old_size, old_hashes = old[0] if old else (None, b"")
@@ -246,7 +243,7 @@ def _try_to_lock(connection: psycopg.Connection, lock: str, patience: str) -> bo
     return True
 
 
-def pieces_of(data: bytes) -> list[memoryview]:
+def cut_into_pieces(data: bytes) -> list[memoryview]:
     """Cut a file into pieces wherever two bytes have a certain pattern, about every 16 KiB.
 
     So the cuts move with the content, and a record that grows leaves the later pieces as they were.

@@ -1,1 +1,0 @@
-"""Training an encoder on the first task, before it is frozen."""

@@ -1,1 +1,0 @@
-"""The mathematics: NumPy and SciPy only, with no knowledge of files, flags or scikit-learn."""

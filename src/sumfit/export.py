@@ -1,0 +1,221 @@
+"""Writing a readout as an ONNX graph from embeddings to probabilities.
+
+Each function here repeats in graph operators what one readout or feature map does in NumPy.
+``tests/test_contract.py`` holds the two to the same answers.
+"""
+
+from collections.abc import Sequence
+from functools import singledispatch
+from math import log, sqrt
+
+import numpy as np
+
+from sumfit.errors import SumfitError
+from sumfit.linalg import Array, unit_rows
+from sumfit.linalg.onnx_graph import Graph, Value
+from sumfit.readouts import gaussians
+from sumfit.readouts.base import CLEAR_LEAD, FeatureMap, Linear, Readout, Softened
+from sumfit.readouts.gaussians import Gaussians
+from sumfit.readouts.multilabel import LabelProbabilities
+from sumfit.readouts.table import (
+    FEATURE_SCALE,
+    CentredFeatures,
+    CurvedReadout,
+    LinearReadout,
+    TermFeatures,
+)
+from sumfit.readouts.wide import Discriminant
+from sumfit.sums import cells, expansion, wide_table
+from sumfit.sums.cells import Term, term_of
+from sumfit.sums.compact import Rotation
+from sumfit.sums.expansion import PEAK, Expansion
+from sumfit.sums.papers import Projection
+from sumfit.sums.scatter import LEADING
+
+GRADIENT_STEPS = 40
+"""ONNX has no linear solve, so the run-off takes this many conjugate gradient steps."""
+NOT_EXPORTED = (
+    "An exported graph takes only numbers, and this model also reads categories, dates or text. "
+    "Serve the model itself, or learn one from the columns of numbers."
+)
+
+
+def onnx_bytes(
+    readout: Readout,
+    dim: int,
+    live: Array,
+    sharpening: Sequence[float] | None,
+    log_prior: Array,
+    activation: str,
+    about: dict[str, str],
+) -> bytes:
+    """Return the ONNX file of a readout, with its sharpening, its prior and a last operator."""
+    graph = Graph()
+    logits = logits_of(readout, graph.input("embeddings", np.float32, "rows", dim), live)
+    if sharpening and len(live) > 1:
+        lead = logits.op("GatherElements", logits.best(2), axis=1) @ [[1], [-1]]
+        clear = (lead / CLEAR_LEAD).op("Tanh")
+        logits *= (clear * (sharpening[1] - sharpening[0]) + sharpening[0]).op("Exp")
+    chances = (logits + log_prior).op(activation)
+    return graph.serialise([chances.output("probabilities", "rows", len(live))], **about)
+
+
+@singledispatch
+def logits_of(readout: Readout, x: Value, live: Array) -> Value:
+    """Return the logits of ``readout.read(x, live)`` as a value of the graph, in float32."""
+    match readout:
+        case Softened():
+            return logits_of(readout.inner, x, live) * readout.factor
+        case Gaussians():
+            scores = _gaussian_scores(readout, features_of(readout.features, x))
+            return scores.columns(live) * readout.sharpness
+        case Discriminant():
+            scores = features_of(readout.expansion, x) @ readout.weights[live].T
+            return (scores + readout.bias[live]) * readout.sharpness
+        case Linear():
+            bias = np.broadcast_to(readout.bias, len(readout.weights))
+            scores = features_of(readout.features, x).cast(np.float64) @ readout.weights[live].T
+            return ((scores + bias[live]) * readout.sharpness).cast(np.float32)
+        case LinearReadout():
+            return logits_of(Linear(readout.features, *readout.with_all_features), x, live)
+        case CurvedReadout():
+            estimates = features_of(readout.features, x) @ readout.weights[live].T
+            logs = _log_above_zero(estimates + readout.shares[live], readout.errors[live])
+            return (logs * readout.power - readout.log_prior[live]).cast(np.float32)
+        case LabelProbabilities():
+            scores = logits_of(readout.scores, x, live).cast(np.float64)
+            errors, powers = readout.errors[live], readout.powers[live]
+            odds = _log_above_zero(scores, errors) - _log_above_zero(scores * -1 + 1, errors)
+            return (odds * powers + scores * (powers == 0)).cast(np.float32)
+    raise SumfitError(NOT_EXPORTED)
+
+
+def features_of(features: FeatureMap, x: Value) -> Value:
+    """Return ``features(x)`` as a value of the graph. A table's rows are numbers with no gaps."""
+    x = x.cast(np.float64)
+    match features:
+        case Expansion():
+            linear, hinges = features.activate(_projections(features, x))
+            return linear.op("Concat", hinges, axis=1)
+        case Rotation():
+            return _projections(features.expansion, x) * features.scale
+        case Projection():
+            return (x @ features.weights.T).op("Max", 0) if features.law else x
+        case TermFeatures():
+            return (_terms(features.keys, x) - features.origin) / features.scale
+        case CentredFeatures():
+            return (_wide_table_features(features.expansion, x) - features.origin) / FEATURE_SCALE
+    if features is unit_rows:
+        return x.unit_rows()
+    raise SumfitError(NOT_EXPORTED)
+
+
+def _floor_log2(sizes: Value) -> Value:
+    """Return ``floor(log2(sizes))``. A nudge puts an exact power of two on the right side."""
+    return (sizes.op("Log") / log(2) + 1e-11).op("Floor")
+
+
+def _projections(features: Expansion, x: Value) -> Value:
+    """Return ``project(quantise(x))``, without ``frexp`` or sparse products, which ONNX lacks."""
+
+    def to_integers(x: Value) -> Value:
+        exponent = _floor_log2(abs(x).max().op("Max", 1e-200)) + 1
+        return (x * x.like(2).op("Pow", x.like(expansion.MANTISSA_BITS) - exponent)).round()
+
+    if features.dim > expansion.FOLDED_COLUMNS:
+        sketch, shape = (
+            expansion.count_sketch(features.dim, features.seed),
+            x.op("Shape", gives=np.int64),
+        )
+        targets = x.graph.constant(sketch.indices, np.int64).op("Expand", shape)
+        signed, zeros = to_integers(x) * sketch.data, x.max() * np.zeros(expansion.FOLDED_COLUMNS)
+        x = zeros.op("ScatterElements", targets, signed, axis=1, reduction="add")
+    whole = to_integers(x)
+    norms = (whole * whole).sum().op("Max", 1).op("Sqrt")
+    quantised = (whole * (x.like(expansion.ROW_DEVIATION * sqrt(features.linear)) / norms)).round()
+    return quantised.cast(np.float32) @ features.weights.T
+
+
+def _terms(keys: Array, x: Value) -> Value:
+    """Return the terms of a table that have these keys."""
+    terms = term_of(keys)
+    if np.isin(terms, [Term.CATEGORY, Term.CALENDAR]).any():
+        raise SumfitError(NOT_EXPORTED)
+    values = x.columns(cells.column_of(keys))
+    sizes = abs(values) + values.equals(0)
+    exponents = _floor_log2(sizes)
+    logs = ((exponents + sizes / sizes.like(2).op("Pow", exponents) - 1) * cells.LOG_STEPS).round()
+    wholes = values.equals(cells.which_of(keys) - cells.LARGEST_WHOLE)
+    return (
+        values * (terms == Term.VALUE) + logs * (terms == Term.LOG) + wholes * (terms == Term.WHOLE)
+    )
+
+
+def _wide_table_features(features: wide_table.TableExpansion, x: Value) -> Value:
+    """Return the ramps, indicators and waves of a table, in the order of ``features``."""
+    encoder, waves = features.encoder, features.waves
+    if (term_of(encoder.keys) != Term.GAP).any():
+        raise SumfitError(NOT_EXPORTED)
+    values = x.columns(encoder.owners)
+    climbed = ((values - encoder.lows) / (encoder.highs - encoder.lows)).clip(0, 1)
+    weights = waves.weights[:, np.searchsorted(encoder.ranked[0], encoder.owners)]
+    turns = ((climbed * encoder.rises).round() @ weights.T + waves.phases) / wide_table.PERIOD
+    heights = (abs(turns - turns.op("Floor") - 0.5) * 4 * PEAK + 0.5).op("Floor") - PEAK
+    indicators = values.max() * np.zeros(len(encoder.keys))
+    ramps = (climbed * PEAK).round()
+    return ramps.op("Concat", indicators, heights, axis=1).columns(features.order)
+
+
+def _log_above_zero(estimates: Value, errors: Array) -> Value:
+    """Return ``log(above_zero(estimates, errors))``."""
+    halves = estimates / 2
+    return (halves + (halves * halves + errors**2).op("Sqrt") + 1e-300).op("Log")
+
+
+def _gaussian_scores(readout: Gaussians, h: Value) -> Value:
+    """Return every class's score for the features ``h``, after the run-off."""
+    centred, means = h - readout.origin, readout.means
+    z = centred @ readout.whitener.T
+    length = (z * z * readout.lengths[0]).sum() + (centred * centred).sum() * readout.lengths[1]
+    distances = length - z @ (2 * means.T) + np.square(means).sum(axis=1)
+    if len(readout.axes):
+        axes, offsets = np.pad(readout.axes, [(0, 1), (0, 0)]), np.append(readout.means_on_axes, 0)
+        along = z @ axes.T - offsets
+        rows = readout.direction_rows(np.arange(len(means)), LEADING)
+        distances -= (along * along).columns(rows).sum(keep=False)
+    scores = (distances * readout.shrinkage + readout.log_determinants) / -readout.reach
+    return _run_off(readout, z, length, scores) if len(readout.axes) else scores
+
+
+def _run_off(readout: Gaussians, z: Value, length: Value, scores: Value) -> Value:
+    """Return the scores with each row's best classes scored again among themselves."""
+    count, width = min(gaussians.RIVALS, len(readout.means)), len(readout.whitener)
+    rivals = scores.best(count)
+    first = scores.op("GatherElements", rivals, axis=1)
+    weights = ((first * gaussians.RIVAL_SHARPNESS).op("Softmax") * gaussians.RIVAL_SCATTER).op(
+        "Sqrt"
+    )
+    rows = readout.direction_rows(np.arange(len(readout.means)), gaussians.RIVAL_RANK)
+    factors = z.graph.constant(rows, np.int64).op("Gather", rivals).pick(readout.factors)
+    stacked = (factors * weights.reshape(0, count, 1, 1)).reshape(0, -1, width)
+    offsets = z.reshape(0, 1, width) - rivals.pick(readout.means)
+    across = stacked.op("Transpose", perm=[0, 2, 1])
+    distances = (offsets * offsets).sum(keep=False) + (length - (z * z).sum())
+    distances -= _inverse_form(stacked @ across, offsets @ across)
+    scaled = distances * rivals.pick(readout.shrinkage) / readout.reach
+    second = first * (1 - gaussians.RUN_OFF_SHARE) - scaled * gaussians.RUN_OFF_SHARE
+    return scores.op("ScatterElements", rivals, second + (first.max() - second.max()), axis=1)
+
+
+def _inverse_form(matrix: Value, rows: Value) -> Value:
+    """Return ``r inverse(I + matrix) r'`` for each row ``r``, by conjugate gradients."""
+    residual = direction = rows
+    norm = (rows * rows).sum()
+    total = norm * 0
+    for _ in range(GRADIENT_STEPS):
+        image = direction + direction @ matrix
+        step = norm / ((direction * image).sum() + 1e-30)
+        total, residual = total + step * norm, residual - image * step
+        previous, norm = norm, (residual * residual).sum()
+        direction = residual + direction * (norm / (previous + 1e-30))
+    return total.sum(keep=False)

@@ -1,0 +1,181 @@
+"""Operations that learn and forget no row: calibrating, and setting the prior, rules and budget."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from sumfit.data.examples import Examples, pieces_of
+from sumfit.data.labels import as_labels, labelled
+from sumfit.encoders.adapted import TRAINED
+from sumfit.errors import SumfitError, format_size, listed, parse_size, quoted
+from sumfit.linalg import Array, softmax
+from sumfit.model import Outcome
+from sumfit.model.answers import PREDICT_ROWS, Predictor, on_present_readout
+from sumfit.model.ledger import ENOUGH_SAMPLED
+from sumfit.model.model import Model
+from sumfit.model.records import Calibration, Quantiles
+from sumfit.model.tasks import TaskRules, checked_preferences
+from sumfit.readouts.base import PRIORS, sharpened
+from sumfit.sums.base import positions
+
+LEAST_ROWS = 20
+MOST_SEEN = 1 / 4
+"""The share of a sample that may be learned rows, since some are the same by chance."""
+UNEVEN_PENALTY = 4
+"""The cost of the squared difference between the two powers of a sharpening."""
+
+
+def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
+    """Record how familiar in-scope inputs are and, if they have labels, how often answers hold."""
+    model = on_present_readout(model)
+    predictor, answers, prints, truth, trained = Predictor.of(model), [], [], [], 0
+    for piece in pieces_of(batches, PREDICT_ROWS):
+        x = model.embed(piece)
+        answers.append(predictor.answer_vectors(x))
+        prints.append(model.sums.prepare(x)[1])
+        trained += int(np.sum(model.exposure(x) == TRAINED))
+        if piece.labels is not None and not model.multilabel:
+            truth += _class_positions(model, piece)
+    familiarity = np.concatenate([[], *(part.familiarity for part in answers)])
+    if len(familiarity) < LEAST_ROWS:
+        raise SumfitError(f"The sample has {len(familiarity)} rows. Give at least {LEAST_ROWS}.")
+    notes = _check_not_learned(model, np.concatenate(prints))
+    if trained > MOST_SEEN * len(familiarity):
+        raise SumfitError(
+            f"The encoder was adapted on {trained:,} of these {len(familiarity):,} rows, so they "
+            "would make the model overconfident. Calibrate on rows that it has not seen."
+        )
+    if model.settings.is_private:
+        notes.append("The calibration is saved in the model, and no noise covers its sample.")
+    quantiles, earlier = Quantiles.of(familiarity), model.metadata.calibration
+    calibration = Calibration(model.rows, len(model.classes), model.classes, frozenset(), quantiles)
+    if truth:
+        evidence, places = np.concatenate([part.evidence for part in answers]), np.array(truth)
+        sharpening = _fit_sharpening(evidence, predictor.log_prior, places)
+        chances = softmax(sharpened(evidence, sharpening) + predictor.log_prior)
+        truths = Quantiles.of(chances[np.arange(len(places)), places])
+        calibration = replace(calibration, sharpening=sharpening, truths=truths)
+    elif earlier and earlier.sharpening:  # what labels showed stays, and goes on ageing
+        calibration = replace(earlier, familiarities=quantiles)
+    metadata = replace(model.metadata, calibration=calibration)
+    return model.commit({"calibrated": len(familiarity)}, notes, undoable=True, metadata=metadata)
+
+
+def set_prior(model: Model, prior: Any) -> Outcome[Model]:
+    """Set the prior to a name in ``PRIORS``, or to weights by label."""
+    prior = dict(prior.items()) if hasattr(prior, "items") else prior
+    chosen: Any = None
+    if isinstance(prior, Mapping) and prior:
+        labels = as_labels(list(prior), model.labels, False, "the prior's entry {}".format)
+        if unknown := set(labels) - set(model.classes):
+            raise SumfitError(
+                f"The prior names {listed(unknown)}, which the model lacks. Remove them."
+            )
+        if not all(isinstance(w, Real) and 1e-100 < float(w) < 1e100 for w in prior.values()):
+            raise SumfitError(
+                "A prior's weights must be positive and finite. To rule out a class, retire it."
+            )
+        chosen = dict(zip(labels, map(float, prior.values()), strict=True))
+    elif isinstance(prior, str) and prior in PRIORS:
+        chosen = prior
+    else:
+        raise SumfitError(
+            f"The prior is {quoted(prior)}. Give {', '.join(PRIORS)}, or weights by label."
+        )
+    if chosen != "balanced" and model.multilabel:
+        raise SumfitError("A multi-label model has no prior. Threshold its probabilities instead.")
+    calibration, notes = model.metadata.calibration, []
+    if calibration and calibration.truths and chosen != model.prior:
+        calibration = replace(calibration, truths=None)
+        notes = ["Prediction sets depend on the prior, so calibrate again before using them."]
+    prior = None if chosen == model.default_prior else chosen
+    metadata = replace(model.metadata, prior=prior, calibration=calibration)
+    return model.commit({"prior": chosen}, notes, undoable=True, metadata=metadata)
+
+
+def set_preferences(model: Model, preferences: Any) -> Outcome[Model]:
+    """Weigh the tasks. Those left out get nothing, and None goes back to shares of the rows."""
+    chosen = {} if preferences is None else checked_preferences(preferences, model.tasks)
+    chosen = {name: weight / max(chosen.values()) for name, weight in chosen.items()}
+    return _commit_weights(model, model.with_metadata(preferences=chosen))
+
+
+def set_rules(model: Model, rules: TaskRules) -> Outcome[Model]:
+    """Set the tasks' rules. A lower ``keep`` expires tasks at once, and a higher narrows them."""
+    if model.blank or rules == model.rules:
+        return Outcome(model if rules == model.rules else replace(model, rules=rules))
+    return _commit_weights(model, replace(model, rules=rules))
+
+
+def _commit_weights(model: Model, changed: Model) -> Outcome[Model]:
+    """Commit new rules or preferences, and drop a calibration if the tasks' weights changed."""
+    before, after = (m.weights and m.row_weights for m in (model, changed))
+    changed = changed if before == after else changed.with_metadata(calibration=None)
+    undoable = changed.rules.keep == model.rules.keep
+    return model.commit(undoable=undoable, rules=changed.rules, metadata=changed.metadata)
+
+
+def shrink(model: Model, budget: object) -> Outcome[Model]:
+    """Lower the budget, which gives the model that had that budget all along."""
+    size, present = parse_size(budget), model.settings.budget
+    if "budget" not in model.settings.options:
+        raise SumfitError(f"The method {model.settings.method} has no budget, so it cannot shrink.")
+    if present is not None and size > present:
+        raise SumfitError(
+            f"Cannot shrink from {format_size(present)} to {format_size(size)}: features that were "
+            "never summed cannot be added. Give a smaller budget, or learn the rows again."
+        )
+    facts = {"former_width": model.sums.width}
+    return model.commit(facts, settings=model.settings.overridden(budget=size))
+
+
+def _check_not_learned(model: Model, prints: Array) -> list[str]:
+    """Refuse a sample of learned rows. If that cannot be told, return a note."""
+    checkable = prints[model.ledger.covers(prints)]
+    if len(checkable) < ENOUGH_SAMPLED:
+        return [
+            "The model cannot tell which rows it has learned. The sample must hold none of them."
+        ]
+    distinct, repeats = np.unique(checkable, return_counts=True)
+    copies = model.ledger.copies(distinct, model.multilabel)
+    learned = repeats[list({row for row, _ in copies})].sum()
+    if learned > MOST_SEEN * len(checkable):
+        raise SumfitError(
+            f"The model has learned {learned * len(prints) // len(checkable):,} of these "
+            f"{len(prints):,} rows, so they would make it overconfident. Calibrate on rows that it "
+            "has not learned."
+        )
+    return []
+
+
+def _class_positions(model: Model, examples: Examples) -> list[int]:
+    """Return the position of each row's label among the classes, or raise if one is unknown."""
+    labels = labelled(examples, model.labels).labels or []
+    if unknown := set(labels) - set(model.classes):
+        row = next(row for row, label in enumerate(labels) if label in unknown)
+        raise SumfitError(
+            f"The model has no class {quoted(labels[row])}, the label at {examples.where(row)}. "
+            "Calibrate on in-scope rows only."
+        )
+    return positions(labels, model.classes).tolist()
+
+
+def _fit_sharpening(evidence: Array, prior: Array, places: Array) -> list[float]:
+    """Return the powers under which confidence best predicts being right, by log loss.
+
+    They are held near zero, so that a small or easy sample cannot send them off.
+    """
+    from scipy.optimize import minimize
+
+    def loss(powers: Array) -> float:
+        chances = softmax(sharpened(evidence, powers) + prior)
+        sure, right = chances.max(axis=1), chances.argmax(axis=1) == places
+        pull = np.square(powers).sum() + UNEVEN_PENALTY * (powers[0] - powers[1]) ** 2
+        return float(pull - np.log(np.where(right, sure, 1 - sure) + 1e-9).sum())
+
+    options = {"initial_simplex": np.eye(3, 2) / 4, "xatol": 1e-3}
+    found = minimize(loss, np.zeros(2), method="Nelder-Mead", options=options)
+    return found.x.round(3).tolist()

@@ -1,0 +1,117 @@
+"""How a blank model gets its encoder, columns and form: from its first rows, or from another."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sumfit.data.columns import are_embeddings
+from sumfit.data.examples import Examples
+from sumfit.data.labels import any_several
+from sumfit.encoders.kinds import ANY, CELLS, TEXT
+from sumfit.errors import SumfitError
+from sumfit.limits import MAX_TABLE_COLUMNS
+from sumfit.linalg import Array, Matrix, dense, even_sample
+from sumfit.model.metadata import Metadata
+from sumfit.model.model import Model
+from sumfit.model.tasks import UNNAMED, Timeline
+from sumfit.readouts import solves_several_labels
+from sumfit.sums.base import Room, Sums, Tally
+from sumfit.sums.cells import Sample
+
+SAMPLED_CELLS, SAMPLED_CALLS = 2**20, 64
+"""How much of the first batch shows what its rows hold: of numbers, and through a function."""
+
+
+def settled_by(model: Model, first: Examples) -> Model:
+    """Let a model with no rows take its encoder, columns and form from its first batch."""
+    several = any_several(first.labels or [])
+    if model.blank:
+        encoder = model.encoder or first.new_encoder(model.backbone, model.device)
+        model = replace(model, encoder=encoder, multilabel=model.multilabel or several)
+        return _started_for(model.with_columns(first), first)
+    if model.rows or not model.metadata.descriptions:
+        return model
+    # Descriptions are kept as text, so they bind the model to neither.
+    chooses = first.kind is TEXT and model.encoder and model.encoder.english_only
+    encoder = first.new_encoder(None, model.device) if chooses else model.encoder
+    if encoder == model.encoder and (model.multilabel or not several):
+        return model
+    metadata = replace(model.metadata, prior=None, calibration=None)
+    changed = replace(model, timeline=None, encoder=encoder, metadata=metadata)
+    changed = replace(changed, multilabel=model.multilabel or several)
+    dim = changed.embed(first.take(slice(1))).shape[1] if first.kind is TEXT else model.dim
+    return started(changed, dim)
+
+
+def _started_for(blank: Model, first: Examples) -> Model:
+    """Start a blank model in the form that its first batch needs.
+
+    Rows of numbers are a table's unless an encoder made them, or they look as if one had.
+    """
+    x = blank.embed(first.take(slice(SAMPLED_CALLS if first.kind is ANY else 1)))
+    sample = first.sample or first
+    if sample.beside is not None:
+        return started(
+            blank, x.shape[1] - sample.beside.shape[1], _table_sample(sample.beside, sample)
+        )
+    if blank.reads not in (None, ANY) or not blank.takes_cells:
+        return started(blank, x.shape[1])
+    rows = x if first.kind is ANY else sample.inputs
+    if blank.asked_columns or first.kind is CELLS or not are_embeddings(rows[_sampled_rows(rows)]):
+        return started(blank, 0, _table_sample(rows, sample))
+    return started(blank, x.shape[1])
+
+
+def _sampled_rows(rows: Matrix) -> Array:
+    """Return the positions of an even sample of the rows, of a bounded number of cells."""
+    return even_sample(rows.shape[0], max(SAMPLED_CELLS // rows.shape[1], 32))
+
+
+def _table_sample(cells: Matrix, examples: Examples) -> Sample:
+    """Return a sample of some examples' cells, with a number for each row's label."""
+    rows = _sampled_rows(cells)
+    labels = [str((examples.labels or [])[row]) for row in rows]
+    return Sample(dense(cells[rows]), np.unique(labels, return_inverse=True)[1])
+
+
+def without_rows(model: Model) -> Model:
+    """Return a model with all that a shard must share with this one to be merged, and no more."""
+    shared = "settings", "rules", "encoder", "backbone", "device", "asked_columns", "multilabel"
+    blank = Model(
+        **{n: getattr(model, n) for n in shared},
+        metadata=Metadata(model.metadata.columns.for_shard()),
+    )
+    return blank if model.blank else started_like(blank, model)
+
+
+def started(model: Model, dim: int, table: Sample | None = None) -> Model:
+    """Give a blank model empty sums.
+
+    A row has cells like those of the ``table``, if any, then an embedding of ``dim`` numbers.
+    """
+    if table is not None and table.cells.shape[1] > MAX_TABLE_COLUMNS:
+        raise SumfitError(
+            f"The table has {table.cells.shape[1]:,} columns, and the limit is "
+            f"{MAX_TABLE_COLUMNS:,}. Use fewer, or pass --embeddings (columns='embeddings')."
+        )
+    empty = partial(model.settings.empty_sums, dim=dim, table=table, multilabel=model.multilabel)
+    settings = model.settings.for_several_labels() if model.multilabel and dim else model.settings
+    return _with_empty_sums(replace(model, settings=settings), empty)
+
+
+def started_like(model: Model, other: Model) -> Model:
+    """Give a blank model empty sums, in the form that another model has."""
+    if not other.takes_cells:
+        return started(model, other.dim)
+    model = replace(model, settings=model.switched_like(model.settings, other.settings))
+    return _with_empty_sums(model, partial(other.sums.emptied, model.settings.options))
+
+
+def _with_empty_sums(model: Model, empty: Callable[[Room], Sums]) -> Model:
+    """Give a blank model the sums that a function makes for its room."""
+    sums = model.budget_plan([UNNAMED]).within_room(UNNAMED, Tally.of_counts({}), empty)
+    if model.multilabel and not solves_several_labels(sums):
+        raise SumfitError("Only wide memory takes several labels to a row. Use it instead.")
+    return replace(model, timeline=Timeline.of(sums))

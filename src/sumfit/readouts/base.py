@@ -1,0 +1,167 @@
+"""What sums are solved into: a readout, which scores new rows. Also the priors added to its logits.
+
+A model's probabilities are ``softmax(sharpened(logits) + log prior)``, or with several labels to a
+row the sigmoid of each logit. Logits have the shape (rows, live classes).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import log
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from sumfit.linalg import Array, Matrix, inner, unit_rows
+from sumfit.sums.base import Label
+
+FeatureMap: TypeAlias = Callable[[Matrix], Array]
+"""A function from embedded rows to the features that a readout works on."""
+NO_ESTIMATE = "it needs exact or compact memory, embeddings and one label a row"
+LEAST_TESTED = 20
+"""Fewer rows than this say nothing of accuracy."""
+CHANCE_NATS = 5.0
+"""Labels that explain less than this, over all the rows tested, look like chance."""
+# The rest were chosen on held-out training rows.
+CLEAR_LEAD = 6.0
+"""The lead in logits at which an answer counts as mostly clear."""
+GUESSED_LEAD = 2.5
+"""With no rows to test, a clear case is taken to lead by this times ``log(classes + 1)``."""
+SETTLED_ROWS = 500
+"""A class with this many rows is not new, so its size is taken at face value."""
+TEMPERED_POWER = 0.7
+
+
+class Scores(NamedTuple):
+    logits: Array
+    familiarity: Array
+    """For each row, higher the more it is like the rows of some class."""
+
+
+class Estimate(NamedTuple):
+    """The accuracy to expect on new rows like those learned, or else why that cannot be told."""
+
+    accuracy: float | None
+    why_not: str | None = None
+    like_chance: bool = False
+    """Whether the inputs seem to say nothing of the labels."""
+
+
+class Readout(ABC):
+    """Solved sums. ``live`` is always the positions of the labels that may be predicted."""
+
+    sharpening: Sequence[float] | None = None
+    """Powers for ``sharpened`` that its logits need, until a calibration gives better ones."""
+
+    @abstractmethod
+    def read(self, x: Matrix, live: Array) -> Scores:
+        """Score embedded rows."""
+
+    def thresholds(self, live: Array) -> Array:
+        """Return the logit above which each label is given, where a row may have several."""
+        return np.zeros(len(live))
+
+    def estimate(self, log_prior: Array) -> Estimate:
+        """Estimate its accuracy under a prior that has an entry for every label, live or not."""
+        return Estimate(None, NO_ESTIMATE)
+
+    def without_cache(self) -> Self:
+        """Return it without what is kept only to speed up the next solve."""
+        return self
+
+    @property
+    def lead(self) -> float:
+        """The logits by which a typical learned row's class leads, in a readout of embeddings."""
+        raise NotImplementedError
+
+    def softened(self, lead: float, share: float) -> "Readout":
+        """Return it scaled a ``share`` of the way down to this ``lead``, if its lead is larger."""
+        return Softened(self, (lead / max(self.lead, lead)) ** share)
+
+
+@dataclass(frozen=True, eq=False)
+class Softened(Readout):
+    """Another readout, with its logits multiplied by a factor."""
+
+    inner: Readout
+    factor: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sharpening", self.inner.sharpening)
+
+    def read(self, x: Matrix, live: Array) -> Scores:
+        logits, familiarity = self.inner.read(x, live)
+        return Scores(logits * self.factor, familiarity)
+
+    def thresholds(self, live: Array) -> Array:
+        return self.inner.thresholds(live) * self.factor
+
+    def without_cache(self) -> Self:
+        return type(self)(self.inner.without_cache(), self.factor)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Readout):
+    """The logits ``sharpness (weights h + bias)``, for a row's features ``h``."""
+
+    features: FeatureMap
+    weights: Array
+    bias: Array | float
+    sharpness: float = 1.0
+    gap: float = 1.0
+    """How much higher a class scores on its learned rows than on others."""
+
+    @property
+    def lead(self) -> float:
+        return self.sharpness * self.gap
+
+    def read(self, x: Matrix, live: Array) -> Scores:
+        features = self.features(x).astype(np.float64, copy=False)
+        scores = (inner(features, self.weights) + self.bias)[:, live]
+        return Scores(scores * self.sharpness, scores.max(axis=1))
+
+
+def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
+    """Rescale each row, by ``exp`` of a power between that for a tie and that for a wide lead."""
+    best = np.partition(logits, -min(2, logits.shape[1]), axis=1)[:, -2:]
+    clear = np.tanh((best[:, -1] - best[:, 0]) / CLEAR_LEAD)
+    return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
+
+
+def guessed_lead(classes: int) -> float:
+    """Return the logits by which a clear case is taken to lead, for want of rows to test."""
+    return GUESSED_LEAD * log(classes + 1)
+
+
+def centring_loss(classes: int) -> float:
+    """Return the share of the gap between two classes that is left when scores are centred."""
+    return max(1 - 1 / classes, 0.5)
+
+
+def cosines_to_best(features: Array, unit_means: Array, scores: Array, live: Array) -> Array:
+    """Return each row's cosine to the mean of the live class that scores highest for it."""
+    return (unit_rows(features) * unit_means[live[scores.argmax(axis=1)]]).sum(axis=1)
+
+
+def _tempered(counts: Array) -> Array:
+    """Return weights by which large classes gain, and no class is starved for being new."""
+    typical = np.quantile(counts, 0.5, method="lower")  # of two classes, the smaller
+    return np.maximum(counts, min(typical, SETTLED_ROWS)) ** TEMPERED_POWER
+
+
+PRIORS: dict[str, Callable[[Array], Array]] = {
+    "tempered": _tempered,
+    "balanced": lambda counts: np.ones(len(counts)),
+    "observed": lambda counts: counts,
+}
+"""By name, the classes' weights as a function of their rows."""
+
+
+def log_prior(prior: str | Mapping[Label, float], classes: Sequence[Label], counts: Array) -> Array:
+    """Return what a prior adds to each logit. A class that given weights lack gets their mean."""
+    if isinstance(prior, str):
+        weights = PRIORS[prior](counts)
+    else:
+        usual = sum(prior.values()) / len(prior)
+        weights = np.array([prior.get(label, usual) for label in classes])
+    return np.log(weights / weights.mean())

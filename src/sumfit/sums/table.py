@@ -1,0 +1,391 @@
+"""The default memory for tables: exact sums of the rows' terms, and of their products.
+
+For terms ``T`` of shape (rows, terms), as ``sums.cells`` makes them, it keeps each class's count
+and sum, the diagonal of ``T'T``, and those first rows of ``T'T`` that the plan pairs.
+
+Nothing is fitted. A term is there once any row has it, so new categories may come at any time, and
+shards merge with no agreement beforehand.
+
+Float sums would depend on the order of the rows, and would let one huge value, learned and then
+forgotten, wipe out the digits of its column. So a value is written ``x UNIT = sum d[k] 2^(20 k)``.
+BLAS multiplies the digits ``d`` exactly, and their products are shifted and added as integers.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from sumfit.errors import expect, whole_number
+from sumfit.hardware import cores
+from sumfit.limits import MAX_TABLE_COLUMNS
+from sumfit.linalg import Array, Matrix, blocks, dense
+from sumfit.linalg.state import State
+from sumfit.sums.base import (
+    EXACT_LAWS,
+    UNLIMITED,
+    Label,
+    Options,
+    Room,
+    Sums,
+    Tally,
+    Targets,
+    check_counts,
+    never_learned,
+    union,
+)
+from sumfit.sums.cells import (
+    LARGEST_WHOLE,
+    RESOLUTIONS,
+    Plan,
+    Term,
+    Terms,
+    column_of,
+    find_keys,
+    term_keys,
+    term_of,
+    which_of,
+)
+
+MOST_BYTES = 24 * 2**20
+"""The sums stop growing here whatever the budget, at about 2,800 terms, to keep solving quick."""
+BATCH_CELLS, THREADS = 2**21, 4
+"""A batch of about this many cells is summed in this many parts, side by side."""
+LEAST_WEIGHT = 2.0**-20
+"""No task weighs less when solving, so that every class keeps a place in the readout."""
+DIGIT_BITS = 20
+FRACTION_DIGITS = 8
+UNIT = 1 << (DIGIT_BITS * FRACTION_DIGITS)
+"""The integer that stands for 1. What lies below 1 / UNIT, about 1e-48, is dropped."""
+BLOCK_ROWS = 1024
+"""A float64 adds up 8,192 products of two digits exactly. With fewer, a narrow product stays in the
+cache, and is too small for BLAS to start threads of its indicators beside ours."""
+MOST_BITS = 720
+"""No sum of products of values within the limits is longer."""
+
+
+class TableSums(Sums):
+    """Sums whose rows are a table's cells, which may be gaps, categories and dates."""
+
+    default_prior = "observed"
+
+    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
+        cells = dense(x)
+        return Sums.prepare(self, np.where(np.isnan(cells), np.nan, cells))  # one NaN for all
+
+    @abstractmethod
+    def empty_columns(self) -> Array:
+        """Return the positions of the columns that are known to be a gap in every row."""
+
+
+@dataclass(frozen=True, eq=False)
+class TermSums(TableSums):
+    """The default memory for tables. Its sums are Python integers, and values are in ``UNIT``."""
+
+    form = "table"
+    laws = EXACT_LAWS
+
+    columns: int
+    plan: Plan
+    keys: Array
+    tally: Tally
+    products: Array
+    """The products of each term that the plan pairs with every term."""
+    squares: Array
+    copies: float = 1.0
+    """How many times a row of weight 1 is counted, in a ``weighted_sum``."""
+
+    @classmethod
+    def empty(cls, dim: int, options: Options, room: Room) -> Self:
+        products, squares = np.zeros((0, 0), object), np.zeros(0, object)
+        return cls(dim, Plan(), np.zeros(0, np.int64), Tally.empty(0, object), products, squares)
+
+    @classmethod
+    def weighted_sum(cls, tasks: Sequence[Self], weights: Array) -> Self:
+        """Add tasks up, each in a whole number of copies. The result is only for solving."""
+        copies = np.rint(weights / weights.max() / LEAST_WEIGHT).astype(int)
+        copies //= np.gcd.reduce(copies)
+        total = cls.empty(tasks[0].dim, {}, Room())
+        for task, times in zip(tasks, copies.tolist(), strict=True):
+            total = total.add(task, times)
+        return replace(total, copies=float(copies.max() / weights.max()))
+
+    @property
+    def dim(self) -> int:
+        return self.columns
+
+    @property
+    def width(self) -> int:
+        return len(self.keys)
+
+    @property
+    def detail(self) -> int:
+        return -self.plan.step
+
+    @property
+    def batch_rows(self) -> int:
+        return max(BATCH_CELLS // self.dim, 8192)
+
+    def empty_columns(self) -> Array:
+        if not self.tally.rows:
+            return np.arange(self.dim)
+        gaps = term_of(self.keys) == Term.GAP
+        return column_of(self.keys[gaps][self.tally.total[gaps] == self.tally.rows])
+
+    def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
+        def sums_of(block: slice) -> Any:
+            terms = Terms.of(rows[block], self.plan.resolution)
+            keys = np.union1d(terms.measure_keys, np.unique(terms.indicators.keys))
+            plan = self.plan.fitting(keys, len(targets.labels), MOST_BYTES)
+            members, keys = Targets(targets.labels, targets.member[block]), plan.kept(keys)
+            sums, products, squares = exact_sums(terms, plan, keys, members)
+            # Adding to an empty tally drops the classes that this block lacks.
+            tally = Tally.empty(len(keys), object).plus(Tally.of(members, sums))
+            return type(self)(self.dim, plan, keys, tally, products, squares)
+
+        with ThreadPoolExecutor(min(cores(), THREADS)) as pool:
+            shards = pool.map(sums_of, blocks(targets.rows, self.batch_rows // THREADS))
+            return self.add(reduce(type(self).add, shards), weight)
+
+    def add(self, other: Self, weight: int = 1) -> Self:
+        keys = np.union1d(self.keys, other.keys)
+        classes = union(self.tally.labels, other.tally.labels)
+        plan = self.plan.joined(other.plan).fitting(keys, len(classes), MOST_BYTES)
+        mine, theirs = (part.in_terms(plan, plan.kept(keys)) for part in (self, other))
+        total = replace(
+            mine,
+            tally=mine.tally.plus(theirs.tally, weight),
+            products=mine.products + (theirs.products if weight == 1 else weight * theirs.products),
+            squares=mine.squares + weight * theirs.squares,
+        )
+        total = total.check_possible() if weight < 0 else total
+        return total.in_terms(plan, total.keys[total.squares != 0])
+
+    def relabel(self, names: Mapping[Label, Label]) -> Self:
+        return replace(self, tally=self.tally.relabel(names))
+
+    def truncate(self, room: Room) -> Self:
+        if room.size >= UNLIMITED or room.awaits_rows(self.tally):  # whose terms are not yet known
+            return self
+        plan = self.plan.fitting(self.keys, len(self.tally.labels), room.size)
+        room.require(plan.planned_bytes(self.keys, len(self.tally.labels)))
+        return Sums.truncate(self.in_terms(plan, plan.kept(self.keys)), room)
+
+    def state(self) -> State:
+        saved, large = _saved_entries(self.keys, len(self.products), len(self.tally.labels))
+        table = np.vstack([self.products, self.squares, self.tally.sums, self.tally.total])
+        shifts, lengths, data = to_bytes(table[saved & large])
+        arrays = {
+            "shifts": shifts,
+            "lengths": lengths,
+            "large": data,
+            "small": table[saved & ~large].astype(np.int64),
+            "terms": self.keys,
+            "counts": self.tally.arrays()["counts"],
+            "folded": np.array(self.plan.folded, np.int64),
+        }
+        return State({"dim": self.dim, "step": self.plan.step}, arrays)
+
+    @classmethod
+    def from_state(cls, state: State, labels: tuple[Label, ...], options: Options) -> Self:
+        dim = whole_number("number of columns", state.fields["dim"], 1, MAX_TABLE_COLUMNS)
+        keys, folded, small, shifts, lengths = (
+            state.array(name, int, None).astype(np.int64)
+            for name in ("terms", "folded", "small", "shifts", "lengths")
+        )
+        counts = state.array("counts", int, len(labels) + 1).astype(np.int64)
+        check_counts(counts[:-1], int(counts[-1]))
+        expect((np.diff(folded, prepend=-1, append=dim) > 0).all(), "folded columns")
+        step = whole_number("step", state.fields["step"], 0, len(RESOLUTIONS) - 1)
+        plan = Plan(step, tuple(folded.tolist()))
+        expect(np.array_equal(plan.kept(keys), keys), "terms in order")
+        expect(((keys >= 0) & (column_of(keys) < dim)).all(), "terms of its columns")
+        paired = plan.paired(keys)
+        expect((paired // 2 + len(labels)) * len(keys) <= len(small) + len(shifts), "all the sums")
+        saved, large = _saved_entries(keys, paired, len(labels))
+        table, data = np.zeros(saved.shape, object), state.array("large", np.uint8, None)
+        table[saved & large] = from_bytes(shifts, lengths, data)
+        table[saved & ~large] = small.astype(object)
+        products, square = table[:paired], table[:paired, :paired]
+        square[:] = np.where(saved[:paired, :paired], square, square.T)
+        table[paired, :paired] = products.diagonal()
+        tally = Tally(labels, counts[:-1], table[paired + 1 : -1], int(counts[-1]), table[-1])
+        return cls(dim, plan, keys, tally, products, table[paired]).check_possible()
+
+    def in_terms(self, plan: Plan, keys: Array) -> Self:
+        """Return the same sums under a plan that is no wider, with only the terms of these keys."""
+        if plan == self.plan and np.array_equal(keys, self.keys):
+            return self
+        places, known = find_keys(plan.apply(self.keys), keys)
+        paired = plan.paired(keys)
+
+        def moved(sums: Array, size: int = len(keys)) -> Array:
+            """Add up the first axis of some sums into their new terms."""
+            kept = (known & (places < size))[: len(sums)]
+            total = np.zeros((size, *sums.shape[1:]), object)
+            np.add.at(total, places[: len(sums)][kept], sums[kept])
+            return total
+
+        tally = replace(self.tally, sums=moved(self.tally.sums.T).T, total=moved(self.tally.total))
+        products = moved(moved(self.products, paired).T).T
+        return type(self)(self.dim, plan, keys, tally, products, moved(self.squares))
+
+    def check_possible(self) -> Self:
+        """Return the sums, or raise if a term has a negative variance or an impossible count."""
+        tally, on = self.tally, term_of(self.keys) >= Term.GAP
+        if (
+            (self.squares * max(tally.rows, 1) < tally.total**2).any()
+            or (tally.sums[:, on] < 0).any()
+            or (tally.sums[:, on] > tally.counts[:, None]).any()
+            or (tally.total[on] > tally.rows).any()
+        ):
+            raise never_learned("these rows")
+        return self
+
+    def with_gaps_filled(self) -> Self:
+        """Return the sums as if each gap had held its column's mean, beside its indicator."""
+        places, has_gaps = find_keys(term_keys(column_of(self.keys), Term.GAP), self.keys)
+        measures = np.flatnonzero(has_gaps & (term_of(self.keys) < Term.GAP))
+        gaps, paired = places[measures], measures < len(self.products)
+        products, sums, squares = self.products.copy(), self.tally.sums.copy(), self.squares.copy()
+        total = self.tally.total.copy()
+        fills = total[measures] // np.maximum(self.tally.rows - total[gaps], 1)
+        squares[measures] += fills**2 * total[gaps]
+        for table in (products, sums, total):
+            table[..., measures] += fills * table[..., gaps]
+        products[measures[paired]] += fills[paired, None] * products[gaps[paired]]
+        tally = replace(self.tally, sums=sums, total=total)
+        return replace(self, tally=tally, products=products, squares=squares)
+
+    def informative_terms(self) -> Array:
+        """Return the keys of the terms that vary, and are worth solving for.
+
+        Whole numbers that a column of fractions hits by chance are left out, and so is the value of
+        a flag, which its indicators give.
+        """
+        keys, tally, terms = self.keys, self.tally, term_of(self.keys)
+        fractional = column_of(keys[(terms == Term.VALUE) & (self.squares % UNIT**2 != 0)])
+        by_chance = (terms == Term.WHOLE) & np.isin(column_of(keys), fractional)
+        by_chance &= which_of(keys) != LARGEST_WHOLE  # zero often means "none"
+        is_flag = (terms == Term.VALUE) & (self.squares == tally.total * UNIT)
+        is_flag &= self.plan.resolution.wholes
+        return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance & ~is_flag]
+
+
+def _saved_entries(keys: Array, paired: int, classes: int) -> tuple[Array, Array]:
+    """Return masks of what a file holds, and of what is large, among all the sums stacked.
+
+    The stack has the products, then the squares, the class sums and the total.
+    """
+    is_value, rows = term_of(keys) == Term.VALUE, np.arange(paired + classes + 2)[:, None]
+    saved = (rows <= np.arange(len(keys))) | (rows > paired)
+    return saved, is_value | np.isin(rows, np.flatnonzero(is_value[:paired]))
+
+
+class _Digits(NamedTuple):
+    """One digit of the terms at some ``places``, for each row, to be shifted by ``bits``."""
+
+    places: Array
+    digits: Matrix
+    bits: int
+
+    def only(self, chosen: Array) -> Self:
+        """Keep the terms that a Boolean mask chooses."""
+        if chosen.all():
+            return self
+        return self._replace(places=self.places[chosen], digits=self.digits[:, chosen])
+
+
+def exact_sums(
+    terms: Terms, plan: Plan, keys: Array, targets: Targets
+) -> tuple[Array, Array, Array]:
+    """Return, over these keys, ``targets.sums``, the products that the plan keeps, and squares."""
+    parts, paired = _digits_of_terms(terms, plan, keys), plan.paired(keys)
+    members = sparse.hstack([targets.member, np.ones((targets.rows, 1))], "csr", np.float64)
+    sums, products = (np.zeros((rows, len(keys)), object) for rows in (members.shape[1], paired))
+    squares = np.zeros(len(keys), object)
+    for number, left in enumerate(parts):
+        sums[:, left.places] += _product(members, left.digits, left.bits)
+        rows = left.only(left.places < paired)
+        # Where all products are kept, those one way round give the other too.
+        is_square = paired == len(keys)
+        for right in parts[number if is_square else 0 :]:
+            block = _product(rows.digits, right.digits, left.bits + right.bits)
+            products[np.ix_(rows.places, right.places)] += block
+            if is_square and right is not left:
+                products[np.ix_(right.places, rows.places)] += block.T
+            if len(both := np.intersect1d(left.places[left.places >= paired], right.places)):
+                a, b = (part.digits[:, np.isin(part.places, both)] for part in (left, right))
+                squares[both] += _product(
+                    np.ones((targets.rows, 1)), a * b, left.bits + right.bits
+                )[0]
+    squares[:paired] = products.diagonal()
+    return sums, products, squares
+
+
+def _digits_of_terms(terms: Terms, plan: Plan, keys: Array) -> list[_Digits]:
+    """Split terms into the indicators, the logarithms, and each digit of the values."""
+    indicators = np.flatnonzero(term_of(keys) >= Term.GAP)
+    columns, kept = find_keys(plan.apply(terms.indicators.keys), keys[indicators])
+    entries = np.ones(kept.sum()), (terms.indicators.rows[kept], columns[kept])
+    marks = sparse.csr_array(entries, shape=(len(terms.measures), len(indicators)))
+    is_crowded = 20 * marks.nnz > np.prod(marks.shape)
+    places, kept = find_keys(terms.measure_keys, keys)
+    is_value = term_of(terms.measure_keys) == Term.VALUE
+    parts = [_Digits(indicators, dense(marks) if is_crowded else marks, 0)]
+    parts.append(_Digits(places, terms.measures, 0).only(kept & ~is_value))
+    for bits, digits in _digits_of_values(terms.measures[:, is_value]).items():
+        used = np.einsum("ij,ij->j", digits, digits) > 0
+        parts.append(_Digits(places[is_value], digits, bits).only(used))
+    return parts
+
+
+def _digits_of_values(x: Array) -> dict[int, Array]:
+    """Return the signed digits of ``x UNIT``, by the number of bits that each is shifted by."""
+    digits, largest = {}, np.abs(x).max(initial=0)
+    for place in range(int(np.frexp(largest)[1]) // DIGIT_BITS + FRACTION_DIGITS, -1, -1):
+        worth = 2.0 ** (DIGIT_BITS * (place - FRACTION_DIGITS))
+        digit = np.trunc(x / worth)
+        if digit.any():
+            digits[DIGIT_BITS * place] = digit
+            x = x - digit * worth
+        elif not x.any():
+            break
+    return digits
+
+
+def _product(left: Matrix, right: Matrix, bits: int) -> Array:
+    """Return ``left' right << bits`` as Python integers. A sparse matrix holds only ones."""
+    if sparse.issparse(left) or sparse.issparse(right):
+        total = dense(left.T @ right).astype(np.int64)
+    else:
+        total = np.zeros((left.shape[1], right.shape[1]), np.int64)
+        for rows in blocks(left.shape[0], BLOCK_ROWS):
+            total += (left[rows].T @ right[rows]).astype(np.int64)
+    return total.astype(object) << bits
+
+
+def to_bytes(integers: Array) -> tuple[Array, Array, Array]:
+    """Return each integer's number of trailing zero bits, its length, and all the rest's bytes."""
+    shifts = [max((n & -n).bit_length() - 1, 0) for n in integers]
+    odd = [n >> shift for n, shift in zip(integers, shifts, strict=True)]
+    parts = [n.to_bytes(n.bit_length() // 8 + 1, "little", signed=True) for n in odd]
+    lengths = np.fromiter(map(len, parts), np.int64)
+    return np.array(shifts, np.int64), lengths, np.frombuffer(b"".join(parts), np.uint8)
+
+
+def from_bytes(shifts: Array, lengths: Array, data: Array) -> Array:
+    """Return the integers that ``to_bytes`` made these arrays from."""
+    within = (
+        (shifts >= 0) & (lengths > 0) & (lengths < MOST_BITS) & (shifts <= MOST_BITS - 8 * lengths)
+    )
+    expect(within.all() and lengths.sum() == len(data), "sums within the limit")
+    whole, ends = data.tobytes(), np.cumsum(lengths).tolist()
+    parts = (whole[start:end] for start, end in zip([0, *ends], ends, strict=False))
+    odd = np.array([int.from_bytes(part, "little", signed=True) for part in parts], object)
+    return odd << shifts.astype(object)

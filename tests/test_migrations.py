@@ -1,0 +1,51 @@
+"""Format 1's raw columns become a table's sums on loading, and lose nothing by that."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import reloaded, saved
+
+import sumfit
+from sumfit.hardware import onnx_session
+
+SAVED = Path(__file__).parent / "saved"
+
+
+def rows_of(model):
+    """The rows that the samples learned."""
+    y = np.arange(12) % 3
+    waves = np.cos(np.outer(y + 1, np.arange(model.n_features_in_)))
+    return waves + np.sin(np.arange(12))[:, None] / 2, y
+
+
+def test_raw_columns_are_the_table_that_their_rows_give():
+    model = sumfit.load(SAVED / "1" / "columns.sumfit")
+    X, y = rows_of(model)
+    # Added to sums that have no logarithms, a table's rows keep none either.
+    twin = reloaded(model).partial_fit(X[:1], y[:1]).forget(X, y).partial_fit(X[1:], y[1:])
+    assert saved(twin) == saved(model)
+
+
+def test_raw_columns_take_tasks_and_gaps():
+    model = sumfit.load(SAVED / "1" / "columns.sumfit")
+    (X, y), digest = rows_of(model), model.digest()
+    X[0, 0] = np.nan
+    assert reloaded(model.partial_fit(X, y, task="later")).score(X, y) == 1
+    assert model.remove_task("later").digest() == digest
+
+
+@pytest.mark.parametrize(
+    "path", sorted(SAVED.glob("*/*calibrated.sumfit")), ids=lambda p: f"{p.parent.name}-{p.stem}"
+)
+def test_a_calibrated_model_keeps_its_readout_and_exports_it(path, tmp_path):
+    model, expected = reloaded(sumfit.load(path)), json.loads(path.with_suffix(".json").read_text())
+    X = rows_of(model)[0].astype(np.float32)
+    assert model.model_.metadata.calibration.former_solver
+    if "predict_proba" in expected:  # as the release that saved it answered
+        assert np.allclose(model.predict_proba(X), expected["predict_proba"], atol=1e-4)
+        assert np.allclose(model.out_of_scope(X), expected["out_of_scope"], atol=1e-3)
+    model.export(tmp_path / "m.onnx")
+    found = onnx_session(tmp_path / "m.onnx", 1).run(None, {"embeddings": X})[0]
+    assert np.allclose(found, model.predict_proba(X), atol=2e-4)
