@@ -177,7 +177,7 @@ def embed_with_progress(
 
 
 def _gather_rows(batches: Iterable[Examples]) -> tuple[Examples, list[str]]:
-    """Return the rows as one batch with no other columns, and notes on how they were read."""
+    """Return the rows as one batch of inputs alone, and notes. Raise if they have one class."""
     parts, notes = list[Examples](), list[str]()
     counter = LabelCounter(Counter(), as_typed=True)
     for batch in filter(len, batches):
@@ -292,9 +292,8 @@ class HeldOutTest:
         """Return each held-out row's labels and confidence, with the logits times ``factor``."""
         readout = Softened(readout_of(self.model), factor)
         answers = replace(Predictor.of(self.model), readout=readout).answer_vectors(self.x)
-        labels = [
-            set(best if self.model.multilabel else [best]) for best in answers.best().tolist()
-        ]
+        given = answers.best().tolist()
+        labels = [set(best if self.model.multilabel else [best]) for best in given]
         return labels, answers.confidence()
 
 

@@ -76,9 +76,8 @@ def learn_on_cluster(
             return _learn_frame(model, data, columns, cluster, learning.default_task(model, task))
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         kinds = model.asked_columns if isinstance(model.asked_columns, Mapping) else {}
-        options = ReadOptions(columns, kinds, model.blank, model.uses_extra_columns).as_recorded(
-            model.columns
-        )
+        options = ReadOptions(columns, kinds, model.blank, model.uses_extra_columns)
+        options = options.as_recorded(model.columns)
         return learn_files(
             model, paths, options, cluster, task=task, as_typed=labels_as_typed, force=force
         )
@@ -164,7 +163,7 @@ def _learn_frame(
 
 @contextmanager
 def connected(cluster: Any) -> Iterator[Any]:
-    """Yield a Dask client: the one given, one for an address, or one for a new local cluster."""
+    """Yield the Dask client given, or one for an address or a local cluster. Raise if unreached."""
     require_extra("cluster", "Learning on a cluster", "distributed")
     from distributed import Client, LocalCluster
 

@@ -54,9 +54,8 @@ def printable(value: object) -> str:
     """Return the value as text, with control characters and lone surrogates escaped."""
     if (text := str(value)).isprintable():
         return text
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in {"Cc", "Cs"} else char for char in text
-    )
+    unsafe = {"Cc", "Cs"}  # control characters, and lone surrogates
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in unsafe else c for c in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> Iterator[str]:

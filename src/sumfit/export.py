@@ -13,17 +13,10 @@ import numpy as np
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array, unit_rows
 from sumfit.linalg.onnx_graph import Graph, Value
-from sumfit.readouts import gaussians
+from sumfit.readouts import gaussians, table
 from sumfit.readouts.base import CLEAR_LEAD, FeatureMap, Linear, Readout, Softened
 from sumfit.readouts.gaussians import Gaussians
 from sumfit.readouts.multilabel import LabelProbabilities
-from sumfit.readouts.table import (
-    FEATURE_SCALE,
-    CentredFeatures,
-    CurvedReadout,
-    LinearReadout,
-    TermFeatures,
-)
 from sumfit.readouts.wide import Discriminant
 from sumfit.sums import cells, expansion, wide_table
 from sumfit.sums.cells import Term, term_of
@@ -62,7 +55,7 @@ def onnx_bytes(
 
 @singledispatch
 def logits_of(readout: Readout, x: Value, live: Array) -> Value:
-    """Return the logits of ``readout.read(x, live)`` as a value of the graph, in float32."""
+    """Return the logits of ``readout.read(x, live)`` in float32. Raise if it reads non-numbers."""
     match readout:
         case Softened():
             return logits_of(readout.inner, x, live) * readout.factor
@@ -76,9 +69,9 @@ def logits_of(readout: Readout, x: Value, live: Array) -> Value:
             bias = np.broadcast_to(readout.bias, len(readout.weights))
             scores = features_of(readout.features, x).cast(np.float64) @ readout.weights[live].T
             return ((scores + bias[live]) * readout.sharpness).cast(np.float32)
-        case LinearReadout():
+        case table.LinearReadout():
             return logits_of(Linear(readout.features, *readout.with_all_features), x, live)
-        case CurvedReadout():
+        case table.CurvedReadout():
             estimates = features_of(readout.features, x) @ readout.weights[live].T
             logs = _log_above_zero(estimates + readout.shares[live], readout.errors[live])
             return (logs * readout.power - readout.log_prior[live]).cast(np.float32)
@@ -101,10 +94,12 @@ def features_of(features: FeatureMap, x: Value) -> Value:
             return _projections(features.expansion, x) * features.scale
         case Projection():
             return (x @ features.weights.T).op("Max", 0) if features.law else x
-        case TermFeatures():
+        case table.TermFeatures():
             return (_terms(features.keys, x) - features.origin) / features.scale
-        case CentredFeatures():
-            return (_wide_table_features(features.expansion, x) - features.origin) / FEATURE_SCALE
+        case table.CentredFeatures():
+            return (
+                _wide_table_features(features.expansion, x) - features.origin
+            ) / table.FEATURE_SCALE
     if features is unit_rows:
         return x.unit_rows()
     raise SumfitError(NOT_EXPORTED)
@@ -123,10 +118,8 @@ def _projections(features: Expansion, x: Value) -> Value:
         return (x * x.like(2).op("Pow", x.like(expansion.MANTISSA_BITS) - exponent)).round()
 
     if features.dim > expansion.FOLDED_COLUMNS:
-        sketch, shape = (
-            expansion.count_sketch(features.dim, features.seed),
-            x.op("Shape", gives=np.int64),
-        )
+        sketch = expansion.count_sketch(features.dim, features.seed)
+        shape = x.op("Shape", gives=np.int64)
         targets = x.graph.constant(sketch.indices, np.int64).op("Expand", shape)
         signed, zeros = to_integers(x) * sketch.data, x.max() * np.zeros(expansion.FOLDED_COLUMNS)
         x = zeros.op("ScatterElements", targets, signed, axis=1, reduction="add")
@@ -137,7 +130,7 @@ def _projections(features: Expansion, x: Value) -> Value:
 
 
 def _terms(keys: Array, x: Value) -> Value:
-    """Return the terms of a table that have these keys."""
+    """Return the terms of a table that have these keys. Raise for categories and dates."""
     terms = term_of(keys)
     if np.isin(terms, [Term.CATEGORY, Term.CALENDAR]).any():
         raise SumfitError(NOT_EXPORTED)
@@ -146,13 +139,12 @@ def _terms(keys: Array, x: Value) -> Value:
     exponents = _floor_log2(sizes)
     logs = ((exponents + sizes / sizes.like(2).op("Pow", exponents) - 1) * cells.LOG_STEPS).round()
     wholes = values.equals(cells.which_of(keys) - cells.LARGEST_WHOLE)
-    return (
-        values * (terms == Term.VALUE) + logs * (terms == Term.LOG) + wholes * (terms == Term.WHOLE)
-    )
+    measures = values * (terms == Term.VALUE) + logs * (terms == Term.LOG)
+    return measures + wholes * (terms == Term.WHOLE)
 
 
 def _wide_table_features(features: wide_table.TableExpansion, x: Value) -> Value:
-    """Return the ramps, indicators and waves of a table, in the order of ``features``."""
+    """Return a table's ramps, indicators and waves, in order. Raise for categories and dates."""
     encoder, waves = features.encoder, features.waves
     if (term_of(encoder.keys) != Term.GAP).any():
         raise SumfitError(NOT_EXPORTED)
@@ -192,9 +184,8 @@ def _run_off(readout: Gaussians, z: Value, length: Value, scores: Value) -> Valu
     count, width = min(gaussians.RIVALS, len(readout.means)), len(readout.whitener)
     rivals = scores.best(count)
     first = scores.op("GatherElements", rivals, axis=1)
-    weights = ((first * gaussians.RIVAL_SHARPNESS).op("Softmax") * gaussians.RIVAL_SCATTER).op(
-        "Sqrt"
-    )
+    shares = (first * gaussians.RIVAL_SHARPNESS).op("Softmax")
+    weights = (shares * gaussians.RIVAL_SCATTER).op("Sqrt")
     rows = readout.direction_rows(np.arange(len(readout.means)), gaussians.RIVAL_RANK)
     factors = z.graph.constant(rows, np.int64).op("Gather", rivals).pick(readout.factors)
     stacked = (factors * weights.reshape(0, count, 1, 1)).reshape(0, -1, width)

@@ -19,19 +19,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 from scipy import sparse
 
+from sumfit import errors
 from sumfit.data.arguments import column_names
 from sumfit.data.columns import Asked, require_valid_columns
 from sumfit.encoders.encoder import BackboneSpec
 from sumfit.encoders.kinds import IMAGE
-from sumfit.errors import (
-    KeyReusedError,
-    ModelFileError,
-    NoStreamError,
-    SumfitError,
-    UnavailableError,
-    parse_size,
-    quoted,
-)
+from sumfit.errors import NoStreamError, SumfitError, parse_size, quoted
 from sumfit.estimators.methods import ClassifierMethods
 from sumfit.model import Outcome, warn_of
 from sumfit.model.answers import Predictor
@@ -59,10 +52,9 @@ class KeyedRequest(NamedTuple):
     def check_is_retry(self, model: Model) -> bool:
         """Return whether the model has had this request. Raise if its key came with another."""
         digest = self.digest()
-        if digest not in model.metadata.keys and any(
-            digest[:16] == k[:16] for k in model.metadata.keys
-        ):
-            raise KeyReusedError(
+        is_key_used = any(digest[:16] == saved[:16] for saved in model.metadata.keys)
+        if is_key_used and digest not in model.metadata.keys:
+            raise errors.KeyReusedError(
                 f"The idempotency key {quoted(self.key)} was used for another request. "
                 "Retry with the same request, and give each new write a new key."
             )
@@ -149,19 +141,19 @@ class Store:
         return len(self.place.names())
 
     def path(self, name: str) -> Path:
-        """Return the path of a stream's file."""
+        """Return the path of a stream's file. Raise if the store is a database."""
         if not isinstance(self.place, Folder):
             raise SumfitError("A store in a database has no files. Save a stream to get one.")
         return self.place.path(name)
 
     def delete(self, name: str) -> None:
-        """Remove a stream, and any draft of it that a crash left."""
+        """Remove a stream, and any draft of it that a crash left. Raise if there is none."""
         self._uncache(name)
         if not self.place.delete(name):
             raise _no_stream(name)
 
     def read(self, name: str) -> bytes:
-        """Return the bytes of a stream's model file."""
+        """Return the bytes of a stream's model file. Raise if there is none."""
         data = self.place.read(name)
         if data is None:
             raise _no_stream(name)
@@ -229,7 +221,7 @@ class Store:
                     done = change.applied_to(latest or self._model_to_change(name, change))
                     latest = latest if done.facts["replayed"] else done.model
                     results.append(done)
-                except UnavailableError:
+                except errors.UnavailableError:
                     raise
                 except Exception as error:
                     results.append(error)
@@ -250,8 +242,10 @@ class Store:
         """Return the stream's model, or a blank one if the change may create or replace it."""
         try:
             return self.version_and_model(name)[1]
-        except (NoStreamError, ModelFileError) as error:
-            if change.create is None or (isinstance(error, ModelFileError) and not change.replaces):
+        except (NoStreamError, errors.ModelFileError) as error:
+            if change.create is None or (
+                isinstance(error, errors.ModelFileError) and not change.replaces
+            ):
                 raise
         model = Model(settings=change.create, backbone=self.backbone, device=self.device)
         return replace(model, rules=self.rules).with_asked_columns(self.columns)
@@ -270,7 +264,7 @@ class Store:
         self._last_saved.drop(name)
 
     def _before_saving(self) -> None:
-        """Let a subclass act at the last moment at which a write has surely not counted."""
+        """Let a subclass act just before a write is committed."""
 
     def _on_long_wait(self) -> None:
         """Let a subclass give up, by raising, when another writer has kept a stream a second."""

@@ -73,22 +73,15 @@ def learn(
         rules = files.updated_rules(before, keep=keep, half_life=half_life, period=period)
         ruled = adjustments.set_rules(before, rules)
         columns = task_columns(before.columns, task, task_column, time_column)
+        extra = before.uses_extra_columns
         if cluster:
             from sumfit.cluster import learn_files
 
-            reading = files.read_options(
-                flags, before, columns, uses_extra_columns=before.uses_extra_columns
-            )
+            reading = files.read_options(flags, before, columns, uses_extra_columns=extra)
             with progress_bar(len(data), "Learning files") as advance:
                 done = learn_files(ruled.model, data, reading, cluster, advance=advance, **how)
         else:
-            rows = open_data(
-                data,
-                flags,
-                before,
-                more_columns=columns,
-                uses_extra_columns=before.uses_extra_columns,
-            )
+            rows = open_data(data, flags, before, more_columns=columns, uses_extra_columns=extra)
             batches = with_progress(rows, "Learning")
             done = learning.learn(ruled.model, batches, coming=rows.coming, **how)
         if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:

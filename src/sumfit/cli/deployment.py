@@ -1,5 +1,6 @@
 """The commands that put models to work elsewhere: released, served, copied or exported."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -163,20 +164,16 @@ def copy(
     delete: Annotated[bool, Option("--delete", help="Remove streams that FROM lacks.")] = False,
 ) -> Report:
     """Copy streams from one store to another, as for a backup."""
-    done = copy_streams(
-        source,
-        target,
-        names,
-        overwrite,
-        delete,
-        lambda streams: tracked(streams, "Copying", len(streams), lambda _: 1),
-    )
+
+    def with_progress(streams: Sequence[str]) -> Iterator[str]:
+        return tracked(streams, "Copying", len(streams), lambda _: 1)
+
+    done = copy_streams(source, target, names, overwrite, delete, with_progress)
     if extra := done["only_in_target"]:
         note(f"Only {redacted_address(target)} has {listed(extra)}. --delete removes those.")
     copied = f"Copied {counted(done['copied'], 'stream')} to {redacted_address(target)}"
-    return Report(
-        done, f"{copied}; {done['unchanged']:,} unchanged and {done['deleted']:,} deleted."
-    )
+    others = f"{done['unchanged']:,} unchanged and {done['deleted']:,} deleted"
+    return Report(done, f"{copied}; {others}.")
 
 
 def export(

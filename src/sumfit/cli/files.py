@@ -32,7 +32,8 @@ def read_options(
 ) -> ReadOptions:
     """Return how to read files: by the flags and, where they are silent, as the model recorded.
 
-    ``more_columns`` names columns for other roles, and ``more`` is other fields of the result.
+    Columns are chosen, or refused, by ``choose_columns``. ``more_columns`` names columns for other
+    roles, and ``more`` is other fields of the result.
     """
     recorded = model.columns if model else {}
     features = split_names(flags.features)
@@ -73,7 +74,7 @@ def with_progress(rows: "Dataset", doing: str) -> Iterator[Examples]:
 
 
 def input_file(inputs: list[str] | None, file: Path | None) -> Path | None:
-    """Return the file or pipe to read, or None if the inputs are the command's arguments."""
+    """Return the file or pipe to read, or None if inputs are arguments. Raise if both are given."""
     if not inputs and not file and not sys.stdin.isatty():
         return Path("-")
     if bool(inputs) == bool(file):

@@ -142,15 +142,13 @@ def evaluate(
 ) -> Report:
     """Measure the fit on rows with known answers: all together, and for each file or task."""
     opened = open_model(ParetoModel, model, flags)
-    reader = TaskReader.of(
-        opened.columns, split_names(target), label, None, None, task_column, named=False
-    )
+    targets = split_names(target)
+    reader = TaskReader.of(opened.columns, targets, label, None, None, task_column, named=False)
     if reader.classifies != opened.settings.classifies:
         raise SumfitError("Name the kind of column that the model predicts: --target or --label.")
     how = {"more_columns": reader.columns, "labelled": bool(reader.label), "split": "test"}
-    rows = open_data(
-        data, replace(flags, labels_as_typed=True), opened, opened.space.classes, **how
-    )
+    as_typed = replace(flags, labels_as_typed=True)
+    rows = open_data(data, as_typed, opened, opened.space.classes, **how)
     found = evaluate_tasks(opened, chain(*map(reader.batches, rows.sources, map(str, data))))
     return Report(found, _evaluation_lines(found))
 

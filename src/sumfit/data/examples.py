@@ -178,7 +178,7 @@ class Examples:
         dim: int | None = None,
         takes_cells: bool = False,
     ) -> Matrix:
-        """Return a matrix that suits a model's ``columns`` and ``dim``, where those are known.
+        """Return a matrix that suits a model's ``columns`` and ``dim``, or else raise.
 
         It holds only finite numbers unless the model ``takes_cells``. Any cells beside an embedding
         come first in a row.
@@ -206,7 +206,7 @@ class Examples:
         return x
 
     def _given_matrix(self, encoder: Encoder | None, columns: Mapping[str, Any]) -> Matrix:
-        """Return inputs that are numbers already, in the model's order, if they suit it."""
+        """Return inputs that are numbers already, in the model's order. Raise unless they fit."""
         if self.kind is VECTOR and "features" in columns and (coded := coded_columns(columns)):
             raise SumfitError(
                 f"The rows at {self.where(0)} are plain numbers, and the model reads "

@@ -219,7 +219,7 @@ def _text_sheets(file: TextFile, suffix: str, options: ReadOptions) -> list[Shee
 
 
 def _open_workbook(found: list[Sheet], name: str, folder: Path, options: ReadOptions) -> Source:
-    """Return the sheet that was named, or the only one that has the columns."""
+    """Return the sheet that was named, or the only one with the columns. Raise if none is."""
     if not found:
         raise SumfitError(f"{name} is empty. It needs a header and at least one row.")
     sources, refusals = [], []

@@ -275,7 +275,7 @@ def number_matrix(frame: Frame, names: list[str], mark: str, where: Where) -> Ar
 def label_column(column: Column, separator: str | None, is_one_hot: bool) -> Array:
     """Return each cell's label, or its labels if there is a separator or it is a printed list."""
 
-    def read_label_file(cell: str) -> str | list[str]:
+    def labels_in(cell: str) -> str | list[str]:
         items = printed_list(cell.strip())
         if items is not None and is_one_hot:
             return _one_or_list([str(place) for place, item in enumerate(items) if item])
@@ -285,7 +285,7 @@ def label_column(column: Column, separator: str | None, is_one_hot: bool) -> Arr
             return [label_text(part) for part in cell.split(separator) if part.strip()]
         return label_text(cell)
 
-    return map_texts(column, lambda cells: map(read_label_file, cells))
+    return map_texts(column, lambda cells: map(labels_in, cells))
 
 
 def is_one_hot(column: Column) -> bool:

@@ -7,17 +7,8 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from sumfit.data import parsing
-from sumfit.data.columns import (
-    CATEGORY,
-    DATE,
-    EMBEDDING,
-    EMPTY,
-    IGNORE,
-    NUMBER,
-    TEXT_FIELD,
-    UNIX_TIME,
-)
+from sumfit.data import columns, parsing
+from sumfit.data.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
 from sumfit.data.labels import folded
 from sumfit.data.parsing import GAP_WORDS, Column, Frame, decimal_marks_fitting, mostly, texts_of
 from sumfit.encoders.kinds import kind_of_file
@@ -78,6 +69,7 @@ def recognise(frame: Frame, declared: Mapping[str, str], counts_rows: bool) -> d
     """Return each column's kind. Unless they are ``declared``, IDs and row numbers are ignored.
 
     With ``counts_rows``, a first column that runs 1, 2, 3 is a row number whatever its name.
+    Raises if that leaves no column.
     """
     kinds: dict[str, str] = {}
     for at, (name, column) in enumerate(frame.items()):
@@ -175,7 +167,9 @@ def adds_to_text(name: str, column: Column, labels: LabelTexts) -> bool:
     comes from a labelling tool, or is a time, which only tells when each class came into use.
     """
     texts, flag = texts_of(column), {"0", "1"}
-    is_time = kind_of_column(name, column).startswith(DATE) or mostly(texts, UNIX_TIME.fullmatch)
+    is_time = kind_of_column(name, column).startswith(DATE) or mostly(
+        texts, columns.UNIX_TIME.fullmatch
+    )
     is_sibling = set(texts) == flag and flag in map(set, labels.values())
     is_label = _is_named_like_label(name, labels) or _matches_label(texts, labels) or is_sibling
     is_from_tool = _words_in(name) in _LABELLING_TOOL_NAMES
@@ -231,11 +225,8 @@ def _is_text(name: str, texts: list[str]) -> bool:
     are_all_different = len(texts) >= ENOUGH_ROWS and distinct > NEARLY_ALL * len(texts)
     if are_all_different and mostly(texts, _WORD_AND_MORE.search):
         return True
-    return (
-        is_prose
-        and (is_varied or distinct > MANY_ROWS)
-        and not mostly(texts, decimal_marks_fitting)
-    )
+    has_variety = is_varied or distinct > MANY_ROWS
+    return is_prose and has_variety and not mostly(texts, decimal_marks_fitting)
 
 
 def _are_numbers(distinct: list[str]) -> bool:
@@ -243,11 +234,8 @@ def _are_numbers(distinct: list[str]) -> bool:
 
     Such words are mistakes, and are refused when the column is read.
     """
-    words = [
-        t
-        for t in distinct
-        if not decimal_marks_fitting(t) and t.casefold() not in ("true", "false")
-    ]
+    not_numbers = (text for text in distinct if not decimal_marks_fitting(text))
+    words = [text for text in not_numbers if text.casefold() not in ("true", "false")]
     has_fractions = any(re.search(r"[.,]\d*[1-9]", t) for t in set(distinct).difference(words))
     return 10 * len(words) < len(distinct) or (has_fractions and 3 * len(words) <= len(distinct))
 

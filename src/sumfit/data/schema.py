@@ -228,16 +228,14 @@ def _picked_kinds(
         return {images[0]: _IMAGE}
     kinds = _with_one_main_input(kinds, declared, file)
     has_main_input = TEXT_FIELD in kinds.values() or EMBEDDING in kinds.values()
-    for name, kind in kinds.items():
-        if name in declared or kind in NOT_CELLS:
+    for name, column in frame.items():
+        if name in declared or kinds[name] in NOT_CELLS:
             continue
         if has_main_input:
-            is_used = file.uses_extra_columns and recognition.adds_to_text(
-                name, frame[name], labels
-            )
+            is_used = file.uses_extra_columns and recognition.adds_to_text(name, column, labels)
         else:
-            is_used = not recognition.repeats_label(name, frame[name], labels)
-        kinds[name] = kind if is_used else IGNORE
+            is_used = not recognition.repeats_label(name, column, labels)
+        kinds[name] = kinds[name] if is_used else IGNORE
     return kinds
 
 
@@ -260,7 +258,7 @@ def _with_one_main_input(
 
 
 def _record_of(kinds: Mapping[str, str]) -> dict[str, Any]:
-    """Return the record of input columns that have these kinds."""
+    """Return the record of input columns with these kinds. Raise if no model could read them."""
     texts, vectors, images = (_names_of_kind(kinds, k) for k in (TEXT_FIELD, EMBEDDING, _IMAGE))
     if images and set(kinds.values()) - {_IMAGE, IGNORE}:
         raise SumfitError("An image is read with no other column. Name only its own.")

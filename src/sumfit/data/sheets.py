@@ -75,10 +75,8 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         yield from self._head
         if not self._is_whole:
-            with (
-                self._check_decoding(),
-                self._path.open(encoding=self.encoding, newline="") as file,
-            ):
+            file = self._path.open(encoding=self.encoding, newline="")
+            with self._check_decoding(), file:
                 yield from islice(file, len(self._head), None)
 
     @contextmanager
@@ -175,11 +173,8 @@ def workbook_sheets(file: BinaryIO, name: str) -> list[Sheet]:
         file.seek(0)
         book = CalamineWorkbook.from_filelike(file)
         sheets = [book.get_sheet_by_name(title) for title in book.sheet_names]
-    return [
-        Sheet(f"{name} sheet {s.name!r} row", partial(enumerate, _workbook_rows(s), 1), s.name)
-        for s in sheets
-        if s.height
-    ]
+    filled = {sheet.name: _workbook_rows(sheet) for sheet in sheets if sheet.height}
+    return [Sheet(f"{name} sheet {t!r} row", partial(enumerate, filled[t], 1), t) for t in filled]
 
 
 def _workbook_rows(sheet: Any) -> list[list[Any]]:

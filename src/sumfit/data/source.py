@@ -45,9 +45,7 @@ class ReadOptions:
     columns: Mapping[str, Any] = field(default_factory=dict)  # as ``choose_columns`` returns them
     kinds: Mapping[str, str] = field(default_factory=dict)  # what the user says some columns hold
     is_new: bool = True  # whether the model has yet to settle what it reads
-    uses_extra_columns: bool = (
-        False  # whether a new model takes the other columns beside a text, unasked
-    )
+    uses_extra_columns: bool = False  # whether a new model takes columns beside a text, unasked
     labelled: bool = True
     split: str = "train"  # which arrays to take from an .npz that has both train and test
 
@@ -98,7 +96,11 @@ class ReadOptions:
 def choose_columns(
     recorded: Mapping[str, Any], **named: str | Sequence[str] | None
 ) -> dict[str, Any]:
-    """Return the columns that a user ``named`` by role, and for other roles those on record."""
+    """Return columns by role. Inputs that a user ``named`` replace all those on record.
+
+    A named text keeps the recorded columns beside it, and the label defaults to the recorded one.
+    Raises if an image is named with other inputs.
+    """
     lists = {role: [n] if isinstance(n, str) else list(n) for role, n in named.items() if n}
     features: Any = lists.pop("features", None)
     roles: dict[str, Any] = {role: n[0] if len(n) == 1 else n for role, n in lists.items()}
@@ -120,7 +122,7 @@ def choose_columns(
 def task_columns(
     recorded: Mapping[str, Any], task: Any, column: str | None, time_column: str | None
 ) -> dict[str, str]:
-    """Return the column of tasks or of times by its role: the one named, or that on record."""
+    """Return the column of tasks or of times, named or on record. Raise if two ways are given."""
     given = {role: name for role, name in [("task", column), ("time", time_column)] if name}
     if len(given) + (task is not None) > 1:
         raise SumfitError("Give only one of --task, --task-column and --time-column.")
@@ -313,7 +315,7 @@ class NpzSource(Source):
 
 
 def write_npz(path: Path, parts: Iterator[Examples], rows: int) -> None:
-    """Stream embeddings to a file, with the encoder that made them and the columns they had."""
+    """Stream embeddings to a file, with their encoder and columns. Raise for lists of labels."""
     first, labels = next(parts), []
     if any_several(first.labels or []):
         raise SumfitError("An .npz holds one label for each row. Learn the table itself instead.")

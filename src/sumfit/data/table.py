@@ -231,7 +231,7 @@ class SheetTable(Table):
         return (r for r in records if any(cell_text(cell).strip().strip("\x1a") for cell in r[1]))
 
     def _rows(self) -> Iterator[Record]:
-        """Yield the rows below the header, less any repeat of it, such as joined files have."""
+        """Yield the rows below the header, less repeats of it. Raise if one is reordered."""
         names, width = [folded(name) for name in self.header], len(self.header)
         for number, cells in self._filled_records():
             if number <= self._last_above_rows:
@@ -239,9 +239,8 @@ class SheetTable(Table):
             if len(cells) != width:
                 cells = self._fit_to_header(number, cells)
             last = cells[-1] if self._has_header_row and width > 1 else None
-            may_be_header = (
-                isinstance(last, str) and len(last) < NAME_CHARS and folded(last) in names
-            )
+            is_short_text = isinstance(last, str) and len(last) < NAME_CHARS
+            may_be_header = is_short_text and folded(str(last)) in names
             texts = [folded(cell_text(cell)) for cell in cells] if may_be_header else None
             if texts is None or sorted(texts) != sorted(names):
                 yield number, cells
@@ -395,9 +394,8 @@ class TableSource(Source):
     def __iter__(self) -> Iterator[Examples]:
         self.unlabelled = 0
         for chunk in self._table.chunks():
-            values = parsing.number_matrix(
-                self._frame(chunk), self._values, self._mark, chunk.where
-            )
+            frame = self._frame(chunk)
+            values = parsing.number_matrix(frame, self._values, self._mark, chunk.where)
             labels = self._read_labels(chunk)
             # A regression's label is its first target, and rows to predict have neither.
             known: Any = ~np.isnan(values[:, :1]).any(axis=1) if labels is None else labels != ""

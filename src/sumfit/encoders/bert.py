@@ -48,13 +48,11 @@ class BertSettings:
         """Return the settings of the encoder in a folder, or None if this runtime cannot run it."""
         config, modules = settings_in(folder, "config.json"), settings_in(folder, "modules.json")
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-        pooling = (
-            settings_in(folder / paths["Pooling"], "config.json") if "Pooling" in paths else {}
-        )
+        has_pooling = "Pooling" in paths
+        pooling = settings_in(folder / paths["Pooling"], "config.json") if has_pooling else {}
         flag = "pooling_mode_"
-        modes = [
-            k.removeprefix(flag) for k, is_on in pooling.items() if k.startswith(flag) and is_on
-        ]
+        turned_on = [key for key, is_on in pooling.items() if is_on]
+        modes = [key.removeprefix(flag) for key in turned_on if key.startswith(flag)]
         mode = pooling.get("pooling_mode") or "+".join(modes) or "mean"
         if not (
             config.get("model_type") in ("bert", "xlm-roberta")

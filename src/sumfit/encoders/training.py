@@ -149,10 +149,8 @@ class TextTrainee:
         """Return for each row the sum of the unit embeddings of its fields' first windows."""
         from sentence_transformers.util import batch_to_device
 
-        by_row, group_of = (
-            [self._first_windows[row] for row in rows],
-            self._length_groups.__getitem__,
-        )
+        by_row = [self._first_windows[row] for row in rows]
+        group_of = self._length_groups.__getitem__
         vectors: dict[str, torch.Tensor] = {}
         for _, group in groupby(sorted(sorted(set(chain(*by_row))), key=group_of), group_of):
             texts = list(group)

@@ -101,9 +101,8 @@ class ModelEstimator(BaseEstimator, Generic[M]):
 
     def _blank_model(self) -> M:
         """Return a model with no rows and the present parameters."""
-        model = self._model_type(
-            settings=self._settings(), backbone=self.backbone, device=self.device
-        )
+        settings = self._settings()
+        model = self._model_type(settings=settings, backbone=self.backbone, device=self.device)
         return model.with_asked_columns(self._asked_columns)
 
     def _model_to_change(self) -> M:

@@ -301,6 +301,5 @@ def classifier_for(settings: Settings, rules: TaskRules | None = None) -> Increm
         return PAPER_HEADS[settings.method](**given)
     shared = {name: given.pop(name) for name in ("seed", "budget", "width") if name in given}
     options = "".join(f":{name}={value}" for name, value in given.items())
-    return Classifier(
-        memory=settings.method + options, **shared, **(rules.record() if rules else {})
-    )
+    for_tasks = rules.record() if rules else {}
+    return Classifier(memory=settings.method + options, **shared, **for_tasks)

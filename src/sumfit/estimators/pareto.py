@@ -99,9 +99,8 @@ class ParetoEstimator(ModelEstimator[ParetoModel]):
                 f"Expected another {type(self).__name__}, not a {type(other).__name__}. Open a "
                 "file with sumfit.load first."
             )
-        self._change(
-            lambda model: operations.merge(model, other._model(), force=force), creates=True
-        )
+        shard = other._model()
+        self._change(lambda model: operations.merge(model, shard, force=force), creates=True)
         return self
 
     def set_preferences(self, preferences: Mapping[Label, float] | None) -> Self:

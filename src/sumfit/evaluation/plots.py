@@ -72,9 +72,8 @@ def stream_plot(
             axes.plot(steps, percent.mean(axis=0), marker=".", label=_caption(title))
             axes.fill_between(steps, percent.min(axis=0), percent.max(axis=0), alpha=0.15)
             edge = len(steps) + 0.5
-            image = cell.imshow(
-                100 * matrix_of(title), vmin=0, vmax=100, extent=(0.5, edge, edge, 0.5)
-            )
+            extent = 0.5, edge, edge, 0.5
+            image = cell.imshow(100 * matrix_of(title), vmin=0, vmax=100, extent=extent)
             cell.set(xlabel="tested on task", ylabel="after task")
             cell.set_title(_caption(title), fontsize="medium")
             for axis in (cell.xaxis, cell.yaxis):
@@ -105,10 +104,8 @@ def front_plot(
             dots = axes.scatter(x, y, c=shares, s=18, vmin=0, vmax=1)
             here = now["forgetting"]
             axes.plot(here[first], here[second], "r*", markersize=14, label="this model")
-            axes.set(
-                xlabel=f"{figure_name}: {_caption(first)}",
-                ylabel=f"{figure_name}: {_caption(second)}",
-            )
+            axes.set_xlabel(f"{figure_name}: {_caption(first)}")
+            axes.set_ylabel(f"{figure_name}: {_caption(second)}")
             axes.grid(alpha=0.3)
             figure.colorbar(dots, label=f"preference for {_caption(first)}")
         grid[0, 0].legend()
@@ -170,10 +167,8 @@ def history_plot(tasks: Sequence[Facts], path: PathLike) -> None:
     steps = np.arange(len(tasks))
     with drawing(path, 9, 7) as figure:
         top, middle, bottom = figure.subplots(3, 1, sharex=True, height_ratios=[3, 2, 2])
-        for axes, names in [
-            (top, ("accuracy", "confidence")),
-            (middle, ("unfamiliar", "new_labels")),
-        ]:
+        panels = {top: ("accuracy", "confidence"), middle: ("unfamiliar", "new_labels")}
+        for axes, names in panels.items():
             for name in names:
                 percent = 100 * np.array([task[name] for task in tasks], float)
                 axes.plot(steps, percent, marker=".", label=name.replace("_", " "))

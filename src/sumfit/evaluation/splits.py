@@ -61,9 +61,8 @@ class Splits:
                 ) from None
             self.adaptations.append(report)
             encoder = Encoder.of(folder, first.kind, self._device)
-            self.embeddings = [
-                embed_with_progress(encoder, s, self._device) for s in (self.train, self.test)
-            ]
+            both = self.train, self.test
+            self.embeddings = [embed_with_progress(encoder, rows, self._device) for rows in both]
         self._adapted_on = first_task
 
 

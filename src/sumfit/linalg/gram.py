@@ -80,7 +80,7 @@ class Gram:
         return type(self)(self.order, self.entries.astype(dtype))
 
     def cholesky(self, penalty: float, dtype: DTypeLike, less: Array | None = None) -> "Cholesky":
-        """Factorise ``G - less' less + penalty I``."""
+        """Factorise ``G - less' less + penalty I``. Raise unless it is positive definite."""
         work = self.copy(dtype)
         if less is not None:
             work.accumulate(less, -1.0)
@@ -120,9 +120,8 @@ class Cholesky:
             self._solve_one(solved[0])
         else:
             failed = np.zeros(1, np.intc)
-            call_blas(
-                "pftrs", dtype, b"N", b"U", order, len(rows), self.factor, solved, order, failed
-            )
+            operands = order, len(rows), self.factor, solved, order, failed
+            call_blas("pftrs", dtype, b"N", b"U", *operands)
         return solved.astype(np.float64)
 
     def _solve_one(self, row: Array) -> None:
@@ -216,7 +215,7 @@ class Factor(Protocol):
 def factorise(
     gram: Gram, less: Array, penalty: float, dtype: DTypeLike, device: str | None
 ) -> Factor:
-    """Factorise ``gram - less' less + penalty I``, in at least the precision of ``dtype``."""
+    """Factorise ``gram - less' less + penalty I`` in ``dtype`` or finer. Raise if indefinite."""
     if device is None:
         return gram.cholesky(penalty, dtype, less)
     import torch

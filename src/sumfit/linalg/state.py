@@ -67,9 +67,8 @@ def to_json(value: Any, compressed: bool = False) -> Array:
 def from_json(array: Array, compressed: bool = False) -> Any:
     """Return the value that ``to_json`` made this array from."""
     data = array.tobytes()
-    return parse_json(
-        bz2.BZ2Decompressor().decompress(data, MOST_JSON_BYTES) if compressed else data
-    )
+    text = bz2.BZ2Decompressor().decompress(data, MOST_JSON_BYTES) if compressed else data
+    return parse_json(text)
 
 
 def is_packed(array: Array) -> bool:

@@ -143,17 +143,17 @@ class BaseModel(ABC):
     def with_settings(self, asked: Any) -> Self:
         """Take over the asked settings, or raise if one differs that cannot change."""
         model, wanted = self.adjusted(asked), asked.record()
-        for name, own in model.settings.record().items():
-            if own == wanted.get(name):
+        for name, present in model.settings.record().items():
+            if present == wanted.get(name):
                 continue
             if name == "budget":
                 raise SumfitError(
-                    f"The model's budget is {format_size(own)}, not {format_size(wanted[name])}. "
-                    "Leave the budget out, or lower it with shrink."
+                    f"The model's budget is {format_size(present)}, not "
+                    f"{format_size(wanted[name])}. Leave the budget out, or lower it with shrink."
                 )
             raise SumfitError(
-                f"The model's {name} is {own}, not {wanted.get(name)}, and cannot change. Leave "
-                "it as it is, or start a new model."
+                f"The model's {name} is {present}, not {wanted.get(name)}, and cannot change. "
+                "Leave it as it is, or start a new model."
             )
         return model
 
@@ -220,9 +220,8 @@ def still_in_encoder(model: BaseModel, is_sure: bool = True) -> str:
     """Return the note for removing rows that the encoder was trained on, or may have been."""
     name = quoted(model.encoder and model.encoder.name)
     if not is_sure:
-        return (
-            f"If the encoder {name} was adapted on these rows in any form, its weights keep that."
-        )
+        doubt = f"If the encoder {name} was adapted on these rows in any form"
+        return f"{doubt}, its weights keep that."
     return (
         f"The encoder {name} was adapted on some of these rows, and its weights keep something of "
         "them. To be rid of that, adapt a new encoder without them, learn again, and delete this."

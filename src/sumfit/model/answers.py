@@ -33,7 +33,7 @@ _CALIBRATE = "Give one to calibrate first, and again after the model has changed
 
 
 def readout_of(model: Model) -> Readout:
-    """Return the model's readout. It is solved on first use, and kept with the model."""
+    """Return the model's readout, which is solved on first use. Raise if it has no classes."""
     if not model.classes:
         raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
     if model.has_readout and model.solved:
@@ -45,10 +45,8 @@ def readout_of(model: Model) -> Readout:
     # By name, so that not even rounding depends on the order in which the tasks came.
     names, order = list(sums), np.argsort(list(map(str, sums)))
     weights = model.weights.for_solving() if model.weights else np.ones(len(order))
-    calibration, earlier = (
-        model.metadata.calibration,
-        model.solved.readout if model.solved else None,
-    )
+    calibration = model.metadata.calibration
+    earlier = model.solved.readout if model.solved else None
     solver: Any = FORMER_SOLVERS.get((calibration and calibration.former_solver) or "", solve)
     try:
         tasks = [sums[names[n]] for n in order]
@@ -281,10 +279,10 @@ class Answers:
         return [list(zip(labels, row, strict=True)) for labels, row in rows]
 
     def sets(self, coverage: float) -> list[list[Label]]:
-        """Return split conformal prediction sets, which hold the true label this often.
+        """Return split conformal prediction sets. Raise unless it is calibrated with labels.
 
-        They always hold the likeliest label, and any class that came after the calibration: the
-        sample says nothing of how often such a class is missed.
+        They hold the true label this often. They always hold the likeliest label, and any class
+        that came after the calibration, since the sample says nothing of how often that is missed.
         """
         known = self.predictor.calibration
         if known is None or known.truths is None:
@@ -297,7 +295,10 @@ class Answers:
         return self._ranked(chosen)
 
     def abstains(self, lose: float) -> Array:
-        """Return a mask of the inputs that are less familiar than all but this share in scope."""
+        """Return a mask of the inputs that seem out of scope. Raise unless it is calibrated.
+
+        The threshold loses the share ``lose`` of the inputs that are in scope.
+        """
         if self.predictor.calibration is None:
             raise SumfitError(
                 f"Abstaining needs a sample of in-scope inputs, labelled or not. {_CALIBRATE}"

@@ -105,9 +105,8 @@ class BudgetPlan:
             return tasks[name].ledger.saved_bytes(len(tasks[name].sums.tally.labels))
 
         for name, task in tasks.items():
-            tasks[name] = replace(
-                task, ledger=task.ledger.thinned(most, len(task.sums.tally.labels))
-            )
+            classes = len(task.sums.tally.labels)
+            tasks[name] = replace(task, ledger=task.ledger.thinned(most, classes))
         if not timeline.is_plain and sum(map(size, tasks)) > room:
             room = max(room, self._left_by_sums(timeline))
         while sum(map(size, tasks)) > room:
@@ -149,12 +148,8 @@ class BudgetPlan:
         """Return the error for a task whose sums need this many bytes."""
         share = self._shares(name)[1]
         needed += share < 1  # a byte more, for the rounding of a share
-        sizes = (
-            needed,
-            self._label_bytes(name, tally, is_table),
-            self._fingerprint_bytes(name, tally),
-        )
-        sums, labels, fingerprints = (ceil(size / share) for size in sizes)
+        others = self._label_bytes(name, tally, is_table), self._fingerprint_bytes(name, tally)
+        sums, labels, fingerprints = (ceil(size / share) for size in (needed, *others))
         left = partial(sums_bytes, labels=labels, fingerprints=fingerprints)
         kib = bisect_right(range(2**32), sums - 1, key=lambda kib: left(kib * 1024))
         each = f" in each of {self.keep or len(self.names):,} tasks" if share < 1 else ""
@@ -168,9 +163,8 @@ class BudgetPlan:
     def _ledger_room(self, name: Label, task: Task) -> int:
         """Return the bytes that a task's guaranteed share sets aside for its fingerprints."""
         share = self._shares(name)[0]
-        return int(
-            share * self.ledger_bytes(self._fingerprint_bytes(name, task.sums.tally) / share)
-        )
+        needed = self._fingerprint_bytes(name, task.sums.tally) / share
+        return int(share * self.ledger_bytes(needed))
 
     def _left_by_sums(self, timeline: Timeline) -> int:
         """Return the bytes of the budget that nothing but the fingerprints uses."""

@@ -222,9 +222,8 @@ class Ledger:
         """Return what a file holds of it, for sums with these labels."""
         state = State({}, {})
         if self.exposed:
-            state.arrays["exposed"] = np.array(
-                [self.exposed[key] for key in _exposure_keys(labels)]
-            )
+            counts = [self.exposed[key] for key in _exposure_keys(labels)]
+            state.arrays["exposed"] = np.array(counts)
         if not self.bound:
             return state
         groups = [self.prints.get(label, _NONE) for label in (*labels, None)]

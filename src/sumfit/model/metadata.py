@@ -46,7 +46,7 @@ class ColumnRecord:
     by_task: Mapping[Label, Mapping[str, Any]] = field(default_factory=dict)
 
     def with_roles(self, roles: Mapping[str, Any], declared: Collection[str]) -> Self:
-        """Add what a batch or a shard shows. Raises if it has a column of another kind."""
+        """Return it with a batch's columns and ``declared`` kinds. Raise if a kind differs."""
         joined = joined_columns(self.roles, roles)
         return replace(self, roles=joined, declared=self.declared.union(declared))
 
@@ -57,9 +57,8 @@ class ColumnRecord:
         by_task, lasting = dict(self.by_task), self.lasting
         for task in tasks:
             if task == UNNAMED or not has_rows:
-                lasting = joined_columns(
-                    lasting, {k: notation[k] for k in GIVEN_ROLES if k in notation}
-                )
+                given = {role: notation[role] for role in GIVEN_ROLES if role in notation}
+                lasting = joined_columns(lasting, given)
             rest = {role: value for role, value in notation.items() if lasting.get(role) != value}
             by_task[task] = joined_columns(by_task.get(task, {}), rest)
         return replace(self, lasting=lasting, by_task=by_task)
@@ -95,15 +94,10 @@ class ColumnRecord:
     def record(self) -> dict[str, Any]:
         """Return its part of a file's JSON. A notation is left out if the roles alone imply it."""
         usual = self._implied_by(self.roles, self.by_task)
-        by_task = [
-            [task, found] for task, found in self.by_task.items() if found != usual.by_task[task]
-        ]
-        lasting = [[None, self.lasting]] if self.lasting != usual.lasting else []
-        return {
-            "columns": self.roles,
-            "declared": sorted(self.declared),
-            "notations": lasting + by_task,
-        }
+        unusual = [pair for pair in self.by_task.items() if pair not in usual.by_task.items()]
+        lasting = [(None, self.lasting)] if self.lasting != usual.lasting else []
+        notations = [*lasting, *unusual]
+        return {"columns": self.roles, "declared": sorted(self.declared), "notations": notations}
 
     @classmethod
     def from_record(cls, saved: Mapping[str, Any], tasks: Collection[Label]) -> Self:
@@ -164,13 +158,10 @@ class Metadata:
 
     def with_descriptions(self, texts: Mapping[Label, str | None]) -> Self:
         """Set these labels' descriptions, or with None remove them."""
-        given = {
-            k: text for k, text in {**self.given_descriptions, **texts}.items() if text is not None
-        }
-        merged = {
-            entry: n for entry, n in self.merged_descriptions.items() if entry[0] not in texts
-        }
-        return replace(self, given_descriptions=given, merged_descriptions=Counter(merged))
+        given = {**self.given_descriptions, **texts}
+        kept = {label: text for label, text in given.items() if text is not None}
+        merged = {pair: n for pair, n in self.merged_descriptions.items() if pair[0] not in texts}
+        return replace(self, given_descriptions=kept, merged_descriptions=Counter(merged))
 
     def plus(self, other: Self, has_rows: bool) -> Self:
         """Add what a merged shard brings, to that of a model which ``has_rows`` or not."""
@@ -255,7 +246,7 @@ class Metadata:
         )
 
     def within(self, share: int, spare: int) -> Self:
-        """Fit a share of the budget, by dropping the oldest keys, scorecards and corrections.
+        """Drop the oldest keys, scorecards and corrections to fit ``share`` bytes, or else raise.
 
         Corrections may also use the ``spare`` bytes that the fingerprints leave of their share.
         """
@@ -329,9 +320,8 @@ class Metadata:
         classes = check_saved_labels(sorted(labels.difference(retired)))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in loaded.keys), "idempotency keys")
         expect(loaded.descriptions.keys().isdisjoint(retired), "descriptions of classes")
-        expect(
-            all(type(t) is str and len(t) <= MAX_DESCRIPTION_CHARS for _, t in described), "texts"
-        )
+        texts = [text for _, text in described]
+        expect(all(type(t) is str and len(t) <= MAX_DESCRIPTION_CHARS for t in texts), "texts")
         expect(chosen.keys() | loaded.scorecards.keys() <= timeline.rows.keys(), "its own tasks")
         expect(all(type(w) is float and 0 <= w <= 1 for w in chosen.values()), "preferences")
         expect(not chosen or any(chosen.get(name, 1) for name in timeline.rows), "a preferred task")

@@ -183,12 +183,8 @@ class Model(BaseModel):
         """All that a readout depends on, to tell whether one is still this model's."""
         calibration, descriptions = self.metadata.calibration, self.metadata.descriptions
         former = calibration and calibration.former_solver
-        return self.timeline and (
-            self.timeline.sums,
-            [*self.row_weights.values()],
-            descriptions,
-            former,
-        )
+        weights = self.timeline and [*self.row_weights.values()]
+        return self.timeline and (self.timeline.sums, weights, descriptions, former)
 
     @property
     def has_readout(self) -> bool:
@@ -252,9 +248,8 @@ class Model(BaseModel):
                     f"The model reads {listed(filled)} as numbers, and the rows at "
                     f"{batch.where(0)} have words or dates there. Correct them, or start anew."
                 )
-        return self.with_metadata(
-            columns=self.metadata.columns.with_roles(batch.columns, batch.declared)
-        )
+        columns = self.metadata.columns.with_roles(batch.columns, batch.declared)
+        return self.with_metadata(columns=columns)
 
     # Changing it
 
@@ -335,9 +330,8 @@ class Model(BaseModel):
             tasks = {UNNAMED: Task(self.sums)}
         timeline = Timeline(tasks or {UNNAMED: self.new_task(UNNAMED, [UNNAMED])})
         retired = self.retired.intersection(timeline.tally.labels)
-        return replace(
-            self, timeline=timeline, metadata=self.metadata.only_of(names), retired=retired
-        )
+        metadata = self.metadata.only_of(names)
+        return replace(self, timeline=timeline, metadata=metadata, retired=retired)
 
     def fit_to_budget(self, timeline: Timeline, undoable: bool = False) -> Timeline:
         """Truncate each task to its share of the budget, or raise if they are past a limit."""
@@ -382,11 +376,8 @@ class Model(BaseModel):
     def _empty_columns(self) -> set[int]:
         """Return the positions of a table's columns in which no row has a value."""
         tables = [table for sums in self.learned.sums if (table := table_of(sums))]
-        return (
-            set.intersection(*(set(t.empty_columns().tolist()) for t in tables))
-            if tables
-            else set()
-        )
+        empty = [set(table.empty_columns().tolist()) for table in tables]
+        return set.intersection(*empty) if empty else set()
 
     def _accounts_for_its_rows(self) -> bool:
         """Return whether each task's sums have the rows that its ledger and corrections list."""
@@ -443,9 +434,8 @@ class Model(BaseModel):
         """Return the state of the tasks, with the form and the labels that they share."""
         tasks = timeline_state(self.learned, for_digest)
         shared = {"form": self.sums.form, "multilabel": self.multilabel}
-        return State(
-            tasks.fields | shared, tasks.arrays | {"retired": to_json(sorted(self.retired))}
-        )
+        retired = {"retired": to_json(sorted(self.retired))}
+        return State(tasks.fields | shared, tasks.arrays | retired)
 
     @classmethod
     def from_own_state(cls, state: State, **runtime: Any) -> Self:

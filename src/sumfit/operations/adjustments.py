@@ -29,7 +29,10 @@ UNEVEN_PENALTY = 4
 
 
 def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
-    """Record how familiar in-scope inputs are and, if they have labels, how often answers hold."""
+    """Record how familiar in-scope inputs are and, if they have labels, how often answers hold.
+
+    Raises if the sample is too small, or if the model or its encoder has learned much of it.
+    """
     model = on_present_readout(model)
     predictor, answers, prints, truth, trained = Predictor.of(model), [], [], [], 0
     for piece in pieces_of(batches, PREDICT_ROWS):
@@ -65,7 +68,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
 
 
 def set_prior(model: Model, prior: Any) -> Outcome[Model]:
-    """Set the prior to a name in ``PRIORS``, or to weights by label."""
+    """Set the prior to a name in ``PRIORS``, or to weights by label. Raise for several labels."""
     prior = dict(prior.items()) if hasattr(prior, "items") else prior
     chosen: Any = None
     if isinstance(prior, Mapping) and prior:
@@ -119,7 +122,7 @@ def _commit_weights(model: Model, changed: Model) -> Outcome[Model]:
 
 
 def shrink(model: Model, budget: object) -> Outcome[Model]:
-    """Lower the budget, which gives the model that had that budget all along."""
+    """Return the model that had this budget all along. Raise unless the budget is lower."""
     size, present = parse_size(budget), model.settings.budget
     if "budget" not in model.settings.options:
         raise SumfitError(f"The method {model.settings.method} has no budget, so it cannot shrink.")

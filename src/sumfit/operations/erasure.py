@@ -58,9 +58,8 @@ class Removal:
         found: list[Any] = [None] * len(prints)
         unsure = defaultdict[int, tuple[Label, ...]](tuple)
         for name, task in reversed(self.tasks.items()):
-            rows = [
-                r for r, asked in enumerate(named) if found[r] is None and asked in (None, name)
-            ]
+            may_be_here = (row for row, asked in enumerate(named) if asked in (None, name))
+            rows = [row for row in may_be_here if found[row] is None]
             targets, known = Targets.of([labels[r] for r in rows]), set(task.sums.tally.labels)
             is_listed = task.ledger.covers(prints)
             for row in np.array(rows, int)[~task.ledger.missing_rows(prints[rows], targets)]:
@@ -136,7 +135,7 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
 
     A row may also be given under the label that it was corrected to. Whatever that correction
     overrode then goes with it. Of copies in several tasks, the latest goes, unless the row names
-    its task.
+    its task. Raises if a row was not learned so.
 
     Args:
         force: Go on if the model lacks some fingerprints, trusting that each row was learned with
@@ -176,14 +175,12 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
         removal.remove_all_copies(rows, prints)
     given = np.array(list(seen), np.int64)
     left = sum(len(t.ledger.copies(given, model.multilabel)) for t in removal.tasks.values())
-    return removal.commit(
-        {"forgotten": count, "copies_left": left if model.lists_every_row else None},
-        [*notes, *_what_remains(model, left > 0)],
-    )
+    facts = {"forgotten": count, "copies_left": left if model.lists_every_row else None}
+    return removal.commit(facts, [*notes, *_what_remains(model, left > 0)])
 
 
 def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
-    """Remove every copy and correction of these inputs, under whatever label."""
+    """Remove every copy and correction of these inputs. Raise if it lacks the fingerprints."""
     require_forgetting(model, "erase inputs")
     if not model.finds_inputs:
         force = "" if model.lists_every_row else " with force=True (--force)"
@@ -218,7 +215,7 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
 
 
 def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
-    """Unlearn all the rows of another model.
+    """Unlearn all the rows of another model. Raise unless this one has them all.
 
     Args:
         force: Go on if either model lacks some fingerprints, or if the other would narrow this.

@@ -82,9 +82,8 @@ def learn(
             }
             if coming is None or not intake.rows:
                 intake.reserve(counts if coming is None else {default: coming})
-            columns = model.metadata.columns.with_notation(
-                notation_of(batch.columns), counts, before.rows > 0
-            )
+            notation = notation_of(batch.columns)
+            columns = model.metadata.columns.with_notation(notation, counts, before.rows > 0)
             model = model.with_metadata(columns=columns)
             for piece in batch.pieces(EMBED_ROWS):
                 intake.add(model.embed(piece), piece.labels or [], piece.tasks or [])
@@ -259,12 +258,8 @@ def learned_facts(
 ) -> dict[str, Any]:
     """Return, for JSON, what a call learned. ``rows`` are its rows by task."""
     new = sorted(set(after.tally.labels) - set(before.labels))
-    return {
-        "learned": sum(rows.values()),
-        "tasks_learned": dict(rows),
-        "new_classes": new,
-        "cut": cut,
-    }
+    total = sum(rows.values())
+    return {"learned": total, "tasks_learned": dict(rows), "new_classes": new, "cut": cut}
 
 
 def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
@@ -279,11 +274,8 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
     notes += _task_notes(before, outcome.model, outcome.facts["tasks_learned"])
     # Judging the labels takes a solve, so it is done only when the rows have doubled.
     doubled = rows >= LEAST_JUDGED and rows.bit_length() > before.rows.bit_length()
-    if (
-        doubled
-        and not monitoring.beats_chance(outcome.model)
-        and estimate(outcome.model).like_chance
-    ):
+    is_in_doubt = doubled and not monitoring.beats_chance(outcome.model)
+    if is_in_doubt and estimate(outcome.model).like_chance:
         notes.append(
             "The labels look no better than chance to this model. Check that these are the right "
             "columns, and that each label is in the row of its input. If the classes differ only "

@@ -16,7 +16,7 @@ from sumfit.operations.starting import started_like
 def merge(
     model: Model, other: Model, *, force: bool = False, by_number: bool = True
 ) -> Outcome[Model]:
-    """Add all the rows of another model. The result has the narrower of their widths.
+    """Add all the rows of another model, at the narrower width. Raise if the two do not match.
 
     A blank model also takes the other's encoder, prior and calibration.
 
@@ -62,10 +62,9 @@ def _added(model: Model, other: Model, by_number: bool) -> Timeline:
 def learn_shard(model: Model, shard: Outcome[Model], *, as_typed: bool = False) -> Outcome[Model]:
     """Finish a ``learn`` whose rows were summed elsewhere, with this model's settings."""
     merged = merge(model, replace(shard.model, is_shard=False), force=True, by_number=False)
-    names = {
-        spelled_as_known(name, merged.model.tasks): rows for name, rows in shard.model.tasks.items()
-    }
-    rows = {name: count for name, count in names.items() if name in merged.model.tasks}
+    kept = merged.model.tasks
+    names = {spelled_as_known(name, kept): rows for name, rows in shard.model.tasks.items()}
+    rows = {name: count for name, count in names.items() if name in kept}
     facts = learned_facts(model, merged.model.learned, rows, shard.facts["cut"])
     notes = check_spelling(lookalikes(model.labels, facts["new_classes"]), as_typed)
     return with_remarks(model, Outcome(merged.model, facts, [*notes, *merged.notes]))
@@ -90,9 +89,8 @@ def _take_over(blank: Model, other: Model) -> Outcome[Model]:
     added = _added(empty, other, by_number=False)
     timeline = Timeline({name: added.tasks[name] for name in other.tasks}) if other.tasks else added
     notes, rules = [], blank.rules.record()
-    if lost := [
-        name for name, value in other.rules.record().items() if value and value != rules[name]
-    ]:
+    theirs = other.rules.record()
+    if lost := [name for name, value in theirs.items() if value and value != rules[name]]:
         notes.append(f"This model goes by its own {' and '.join(lost)}, and not by the other's.")
     return other.commit(
         notes=notes, timeline=timeline, rules=blank.rules, metadata=metadata, **kept

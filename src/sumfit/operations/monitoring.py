@@ -90,10 +90,8 @@ def scorecards_after(
 
     Each task's rows are put to the model as it was, with the call's earlier tasks added.
     """
-    cards, names = (
-        dict(before.metadata.scorecards),
-        [name for name in after.tasks if name in samples],
-    )
+    cards = dict(before.metadata.scorecards)
+    names = [name for name in after.tasks if name in samples]
     rows = sum(sample.seen for sample in samples.values())
     rows_to_a_test = ENCODED_ROWS if before.encoder else PLAIN_ROWS
     most = SMALL_CALL_TASKS if rows <= SMALL_CALL_ROWS else 1 + rows // rows_to_a_test
@@ -116,7 +114,7 @@ def beats_chance(model: Model) -> bool:
 
 
 def history(model: Model) -> list[dict[str, Any]]:
-    """Return each task's figures for JSON, oldest first. One that is not known is None."""
+    """Return each task's figures for JSON, or None for one unknown. Raise if tasks are pooled."""
     model.check_can_learn("show a history")
     if not solves_tasks(model.sums):
         raise SumfitError(
@@ -222,9 +220,8 @@ def _null_model(tasks: Sequence[Any]) -> NullModel:
     whole = tasks[0].weighted_sum(tasks, np.ones(len(tasks)))
     if not isinstance(whole, WideTableSums):
         return _from_shared_scatter(whole)
-    variances = whole.diagonal() / whole.tally.rows - np.square(
-        whole.tally.total / whole.tally.rows
-    )
+    mean = whole.tally.total / whole.tally.rows
+    variances = whole.diagonal() / whole.tally.rows - np.square(mean)
     return _from_columns(lambda task: task.tally.sums[:, : whole.width], tasks, variances, whole)
 
 
@@ -277,9 +274,8 @@ def _from_terms(tasks: Sequence[TermSums]) -> NullModel:
 
     def centred(task: TermSums) -> Array:
         tally = task.with_gaps_filled().in_terms(whole.plan, keys).tally
-        return (tally.sums * rows - np.outer(tally.counts.astype(object), total)).astype(
-            float
-        ) / rows
+        offsets = tally.sums * rows - np.outer(tally.counts.astype(object), total)
+        return offsets.astype(float) / rows
 
     variances = (whole.squares * rows - total**2).astype(float) / rows**2
     variances[term_of(keys) >= Term.GAP] = INDICATOR_SCALE**2
@@ -300,10 +296,8 @@ def _from_columns(
         between += counts @ np.square(sums / counts[:, None] - sums.sum(axis=0) / counts.sum())
         rows += counts.sum()
     shares = (between / rows / variances.clip(1e-9)).clip(0, 1) * (variances > 1e-9)
-    scales, spread = (
-        np.sqrt(shares / variances.clip(1e-9)),
-        shares * (1 - shares).clip(LEAST_WITHIN),
-    )
+    scales = np.sqrt(shares / variances.clip(1e-9))
+    spread = shares * (1 - shares).clip(LEAST_WITHIN)
     freedom = spread.sum() ** 2 / (np.square(spread).sum() or 1) / TERMS_TO_A_DIRECTION
     return NullModel(
         lambda task: class_sums(task) * scales,

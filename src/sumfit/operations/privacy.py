@@ -8,7 +8,7 @@ A row of length at most ``B`` moves its class's count by 1, its sum by ``B``, an
 in zero-concentrated differential privacy, where they add. docs/privacy.md has the proof.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -66,9 +66,8 @@ def release(
     noise, notes = Noise(spend, selects_labels=classes is None), list[str]()
     live = {label: count for label, count in model.counts.items() if label not in model.retired}
     if classes is None:
-        labels, counts, threshold = noise.selected(
-            {k: n for k, n in live.items() if n}, LABELS_SHARE
-        )
+        with_rows = {label: count for label, count in live.items() if count}
+        labels, counts, threshold = noise.selected(with_rows, LABELS_SHARE)
         why = f"Left out, as too small to keep (a class needs about {threshold:,} rows)"
         if not labels:
             raise SumfitError(
@@ -88,16 +87,14 @@ def release(
     share = MOST_GRAM_SHARE / (1 + blur / HALVING_NOISE)  # the Gram gets what the means can spare
     if width is None:
         planned = range(MAX_CLASSES) if classes is None else labels
-        width = (
-            _planned_width(model, planned, counts.values.sum()) if share >= LEAST_GRAM_SHARE else 0
-        )
+        is_worth_a_gram = share >= LEAST_GRAM_SHARE
+        width = _planned_width(model, planned, counts.values.sum()) if is_worth_a_gram else 0
     sums, gram = _exact_sums(model, labels, expansion.width, width)
     products = _noisy_gram(noise, gram, length, max(share, LEAST_GRAM_SHARE))
     noisy_sums = noise.added(sums, length, 1.0)
     private = PrivateMeans.of(expansion, labels, counts, noisy_sums, products)
-    columns = {
-        role: model.columns[role] for role in ("label", *INPUT_ROLES) if role in model.columns
-    }
+    public_roles = "label", *INPUT_ROLES
+    columns = {role: model.columns[role] for role in public_roles if role in model.columns}
     released = Model(
         settings=Settings.of(PRIVATE, seed=expansion.seed),
         encoder=model.encoder,
@@ -107,9 +104,8 @@ def release(
     )
     metadata = replace(model.metadata, spends=(*model.metadata.spends, spend))
     facts = {"kept": labels, "left_out": left_out, "privacy": total_privacy(metadata.spends)}
-    outcome = model.commit(
-        facts, [*notes, *_remarks(model, spend, blur)], undoable=True, metadata=metadata
-    )
+    notes += _remarks(model, spend, blur)
+    outcome = model.commit(facts, notes, undoable=True, metadata=metadata)
     return outcome, released
 
 
@@ -196,7 +192,7 @@ def _whole_linear_features(sums: Sums) -> Expansion | None:
 
 
 def greatest_length(sums: Sums, features: Expansion) -> float:
-    """Return ``B``, which no row's linear features are longer than. docs/privacy.md derives it."""
+    """Return ``B``, a bound on the L2 norm of a row's linear features. See docs/privacy.md."""
     root = sqrt(features.linear)
     stretch = _largest_singular_value(features) / (WEIGHT_DEVIATION * root)
     quantised = (ROW_DEVIATION + 0.5) / ROW_DEVIATION
@@ -213,7 +209,7 @@ def _largest_singular_value(features: Expansion) -> float:
 def _exact_sums(
     model: Model, labels: list[Label], features: int, width: int
 ) -> tuple[Array, Array]:
-    """Return each label's sum over all tasks, and the upper part of the Gram's first rows."""
+    """Return each label's sum, and the Gram's first rows. Raise if the model is too narrow."""
     if any(sums.width < width for sums in model.learned.sums):
         raise SumfitError(
             f"The release needs a width of {width:,}, and the model is narrower: it has other "
@@ -238,7 +234,7 @@ def _exact_sums(
 
 
 def greatest_products(length: float) -> float:
-    """Return the most that a row of this length adds to a Gram, with each pair taken once."""
+    """Return the L2 sensitivity of a Gram's triangle to one row of this norm, within ±PEAK."""
     return length * sqrt((length**2 + PEAK**2) / 2)
 
 
@@ -293,13 +289,14 @@ class Noise:
         return Noisy(np.reshape(noisy, values.shape).astype(float), scale)
 
     def selected(self, counts: Mapping[Label, int], share: float) -> tuple[list[Label], Noisy, int]:
-        """Return the labels whose noisy counts pass a threshold, the counts, and the threshold."""
+        """Return the labels whose noisy counts pass a threshold, the counts, and the threshold.
+
+        Raises if delta is too small for any threshold.
+        """
         dp, scale, labels = _opendp(), self.scale(1.0, share), sorted(counts)
         domain = dp.map_domain(dp.atom_domain(T=str), dp.atom_domain(T="i64"))
         metric = dp.l02inf_distance(dp.absolute_distance(T=float))
-        mechanism: Callable[[int], Any] = partial(
-            dp.m.make_gaussian_threshold, domain, metric, scale
-        )
+        mechanism = partial(dp.m.make_gaussian_threshold, domain, metric, scale)
         # A person's rows may each have another label, or all have one.
         person = self._rows, float(self._rows), float(self._rows)
         bounds = self._rows, self._rows + 2 + int(20 * scale)

@@ -150,11 +150,8 @@ def suspects(model: Model, parts: Iterable[Examples], count: int) -> list[dict[s
     A row that it has learned would vouch for itself, so it is judged with that row forgotten.
     """
     count = whole_number("number of suspects", count, 1, 2**62)
-    found = (
-        row
-        for start, group in _groups_to_judge(parts)
-        for row in _doubted_rows(model, start, group)
-    )
+    groups = _groups_to_judge(parts)
+    found = (row for start, group in groups for row in _doubted_rows(model, start, group))
     return heapq.nsmallest(count, found, key=lambda row: (row["probability"], row["row"]))
 
 
@@ -241,7 +238,8 @@ class Span(NamedTuple):
 def explain(predictor: Predictor, examples: Examples) -> list[dict[str, Any]]:
     """Return each text's ``label``, ``runner_up`` and ``words``, by the lead lost without each.
 
-    In a multi-label model, the likeliest label is weighed against its own absence.
+    In a multi-label model, the likeliest label is weighed against its own absence. Raises
+    unless the model reads text.
     """
     if not len(examples):
         return []
@@ -267,21 +265,18 @@ def _explain_one(predictor: Predictor, row: Examples, logits: Any) -> dict[str, 
         return left[0] if isinstance(item, str) else tuple(left)
 
     beside = None if row.beside is None else row.beside.repeat(len(spans), axis=0)
-    shortened = Examples(
-        TEXT, list(map(without, spans)), columns=row.columns, file=row.file, beside=beside
-    )
+    texts = list(map(without, spans))
+    shortened = Examples(TEXT, texts, columns=row.columns, file=row.file, beside=beside)
     losses = logits - predictor.answers(shortened).logits
     weights = losses[:, best] - losses[:, rival].sum(axis=1)
-    words = [
+    words: list[dict[str, Any]] = [
         {"word": fields[span.field][span.start : span.end], "weight": weight, **span._asdict()}
         | ({"field": names[span.field]} if len(names) == len(fields) else {})
         for span, weight in zip(spans, weights.tolist(), strict=True)
     ]
-    return {
-        "label": classes[best],
-        "runner_up": classes[rival[0]] if rival else None,
-        "words": sorted(words, key=lambda word: -word["weight"]),
-    }
+    words.sort(key=lambda word: -word["weight"])
+    runner_up = classes[rival[0]] if rival else None
+    return {"label": classes[best], "runner_up": runner_up, "words": words}
 
 
 def _spans(fields: tuple[str, ...]) -> list[Span]:

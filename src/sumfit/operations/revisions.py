@@ -63,7 +63,7 @@ class _Row(NamedTuple):
 def correct(
     model: Model, batches: Iterable[Examples], *, new_labels: bool = True, as_typed: bool = False
 ) -> Outcome[Model]:
-    """Learn each row with the least weight that makes the model give its label.
+    """Learn each row with the least weight that gives its label. Raise if two conflict.
 
     A correction takes the place of any earlier one of the same input. It joins the task that it
     names, or else the latest that has learned its input, or else the latest of all.
@@ -102,9 +102,8 @@ def correct(
             corrections = (*removal.corrections, *records) if model.sums.can_forget else ()
             changes = {"timeline": trial.timeline, "solved": trial.solved}
             metadata = replace(model.metadata, corrections=corrections)
-            return model.commit(
-                {"corrected": len(rows)}, notes, undoable=True, metadata=metadata, **changes
-            )
+            facts = {"corrected": len(rows)}
+            return model.commit(facts, notes, undoable=True, metadata=metadata, **changes)
     raise SumfitError(
         f"The correction at {failing[0].where} conflicts with another of these: the inputs are too "
         "alike to have different labels. Leave one out."
@@ -130,7 +129,7 @@ def undo_correction(model: Model, batches: Iterable[Examples]) -> Outcome[Model]
 
 
 def rename_label(model: Model, old: Any, new: Any, *, as_typed: bool = False) -> Outcome[Model]:
-    """Give a class a label that the model does not have yet."""
+    """Give a class a new label. Raise if the model already has that."""
     (old,), (new,) = _existing_labels(model, [old]), _usable_labels(model, [new])
     if new in model.labels:
         raise SumfitError(f"There already is a label {quoted(new)}. To join the two, merge them.")
@@ -140,7 +139,7 @@ def rename_label(model: Model, old: Any, new: Any, *, as_typed: bool = False) ->
 def merge_labels(
     model: Model, labels: Sequence[Any], into: Any, *, as_typed: bool = False
 ) -> Outcome[Model]:
-    """Make several labels one, which may be a new one or one that exists."""
+    """Make several labels one, new or existing. Raise for a model with several to a row."""
     if model.multilabel:
         raise SumfitError(
             "A multi-label model cannot merge labels, since it does not know which rows had both. "
@@ -153,11 +152,8 @@ def merge_labels(
 def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
     """Stop predicting labels. A form that can erase them does, and in others they stay hidden."""
     gone = set(_existing_labels(model, labels))
-    hidden = {
-        label
-        for sums in model.learned.sums
-        for label in gone.intersection(sums.without_classes(gone).tally.labels)
-    }
+    left = (sums.without_classes(gone).tally.labels for sums in model.learned.sums)
+    hidden = gone & set().union(*left)
     corrections = tuple(c for c in model.metadata.corrections if c.label not in gone - hidden)
     note = (
         f"Retiring {listed(sorted(hidden))} is not erasure: the rows stay in the sums until they "
@@ -292,7 +288,7 @@ def _tasks_for_corrections(model: Model, batch: Examples, prints: Array) -> list
 
 
 def _corrected_with_least_weight(model: Model, row: _Row) -> tuple[Model, int]:
-    """Learn a row with the least weight that makes the model give its label, and return both."""
+    """Return the model and the least weight at which it gives a row's label. Raise if none does."""
     heavy, targets = max(model.counts.get(row.label, 0), HEAVY_WEIGHT), Targets.of([row.label])
     task = model.learned.tasks.get(row.task) or model.new_task(row.task, [*model.tasks, row.task])
     for weight in WEIGHTS:

@@ -53,9 +53,8 @@ def _started_for(blank: Model, first: Examples) -> Model:
     x = blank.embed(first.take(slice(SAMPLED_CALLS if first.kind is ANY else 1)))
     sample = first.sample or first
     if sample.beside is not None:
-        return started(
-            blank, x.shape[1] - sample.beside.shape[1], _table_sample(sample.beside, sample)
-        )
+        dim = x.shape[1] - sample.beside.shape[1]
+        return started(blank, dim, _table_sample(sample.beside, sample))
     if blank.reads not in (None, ANY) or not blank.takes_cells:
         return started(blank, x.shape[1])
     rows = x if first.kind is ANY else sample.inputs
@@ -79,15 +78,13 @@ def _table_sample(cells: Matrix, examples: Examples) -> Sample:
 def without_rows(model: Model) -> Model:
     """Return a model with all that a shard must share with this one to be merged, and no more."""
     shared = "settings", "rules", "encoder", "backbone", "device", "asked_columns", "multilabel"
-    blank = Model(
-        **{n: getattr(model, n) for n in shared},
-        metadata=Metadata(model.metadata.columns.for_shard()),
-    )
+    metadata = Metadata(model.metadata.columns.for_shard())
+    blank = Model(**{name: getattr(model, name) for name in shared}, metadata=metadata)
     return blank if model.blank else started_like(blank, model)
 
 
 def started(model: Model, dim: int, table: Sample | None = None) -> Model:
-    """Give a blank model empty sums.
+    """Give a blank model empty sums. Raise if the table has too many columns.
 
     A row has cells like those of the ``table``, if any, then an embedding of ``dim`` numbers.
     """
@@ -110,7 +107,7 @@ def started_like(model: Model, other: Model) -> Model:
 
 
 def _with_empty_sums(model: Model, empty: Callable[[Room], Sums]) -> Model:
-    """Give a blank model the sums that a function makes for its room."""
+    """Give a blank model the sums that a function makes. Raise if they do not suit its labels."""
     sums = model.budget_plan([UNNAMED]).within_room(UNNAMED, Tally.of_counts({}), empty)
     if model.multilabel and not solves_several_labels(sums):
         raise SumfitError("Only wide memory takes several labels to a row. Use it instead.")

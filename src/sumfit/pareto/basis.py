@@ -32,15 +32,8 @@ from sumfit.errors import SumfitError, expect, quoted
 from sumfit.limits import MAX_PARETO_FEATURES
 from sumfit.linalg import Array, dense, random_uniform
 from sumfit.linalg.state import State
-from sumfit.sums.cells import (
-    Indicators,
-    Term,
-    check_saved_keys,
-    column_of,
-    find_keys,
-    term_keys,
-    values_in,
-)
+from sumfit.sums import cells
+from sumfit.sums.cells import Indicators, Term, check_saved_keys, column_of, find_keys, term_keys
 
 MANY_FEATURES = 100
 """A basis of more features than this always gets a ridge."""
@@ -122,9 +115,8 @@ class Dummies:
         columns = column_of(self.keys)
         keys = self.keys - term_keys(columns, Term.GAP) + term_keys(places[columns], Term.GAP)
         moved = type(self)(np.sort(keys), self.fills[np.argsort(places)])
-        return moved, np.eye(self.size)[
-            np.append(places, len(places) + find_keys(keys, moved.keys)[0])
-        ]
+        features = np.append(places, len(places) + find_keys(keys, moved.keys)[0])
+        return moved, np.eye(self.size)[features]
 
     def arrays(self) -> dict[str, Array]:
         """Return what a file keeps of them."""
@@ -149,7 +141,7 @@ class Dummies:
 def _values_and_indicators(x: Array, is_coded: bool) -> tuple[Array, Indicators]:
     """Split rows of cells. Unless they are coded, a number of any size is only a number."""
     if is_coded:
-        return values_in(x), Indicators.of(x, False)
+        return cells.values_in(x), Indicators.of(x, False)
     return x, Indicators.of(0 * x, False)
 
 

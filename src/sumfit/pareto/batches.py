@@ -99,7 +99,10 @@ class TaskReader:
         return {role: names for role, names in roles.items() if names}
 
     def batches(self, source: Iterable[Examples], name: Label | None) -> Iterator[TaskRows]:
-        """Yield a file's rows by task. All are in ``name``, unless a column gives their tasks."""
+        """Yield a file's rows in batches of one task each. Raise if there are too many tasks.
+
+        A task may recur. All rows are in ``name``, unless a column gives their tasks.
+        """
         seen: set[Label | None] = set()
         for parts in _large_groups(source):
             by_task: dict[Label | None, list[tuple[Examples, int]]] = {}
@@ -185,7 +188,7 @@ def prepare_batch(
 def _start_model(
     blank: ParetoModel, first: Examples, classes: Iterable[Any] | None
 ) -> tuple[ParetoModel, Array]:
-    """Return a model with no tasks, shaped by its first rows, and those rows embedded."""
+    """Return a model shaped by its first rows, and those embedded. Raise if they are too few."""
     if not len(first):
         raise SumfitError("X has no rows. Give at least one.")
     known: tuple[Label, ...] = ()

@@ -234,9 +234,7 @@ class ParetoModel(BaseModel):
         if not self.tasks or space.basis.name or space.dummies is self.space.dummies:
             return replace(self, settled=space)
         matrix = self.space.dummies.matrix_into(space.dummies) if matrix is None else matrix
-        tasks = {
-            n: replace(task, bound=task.bound.mapped(matrix)) for n, task in self.tasks.items()
-        }
+        tasks = {name: replace(t, bound=t.bound.mapped(matrix)) for name, t in self.tasks.items()}
         return replace(self, settled=space, tasks=tasks)
 
     def usual_values(self) -> Array:
@@ -365,9 +363,8 @@ class ParetoModel(BaseModel):
             for number, (name, notation) in enumerate(zip(names["tasks"], notations, strict=True))
         }
         expect(len(set(map(str, tasks))) == len(names["tasks"]), "distinct tasks")
-        chosen = {
-            as_label(k, "a task"): non_negative("preference", v) for k, v in names["chosen"] or ()
-        }
+        weights = names["chosen"] or ()
+        chosen = {as_label(name, "a task"): non_negative("preference", w) for name, w in weights}
         space = Space(dummies, basis, outputs, classes, flat, columns)
         return cls(settings=settings, settled=space, tasks=tasks, chosen=chosen or None, **runtime)
 

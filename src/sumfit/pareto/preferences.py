@@ -70,7 +70,7 @@ def minimax(model: ParetoModel) -> dict[Label, float]:
 def best_under_caps(
     model: ParetoModel, task: Label, caps: Mapping[Label, Any]
 ) -> dict[Label, float]:
-    """Return the preferences that are best for a task, within caps on other tasks' forgetting."""
+    """Return the preferences best for a task within caps on the others. Raise if none are."""
     if not isinstance(caps, Mapping):
         raise SumfitError("Give the caps as a dict from tasks to the most that each may forget.")
     places = _positions(model, [task, *caps])

@@ -89,7 +89,7 @@ def _summarise(
 
 
 def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Outcome[ParetoModel]:
-    """Add another model's tasks. Those of one name are pooled, and this model's preferences stay.
+    """Add another model's tasks. Those of one name are pooled. Raise if the two do not match.
 
     Args:
         force: Accept a shard whose tasks the model already has, made of the same rows.
@@ -275,7 +275,6 @@ def _shared_names(model: ParetoModel, names: Iterable[Label]) -> list[Label]:
 
 def _has_already(model: ParetoModel, tasks: Mapping[Label, Task]) -> bool:
     """Return whether the model has every one of these tasks, made of just the same rows."""
-    pairs = [
-        (model.tasks.get(spelled_as_known(name, model.tasks)), task) for name, task in tasks.items()
-    ]
+    known = (model.tasks.get(spelled_as_known(name, model.tasks)) for name in tasks)
+    pairs = list(zip(known, tasks.values(), strict=True))
     return bool(pairs) and all(old and old.repeats(new, model.settings.exact) for old, new in pairs)

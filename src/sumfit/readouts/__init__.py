@@ -73,9 +73,8 @@ def solve(
             labels = union(*(task.tally.labels for task in tasks))
             odds = np.zeros(len(labels))
             if several_labels:
-                counts = weights @ [
-                    sum_by_label(t.tally.counts, t.tally.labels, labels) for t in tasks
-                ]
+                by_task = [sum_by_label(t.tally.counts, t.tally.labels, labels) for t in tasks]
+                counts = weights @ by_task
                 odds = multilabel.log_odds(counts, weights @ [task.tally.rows for task in tasks])
             return TextAndTableReadout(of_table, of_text, sums.table.dim, odds)
         case PrivateMeans():

@@ -21,14 +21,8 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from sumfit.linalg import Array, Matrix, blocks, inner, softmax
-from sumfit.readouts.base import (
-    Estimate,
-    FeatureMap,
-    Readout,
-    Scores,
-    centring_loss,
-    cosines_to_best,
-)
+from sumfit.readouts import base
+from sumfit.readouts.base import Estimate, FeatureMap, Readout, Scores
 from sumfit.readouts.tuning import TOO_FEW_ROWS, SharedCovariance, Trial, distance_shrinkage, tune
 from sumfit.sums.scatter import LEADING, Scatter
 
@@ -150,7 +144,7 @@ class Gaussians(Readout):
     @property
     def lead(self) -> float:
         """A class's mean is two reaches from another's, and more among few classes."""
-        return 2 * self.sharpness / centring_loss(len(self.means))
+        return 2 * self.sharpness / base.centring_loss(len(self.means))
 
     def estimate(self, log_prior: Array) -> Estimate:
         return self.trial.estimate(log_prior) if self.trial else Estimate(None, TOO_FEW_ROWS)
@@ -171,7 +165,7 @@ class Gaussians(Readout):
             self._run_off(z, length, scores)
         scores = scores[:, live]
         explained = scores.max(axis=1) * self.reach / (length + 1)
-        cosines = cosines_to_best(h, self.unit_means, scores, live)
+        cosines = base.cosines_to_best(h, self.unit_means, scores, live)
         return Scores(scores * self.sharpness, 1 + explained + cosines)
 
     def _first_scores(self, z: Array, length: Array) -> Array:
@@ -199,9 +193,8 @@ class Gaussians(Readout):
         first = np.take_along_axis(scores, rivals, axis=1)
         weights = np.sqrt(RIVAL_SCATTER * softmax(RIVAL_SHARPNESS * first))
         places, distances = self.direction_rows(rivals, RIVAL_RANK), np.zeros(rivals.shape)
-        for row, weight in enumerate(
-            weights.astype(np.float32)
-        ):  # NumPy's stacks would use its BLAS
+        # A loop, since NumPy's stacked products would run on its other BLAS.
+        for row, weight in enumerate(weights.astype(np.float32)):
             stacked = (self.factors[places[row]] * weight[:, None, None]).reshape(-1, z.shape[1])
             offsets = z[row] - self.means[rivals[row]]
             along = _woodbury(stacked, blas.sgemm(1, stacked.T, offsets.T, trans_a=True))[0]

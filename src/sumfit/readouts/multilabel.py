@@ -20,16 +20,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sumfit.linalg import Array, Matrix
+from sumfit.readouts import wide
 from sumfit.readouts.base import FeatureMap, Linear, Readout, Scores
-from sumfit.readouts.wide import (
-    LEAST_TEMPERATURE,
-    PROBES,
-    Overfit,
-    factorise_scatter,
-    lightest_penalty,
-    probes,
-    tuned_penalty,
-)
+from sumfit.readouts.wide import Overfit
 from sumfit.sums.base import Tally
 from sumfit.sums.wide import WideSums
 
@@ -64,11 +57,14 @@ class LabelRegression(NamedTuple):
     def of_wide(cls, sums: WideSums, device: str | None) -> Self:
         """Set it up on the random features of wide memory."""
         tally, gram = sums.tally, sums.gram()
-        mean, lightest = tally.total / tally.rows, lightest_penalty(gram.diagonal().sum(), tally)
+        mean, lightest = (
+            tally.total / tally.rows,
+            wide.lightest_penalty(gram.diagonal().sum(), tally),
+        )
 
         def divide(rows: Array, penalty: float) -> Array:
             centre = mean[None] * tally.rows**0.5
-            return factorise_scatter(gram, centre, penalty, device).solve(rows)
+            return wide.factorise_scatter(gram, centre, penalty, device).solve(rows)
 
         offsets = tally.sums / tally.counts[:, None] - mean
         return cls(sums.expansion, mean, offsets, tally, divide, lightest)
@@ -90,11 +86,11 @@ class LabelRidges(NamedTuple):
         """Solve the regression at this penalty."""
         offsets, tally = regression.offsets, regression.tally
         moments, shares = offsets * tally.counts[:, None], tally.counts / tally.rows
-        solved = regression.divide(np.vstack([probes(moments.shape[1]), moments]), penalty)
-        weights = solved[PROBES:]
+        solved = regression.divide(np.vstack([wide.probes(moments.shape[1]), moments]), penalty)
+        weights = solved[wide.PROBES :]
         explained, penalised = (weights * moments).sum(1), penalty * np.square(weights).sum(1)
         residual = (tally.counts * (1 - shares) - explained - penalised).sum()
-        overfit = Overfit.of(penalty * solved[:PROBES], residual, penalised.sum())
+        overfit = Overfit.of(penalty * solved[: wide.PROBES], residual, penalised.sum())
         variance = ((explained - penalised) / tally.rows).clip(1e-18)
         return cls(weights, shares, explained / tally.counts, variance, overfit)
 
@@ -112,7 +108,7 @@ class LabelRidges(NamedTuple):
         gap, learned_gap = self.left_out(excess).clip(0) / others, self.on_members / others
         within = (self.variance - self.on_members * learned_gap * self.shares).clip(1e-18)
         within *= (1 + excess) ** 2
-        spread = within + LEAST_TEMPERATURE * gap * learned_gap
+        spread = within + wide.LEAST_TEMPERATURE * gap * learned_gap
         odds = log_odds(having, rows)
         return gap / spread, (within * odds - gap**2 * (0.5 - self.shares)) / spread
 
@@ -161,7 +157,7 @@ def solve(regression: LabelRegression) -> Readout:
     ridge_at = cache(lambda penalty: LabelRidges.of(regression, penalty))
     light = ridge_at(lightest)
     rows = light.overfit.distinct_rows(tally.rows - 1)
-    ridge = ridge_at(tuned_penalty(lightest, lambda at: ridge_at(at).overfit.shortfall(rows)))
+    ridge = ridge_at(wide.tuned_penalty(lightest, lambda at: ridge_at(at).overfit.shortfall(rows)))
     slopes, bias = ridge.logits(tally.rows, rows)
     weights = ridge.weights * slopes[:, None]
     gaps = slopes * ridge.on_members / (1 - ridge.shares).clip(1e-12)

@@ -139,9 +139,8 @@ class Regression:
         """Solve it with these penalties, one for each feature."""
         targets, mixing = self._targets
         inverse = self.invert(penalties)
-        return Ridge(
-            targets, mixing, inverse.times(targets), penalties, inverse, inverse.full_diagonal()
-        )
+        weights = inverse.times(targets)
+        return Ridge(targets, mixing, weights, penalties, inverse, inverse.full_diagonal())
 
     def for_each_label(self) -> Iterator[tuple[Self, Ridge]]:
         """Yield, for each of several labels, the two-class problem of having it, and its ridge."""
@@ -227,11 +226,9 @@ class CanonicalVariates:
         variance = (rows * within / (1 - leverage) ** 2 + guess) / (spare + GUESS_ROWS) / rows
         variance += LEAST_NOISE * slopes**2 / rows / max(len(counts) - 1, 1)
         explained = float((slopes**2 / variance).sum()) / 2
-        return cls(
-            weights / np.sqrt(variance)[:, None],
-            centres * slopes / np.sqrt(variance),
-            rows >= LEAST_TESTED and explained < CHANCE_NATS,
-        )
+        deviations = np.sqrt(variance)
+        like_chance = rows >= LEAST_TESTED and explained < CHANCE_NATS
+        return cls(weights / deviations[:, None], centres * slopes / deviations, like_chance)
 
     @property
     def bias(self) -> Array:

@@ -92,9 +92,8 @@ def term_regression(sums: TermSums) -> tuple["TermFeatures", Regression]:
     scale = np.where(terms < Term.GAP, np.sqrt(squares.clip(1) / rows), INDICATOR_SCALE)
     scatter = (used.products * rows - np.outer(total[:paired], total)).astype(float) / rows
     scatter /= np.outer(scale[:paired], scale) * sums.copies
-    means = (tally.sums * rows - total * counts).astype(float) / np.outer(
-        tally.counts, rows * scale
-    )
+    offsets = (tally.sums * rows - total * counts).astype(float)
+    means = offsets / np.outer(tally.counts, rows * scale)
     invert, sizes = partial(Inverse.of_square, scatter), tally.counts / sums.copies
     if paired < len(keys):
         between, diagonal = means * np.sqrt(sizes)[:, None], squares / scale**2 / sums.copies
@@ -125,13 +124,13 @@ class TermFeatures:
         """Return a mask of the terms that each row says nothing of, for a gap or a new category."""
         cells, columns = dense(x), column_of(self.keys)
         rows, keys = Indicators.of(cells, False)
-        terms, unknown_terms = term_of(keys), np.zeros(cells.shape, bool)
+        terms, is_unknown = term_of(keys), np.zeros(cells.shape, bool)
         new = ~find_keys(self.plan.apply(keys), self.keys)[1] & (terms != Term.CALENDAR)
         # Among categories, a gap that the model has met is one more of them.
         measured = np.isin(column_of(keys), columns[term_of(self.keys) == Term.VALUE])
         blank = new | (terms == Term.GAP) & measured
-        unknown_terms[rows[blank], column_of(keys[blank])] = True
-        return unknown_terms[:, columns] & (term_of(self.keys) != Term.GAP)
+        is_unknown[rows[blank], column_of(keys[blank])] = True
+        return is_unknown[:, columns] & (term_of(self.keys) != Term.GAP)
 
     def indicators(self, means: Array) -> "IndicatorLifts":
         """Return the indicators' lifts, from the class means of the features."""
@@ -237,10 +236,8 @@ class LinearReadout(Readout):
         ridge, indicators = regression.tuned(), features.indicators(regression.means)
         canonical = CanonicalVariates.of(ridge, regression.counts)
         temperature = Temperature.of(regression, ridge, canonical)
-        precision = regression.plain_precision()
-        return cls(
-            features, ridge, regression.counts, canonical, indicators, temperature, precision
-        )
+        counts, precision = regression.counts, regression.plain_precision()
+        return cls(features, ridge, counts, canonical, indicators, temperature, precision)
 
     def weights_and_bias(self, canonical: CanonicalVariates) -> tuple[Array, Array]:
         """Return the linear map from features to logits that these variates give."""

@@ -27,14 +27,8 @@ import numpy as np
 from scipy.linalg import eigh, qr
 
 from sumfit.linalg import Array, blocks, call_blas, inner, random_words, softmax
-from sumfit.readouts.base import (
-    CHANCE_NATS,
-    LEAST_TESTED,
-    PRIORS,
-    Estimate,
-    guessed_lead,
-    sharpened,
-)
+from sumfit.readouts import base
+from sumfit.readouts.base import CHANCE_NATS, LEAST_TESTED, PRIORS, Estimate
 from sumfit.sums.scatter import WHOLE, Scatter
 
 SHRINK_OFFSET, SHRINK_FADING = 1.9, 15
@@ -93,10 +87,8 @@ class SharedCovariance:
         origin, scale = means.mean(axis=0, dtype=float), float(np.abs(means).max()) ** 2 or 1.0
         means -= origin
         distinct, width = np.array([scatter.distinct for scatter in classes]), len(origin)
-        trace, freedom = (
-            sum(scatter.trace for scatter in classes),
-            int(distinct.sum()) - len(classes) + 1,
-        )
+        trace = sum(scatter.trace for scatter in classes)
+        freedom = int(distinct.sum()) - len(classes) + 1
         # One more row's worth of scatter, guessed from the means, serves classes of one row.
         guess = float(np.einsum("ij,ij->i", means, means).mean()) / 2
         average = max((trace + guess) / freedom, 1e-4 * scale) / width
@@ -154,9 +146,8 @@ def _lower_gram(factors: Sequence[Array], scale: float) -> Array:
 
 def distance_shrinkage(rows: Array) -> Array:
     """Return factors on squared distances that undo the noise in the means of so many rows."""
-    return (1 / (1 + 2 / (rows + SHRINK_OFFSET) / (1 + (rows / SHRINK_FADING) ** 2))).astype(
-        np.float32
-    )
+    noise = 2 / (rows + SHRINK_OFFSET) / (1 + (rows / SHRINK_FADING) ** 2)
+    return (1 / (1 + noise)).astype(np.float32)
 
 
 def tune(
@@ -210,13 +201,11 @@ class PseudoSamples:
         signs, known = _random_signs("stand-ins", width), np.zeros((count, width), np.float32)
         for place, start, size in zip(*np.unique(owners, True, return_counts=True), strict=True):
             scatter, rows = classes[place], slice(start, start + size)
-            known[rows] = (
-                inner(signs[rows, : len(scatter.factor)], scatter.factor.T) / scatter.distinct**0.5
-            )
+            mixed = inner(signs[rows, : len(scatter.factor)], scatter.factor.T)
+            known[rows] = mixed / scatter.distinct**0.5
         parts: tuple[Array, ...] = (inner(known, shared.axes),)
-        outside = np.array([scatter.missing / scatter.distinct for scatter in classes], np.float32)[
-            owners
-        ]
+        missing = [scatter.missing / scatter.distinct for scatter in classes]
+        outside = np.array(missing, np.float32)[owners]
         if shared.missing > WHOLE:
             noise = inner(_random_signs("noise", width)[:count], shared.axes)
             noise *= np.sqrt(outside / width)[:, None]
@@ -234,9 +223,8 @@ class PseudoSamples:
         reaches, stretch = np.einsum("ij,ij->i", weights, shared.means), rows / (rows - 1)
         left = np.maximum(shared.freedom - stretch * known, 1e-4 * shared.freedom)
         gain = (stretch / left).astype(np.float32)
-        to_owner = (stretch**2 * (whole + gain * mixed**2) * distance_shrinkage(rows - 1)).astype(
-            np.float32
-        )
+        to_owner = stretch**2 * (whole + gain * mixed**2) * distance_shrinkage(rows - 1)
+        to_owner = to_owner.astype(np.float32)
         found = []
         for block in blocks(len(rows), 2**20 // len(weights)):
             owners = self.owners[block]
@@ -313,17 +301,14 @@ class Trial:
         wide leads often lose, as when labels are ambiguous, those are damped.
         """
         logits = self.scores * np.float32(self.sharpness)
-        losses = [
-            self._confidence_loss(logits * np.float32(exp(p))) + POWER_PENALTY * p**2
-            for p in POWERS
-        ]
-        factor = exp(softmax(-np.array([losses]))[0] @ POWERS)
+        losses = np.array([self._confidence_loss(logits * np.float32(exp(p))) for p in POWERS])
+        losses += POWER_PENALTY * POWERS**2
+        factor = exp(softmax(-losses[None])[0] @ POWERS)
         logits *= np.float32(factor)
         least, damping = self._confidence_loss(logits), None
         for step in DAMPINGS:
-            loss = self._confidence_loss(sharpened(logits.T, step).T) + DAMPING_PENALTY * abs(
-                step[1]
-            )
+            loss = self._confidence_loss(base.sharpened(logits.T, step).T)
+            loss += DAMPING_PENALTY * abs(step[1])
             if loss >= least:
                 break
             least, damping = loss, step
@@ -369,7 +354,7 @@ def _reason_to_doubt(shared: SharedCovariance, rows: int) -> str | None:
 
 def _guessed_sharpness(shared: SharedCovariance, ridge: float) -> float:
     """Return a sharpness at which a class's mean is a clear case, for want of rows to test."""
-    return guessed_lead(len(shared.means)) / max(shared.reach(ridge), 1.0)
+    return base.guessed_lead(len(shared.means)) / max(shared.reach(ridge), 1.0)
 
 
 @lru_cache(maxsize=2)

@@ -28,16 +28,8 @@ import numpy as np
 
 from sumfit.linalg import Array, Matrix, inner, random_uniform, unit_rows
 from sumfit.linalg.gram import Factor, Gram, factorise
-from sumfit.readouts.base import (
-    CHANCE_NATS,
-    LEAST_TESTED,
-    Estimate,
-    Readout,
-    Scores,
-    centring_loss,
-    cosines_to_best,
-    guessed_lead,
-)
+from sumfit.readouts import base
+from sumfit.readouts.base import CHANCE_NATS, LEAST_TESTED, Estimate, Readout, Scores
 from sumfit.sums.base import Label, Tally, sum_by_label, union
 from sumfit.sums.expansion import Expansion
 from sumfit.sums.wide import RecentRow, WideSums
@@ -84,9 +76,8 @@ def lightest_penalty(trace: float, tally: Tally) -> float:
     """
     width, mean = len(tally.total), tally.total / tally.rows
     spread_of_a_row = max(trace / tally.rows - float(np.square(mean).sum()), width / 100)
-    return 2.0 ** round(
-        log2(spread_of_a_row * max(LEAST_PENALTY, PENALTY_BY_ROWS * tally.rows / width))
-    )
+    factor = max(LEAST_PENALTY, PENALTY_BY_ROWS * tally.rows / width)
+    return 2.0 ** round(log2(spread_of_a_row * factor))
 
 
 @lru_cache(maxsize=2)
@@ -292,7 +283,7 @@ class Discriminant(Readout):
 
     @property
     def lead(self) -> float:
-        return self.sharpness / centring_loss(len(self.weights))
+        return self.sharpness / base.centring_loss(len(self.weights))
 
     def estimate(self, log_prior: Array) -> Estimate:
         why = "wide memory does not keep how each class's own rows vary"
@@ -305,7 +296,7 @@ class Discriminant(Readout):
         features = self.expansion(x)
         scores = (inner(features.astype(np.float64), self.weights) + self.bias)[:, live]
         linear = features[:, : self.expansion.linear]
-        cosines = cosines_to_best(linear, self.unit_means, scores, live)
+        cosines = base.cosines_to_best(linear, self.unit_means, scores, live)
         return Scores(scores * self.sharpness, scores.max(axis=1) + cosines)
 
 
@@ -325,7 +316,10 @@ def _sharpness(whitening: Whitening, rows: float) -> tuple[float, bool]:
     """
     counts, (_, reach, lengths) = whitening.counts, whitening.centred
     classes, excess, shares = len(counts), whitening.overfit.excess(rows), counts / counts.sum()
-    scales, guess = blend(reach, counts)[0], guessed_lead(classes) * centring_loss(classes)
+    scales, guess = (
+        blend(reach, counts)[0],
+        base.guessed_lead(classes) * base.centring_loss(classes),
+    )
     if not rows or classes < 2:
         return guess, False
     left_out = reach - excess / counts * (1 - 1 / classes)

@@ -38,7 +38,7 @@ _UPLOADS = {name for name, operation in OPERATIONS.items() if operation.data is 
 
 
 def serve(config: Config, host: str, port: int, workers: int) -> None:
-    """Run ``workers`` whole copies of the server on one port, until a signal stops them."""
+    """Run ``workers`` copies of the server until a signal. Raise if it would be open to all."""
     if not config.grants and not transport.is_loopback(host):
         raise SumfitError(
             f"Listening on {host or 'every address'} needs an API key, since other machines could "

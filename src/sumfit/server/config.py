@@ -104,7 +104,7 @@ class Encoders:
         return found
 
     def _load(self, origin: Origin, fingerprint: str | None) -> Network:
-        """Load the network of this name, or else a served one that has the same fingerprint."""
+        """Load the served network of this name or fingerprint. Raise if there is none."""
         if origin.name in self._names:
             return local_network(origin, self._device)
         copies = [origin._replace(name=o.name, revision=o.revision) for o in self._origins]

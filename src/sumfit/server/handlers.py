@@ -82,7 +82,7 @@ class ServedStore(Store):
         return settings
 
     def _before_saving(self) -> None:
-        """Call ``before_saving``, at the last moment at which a write has surely not counted."""
+        """Tell the server that a write is about to be committed."""
         self._announce_save()
 
     def _on_long_wait(self) -> None:
@@ -174,7 +174,10 @@ def _plain_change(store: ServedStore, job: Job, body: Any) -> Change:
 
 
 def _change_to_learn(store: ServedStore, job: Job, body: Learn) -> Change:
-    """Return the change that learns rows, under any settings and rules that come with them."""
+    """Return the change that applies the body's encoder, settings and rules, and learns its rows.
+
+    Raises at once if the budget is over the server's cap.
+    """
 
     def learn(model: Model) -> Outcome[Model]:
         model = model.with_asked_columns(body.columns)
@@ -210,7 +213,7 @@ def _change_to_correct(store: ServedStore, job: Job, body: Correct) -> Change:
 
 
 def _change_to_merge(store: ServedStore, job: Job, body: None) -> Change:
-    """Return the change that adds an uploaded model. A new stream takes its settings and rules."""
+    """Return the change that adds an upload, within the cap. A new stream takes its settings."""
     upload = _checked_upload(store, job.body)
 
     def merge(model: Model) -> Outcome[Model]:
@@ -234,9 +237,8 @@ def _change_to_restore(store: ServedStore, job: Job, body: None) -> Change:
         if job.idempotency_key is None:
             return _check_solvable(Outcome(upload))
         keys = (*upload.metadata.keys, model.metadata.keys[-1])  # the latest is this very request's
-        return _check_solvable(
-            upload.commit(undoable=True, metadata=replace(upload.metadata, keys=keys))
-        )
+        metadata = replace(upload.metadata, keys=keys)
+        return _check_solvable(upload.commit(undoable=True, metadata=metadata))
 
     return Change(restore, upload.settings, replaces=True)
 

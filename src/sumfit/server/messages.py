@@ -134,15 +134,6 @@ _BASES = {
     Data.LABELLED_IN_TASKS: InTask,
 }
 
-_TITLES = {
-    "erase": "Inputs",
-    "rename_label": "Rename",
-    "retire_labels": "Retire",
-    "set_prior": "Prior",
-    "set_preferences": "Preferences",
-}
-"""What the description calls those bodies that are not named after their operations."""
-
 
 def _body_from_table(name: str) -> Any:
     """Return the message that holds the data and the arguments of the operation of this name."""
@@ -150,7 +141,7 @@ def _body_from_table(name: str) -> Any:
         key: (argument.type, Field(argument.default, description=argument.about, **argument.limits))
         for key, argument in OPERATIONS[name].arguments.items()
     }
-    title = _TITLES.get(name, name.title().replace("_", ""))
+    title = name.title().replace("_", "")
     return create_model(title, __base__=_BASES[OPERATIONS[name].data], **fields)
 
 
@@ -211,7 +202,7 @@ BODIES: dict[str, Any] = {
 
 
 def _examples_of(items: Any, reading: Reading) -> Examples:
-    """Return a body's inputs as a batch of their kind. Raise if they are uneven or too wide."""
+    """Return a body's inputs as a batch. Raise if they are of mixed shapes, or past a limit."""
     if isinstance(items[0], str):
         return Examples(TEXT, items)
     if isinstance(items[0], list):

@@ -15,15 +15,9 @@ from urllib.parse import urlsplit
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from sumfit import errors
 from sumfit.display import printable
-from sumfit.errors import (
-    BusyError,
-    NoStreamError,
-    QuotaError,
-    SumfitError,
-    UnavailableError,
-    format_size,
-)
+from sumfit.errors import SumfitError, format_size
 from sumfit.limits import MAX_REQUEST_BYTES
 from sumfit.server.config import Config, Grant, hash_of_key
 
@@ -84,13 +78,13 @@ def _status_and_message(error: BaseException) -> tuple[int, str]:
     """Return the HTTP status of an error, and as much about it as a client may be told."""
     if isinstance(error, HttpError):
         return error.status, str(error)
-    if isinstance(error, BusyError):
+    if isinstance(error, errors.BusyError):
         return 503, "Another process is writing to this stream. Retry later."
-    if isinstance(error, UnavailableError):  # whose own message may name hosts and users
+    if isinstance(error, errors.UnavailableError):  # whose own message may name hosts and users
         log.error("%s", error)
         return 503, "The store is not available. Retry, and a write with its idempotency key."
     if isinstance(error, SumfitError):
-        return {NoStreamError: 404, QuotaError: 403}.get(type(error), 422), str(error)
+        return {errors.NoStreamError: 404, errors.QuotaError: 403}.get(type(error), 422), str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         log.error("A write failed: the disk is full.")
         return 507, "The server's disk is full, and the stream is unchanged. Retry later."
@@ -110,7 +104,7 @@ def is_loopback(host: str) -> bool:
 def check_key(grants: Sequence[Grant], headers: Mapping[str, str]) -> Grant:
     """Return what a request's API key allows, or raise. A server with no keys allows all."""
     if not grants:
-        _check_not_from_web_page(headers)
+        _check_local_request(headers)
         return Grant("")
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
@@ -121,8 +115,8 @@ def check_key(grants: Sequence[Grant], headers: Mapping[str, str]) -> Grant:
     raise HttpError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
-def _check_not_from_web_page(headers: Mapping[str, str]) -> None:
-    """Raise if a browser names another site in Origin or, after DNS rebinding, in Host."""
+def _check_local_request(headers: Mapping[str, str]) -> None:
+    """Raise unless Host is loopback and any Origin matches it, which keeps web pages out."""
     host, origin = headers.get("host", ""), headers.get("origin")
     try:
         local = is_loopback(urlsplit(f"//{host}").hostname or "")
@@ -208,9 +202,8 @@ class Request:
         encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
         if size > PIECE_BYTES:
             self._hold(size)
-        await self._send(
-            {"type": "http.response.start", "status": reply.status, "headers": encoded}
-        )
+        head = {"type": "http.response.start", "status": reply.status, "headers": encoded}
+        await self._send(head)
         for start in range(0, max(size, 1), PIECE_BYTES):
             piece, more = reply.body[start : start + PIECE_BYTES], start + PIECE_BYTES < size
             await self._send({"type": "http.response.body", "body": piece, "more_body": more})

@@ -53,7 +53,7 @@ def encode(state: State) -> bytes:
 
 
 def version_of(data: bytes) -> bytes:
-    """Return a few bytes that tell this content of a file from any other."""
+    """Return a model file's first bytes, which hold its checksum."""
     return data[:VERSION_BYTES]
 
 

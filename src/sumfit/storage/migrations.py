@@ -40,12 +40,8 @@ VALUES_ONLY = Plan(5)
 # The constants of format 1's readouts.
 LABEL_THRESHOLD, LABEL_SHARPNESS = 0.39, 14.0
 COMPACT_RIDGE, COMPACT_PULL = 0.35, 0.9
-COMPACT_BASE, COMPACT_BY_SMALL_CLASSES, COMPACT_BY_CLASS, COMPACT_SLOPES = (
-    3.26,
-    1.33,
-    -1.98,
-    (0.27, 0),
-)
+COMPACT_BASE, COMPACT_BY_SMALL_CLASSES, COMPACT_BY_CLASS = 3.26, 1.33, -1.98
+COMPACT_SLOPES = 0.27, 0
 WIDE_BASE, WIDE_BY_REACH, WIDE_BY_CLASS, WIDE_SLOPES = 1.82, 0.22, -0.51, (-0.32, -0.37)
 POWER_RANGE = (0.5, 4.0)
 
@@ -84,11 +80,8 @@ def _upgrade_format_1(fields: Json, arrays: dict[str, Array], metadata: Json) ->
 
 def _upgrade_plain_columns(fields: Json, arrays: dict[str, Array], metadata: Json) -> None:
     """Convert, in place, exact sums of a few raw columns to the table form with values as terms."""
-    state, saved, labels = (
-        State(fields, arrays),
-        fields["summary"],
-        tuple(from_json(arrays["labels"])),
-    )
+    state, saved = State(fields, arrays), fields["summary"]
+    labels = tuple(from_json(arrays["labels"]))
     dim = whole_number("number of columns", saved["dim"], 1, MOST_PLAIN_COLUMNS)
 
     def integers(name: str, count: int) -> Array:
@@ -163,9 +156,8 @@ def _plain_columns_readout(sums: TermSums, several_labels: bool, tuned: bool) ->
     values = sums.with_gaps_filled().in_terms(sums.plan, keys)
     tally, sizes = values.tally, values.tally.counts.astype(object)[:, None]
     origin = (tally.total / (tally.rows * UNIT)).astype(float)
-    means = ((tally.sums * tally.rows - tally.total * sizes) / (sizes * tally.rows * UNIT)).astype(
-        float
-    )
+    offsets = tally.sums * tally.rows - tally.total * sizes
+    means = (offsets / (sizes * tally.rows * UNIT)).astype(float)
     scatter = values.products * tally.rows - np.outer(tally.total, tally.total)
     scatter = (scatter / (tally.rows * UNIT**2)).astype(float) / copies
     overall = np.where(scatter.diagonal() > 0, scatter.diagonal(), 1.0)

@@ -92,9 +92,8 @@ class Postgres:
         )
         pieces = dict(rows)
         # A missing piece shows as damage when the model is opened.
-        return (
-            b"".join(pieces.get(key, b"") for key in _split_hashes(pieces[None])) if rows else None
-        )
+        order = _split_hashes(pieces.get(None, b""))
+        return b"".join(pieces.get(key, b"") for key in order) if rows else None
 
     def version(self, name: str) -> bytes | None:
         """Return a stream's version without reading its pieces, or None if there is none."""

@@ -119,7 +119,7 @@ class Tally:
         return dict(zip(self.labels, self.counts.tolist(), strict=True))
 
     def plus(self, other: Self, weight: int = 1) -> Self:
-        """Add ``weight`` copies of another tally. A class left with no rows disappears."""
+        """Add ``weight`` copies of a tally, and drop empty classes. Raise if that is impossible."""
         labels = union(self.labels, other.labels)
         counts = sum_by_label(self.counts, self.labels, labels)
         sums = sum_by_label(self.sums, self.labels, labels)

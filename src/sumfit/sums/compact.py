@@ -82,9 +82,8 @@ class ClassStats:
         means = np.vstack([stats.mean.rows() for stats in classes])
         mean = np.average(means, axis=0, weights=counts)[None]
         shifts = (means - mean) * np.sqrt(counts)[:, None]
-        factor = _strongest_directions(
-            np.vstack([*(stats.factor.rows() for stats in classes), shifts])
-        )
+        stacked = np.vstack([*(stats.factor.rows() for stats in classes), shifts])
+        factor = _strongest_directions(stacked)
         trace = sum(stats.trace for stats in classes) + float(np.square(shifts).sum())
         return cls(int(counts.sum()), ScaledRows.of(mean), ScaledRows.of(factor), trace)
 

@@ -22,19 +22,8 @@ from sumfit.errors import expect, quoted, whole_number
 from sumfit.linalg import Array, Matrix, blocks, inner
 from sumfit.linalg.gram import inner_on_device
 from sumfit.linalg.state import Packing, State, pack, packed_bytes, unpack
-from sumfit.sums.base import (
-    EXACT_LAWS,
-    Label,
-    Options,
-    Room,
-    Sums,
-    Tally,
-    Targets,
-    check_counts,
-    largest_fitting,
-    never_learned,
-    task_width,
-)
+from sumfit.sums import base
+from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, PEAK, Expansion
 from sumfit.sums.scatter import Moments, Scatter
 
@@ -212,14 +201,14 @@ class ClassSums(SumsByClass[ClassRecord]):
 
     def truncate(self, room: Room) -> Self:
         planned, features = partial(self._planned_bytes, room.counts), self.expansion.width
-        most = largest_fitting(self.detail, room.size, planned)
+        most = base.largest_fitting(self.detail, room.size, planned)
         if room.guaranteed is None:
             room.require(planned(min(LEAST_FEATURES, self.detail)))
             return self.at_detail(most)
         # A named task never drops features, since all the other tasks would lose them too.
         room.require(planned(features))
-        guaranteed = largest_fitting(self.detail, room.guaranteed, planned)
-        width = task_width(guaranteed - features, most - features, AMPLE_WIDTH, self.width)
+        guaranteed = base.largest_fitting(self.detail, room.guaranteed, planned)
+        width = base.task_width(guaranteed - features, most - features, AMPLE_WIDTH, self.width)
         return self.at_detail(features + width)
 
     def at_detail(self, detail: int) -> Self:
@@ -248,7 +237,7 @@ class ClassSums(SumsByClass[ClassRecord]):
         width = whole_number("width", state.fields["products"], 0, linear)
         expect(features == linear or (features < linear and not width), "linear features")
         counts = state.array("counts", int, len(labels))
-        check_counts(counts, sum(counts.tolist()))
+        base.check_counts(counts, sum(counts.tolist()))
         squares = state.array("squares", np.uint64, len(labels))
         leasts = state.array("leasts", int, 2 * len(labels)).tolist()
         bits = state.array("bits", np.uint8, 2 * len(labels)).tolist()
@@ -265,21 +254,20 @@ class ClassSums(SumsByClass[ClassRecord]):
         return cls(expansion, classes, width)
 
     def _plus_records(self, records: Iterable[tuple[Label, ClassRecord]], weight: int) -> Self:
-        """Count each record ``weight`` more times. A class with no rows left disappears."""
+        """Add each record ``weight`` times, and drop empty classes. Raise if that is impossible."""
         classes, features = dict(self.classes), self.expansion.width
         products = np.zeros(_product_count(self.width, features), np.int16)
         nothing = ClassRecord(self.expansion.linear, 0, 0, np.zeros(features, np.int64), products)
         for label, record in records:
             classes[label] = classes.get(label, nothing).plus(record, weight)
             if weight < 0 and not classes[label].is_possible():
-                raise never_learned(f"the rows labelled {quoted(label)}")
+                raise base.never_learned(f"the rows labelled {quoted(label)}")
         return replace(self, classes={k: c for k, c in classes.items() if c.count})
 
     def _planned_bytes(self, counts: Array, detail: int) -> int:
         """Return the most bytes that classes of these sizes could take, whatever their rows."""
-        sum_bits, product_bits = (
-            int(np.frexp(2.0 * peak * counts)[1].sum()) for peak in (PEAK, PEAK**2)
-        )
+        sum_bits = int(np.frexp(2.0 * PEAK * counts)[1].sum())
+        product_bits = int(np.frexp(2.0 * PEAK**2 * counts)[1].sum())
         features, width = self._shape(detail)
         products = product_bits * packed_bytes(_product_count(width, features), 1)
         return sum_bits * packed_bytes(features, 1) + products + RECORD_BYTES * (len(counts) + 7)

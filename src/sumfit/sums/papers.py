@@ -24,18 +24,8 @@ from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 from sumfit.linalg import Array, Matrix, blocks, dense, inner, random_uniform, random_words
 from sumfit.linalg.gram import Gram, triangle_size
 from sumfit.linalg.state import State
-from sumfit.sums.base import (
-    Label,
-    Options,
-    Room,
-    Sums,
-    Tally,
-    Targets,
-    never_learned,
-    positions,
-    sum_by_label,
-    union,
-)
+from sumfit.sums import base
+from sumfit.sums.base import Label, Options, Room, Sums, Tally, Targets
 
 MOST_WEIGHTS = 2**28
 ACIL_ROWS, RANPAC_ROWS = 512, 2048
@@ -129,9 +119,9 @@ class InverseGram(Sums):
         With ``L L' = I + H R H'`` and ``U = inverse(L) H R``, the first is ``R -= U'U``. That
         stays symmetric, and costs ``3 width^2`` a row.
         """
-        labels = union(self.tally.labels, targets.labels)
-        weights = sum_by_label(self.weights, self.tally.labels, labels)
-        columns = positions(targets.labels, labels)
+        labels = base.union(self.tally.labels, targets.labels)
+        weights = base.sum_by_label(self.weights, self.tally.labels, labels)
+        columns = base.positions(targets.labels, labels)
         sign = 1 if weight > 0 else -1
         waits = weight > 0 and len(self.waiting) + targets.rows <= WAITING_ROWS
         settled, waiting = self.settled, self.waiting
@@ -143,7 +133,9 @@ class InverseGram(Sums):
             try:
                 root = cholesky(np.eye(len(h)) / abs(weight) + sign * inner(hr, h), lower=True)
             except LinAlgError:
-                error = _too_few_digits(self.gamma) if sign > 0 else never_learned("these rows")
+                error = (
+                    _too_few_digits(self.gamma) if sign > 0 else base.never_learned("these rows")
+                )
                 raise error from None
             errors = -inner(h, weights)
             errors[:, columns] += dense(targets.member[block])
@@ -154,27 +146,28 @@ class InverseGram(Sums):
             else:
                 settled = _subtract_outer(settled, u, sign)
         tally = self.tally.plus(Tally.of(targets, np.zeros((len(columns) + 1, 0))), weight)
-        kept = weights[positions(tally.labels, labels)]
+        kept = weights[base.positions(tally.labels, labels)]
         return replace(self, tally=tally, weights=kept, settled=settled, waiting=waiting)
 
     def add(self, other: Self, weight: int = 1) -> Self:
         """Add through the Grams, which are the inverses of ``R``. That takes three inversions."""
-        labels = union(self.tally.labels, other.tally.labels)
+        labels = base.union(self.tally.labels, other.tally.labels)
         gram, sums = np.zeros_like(self.settled), np.zeros((len(labels), self.width))
         for part, times in [(self, 1), (other, weight)]:
             penalised = _inverted(part.inverse(), self.gamma)
             gram += times * penalised
-            sums += times * sum_by_label(
-                _times_symmetric(penalised, part.weights), part.tally.labels, labels
-            )
+            class_sums = _times_symmetric(penalised, part.weights)
+            sums += times * base.sum_by_label(class_sums, part.tally.labels, labels)
         gram[np.diag_indices(self.width)] -= weight * self.gamma
         inverse, tally = _inverted(gram, self.gamma), self.tally.plus(other.tally, weight)
-        weights = _times_symmetric(inverse, sums[positions(tally.labels, labels)])
+        weights = _times_symmetric(inverse, sums[base.positions(tally.labels, labels)])
         return type(self)(self.projection, self.gamma, tally, weights, inverse, self.waiting[:0])
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         tally, renamed = self.tally.relabel(names), [names.get(n, n) for n in self.tally.labels]
-        return replace(self, tally=tally, weights=sum_by_label(self.weights, renamed, tally.labels))
+        return replace(
+            self, tally=tally, weights=base.sum_by_label(self.weights, renamed, tally.labels)
+        )
 
     def state(self) -> State:
         upper = self.inverse() if len(self.waiting) else self.settled

@@ -18,17 +18,8 @@ from sumfit.errors import SumfitError, expect
 from sumfit.limits import MAX_ROWS
 from sumfit.linalg import Array, Matrix, inner
 from sumfit.linalg.state import State
-from sumfit.sums.base import (
-    Label,
-    Options,
-    Room,
-    Sums,
-    Tally,
-    Targets,
-    check_counts,
-    sum_by_label,
-    union,
-)
+from sumfit.sums import base
+from sumfit.sums.base import Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.expansion import Expansion
 
 LENGTH_SPREAD = 0.1
@@ -174,7 +165,7 @@ class PrivateMeans(Sums):
     def from_state(cls, state: State, labels: tuple[Label, ...], options: Options) -> Self:
         expansion, classes = Expansion.from_fields(state.fields, options["seed"]), len(labels)
         counts, dim = state.array("counts", int, classes), expansion.linear
-        check_counts(counts, sum(counts.tolist()))
+        base.check_counts(counts, sum(counts.tolist()))
         means = Means(
             state.array("means.values", np.float32, classes, dim),
             *(state.array(f"means.{name}", np.float32, classes) for name in Means._fields[1:]),
@@ -199,13 +190,13 @@ class PrivateMeans(Sums):
         """Average the means that have one label, in proportion to their ``shares``."""
 
         def summed(values: Array) -> Array:
-            return sum_by_label(values.astype(float), labels, union(labels))
+            return base.sum_by_label(values.astype(float), labels, base.union(labels))
 
         shares, total = shares.astype(float), summed(shares)
         values = summed(means.values * shares[:, None]) / total[:, None]
         variances = summed(means.variances * shares**2) / total**2
         pooled = Means(values, variances, summed(means.weights))
-        return self._rounded(self.expansion, union(labels), summed(counts), pooled, covariance)
+        return self._rounded(self.expansion, base.union(labels), summed(counts), pooled, covariance)
 
 
 def _estimated_rows(counts: Noisy, sums: Noisy) -> tuple[Array, Array]:

@@ -26,19 +26,8 @@ from sumfit.hardware import cores
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.linalg import Array, Matrix, blocks, dense
 from sumfit.linalg.state import State
-from sumfit.sums.base import (
-    EXACT_LAWS,
-    UNLIMITED,
-    Label,
-    Options,
-    Room,
-    Sums,
-    Tally,
-    Targets,
-    check_counts,
-    never_learned,
-    union,
-)
+from sumfit.sums import base
+from sumfit.sums.base import EXACT_LAWS, UNLIMITED, Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.cells import (
     LARGEST_WHOLE,
     RESOLUTIONS,
@@ -64,7 +53,7 @@ UNIT = 1 << (DIGIT_BITS * FRACTION_DIGITS)
 """The integer that stands for 1. What lies below 1 / UNIT, about 1e-48, is dropped."""
 BLOCK_ROWS = 1024
 """A float64 adds up 8,192 products of two digits exactly. With fewer, a narrow product stays in the
-cache, and is too small for BLAS to start threads of its indicators beside ours."""
+cache, and is too small for BLAS to start threads of its own beside ours."""
 MOST_BITS = 720
 """No sum of products of values within the limits is longer."""
 
@@ -125,6 +114,7 @@ class TermSums(TableSums):
 
     @property
     def detail(self) -> int:
+        """Minus the plan's step, so that it too falls as the sums are narrowed."""
         return -self.plan.step
 
     @property
@@ -154,7 +144,7 @@ class TermSums(TableSums):
 
     def add(self, other: Self, weight: int = 1) -> Self:
         keys = np.union1d(self.keys, other.keys)
-        classes = union(self.tally.labels, other.tally.labels)
+        classes = base.union(self.tally.labels, other.tally.labels)
         plan = self.plan.joined(other.plan).fitting(keys, len(classes), MOST_BYTES)
         mine, theirs = (part.in_terms(plan, plan.kept(keys)) for part in (self, other))
         total = replace(
@@ -199,7 +189,7 @@ class TermSums(TableSums):
             for name in ("terms", "folded", "small", "shifts", "lengths")
         )
         counts = state.array("counts", int, len(labels) + 1).astype(np.int64)
-        check_counts(counts[:-1], int(counts[-1]))
+        base.check_counts(counts[:-1], int(counts[-1]))
         expect((np.diff(folded, prepend=-1, append=dim) > 0).all(), "folded columns")
         step = whole_number("step", state.fields["step"], 0, len(RESOLUTIONS) - 1)
         plan = Plan(step, tuple(folded.tolist()))
@@ -244,7 +234,7 @@ class TermSums(TableSums):
             or (tally.sums[:, on] > tally.counts[:, None]).any()
             or (tally.total[on] > tally.rows).any()
         ):
-            raise never_learned("these rows")
+            raise base.never_learned("these rows")
         return self
 
     def with_gaps_filled(self) -> Self:
@@ -321,9 +311,8 @@ def exact_sums(
                 products[np.ix_(right.places, rows.places)] += block.T
             if len(both := np.intersect1d(left.places[left.places >= paired], right.places)):
                 a, b = (part.digits[:, np.isin(part.places, both)] for part in (left, right))
-                squares[both] += _product(
-                    np.ones((targets.rows, 1)), a * b, left.bits + right.bits
-                )[0]
+                ones = np.ones((targets.rows, 1))
+                squares[both] += _product(ones, a * b, left.bits + right.bits)[0]
     squares[:paired] = products.diagonal()
     return sums, products, squares
 
@@ -381,9 +370,8 @@ def to_bytes(integers: Array) -> tuple[Array, Array, Array]:
 
 def from_bytes(shifts: Array, lengths: Array, data: Array) -> Array:
     """Return the integers that ``to_bytes`` made these arrays from."""
-    within = (
-        (shifts >= 0) & (lengths > 0) & (lengths < MOST_BITS) & (shifts <= MOST_BITS - 8 * lengths)
-    )
+    within = (shifts >= 0) & (lengths > 0) & (lengths < MOST_BITS)
+    within &= shifts <= MOST_BITS - 8 * lengths
     expect(within.all() and lengths.sum() == len(data), "sums within the limit")
     whole, ends = data.tobytes(), np.cumsum(lengths).tolist()
     parts = (whole[start:end] for start, end in zip([0, *ends], ends, strict=False))

@@ -89,9 +89,8 @@ class TextAndTable(Sums):
     def from_state(cls, state: State, labels: tuple[Label, ...], options: Options) -> Self:
         def part(name: str, prefix: str, *forms: type[Sums]) -> Sums:
             saved_form, fields = state.fields[name]
-            arrays = {
-                k.removeprefix(prefix): v for k, v in state.arrays.items() if k.startswith(prefix)
-            }
+            names = [name for name in state.arrays if name.startswith(prefix)]
+            arrays = {name.removeprefix(prefix): state.arrays[name] for name in names}
             (form,) = (form for form in forms if form.form == saved_form)
             return form.from_state(State(fields, arrays), labels, options)
 

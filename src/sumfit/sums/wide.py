@@ -15,20 +15,8 @@ from sumfit.limits import MAX_WIDTH
 from sumfit.linalg import Array, Matrix, blocks, dense
 from sumfit.linalg.gram import Gram, accumulate_int8, torch_inner, triangle_size
 from sumfit.linalg.state import State, packed_bytes
-from sumfit.sums.base import (
-    EXACT_LAWS,
-    Label,
-    Options,
-    Room,
-    Sums,
-    Tally,
-    Targets,
-    largest_fitting,
-    never_learned,
-    sum_by_label,
-    task_width,
-    union,
-)
+from sumfit.sums import base
+from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, PEAK, Expansion
 
 LEAST_WIDTH = 64
@@ -53,7 +41,7 @@ class RecentRow(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WideSums(Sums):
-    """Wide memory.
+    """Wide memory: one Gram for all the classes, and a tally of each.
 
     A few ``recent`` rows wait outside the ``settled`` Gram so that learning one row does not cost
     a pass over it. They are added to it before it is saved.
@@ -84,13 +72,13 @@ class WideSums(Sums):
         """Add tasks up in floats, at the width of the narrowest. The result is only for solving."""
         width = min(task.width for task in tasks)
         tasks = [task.at_width(width) for task in tasks]
-        labels = union(*(task.tally.labels for task in tasks))
+        labels = base.union(*(task.tally.labels for task in tasks))
         gram, totals = Gram.zeros(width, np.float64), [0.0] * 4
         for task, weight in zip(tasks, weights.tolist(), strict=True):
             gram, tally = gram.plus(task.gram(), weight, np.float64), task.tally
-            by_class = (
-                sum_by_label(part, tally.labels, labels) for part in (tally.counts, tally.sums)
-            )
+            by_class = [
+                base.sum_by_label(a, tally.labels, labels) for a in (tally.counts, tally.sums)
+            ]
             parts: list[Any] = [*by_class, tally.rows, tally.total]
             totals = [total + weight * part for total, part in zip(totals, parts, strict=True)]
         return cls(tasks[0].expansion, Tally(labels, *totals), gram)  # type: ignore[arg-type]
@@ -152,7 +140,7 @@ class WideSums(Sums):
         width = _fitting_width(room, room.size - fixed, self.width)
         if room.guaranteed is not None:
             guaranteed = _fitting_width(room, room.guaranteed - fixed, self.width)
-            width = task_width(guaranteed, width, AMPLE_WIDTH, MAX_WIDTH)
+            width = base.task_width(guaranteed, width, AMPLE_WIDTH, MAX_WIDTH)
         return self.at_width(width)
 
     def at_width(self, width: int) -> Self:
@@ -215,7 +203,7 @@ class WideSums(Sums):
             or (np.abs(tally.sums) > PEAK * tally.counts[:, None]).any()
             or (np.abs(tally.total) > PEAK * tally.rows).any()
         ):
-            raise never_learned("these rows")
+            raise base.never_learned("these rows")
         return self
 
 
@@ -290,5 +278,5 @@ def _planned_bytes(width: int, room: Room) -> int:
 
 def _fitting_width(room: Room, size: int, most: int) -> int:
     """Return the largest width up to ``most`` at which the room's rows take ``size`` bytes."""
-    fitting = largest_fitting(most, size, lambda width: _planned_bytes(width, room))
+    fitting = base.largest_fitting(most, size, lambda width: _planned_bytes(width, room))
     return max(fitting, min(LEAST_WIDTH, most))

@@ -139,10 +139,8 @@ class ColumnEncoder:
         lows, highs = (array(name, np.float64, len(owners)) for name in ("lows", "highs"))
         rises, fills = array("rises", int, len(owners)), array("fills", np.float64, columns)
         expect((np.diff(owners, prepend=0, append=columns - 1) >= 0).all(), "ramps of its columns")
-        expect(
-            ((lows < highs) & (rises >= 0) & (rises <= 2 * OUTER_RANK * RANK_UNIT)).all(),
-            "ramps that rise",
-        )
+        do_rise = (lows < highs) & (rises >= 0) & (rises <= 2 * OUTER_RANK * RANK_UNIT)
+        expect(do_rise.all(), "ramps that rise")
         check_saved_keys(keys, columns)
         expect(((shares > 0) & (shares < 1000)).all(), "a share for each column")
         return cls(owners, lows, highs, rises, fills, keys, shares)
@@ -277,10 +275,8 @@ class WideTableSums(TableSums, WideSums):
         return self.empty_over(self.expansion, options, room)
 
     def empty_columns(self) -> Array:
-        encoder, order = (
-            self.expansion.encoder,
-            self.expansion.order - len(self.expansion.encoder.owners),
-        )
+        encoder = self.expansion.encoder
+        order = self.expansion.order - len(encoder.owners)
         is_indicator = (order >= 0) & (order < len(encoder.keys))
         keys, totals = encoder.keys[order[is_indicator]], self.tally.total[is_indicator]
         return column_of(keys[(term_of(keys) == Term.GAP) & (totals == PEAK * self.tally.rows)])
