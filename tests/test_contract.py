@@ -1,4 +1,4 @@
-"""What every form of memory must do. A form in ``FORMS`` is tested here with no further step."""
+"""What every form of memory must do. A form in ``METHODS`` is tested here with no further step."""
 
 import json
 import pickle
@@ -16,7 +16,7 @@ from sumfit import SumfitError
 from sumfit.estimators.classifiers import classifier_for
 from sumfit.hardware import onnx_session
 from sumfit.operations.reports import info
-from sumfit.sums import BUDGET, FORMS, METHODS, Method, Option, Settings, methods
+from sumfit.sums import BUDGET, METHODS, TABLE_FORMS, Method, Option, Settings, methods
 from sumfit.sums.papers import ClassMeans
 from sumfit.sums.private import PrivateMeans
 from sumfit.sums.text_and_table import TextAndTable
@@ -46,6 +46,9 @@ class Records(list):
     def __getitem__(self, which):
         found = np.array([*self])[which]
         return found if isinstance(found, dict) else Records(found)
+
+
+FORMS = [*(method.form for method in METHODS.values()), *TABLE_FORMS]
 
 
 @pytest.fixture(params=FORMS, ids=lambda form: form.__name__)

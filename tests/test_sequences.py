@@ -157,6 +157,80 @@ def test_a_column_that_only_a_removed_row_filled_is_empty_again():
     assert model.score(*rows(200, "numbers")) > 0.95
 
 
+@pytest.mark.parametrize("how", ["passed over", "merged and expired", "subtracted"])
+def test_a_row_that_the_model_does_not_keep_settles_no_column(how):
+    rng = np.random.default_rng(0)
+
+    def rows(count, score=None):
+        X, y = tickets(rng, ["billing", "delivery"], count, score)
+        return X[["shop", "score"]], y
+
+    model = Classifier(keep=1).fit(*rows(20), task="2026-01")
+    if how == "passed over":
+        model.partial_fit(*rows(5, "word"), task="2020-01")
+    elif how == "merged and expired":
+        model.merge(Classifier(keep=1).fit(*rows(5, "word"), task="2020-01"))
+    else:
+        shard = Classifier(keep=1, columns={"score": "category"})
+        model.merge(shard.fit(*rows(5, "word"), task="2026-01")).subtract(shard)
+    model = reloaded(model).partial_fit(*rows(200, "numbers"), task="2026-05")
+    assert model.score(*rows(200, "numbers")) > 0.95
+
+
+def test_the_names_that_a_removed_task_gave_to_the_columns_go_with_it():
+    model = Classifier().fit([[1.0, 2.0], [3.0, 1.0]], ["a", "b"], task="first")
+    before = saved(model)
+    model.partial_fit(pd.DataFrame({"secret": [1.0], "name": [2.0]}), ["a"], task="bad")
+    assert saved(reloaded(model).remove_task("bad")) == before
+
+
+@pytest.mark.parametrize("undo", ["remove_task", "subtract", "forget"])
+def test_a_label_is_retired_again_when_the_rows_that_brought_it_back_go(undo):
+    X, y = np.arange(12.0).reshape(6, 2), list("aabbcc")
+    model = Classifier().fit(X, y, task="first").retire_label("c")
+    before, task = saved(model), "bad" if undo == "remove_task" else "first"
+    shard = Classifier().fit([[9.0, 9.5]], ["c"], task=task)
+    model = reloaded(model.merge(shard))
+    assert "c" in reloaded(model).forget(X[5:], y[5:]).classes_  # as many rows, but not the old
+    arguments = {"remove_task": [task], "subtract": [shard], "forget": [[[9.0, 9.5]], ["c"]]}
+    assert saved(getattr(model, undo)(*arguments[undo])) == before
+
+
+def test_a_refused_rule_leaves_the_estimator_as_it_was():
+    X, y = np.arange(12.0).reshape(6, 2), list("aabbcc")
+    model = Classifier(memory="wide", width=64).fit(X, y)
+    with pytest.raises(SumfitError, match="cannot let tasks expire"):
+        model.set_params(keep=1)
+    assert model.keep is None and len(model.predict(X)) == 6
+
+
+def test_a_calibration_does_not_depend_on_earlier_predictions():
+    (X, y), files = blobs(400), set()
+    for predicts in (False, True):
+        model = Classifier(memory="wide", width=128, columns="embeddings").fit(X[:200], y[:200])
+        for row in range(200, 204):
+            predicts and model.predict(X[:1])
+            model.partial_fit(X[[row]], y[[row]])
+        files.add(saved(model.calibrate(X[300:], y[300:])))
+    assert len(files) == 1
+
+
+@pytest.mark.parametrize(
+    ("period", "name"), [("day", "0001-01-01"), ("week", "0001-W01"), ("month", "0001-01")]
+)
+def test_the_null_date_of_other_languages_is_the_oldest_task(period, name):
+    model = Classifier(period=period).fit([[1.0]], ["a"], task="2026-01-05")
+    model.partial_fit([[2.0]], ["b"], task="0001-01-01T00:00:00")
+    assert next(iter(model.tasks_)) == name
+    assert model.remove_task(name).classes_.tolist() == ["a"]
+
+
+@pytest.mark.parametrize("kind", [np.datetime64, pd.Timestamp])
+def test_a_time_after_the_year_9999_is_refused(kind):
+    with pytest.raises(SumfitError, match="years 1 to 9999"):
+        Classifier(period="day").fit([[1.0]], ["a"], task=kind(np.datetime64("20000-01-01", "s")))
+
+
 def test_a_word_cannot_turn_unnamed_numbers_into_categories():
     model = Classifier().fit([[1.0, np.nan], [2.0, np.nan]], ["a", "b"])
     with pytest.raises(SumfitError, match="reads 'column 1' as numbers"):
@@ -183,8 +257,13 @@ def test_a_kind_that_the_user_gave_outlasts_its_rows():
             ["--task-column", "batch"],
             "size,day,kind\n5,2026-01-05,a\n",
         ),
+        (
+            "size,day,kind\n1,01/25/2026,a\n",
+            ["--task", "bad", "--date", "day=%m/%d/%Y"],
+            "size,day,kind\n5,01/02/2026,a\n",
+        ),
     ],
-    ids=["decimal comma", "task column"],
+    ids=["decimal comma", "task column", "date format"],
 )
 def test_how_a_removed_import_was_written_decides_nothing_later(cli, removed, flags, later):
     Path("first.csv").write_text("size,day,kind\n1,2026-01-01,a\n7,2026-01-02,b\n")

@@ -97,7 +97,7 @@ def joined_columns(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
         if len({base_kind(kinds[name]), base_kind(others[name])} - {EMPTY}) > 1:
             raise SumfitError(
                 f"The model reads the column {quoted(name)} as a {kinds[name]}, and that cannot "
-                f"change to a {others[name]}. Start a new model, or start shards like this one."
+                f"change to a {others[name]}. Leave that kind out, or start a new model."
             )
         if kinds[name] in (EMPTY, DATE) and others[name] != EMPTY:
             kinds[name] = others[name]

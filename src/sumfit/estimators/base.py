@@ -41,7 +41,7 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         Returns:
             This estimator.
         """
-        self._model()
+        self._model()  # which raises if it is not fitted
         files, data, real = Files(), self._model_to_change().to_bytes(), os.path.realpath(path)
 
         def unless_changed() -> tuple[bytes, None]:

@@ -1,6 +1,7 @@
 """The classifiers for growing sets of labels: sumfit's own, and the heads of two papers."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
@@ -147,10 +148,10 @@ class Classifier(IncrementalClassifier):
 
     def set_params(self, **params: Any) -> Self:
         """Set parameters, as in scikit-learn. New ``params`` for tasks take effect at once."""
-        super().set_params(**params)
-        if hasattr(self, "model_"):
-            self.model_ = warn_of(self._under_rules()).model
-        return self
+        if hasattr(self, "model_"):  # on a copy first, so that a refusal changes nothing
+            trial = super(Classifier, copy(self)).set_params(**params)
+            self.model_ = warn_of(trial._under_rules()).model
+        return super().set_params(**params)
 
     def _model(self) -> Model:
         return self._under_rules().model

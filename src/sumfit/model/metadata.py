@@ -10,7 +10,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, Self
 
-from sumfit.data.columns import EMPTY, cell_kinds, check_saved_columns, joined_columns
+from sumfit.data.columns import (
+    DATE,
+    EMPTY,
+    INPUT_ROLES,
+    cell_kinds,
+    check_saved_columns,
+    joined_columns,
+)
 from sumfit.data.labels import check_saved_labels
 from sumfit.errors import SumfitError, expect, format_size, whole_number
 from sumfit.limits import MAX_DESCRIPTION_CHARS, MAX_ROWS
@@ -24,23 +31,23 @@ from sumfit.sums.base import Label
 
 CORRECTION_BYTES, KEY_BYTES = 32, 40
 """The room that is allowed for each correction, and for each idempotency key."""
-GIVEN_ROLES = ("label", "separator", "task", "time")
-"""The roles that users give for a file. Those of a model's first rows stay for good."""
-NOTATION_ROLES = (*GIVEN_ROLES, "decimal")
+LASTING_ROLES = ("label", "separator", "task", "time", *INPUT_ROLES)
+"""The roles whose names stay for good, if a model's first rows or rows with no task gave them."""
+_FORMAT_OF = "format of "
 
 
 @dataclass(frozen=True)
 class ColumnRecord:
     """A model's columns, and which tasks showed how they are written.
 
-    A *notation* is the part of the roles that files may differ in: the ``GIVEN_ROLES`` and a
-    decimal comma. It goes with the last task that had it.
+    A *notation* is the part of the roles that files may differ in: the ``LASTING_ROLES``, a
+    decimal comma, and each date's format. It goes with the last task that had it.
     """
 
     roles: Mapping[str, Any] = field(default_factory=dict)
     """Column names by role, as in ``data.columns``."""
     declared: frozenset[str] = frozenset()
-    """The columns whose kind a user gave, so that no row decided it."""
+    """The columns whose kind a user gave with the first rows, so that no row decided it."""
     lasting: Mapping[str, Any] = field(default_factory=dict)
     """The notation that belongs to no task."""
     by_task: Mapping[Label, Mapping[str, Any]] = field(default_factory=dict)
@@ -55,9 +62,11 @@ class ColumnRecord:
     ) -> Self:
         """Record that these tasks were written so, in a model that already ``has_rows`` or not."""
         by_task, lasting = dict(self.by_task), self.lasting
+        # Inputs are named as the model names them, whatever their order in the batch.
+        notation = {**notation, **{k: self.roles[k] for k in INPUT_ROLES if k in notation}}
         for task in tasks:
             if task == UNNAMED or not has_rows:
-                given = {role: notation[role] for role in GIVEN_ROLES if role in notation}
+                given = {role: notation[role] for role in LASTING_ROLES if role in notation}
                 lasting = joined_columns(lasting, given)
             rest = {role: value for role, value in notation.items() if lasting.get(role) != value}
             by_task[task] = joined_columns(by_task.get(task, {}), rest)
@@ -65,7 +74,7 @@ class ColumnRecord:
 
     def plus(self, other: Self, has_rows: bool) -> Self:
         """Add the record of a merged shard."""
-        total = self.with_roles(other.roles, other.declared)
+        total = self.with_roles(other.roles, () if has_rows else other.declared)
         for task, notation in other.by_task.items():
             total = total.with_notation(joined_columns(other.lasting, notation), [task], has_rows)
         return total
@@ -80,8 +89,14 @@ class ColumnRecord:
         if self.by_task.keys() <= by_task.keys():
             return replace(self, by_task=by_task)
         left = reduce(joined_columns, by_task.values(), self.lasting)
-        roles = {role: value for role, value in self.roles.items() if role not in NOTATION_ROLES}
-        roles |= {role: left[role] for role in NOTATION_ROLES if role in left}
+        shown = notation_of(self.roles)
+        roles = {role: value for role, value in self.roles.items() if role not in shown}
+        roles |= {role: value for role, value in left.items() if not role.startswith(_FORMAT_OF)}
+        lost = shown.keys() - left.keys()
+        if "features" in lost:  # and with their names, their kinds
+            roles.pop("kinds", None)
+        kinds = [DATE if _FORMAT_OF + n in lost else kind for n, kind in cell_kinds(roles).items()]
+        roles = joined_columns(roles | {"kinds": kinds}, {})
         return replace(self, roles=roles, by_task=by_task)
 
     def without_kinds(self, places: Collection[int]) -> Self:
@@ -106,7 +121,8 @@ class ColumnRecord:
         notations = {task: check_saved_columns(found) for task, found in saved.get("notations", ())}
         declared = frozenset(saved.get("declared", ()))
         expect(all(type(name) is str for name in declared), "names of columns")
-        expect(all(found == notation_of(found) for found in notations.values()), "notations")
+        keys = {key for found in notations.values() for key in found} - {*LASTING_ROLES, "decimal"}
+        expect(all(key.startswith(_FORMAT_OF) for key in keys), "notations")
         by_task = {task: notations.get(task, found) for task, found in usual.by_task.items()}
         return cls(usual.roles, declared, notations.get(None, usual.lasting), by_task)
 
@@ -114,13 +130,15 @@ class ColumnRecord:
     def _implied_by(cls, roles: Mapping[str, Any], tasks: Iterable[Label]) -> Self:
         """Return the record of a model all of whose tasks were written as the roles say."""
         notation = notation_of(roles)
-        lasting = {role: notation.pop(role) for role in GIVEN_ROLES if role in notation}
+        lasting = {role: notation.pop(role) for role in LASTING_ROLES if role in notation}
         return cls(roles, frozenset(), lasting, dict.fromkeys(tasks, notation))
 
 
 def notation_of(roles: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of a batch's roles that says how its file was written."""
-    return {role: roles[role] for role in NOTATION_ROLES if role in roles}
+    kinds = cell_kinds(roles) if "kinds" in roles else {}
+    formats = {_FORMAT_OF + name: kind for name, kind in kinds.items() if ":" in kind}
+    return formats | {role: roles[role] for role in (*LASTING_ROLES, "decimal") if role in roles}
 
 
 @dataclass(frozen=True)
@@ -146,6 +164,8 @@ class Metadata:
     """By task, oldest first: how its rows were answered before they were learned."""
     spends: tuple[Spend, ...] = ()
     """The private releases that were made from the model, or that it is made of."""
+    revived: Mapping[Label, Sequence[int]] = field(default_factory=dict)
+    """For each retired label that rows brought back, the ``Ledger.checksum`` of its old rows."""
 
     @cached_property
     def descriptions(self) -> dict[Label, str]:
@@ -238,6 +258,7 @@ class Metadata:
             self,
             prior=prior,
             calibration=calibration,
+            revived={names.get(label, label): rows for label, rows in self.revived.items()},
             corrections=tuple(
                 c._replace(label=names.get(c.label, c.label)) for c in self.corrections
             ),
@@ -288,6 +309,7 @@ class Metadata:
             "preferences": list(self.preferences.items()),
             "scorecards": [[name, *card.record()] for name, card in self.scorecards.items()],
             "spends": self.spends,
+            "revived": sorted(self.revived.items()),
         }
         return to_json({name: value for name, value in saved.items() if value}, compressed=True)
 
@@ -314,12 +336,13 @@ class Metadata:
                 k: Scorecard.from_record(*card) for k, *card in saved.get("scorecards", ())
             },
             spends=tuple(map(Spend.from_record, saved.get("spends", ()))),
+            revived={k: (int(rows), int(total)) for k, (rows, total) in saved.get("revived", ())},
         )
         described, chosen = loaded.description_counts(), loaded.preferences
         labels = {*timeline.tally.labels, *check_saved_labels(sorted(loaded.descriptions))}
         classes = check_saved_labels(sorted(labels.difference(retired)))
         expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in loaded.keys), "idempotency keys")
-        expect(loaded.descriptions.keys().isdisjoint(retired), "descriptions of classes")
+        expect({*loaded.descriptions, *loaded.revived} <= set(classes), "records of its classes")
         texts = [text for _, text in described]
         expect(all(type(t) is str and len(t) <= MAX_DESCRIPTION_CHARS for t in texts), "texts")
         expect(chosen.keys() | loaded.scorecards.keys() <= timeline.rows.keys(), "its own tasks")

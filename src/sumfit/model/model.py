@@ -242,14 +242,14 @@ class Model(BaseModel):
             batch.check_no_cells()
         if self.rows and not cell_kinds(self.columns) and (coded := coded_columns(batch.columns)):
             # Its rows so far were plain numbers, with no names on record.
-            names, empty = list(cell_kinds(batch.columns)), self._empty_columns()
+            names, empty = list(cell_kinds(batch.columns)), self.empty_columns()
             if filled := [name for name in coded if names.index(name) not in empty]:
                 raise SumfitError(
                     f"The model reads {listed(filled)} as numbers, and the rows at "
                     f"{batch.where(0)} have words or dates there. Correct them, or start anew."
                 )
-        columns = self.metadata.columns.with_roles(batch.columns, batch.declared)
-        return self.with_metadata(columns=columns)
+        declared = () if self.rows else batch.declared
+        return self.with_metadata(columns=self.metadata.columns.with_roles(batch.columns, declared))
 
     # Changing it
 
@@ -356,6 +356,7 @@ class Model(BaseModel):
         """
         changed = replace(self, **changes)
         draft = changed.with_only(changed.unexpired([*changed.tasks]))
+        draft = draft._with_revivals_since(self)
         draft.check_keeps_tasks(draft.tasks)
         draft = replace(draft, timeline=draft.fit_to_budget(draft.learned, undoable))
         if not draft._accounts_for_its_rows():
@@ -365,19 +366,33 @@ class Model(BaseModel):
         is_shrunk = budget < (self.settings.budget or budget)
         if self.timeline and (is_shrunk or is_much_narrower(draft.learned, self.timeline)):
             metadata = replace(metadata, calibration=None)
-        if any(rows > draft.tasks.get(name, 0) for name, rows in self.tasks.items()):
-            emptied = draft._empty_columns() - self._empty_columns()
-            metadata = replace(metadata, columns=metadata.columns.without_kinds(emptied))
+        for earlier in (self, changed):
+            if any(rows > draft.tasks.get(name, 0) for name, rows in earlier.tasks.items()):
+                emptied = draft.empty_columns() - earlier.empty_columns()
+                metadata = replace(metadata, columns=metadata.columns.without_kinds(emptied))
         model = draft._with_records_in_budget(metadata)
         expired = [name for name in changed.tasks if name not in model.tasks]
         notes = [*notes, *expiry_notes(expired), *side_effects(self, model)]
         return Outcome(model, facts or {}, list(dict.fromkeys(notes)))
 
-    def _empty_columns(self) -> set[int]:
+    def empty_columns(self) -> set[int]:
         """Return the positions of a table's columns in which no row has a value."""
         tables = [table for sums in self.learned.sums if (table := table_of(sums))]
         empty = [set(table.empty_columns().tolist()) for table in tables]
         return set.intersection(*empty) if empty else set()
+
+    def _with_revivals_since(self, before: Self) -> Self:
+        """Record retired labels that have come back, and retire those whose new rows are gone."""
+        back = before.retired.intersection(self.classes)
+        revived = {**self.metadata.revived, **{k: before.ledger.checksum(k) for k in back}}
+        if not revived:
+            return self
+        now = {label: self.ledger.checksum(label) for label in revived}
+        is_sure = self.ledger.complete
+        again = {label for label, old in revived.items() if is_sure and now[label] == old}
+        again -= {*self.metadata.descriptions, *(c.label for c in self.metadata.corrections)}
+        kept = {k: old for k, old in revived.items() if now[k][0] > old[0] and k in self.classes}
+        return replace(self.with_metadata(revived=kept), retired=self.retired | again)
 
     def _accounts_for_its_rows(self) -> bool:
         """Return whether each task's sums have the rows that its ledger and corrections list."""

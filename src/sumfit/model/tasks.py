@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, date, datetime
+from datetime import MAXYEAR, UTC, date, datetime
 from functools import cached_property
 from math import inf
 from numbers import Real
@@ -34,7 +34,11 @@ from sumfit.sums.table import LEAST_WEIGHT
 
 UNNAMED = "(unnamed)"
 """The task of rows that are given none."""
-PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
+PERIODS: dict[str, Callable[[date], str]] = {
+    "day": lambda moment: moment.isoformat()[:10],
+    "week": lambda moment: "{:04}-W{:02}".format(*moment.isocalendar()[:2]),
+    "month": lambda moment: moment.isoformat()[:7],
+}
 """How the task of a moment is written. Weeks are those of ISO 8601, from Monday."""
 _DATE_LIKE = r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)"
 RULED_OUT = -1e4
@@ -256,8 +260,9 @@ def tasks_of(task: Any, rows: int) -> list[Any] | None:
     if not tasks or isinstance(tasks[0], np.datetime64):
         array = np.asarray(values).ravel()
         tasks = (array.astype("datetime64[D]") if array.dtype.kind == "M" else array).tolist()
-        if array.dtype.kind == "M" and None in tasks:
-            raise SumfitError(f"The time at row {tasks.index(None)} is missing. Fill it in.")
+        if array.dtype.kind == "M" and not all(is_date := [type(day) is date for day in tasks]):
+            where = f"The time at row {is_date.index(False)}"
+            raise SumfitError(f"{where} is missing, or not in the years 1 to 9999. Correct it.")
     if not is_one and len(tasks) != rows:
         raise SumfitError(
             f"There are {rows:,} inputs but {len(tasks):,} tasks. Give one for all, or one each."
@@ -267,7 +272,7 @@ def tasks_of(task: Any, rows: int) -> list[Any] | None:
 
 def present_task(period: str | None) -> Label:
     """Return the task of rows that are given none: the present period, if there are periods."""
-    return datetime.now(UTC).strftime(PERIODS[period]) if period else UNNAMED
+    return PERIODS[period](datetime.now(UTC)) if period else UNNAMED
 
 
 def name_of_task(task: Any, period: str | None, known: Iterable[Label]) -> Label:
@@ -318,7 +323,7 @@ def _name_for(value: Any, period: str | None, where: str) -> Label:
             f"{subject} is a time. Say what to cut times into, with period= (--period): "
             f"{listed(PERIODS)}."
         )
-    return moment.strftime(PERIODS[period])
+    return PERIODS[period](moment)
 
 
 def _as_moment(value: Any, period: str | None) -> Any:
@@ -329,6 +334,8 @@ def _as_moment(value: Any, period: str | None) -> Any:
         value = datetime.fromtimestamp(float(unix_seconds(float(value))), UTC)
     elif period and isinstance(value, str) and re.match(_DATE_LIKE, value):
         value = datetime.fromisoformat(value.removesuffix(" UTC"))
+    if isinstance(value, datetime) and (value.year > MAXYEAR or value.year < 1):
+        raise OverflowError  # pandas has later times, which Python's dates cannot name
     return value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo else value
 
 

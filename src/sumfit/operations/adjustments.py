@@ -33,7 +33,8 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
 
     Raises if the sample is too small, or if the model or its encoder has learned much of it.
     """
-    model = on_present_readout(model)
+    # Solved afresh, since an updated readout differs in its last digits, and those would be saved.
+    model = replace(on_present_readout(model), solved=None)
     predictor, answers, prints, truth, trained = Predictor.of(model), [], [], [], 0
     for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
@@ -45,7 +46,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     familiarity = np.concatenate([[], *(part.familiarity for part in answers)])
     if len(familiarity) < LEAST_ROWS:
         raise SumfitError(f"The sample has {len(familiarity)} rows. Give at least {LEAST_ROWS}.")
-    notes = _check_not_learned(model, np.concatenate(prints))
+    notes = _check_sample_is_new(model, np.concatenate(prints))
     if trained > MOST_SEEN * len(familiarity):
         raise SumfitError(
             f"The encoder was adapted on {trained:,} of these {len(familiarity):,} rows, so they "
@@ -135,7 +136,7 @@ def shrink(model: Model, budget: object) -> Outcome[Model]:
     return model.commit(facts, settings=model.settings.overridden(budget=size))
 
 
-def _check_not_learned(model: Model, prints: Array) -> list[str]:
+def _check_sample_is_new(model: Model, prints: Array) -> list[str]:
     """Refuse a sample of learned rows. If that cannot be told, return a note."""
     checkable = prints[model.ledger.covers(prints)]
     if len(checkable) < ENOUGH_SAMPLED:

@@ -68,10 +68,10 @@ def learn(
     for file, group in groupby(filter(len, batches), lambda batch: batch.file):
         languages = Languages()
         for batch in group:
-            if intake is None:
-                model = model if model.rows else settled_by(model, batch)
-                intake = Intake(model.with_columns(batch))
+            if intake is None and not model.rows:
+                model = settled_by(model, batch)
             model = model.with_columns(batch)
+            intake = intake or Intake(model)
             batch.check_language(model.encoder, languages)
             notes += batch.notes
             names = named_tasks(batch, model.rules.period, [*intake.order, default], default)
@@ -99,6 +99,8 @@ def learn(
             f"Passed over {counted(sum(passed.values()), 'row')} of {listed(passed)}, as older "
             "than the tasks that are kept. To learn those, raise keep."
         )
+        unfilled = replace(model, timeline=timeline).empty_columns()  # they settle no column's kind
+        model = model.with_metadata(columns=model.metadata.columns.without_kinds(unfilled))
     if intake.test_rows:
         cards = monitoring.scorecards_after(intake.model, timeline, intake.test_rows)
         model = model.with_metadata(scorecards=cards)

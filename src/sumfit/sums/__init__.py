@@ -66,7 +66,6 @@ METHODS = {
 }
 TABLE_FORMS = (TermSums, WideTableSums, TextAndTable)
 """The forms that the methods with a budget hand tables to."""
-FORMS = (*(method.form for method in METHODS.values()), *TABLE_FORMS)
 
 
 def methods() -> dict[str, Method]:

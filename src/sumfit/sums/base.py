@@ -213,8 +213,8 @@ def task_width(guaranteed: int, most: int, ample: int, whole: int) -> int:
 class Sums(ABC):
     """All that is kept of some rows. It is immutable, so a failed call changes nothing.
 
-    Each subclass is a form of memory, listed in ``sums.FORMS``. It knows only how to sum: solving
-    is in ``readouts``, and sharing out a budget is in ``model.budget``.
+    Each subclass is a form of memory, in ``METHODS`` or ``TABLE_FORMS``. It knows only how to sum:
+    solving is in ``readouts``, and sharing out a budget is in ``model.budget``.
     """
 
     form: ClassVar[str]
