@@ -133,7 +133,7 @@ class Examples:
         )
 
     def new_encoder(self, backbone: BackboneSpec | None, device: str | None) -> Encoder | None:
-        """Return a new model's encoder: the one named, that of these vectors, or the default."""
+        """Return a new model's encoder, if any: the one named, these vectors', or the default."""
         if callable(backbone):
             return Encoder.of_function(backbone, self.inputs[0])
         if backbone is not None and self.encoder:  # a copy must run as the original did

@@ -146,17 +146,17 @@ def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) 
     return usual if needs_mark else None
 
 
-def cell_column(column: Column, kind: str, mark: str, where: Where) -> Array:
+def cell_column(column: Column, kind: str, decimal: str, where: Where) -> Array:
     """Return a column of this kind as the floats that ``sums.cells`` describes. A gap is NaN."""
     if kind == CATEGORY:
         return map_texts(column, _category_codes, float)
     if kind.startswith(DATE):
         return _date_column(column, kind.partition(":")[2], where)
-    return number_column(column, mark, where)
+    return number_column(column, decimal, where)
 
 
-def number_column(column: Column, mark: str, where: Where) -> Array:
-    """Return a column as floats, with ``mark`` as the decimal mark. Raise if a cell is a word.
+def number_column(column: Column, decimal: str, where: Where) -> Array:
+    """Return a column as floats, given its ``decimal`` mark. Raise if a cell is a word.
 
     A gap is NaN, Booleans are 0 and 1, and durations and times of day are in seconds.
     """
@@ -167,8 +167,8 @@ def number_column(column: Column, mark: str, where: Where) -> Array:
     if has_numeric_type(column) and not pa.types.is_decimal(column.type):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     texts, places = _distinct_texts(column)
-    plain = pc.if_else(pc.match_substring_regex(texts, _NUMBER_PATTERNS[mark]), texts, None)
-    plain = pc.replace_substring_regex(plain, f"[^0-9eE%{mark}\u2212-]", "")
+    plain = pc.if_else(pc.match_substring_regex(texts, _NUMBER_PATTERNS[decimal]), texts, None)
+    plain = pc.replace_substring_regex(plain, f"[^0-9eE%{decimal}\u2212-]", "")
     for written, usual in [(",", "."), ("\u2212", "-"), ("%", "e-2")]:
         plain = pc.replace_substring(plain, written, usual)
     numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
@@ -177,7 +177,7 @@ def number_column(column: Column, mark: str, where: Where) -> Array:
         text = texts[place].as_py()
         if text.casefold() not in words:
             fault = (
-                f"but the decimal mark elsewhere is {mark!r}. Write all numbers one way"
+                f"but the decimal mark elsewhere is {decimal!r}. Write all numbers one way"
                 if decimal_marks_fitting(text)
                 else "not a number. Correct it or empty it. A new model can also read the column "
                 "as categories, or ignore it (--category, --ignore; columns=)"
@@ -266,9 +266,9 @@ def vector_column(column: Column, where: Where) -> Array:
     return flat.to_numpy(zero_copy_only=False).reshape(len(column), -1)
 
 
-def number_matrix(frame: Frame, names: list[str], mark: str, where: Where) -> Array:
+def number_matrix(frame: Frame, names: list[str], decimal: str, where: Where) -> Array:
     """Return the named columns of numbers side by side."""
-    columns = [number_column(frame[name], mark, in_column(where, name)) for name in names]
+    columns = [number_column(frame[name], decimal, in_column(where, name)) for name in names]
     return np.reshape(columns, (len(names), len(next(iter(frame.values()))))).T
 
 
@@ -295,9 +295,9 @@ def is_one_hot(column: Column) -> bool:
     return len(lengths) == 1 and lengths.pop() > 1
 
 
-def flagged_labels(frame: Frame, names: list[str], mark: str, where: Where) -> Array:
-    """Return the names of the columns that hold 1 in each row, or "" for a row of gaps."""
-    flags, labels = number_matrix(frame, names, mark, where), np.array(names, object)
+def flagged_labels(frame: Frame, names: list[str], decimal: str, where: Where) -> Array:
+    """Return each row's label or labels from 0/1 columns, or "" for gaps. Raise on other values."""
+    flags, labels = number_matrix(frame, names, decimal, where), np.array(names, object)
     if wrong := np.argwhere((flags != 0) & (flags != 1) & ~np.isnan(flags)).tolist():
         row, at = wrong[0]
         raise SumfitError(
@@ -314,10 +314,13 @@ def _one_or_list(labels: list[str]) -> str | list[str]:
 
 
 def _distinct_values(column: Column) -> tuple[Column, Array]:
-    """Return the distinct values, and each cell's place among them. A null's is past the last."""
+    """Return the distinct values, and each cell's place among them. A null's is past the last.
+
+    A column of a type that Arrow cannot compare comes back whole.
+    """
     tests = (pa.types.is_nested, pa.types.is_null, pa.types.is_float16)
     if isinstance(column.type, pa.BaseExtensionType) or any(test(column.type) for test in tests):
-        return column, np.arange(len(column))  # Arrow cannot compare these
+        return column, np.arange(len(column))
     coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
     places = coded.indices.cast(pa.int64()).fill_null(len(coded.dictionary))
     return coded.dictionary, places.to_numpy()

@@ -73,6 +73,7 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         return shard
 
     def _estimator_for_release(self, model: Model) -> "IncrementalClassifier":
+        """Return the release's estimator, and warn if a file lacks the record of its cost."""
         if self._versions:
             warn([f"Save the model again, so that {listed(self._versions)} records this release."])
         return classifier_for(model.settings)._adopt(model)
@@ -157,6 +158,7 @@ class Classifier(IncrementalClassifier):
         return self._under_rules().model
 
     def _model_to_change(self) -> Model:
+        """Return the model under the present rules, and warn of any tasks that those expire."""
         if hasattr(self, "model_"):
             warn_of(self._under_rules())
         return super()._model_to_change()
@@ -276,7 +278,7 @@ class RanPAC(_PaperHead):
 
     @property
     def penalty_(self) -> float | None:
-        """The penalty that the latest task of five or more rows chose."""
+        """The penalty that the latest task of five or more rows chose, or None."""
         return getattr(self._model().sums, "penalty", None)
 
     def _settings(self) -> Settings:

@@ -70,7 +70,7 @@ class Run:
 
     @property
     def forgetting(self) -> float:
-        """Return a task's best earlier accuracy less its last, averaged over the earlier tasks."""
+        """Return the earlier tasks' mean fall from their best accuracy, or 0 if there are none."""
         if len(self.matrix) == 1:
             return 0.0
         return float((np.nanmax(self.matrix[:-1, :-1], axis=0) - self.matrix[-1, :-1]).mean())

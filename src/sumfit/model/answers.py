@@ -106,7 +106,7 @@ def on_present_readout(model: Model) -> Model:
 
 
 def _exposed_share(model: Model) -> float:
-    """Return how much of the rows' weight is of the kind that the encoder was adapted on."""
+    """Return the share of the rows like those the encoder was adapted on. For a release, 1."""
     if model.settings.is_private:  # a release does not know, and assumes the worst
         return 1.0
     tasks, weights = model.learned.tasks.values(), np.array([*model.row_weights.values()])

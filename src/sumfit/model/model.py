@@ -267,6 +267,7 @@ class Model(BaseModel):
         return asked.for_several_labels() if self.multilabel and present.method == "wide" else asked
 
     def with_asked_columns(self, asked: Any) -> Self:
+        """Say how columns are to be read, or raise if its first rows were read otherwise."""
         model = super().with_asked_columns(asked)
         if not self.blank and asked in (RAW, EMBEDDINGS) and asked != self.numbers_are:
             raise SumfitError(

@@ -215,7 +215,7 @@ class Spend(NamedTuple):
 
 
 def total_privacy(spends: Sequence[Spend]) -> dict[str, Any] | None:
-    """Return, for JSON, the guarantee for someone who is in all these releases, and each one's."""
+    """Return the guarantee for someone in all these releases, and each one's, or else None."""
     if not spends:
         return None
     return {

@@ -251,7 +251,7 @@ def check_task_count(count: int) -> None:
 
 
 def tasks_of(task: Any, rows: int) -> list[Any] | None:
-    """Return whatever a caller passes as ``task`` as a list, with an entry for each row."""
+    """Return a caller's ``task`` as a list with an entry for each row, or None for none."""
     if task is None:
         return None
     is_one = isinstance(task, str | bytes) or not np.iterable(task)

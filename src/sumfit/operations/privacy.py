@@ -169,7 +169,7 @@ def _noise_in_a_mean(noise: "Noise", expansion: Expansion, length: float, counts
 
 
 def _planned_width(model: Model, labels: Sequence[Label], noisy_rows: float) -> int:
-    """Return the width that the settings would keep for these labels and many more rows."""
+    """Return the width that the settings would keep for many more rows, or 0 if too narrow."""
     rows = max(PLANNED_ROWS, 2 ** int(max(noisy_rows, 1)).bit_length() * 4)
     tally = replace(Tally.of_counts(dict.fromkeys(labels, -(-rows // len(labels)))), rows=rows)
     names = [UNNAMED] if model.learned.is_plain else range(model.rules.keep or USUAL_SLOTS)

@@ -39,7 +39,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]|{_LETTERS}(?:['\u2019-]{_LETTERS})*")
 
 
 def outline(model: Model) -> dict[str, Any]:
-    """Return, for JSON, the facts that are cheap to tell: rows, classes, width and tasks."""
+    """Return, for JSON, the rows, each class's count, the retired labels, width and tasks."""
     return {
         "rows": model.rows,
         "classes": {k: count for k, count in model.counts.items() if k not in model.retired},

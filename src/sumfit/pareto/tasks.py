@@ -44,7 +44,7 @@ def learn(
         classes: All of a classifier's classes, if its first rows do not have them all.
         weight: Multiplies the weight of every row.
         force: Learn a file even if the model's tasks are already made of just its rows.
-        as_shard: Return a model of the new rows alone, to be merged into this one later.
+        as_shard: Return a model of the new rows alone, to merge later. Repeats are not checked.
     """
     given, weight, notes = model, non_negative("weight", weight), list[str]()
     added = _without_tasks(model)  # the new rows alone: all of a shard's, or else one file's
@@ -269,7 +269,7 @@ def _decayed(model: ParetoModel) -> ParetoModel:
 
 
 def _shared_names(model: ParetoModel, names: Iterable[Label]) -> list[Label]:
-    """Return those of these tasks' names that the model has too."""
+    """Return, as given, the names of tasks that the model has too. 1 and "1" are the same."""
     return [name for name in names if spelled_as_known(name, model.tasks) in model.tasks]
 
 

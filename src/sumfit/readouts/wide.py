@@ -125,7 +125,7 @@ class Overfit(NamedTuple):
 
 
 def tuned_penalty(lightest: float, shortfall_at: Callable[[float], float]) -> float:
-    """Return the first penalty with no shortfall, in steps of 4. Clean data takes one try."""
+    """Raise the penalty by powers of 4 until its ``shortfall`` ratio is at most 1, or a cap."""
     penalty, heaviest = lightest, lightest * HEAVIEST
     while penalty < heaviest and (shortfall := shortfall_at(penalty)) > 1:
         penalty = min(penalty * 4 ** ceil(log(min(shortfall, HEAVIEST), 4)), heaviest)

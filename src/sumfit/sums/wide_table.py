@@ -172,7 +172,7 @@ class ColumnEncoder:
         return Waves(np.rint(weights).astype(np.float32), np.floor(draws[:, -1] * PERIOD), groups)
 
     def encode(self, cells: Array, waves: Waves) -> list[Array]:
-        """Return the ramps, the indicators and the waves of some rows."""
+        """Return some rows' ramps, indicators and waves, as whole numbers with ``PEAK`` for 1."""
         values = values_in(cells)
         values = np.where(np.isnan(values), self.fills, values)[:, self.owners]
         climbed = ((values - self.lows) / (self.highs - self.lows)).clip(0, 1)
