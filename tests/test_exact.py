@@ -8,6 +8,8 @@ from helpers import blobs, random_batches, reloaded, saved
 
 import sumfit
 from sumfit import Classifier, SumfitError
+from sumfit.sums import in_full
+from sumfit.sums.base import Targets
 
 FORMAT_1 = Path(__file__).parent / "saved" / "1"
 
@@ -19,7 +21,7 @@ def test_a_class_keeps_its_own_sums_and_they_give_its_scatter(rows, width):
     h, record = summary.expansion(X[y == "c1"]).astype(float), summary.classes["c1"]
     assert (record.count, record.squares) == (rows, (h**2).sum())
     assert np.array_equal(record.sums, h.sum(axis=0))
-    assert np.array_equal(record.products, (h.T @ h)[np.triu_indices(width, m=80)])
+    assert np.array_equal(record.holding(width).products, (h.T @ h)[np.triu_indices(width, m=80)])
     scatter, factor = np.cov(h.T) * (rows - 1), record.scatter.factor.astype(float)
     nystrom = scatter[:, :width] @ np.linalg.pinv(scatter[:width, :width], 1e-9) @ scatter[:width]
     assert np.allclose(factor.T @ factor, nystrom, atol=1e-5 * scatter.max())
@@ -47,8 +49,81 @@ def test_the_laws_hold_when_even_the_features_are_cut():
         joint.merge(Classifier(budget="20KiB").fit(X + 1, y))
 
 
-def test_a_small_model_has_a_small_file():
-    assert len(saved(Classifier().fit(*blobs(32, 384, classes=4)))) < 2**19
+@pytest.mark.parametrize(("rows", "most"), [(5, 0.4 * 2**20), (50, 2 * 2**20)])
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_small_model_has_a_small_file(rows, most, tasks):
+    X, y = blobs(20 * rows, 768, classes=20)
+    task = None if tasks == 1 else np.unique(y, return_inverse=True)[1] % tasks
+    assert len(saved(Classifier(budget="64MiB").fit(X, y, task=task))) < most
+
+
+def awkward_rows(rng, count, dim):
+    """Rows with copies, opposites and zeros, and with pairs that differ in only a few features."""
+    X = rng.normal(size=(count, dim))
+    for row in range(1, count):
+        earlier = X[rng.integers(row)]
+        near = earlier + rng.normal(size=dim) * 10 ** rng.uniform(-3, -1.5)
+        X[row] = [X[row], X[row], earlier, -earlier, 0 * earlier, near, near][rng.integers(7)]
+    return X
+
+
+def fewest_rows(h, width):
+    """The oracle: the first step at which the leading features have all of the rank, and 4 more."""
+    rank = np.linalg.matrix_rank(h)
+    steps = (n for n in range(8, width, 8) if n >= rank + 4)
+    return next((n for n in steps if np.linalg.matrix_rank(h[:, :n]) == rank), width)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_class_holds_the_fewest_rows_as_it_grows_past_the_width_and_shrinks_back(seed):
+    rng = np.random.default_rng(seed)
+    X, width = awkward_rows(rng, 250, 96), [96, 60, 37][seed % 3]
+    model, held = Classifier(width=width, columns="embeddings"), []
+
+    def fresh(rows):
+        return Classifier(width=width, columns="embeddings").fit(X[rows], ["a"] * len(rows))
+
+    def check(rows):
+        sums = reloaded(model).model_.sums
+        h = sums.expansion.cap_lengths(sums.expansion(X[rows])).astype(float)
+        record, gram = sums.classes["a"], (h.T @ h)[np.triu_indices(width, m=96)]
+        assert np.array_equal(record.holding(width).products, gram)
+        assert record.held == fewest_rows(h, width)
+        assert saved(model) == saved(fresh(rows))
+        held.append(record.held)
+
+    parts = np.split(rng.permutation(250), [1, 2, 5, 6, 14, 30, 55, 90])
+    for n, part in enumerate(parts):
+        shard = fresh(part)
+        model = (
+            model.merge(shard, force=True)
+            if n % 2
+            else model.partial_fit(X[part], ["a"] * len(part))
+        )
+        check(np.concatenate(parts[: n + 1]))
+    for n, part in enumerate(parts[:0:-1]):
+        model = model.subtract(fresh(part)) if n % 2 else model.forget(X[part], ["a"] * len(part))
+        check(np.concatenate(parts[: len(parts) - n - 1]))
+    assert (held[0], max(held), held[-1]) == (8, width, 8)
+
+
+@pytest.mark.parametrize("copies", [1000, 2**16 - 9, 2**16])
+def test_many_copies_of_a_few_rows_lose_nothing(copies):
+    X = np.random.default_rng(0).normal(size=(9, 80))
+    sums = Classifier(columns="embeddings").fit(X, ["a"] * 9).model_.sums
+    heavy = sums.update(sums.prepare(X[:1])[0], Targets.of(["a"]), copies, None).classes["a"]
+    h = sums.expansion(X).astype(float)
+    gram = h.T @ h + copies * np.outer(h[0], h[0])
+    assert np.array_equal(heavy.holding(80).products, gram[np.triu_indices(80)])
+    assert heavy.held == (16 if copies < 2**16 else 80)
+
+
+def test_a_small_class_is_solved_as_if_it_held_every_row():
+    sums = Classifier().fit(*blobs(40, classes=2)).model_.sums
+    small, full = sums.classes["c0"], in_full(sums).classes["c0"]
+    assert small.held < full.held
+    assert np.allclose(small.moments.factor, full.moments.factor, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["exact", "multilabel"])

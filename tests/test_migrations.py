@@ -8,6 +8,7 @@ import pytest
 from helpers import reloaded, saved
 
 import sumfit
+from sumfit import Classifier
 from sumfit.hardware import onnx_session
 
 SAVED = Path(__file__).parent / "saved"
@@ -26,6 +27,23 @@ def test_raw_columns_are_the_table_that_their_rows_give():
     # Added to sums that have no logarithms, a table's rows keep none either.
     twin = reloaded(model).partial_fit(X[:1], y[:1]).forget(X, y).partial_fit(X[1:], y[1:])
     assert saved(twin) == saved(model)
+
+
+def test_small_classes_of_format_2_hold_what_their_rows_give():
+    model = sumfit.load(SAVED / "2" / "classes.sumfit")
+    twin = Classifier.like(model).fit(*rows_of(model))
+    held = [[record.held for record in m.model_.sums.classes.values()] for m in (model, twin)]
+    assert held[0] == held[1] and min(held[0]) < model.width_
+
+
+def test_small_classes_of_format_2_shrink_in_tasks_and_beside_columns():
+    path = SAVED / "2" / "beside" / "small_tasks.sumfit"
+    model, rng = sumfit.load(path), np.random.default_rng(0)
+    X = [{"embedding": rng.normal(size=80).tolist(), "shop": shop} for shop in "ab" * 6]
+    twin = Classifier().fit(X, list("xxyy" * 3), task=[1] * 6 + [2] * 6)
+    assert model.digest() == twin.digest()
+    assert len(saved(model)) == pytest.approx(len(saved(twin)), abs=64)  # but for its history
+    assert len(saved(model)) < 0.6 * path.stat().st_size
 
 
 def test_raw_columns_take_tasks_and_gaps():

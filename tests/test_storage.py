@@ -56,7 +56,7 @@ def test_the_file_is_plain_safetensors(tmp_path):
         (lambda data: data + b"\0", "bytes added"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
         (lambda data: data.replace(b'seed\\":0', b'seed\\":1'), "checksum"),
-        (lambda data: data.replace(b'version\\":2', b'version\\":9'), "version 9.*Upgrade"),
+        (lambda data: data.replace(b'version\\":3', b'version\\":9'), "version 9.*Upgrade"),
         (lambda data: b"text,label\nhello,greeting\n", "not a sumfit model"),
         (lambda data: safetensors.numpy.save({"w": np.ones(9)}), "not a sumfit model"),
     ],

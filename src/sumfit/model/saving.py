@@ -9,7 +9,7 @@ from sumfit.linalg import Array
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.model.ledger import Ledger
 from sumfit.model.tasks import UNNAMED, Task, Timeline, check_task_count, task_name
-from sumfit.sums import TABLE_FORMS, Settings, column_encoder_hash, parts_of
+from sumfit.sums import TABLE_FORMS, Settings, column_encoder_hash, in_full, parts_of
 from sumfit.sums.base import Label
 
 
@@ -17,7 +17,8 @@ def timeline_state(timeline: Timeline, for_digest: bool = False) -> State:
     """Return the tasks as a file holds them. A digest leaves out their order and fingerprints."""
     states = {}
     for name, task in timeline.tasks.items():
-        (fields, arrays), labels = task.sums.state(), task.sums.tally.labels
+        sums, labels = in_full(task.sums) if for_digest else task.sums, task.sums.tally.labels
+        fields, arrays = sums.state()
         ledger = State({}, {}) if for_digest else task.ledger.state(labels)
         arrays |= {"labels": to_json(labels)} | ledger.arrays
         states[name] = State({"summary": fields} | ledger.fields, arrays)

@@ -227,7 +227,7 @@ def _exact_sums(
                     class_sums[live[label]] += row[:features]
         elif isinstance(sums, ClassSums):
             for label in live.keys() & sums.classes.keys():
-                record = sums.classes[label].truncated(features, width)
+                record = sums.classes[label].holding(width)
                 class_sums[live[label]] += record.sums
                 gram[upper_mask(width, features)] += record.products
     return class_sums, gram

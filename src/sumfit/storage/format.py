@@ -16,7 +16,7 @@ from sumfit.linalg import Array, blocks
 from sumfit.linalg.state import Packing, State, canonical_json, is_packed, pack, parse_json, unpack
 from sumfit.storage.migrations import upgrade
 
-FORMAT = 2
+FORMAT = 3
 """The format version that is written. Every earlier one is read too."""
 VERSION_BYTES = 128
 """A file's first bytes hold its checksum, so they differ whenever its content does."""

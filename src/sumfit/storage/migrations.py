@@ -29,6 +29,7 @@ from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
 from sumfit.sums.cells import Plan, Term, term_keys
 from sumfit.sums.compact import ClassFactors, Rotation
+from sumfit.sums.exact import ClassSums
 from sumfit.sums.table import UNIT, TermSums, from_bytes
 from sumfit.sums.wide import WideSums
 
@@ -56,6 +57,8 @@ def upgrade(state: State, version: int) -> State:
         _upgrade_format_1(fields, arrays, metadata)
     if fields["form"] == "columns":
         _upgrade_plain_columns(fields, arrays, metadata)
+    if version == 2:
+        _upgrade_small_classes(fields, arrays)
     if metadata != saved:
         arrays["annex"] = to_json(metadata, compressed=True)
     return State(fields, arrays)
@@ -76,6 +79,19 @@ def _upgrade_format_1(fields: Json, arrays: dict[str, Array], metadata: Json) ->
         corrected = sum(weight for _, _, weight in metadata.get("corrections", ()))
         if len(arrays["ledger"]) - (labels + 1) + corrected < rows:
             metadata["lost_corrections"] = True
+
+
+def _upgrade_small_classes(fields: Json, arrays: dict[str, Array]) -> None:
+    """Drop, in place, the rows of each class of exact memory that its first rows determine."""
+    tasks = {f"task.{n}.": task for n, task in enumerate(fields.get("tasks", ()))} or {"": fields}
+    for prefix, task in tasks.items():
+        form, saved = task["summary"].get("text", (fields["form"], task["summary"]))
+        if form == ClassSums.form:
+            part = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+            numbers = tuple(range(len(part["counts"])))  # which stand in for the labels
+            sums = ClassSums.from_state(State(saved, part), numbers, fields["settings"])
+            small = sums.without_classes(numbers).add(sums).state().arrays
+            arrays |= {prefix + name: array for name, array in small.items()}
 
 
 def _upgrade_plain_columns(fields: Json, arrays: dict[str, Array], metadata: Json) -> None:

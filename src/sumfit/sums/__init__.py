@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from numbers import Real
@@ -87,6 +87,15 @@ def table_of(sums: Sums) -> TableSums | None:
     """Return the part of the sums that is over a table's cells, if there is one."""
     first = parts_of(sums)[0]
     return first if isinstance(first, TableSums) else None
+
+
+def in_full(sums: Sums) -> Sums:
+    """Return the sums with every class written out to the whole width, as a digest takes them."""
+    if isinstance(sums, TextAndTable):
+        return replace(sums, text=in_full(sums.text))
+    if isinstance(sums, ClassSums):
+        return replace(sums, classes={k: c.holding(sums.width) for k, c in sums.classes.items()})
+    return sums
 
 
 def column_encoder_hash(sums: Sums) -> str | None:

@@ -7,18 +7,22 @@ For a class whose features are ``H``, of shape (rows, features), it keeps
 These are the same in any order and on any machine. With ``Y`` the centred products, the Nystrom
 factor ``F = Y[:, :width]^(-1/2) Y`` stands for the class's scatter. ``F'F`` is all of the scatter
 once the width reaches its rank, and lies below it before.
+
+A small class holds fewer rows. For the factor ``F`` of those, without centring, ``H'H - F'F`` is
+positive semidefinite, so no entry of it is larger than its trace, ``squares - |F|^2``. Where that
+is well under 1/2, rounding ``F'F`` gives every other row exactly, on any machine.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, lru_cache, partial
-from typing import Any, Generic, Self, TypeVar
+from functools import cache, cached_property, partial
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import lapack, qr, solve_triangular
 
-from sumfit.errors import expect, quoted, whole_number
+from sumfit.errors import ModelFileError, expect, quoted, whole_number
 from sumfit.linalg import Array, Matrix, blocks, inner
 from sumfit.linalg.gram import inner_on_device
 from sumfit.linalg.state import Packing, State, pack, packed_bytes, unpack
@@ -31,7 +35,18 @@ LEAST_FEATURES = 64
 AMPLE_WIDTH = 8
 """Accuracy falls steeply below this width."""
 RECORD_BYTES = 32
-"""The most that a class's count, sum of squares and two packings take."""
+"""The most that a class's count, sum of squares, rows held and two packings take."""
+
+# How many rows a class holds is part of the file format, so these must never change.
+ROW_STEP, SPARE_ROWS = 8, 4
+"""It is a multiple of the first, and past the rank by the second, which conditions ``F`` well."""
+LEAST_PIVOT, MOST_LACKING = 1e-3, 0.05
+"""A smaller pivot is only rounding, and so is this much of the trace."""
+MOST_SMALL_COUNT = 2**16
+"""With a larger count, a float64's rounding would come near those two. All rows are then held."""
+
+Holding: TypeAlias = Callable[[int], "ClassRecord"]
+"""A function that gives one class's sums with any number of rows of ``H'H``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,43 +55,61 @@ class ClassRecord:
 
     linear: int
     """How many linear features a row has, before any are dropped. ``squares`` is of them all."""
+    width: int
     count: int
     squares: int
     sums: Array
     products: Array
-    """Each kept row of ``H'H`` from its diagonal entry on, end to end."""
+    """The first rows of ``H'H``, each from its diagonal entry on, end to end. They are as many as
+    the ``width``, or the fewest that determine all the others."""
 
     @classmethod
-    def of(cls, h: Array, features: int, width: int, device: str | None) -> Self:
+    def of(cls, h: Array, held: int, features: int, device: str | None) -> Self:
         """Sum the features ``h`` of few enough rows that a float32 holds their products exactly."""
         kept = h[:, :features]
-        multiply = partial(inner_on_device, device=device) if device and width else inner
-        products = multiply(kept[:, :width].T, kept.T)[upper_mask(width, features)]
+        multiply = partial(inner_on_device, device=device) if device and held else inner
+        products = multiply(kept[:, :held].T, kept.T)[upper_mask(held, features)]
         squares = int(np.einsum("ij,ij->i", h, h).sum(dtype=np.float64))
         sums = kept.sum(axis=0).astype(np.int64)
-        return cls(h.shape[1], len(h), squares, sums, products.astype(_integer_type(len(h))))
+        return cls(h.shape[1], held, len(h), squares, sums, products.astype(_integer_type(len(h))))
 
     @property
-    def width(self) -> int:
-        """The number of rows of ``H'H`` that are kept."""
+    def held(self) -> int:
+        """The number of rows of ``H'H`` that it holds."""
         sizes = partial(_product_count, features=len(self.sums))
         return bisect_left(range(len(self.sums)), len(self.products), key=sizes)
 
-    def plus(self, other: Self, weight: int) -> Self:
-        dtype = _integer_type(self.count + abs(weight) * other.count)
-        products = np.multiply(other.products, weight, dtype=dtype)
-        products += self.products
-        count, squares = self.count + weight * other.count, self.squares + weight * other.squares
-        return type(self)(self.linear, count, squares, self.sums + weight * other.sums, products)
+    def holding(self, rows: int) -> Self:
+        """Return it with this many rows of ``H'H``. Raise if those held do not determine them."""
+        features = len(self.sums)
+        if rows <= self.held:
+            products = self.products[: _product_count(rows, features)]
+            return self if rows == self.held else replace(self, products=products.copy())
+        if (factor := self._whole_factor()) is None:
+            raise ModelFileError("The model's sums are damaged. Restore it from a backup.")
+        products = np.rint(inner(factor[:, :rows].T, factor.T)[upper_mask(rows, features)])
+        return replace(self, products=products.astype(self.products.dtype))
 
-    def truncated(self, features: int, width: int) -> Self:
-        """Keep the first features and rows. Features go only at width 0, so a prefix remains."""
-        products = self.products[: _product_count(width, features)].copy()
-        return replace(self, sums=self.sums[:features], products=products)
+    def plus(self, other: Holding, rank: int, weight: int) -> "ClassRecord":
+        """Add ``weight`` copies of other sums, which have about this ``rank``."""
+
+        def total(rows: int) -> ClassRecord:
+            mine, theirs = self.holding(rows), other(rows)
+            dtype = _integer_type(mine.count + abs(weight) * theirs.count)
+            products = np.multiply(theirs.products, weight, dtype=dtype)
+            products += mine.products
+            count, sums = mine.count + weight * theirs.count, mine.sums + weight * theirs.sums
+            squares = mine.squares + weight * theirs.squares
+            return ClassRecord(self.linear, self.width, count, squares, sums, products)
+
+        if weight > 0 and self.held == self.width and self.count:  # adding never lowers a rank
+            return total(self.width)
+        guess = min(self.count, self.held - SPARE_ROWS)
+        return _smallest_record(total, guess + rank if weight > 0 else guess, self.width)
 
     def is_possible(self) -> bool:
         """Return whether some rows could have given these sums, as far as cheap bounds can tell."""
-        starts = _product_count(np.arange(self.width), len(self.sums))
+        starts = _product_count(np.arange(self.held), len(self.sums))
         diagonal = self.products[starts].astype(float)
         least = np.square(self.sums, dtype=np.float64) / max(self.count, 1) * (1 - 1e-9)
         most = PEAK**2 * self.count
@@ -103,27 +136,73 @@ class ClassRecord:
         mean = (self.sums / self.count).astype(np.float32)
         centre = float(np.square(self.sums, dtype=np.float64).sum()) / self.count
         trace = max(self.squares * len(mean) / self.linear - centre, 0)
-        return Moments(self.count, mean, self._nystrom_factor(), trace)
+        rows = self._rows()
+        rows -= np.outer(self.sums[: len(rows)] / self.count, self.sums)
+        factor = _nystrom_factor(rows, 1e-9 * PEAK**2 * self.count)
+        if len(factor) and self.held < self.width:  # turn it into the factor of the whole width
+            turn, triangle, _ = qr(factor[:, : self.width], mode="economic", pivoting=True)
+            factor = inner((turn * np.sign(triangle.diagonal())).T, factor.T)
+        return Moments(self.count, mean, factor.astype(np.float32), trace)
 
     @cached_property
     def scatter(self) -> Scatter:
         return self.moments.scatter()
 
-    def _nystrom_factor(self) -> Array:
-        features, width = len(self.sums), self.width
-        rows = np.zeros((width, features))
-        rows[upper_mask(width, features)] = self.products
-        rows -= np.outer(self.sums[:width] / self.count, self.sums)  # right from the diagonal on
-        rounding = 1e-9 * PEAK**2 * self.count
-        if rows.diagonal().max(initial=0) <= rounding:
-            return np.zeros((0, features), np.float32)
-        root, pivots, rank, _ = lapack.dpstrf(rows[:, :width].T, rounding, lower=True)
-        factor, root = np.empty((rank, features), np.float32), np.triu(root.T[:rank])
-        factor[:, pivots - 1] = root
-        if width < features:
-            rest = rows[pivots[:rank] - 1, width:]
-            factor[:, width:] = solve_triangular(root[:, :rank], rest, trans="T")
-        return factor
+    @cached_property
+    def rank(self) -> int | None:
+        """The rank of ``H'H`` if the rows held determine all the others, and otherwise None."""
+        factor = self._whole_factor()
+        return None if factor is None else len(factor)
+
+    def _whole_factor(self) -> Array | None:
+        """Return an ``F`` for which ``F'F`` rounds to ``H'H``, or None if it holds too few rows."""
+        if self.count > MOST_SMALL_COUNT:
+            return None
+        factor = _nystrom_factor(self._rows(), LEAST_PIVOT)
+        lacking = self.squares - np.einsum("ij,ij->", factor, factor)
+        is_whole = abs(lacking) <= MOST_LACKING and len(factor) + SPARE_ROWS <= self.held
+        return factor if is_whole else None
+
+    def _rows(self) -> Array:
+        """Return the rows of ``H'H`` that it holds, valid from the diagonal on."""
+        rows = np.zeros((self.held, len(self.sums)))
+        rows[upper_mask(*rows.shape)] = self.products
+        return rows
+
+
+def _nystrom_factor(rows: Array, rounding: float) -> Array:
+    """Return the factor ``F`` of a matrix's first rows, leaving out pivots under ``rounding``."""
+    held, features = rows.shape
+    if rows.diagonal().max(initial=0) <= rounding:
+        return np.zeros((0, features))
+    root, pivots, rank, _ = lapack.dpstrf(rows[:, :held].T, rounding, lower=True)
+    factor, root = np.empty((rank, features)), np.triu(root.T[:rank])
+    factor[:, pivots - 1] = root
+    if held < features:
+        rest = rows[pivots[:rank] - 1, held:]
+        factor[:, held:] = solve_triangular(root[:, :rank], rest, trans="T", check_finite=False)
+    return factor
+
+
+def _smallest_record(holding: Holding, guess: int, width: int) -> ClassRecord:
+    """Return a class's record with the fewest rows that determine the others, or with ``width``.
+
+    ``holding`` gives it with any number of rows. The ``guess`` of its rank only saves time.
+    """
+    holding = cache(holding)
+    enough = min(_rows_for(guess), width)
+    while (rank := holding(enough).rank) is None and enough < width:
+        enough = min(2 * enough, width)
+    if rank is None:
+        return holding(width)
+    # More rows than the rank needs are rare, as where two inputs differ only in a late feature.
+    steps, whole = range(_rows_for(rank), enough, ROW_STEP), holding(enough)
+    return next((fewer for rows in steps if (fewer := whole.holding(rows)).rank is not None), whole)
+
+
+def _rows_for(rank: int) -> int:
+    """Return the fewest rows that a class of this rank may hold."""
+    return -(-(rank + SPARE_ROWS) // ROW_STEP) * ROW_STEP
 
 
 Record = TypeVar("Record")
@@ -183,21 +262,22 @@ class ClassSums(SumsByClass[ClassRecord]):
         h = np.empty(rows.shape, np.int8)
         for block in blocks(len(rows), 1024):
             h[block] = whole.cap_lengths(whole.expand(rows[block]))
-        shape = self.expansion.width, self.width
-        records = (
-            (label, ClassRecord.of(h[members[block]].astype(np.float32), *shape, device))
+        parts = (
+            (label, h[members[block]].astype(np.float32))
             for label, members in targets.groups().items()
             for block in blocks(len(members), min(FLOAT32_ROWS, 2**22 // whole.width))
         )
-        return self._plus_records(records, weight)
+        summed = partial(ClassRecord.of, features=self.expansion.width, device=device)
+        return self._plus(((k, len(part), partial(summed, part)) for k, part in parts), weight)
 
     def add(self, other: Self, weight: int = 1) -> Self:
         detail = min(self.detail, other.detail)
-        return self.at_detail(detail)._plus_records(other.at_detail(detail).classes.items(), weight)
+        theirs = other.at_detail(detail).classes.items()
+        return self.at_detail(detail)._plus(((k, c.held, c.holding) for k, c in theirs), weight)
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
-        renamed = ((names[k], record) for k, record in self.classes.items() if k in names)
-        return self.without_classes(names)._plus_records(renamed, 1)
+        renamed = ((names[k], c.held, c.holding) for k, c in self.classes.items() if k in names)
+        return self.without_classes(names)._plus(renamed, 1)
 
     def truncate(self, room: Room) -> Self:
         planned, features = partial(self._planned_bytes, room.counts), self.expansion.width
@@ -216,18 +296,24 @@ class ClassSums(SumsByClass[ClassRecord]):
         if detail == self.detail:
             return self
         features, width = self._shape(detail)
-        classes = {k: record.truncated(features, width) for k, record in self.classes.items()}
+        classes = {  # features go only at width 0, when no products are left
+            label: replace(c.holding(min(c.held, width)), width=width, sums=c.sums[:features])
+            for label, c in self.classes.items()
+        }
         return type(self)(replace(self.expansion, width=features), classes, width)
 
     def state(self) -> State:
-        parts = [part for record in self.classes.values() for part in record.packed]
+        records = self.classes.values()
+        parts = [part for record in records for part in record.packed]
         arrays = {
             "counts": self.tally.counts,
-            "squares": np.array([record.squares for record in self.classes.values()], np.uint64),
+            "squares": np.array([record.squares for record in records], np.uint64),
             "leasts": np.array([packing.least for packing, _ in parts], np.int64),
             "bits": np.array([packing.bits for packing, _ in parts], np.uint8),
             "records": np.concatenate([np.zeros(0, np.uint8), *(data for _, data in parts)]),
         }
+        if min(held := [record.held for record in records], default=self.width) < self.width:
+            arrays["held"] = np.array(held, np.uint16)
         return State(vars(self.expansion) | {"products": self.width}, arrays)
 
     @classmethod
@@ -241,25 +327,30 @@ class ClassSums(SumsByClass[ClassRecord]):
         squares = state.array("squares", np.uint64, len(labels))
         leasts = state.array("leasts", int, 2 * len(labels)).tolist()
         bits = state.array("bits", np.uint8, 2 * len(labels)).tolist()
-        shapes = [(features,), (_product_count(width, features),)] * len(labels)
+        held = [width] * len(labels)
+        if "held" in state.arrays:
+            held = state.array("held", np.uint16, len(labels)).tolist()
+        expect(set(held) <= {width, *range(ROW_STEP, width, ROW_STEP)}, "rows held")
+        shapes = [(n,) for rows in held for n in (features, _product_count(rows, features))]
         packings = list(map(Packing, shapes, leasts, bits))
         ends = np.cumsum([0, *(packing.nbytes for packing in packings)])
         data = state.array("records", np.uint8, ends[-1])
         parts = (unpack(how, data[ends[n] : ends[n + 1]]) for n, how in enumerate(packings))
         classes = {}
         for label, count, square in zip(labels, counts.tolist(), squares.tolist(), strict=True):
-            record = ClassRecord(linear, count, square, next(parts).astype(np.int64), next(parts))
+            sums, products = next(parts).astype(np.int64), next(parts)
+            record = ClassRecord(linear, width, count, square, sums, products)
             expect(record.is_possible(), "sums that its rows could give")
-            classes[label] = replace(record, products=record.products.astype(_integer_type(count)))
+            classes[label] = replace(record, products=products.astype(_integer_type(count)))
         return cls(expansion, classes, width)
 
-    def _plus_records(self, records: Iterable[tuple[Label, ClassRecord]], weight: int) -> Self:
-        """Add each record ``weight`` times, and drop empty classes. Raise if that is impossible."""
-        classes, features = dict(self.classes), self.expansion.width
-        products = np.zeros(_product_count(self.width, features), np.int16)
-        nothing = ClassRecord(self.expansion.linear, 0, 0, np.zeros(features, np.int64), products)
-        for label, record in records:
-            classes[label] = classes.get(label, nothing).plus(record, weight)
+    def _plus(self, parts: Iterable[tuple[Label, int, Holding]], weight: int) -> Self:
+        """Add parts, each a label, a rough rank and sums, ``weight`` times. Raise if impossible."""
+        classes, zeros = dict(self.classes), np.zeros(self.expansion.width, np.int64)
+        products = np.zeros(_product_count(min(ROW_STEP, self.width), len(zeros)), np.int16)
+        nothing = ClassRecord(self.expansion.linear, self.width, 0, 0, zeros, products)
+        for label, rank, holding in parts:
+            classes[label] = classes.get(label, nothing).plus(holding, rank, weight)
             if weight < 0 and not classes[label].is_possible():
                 raise base.never_learned(f"the rows labelled {quoted(label)}")
         return replace(self, classes={k: c for k, c in classes.items() if c.count})
@@ -293,10 +384,9 @@ def _product_count(width: Any, features: int) -> Any:
     return width * features - width * (width - 1) // 2
 
 
-@lru_cache(maxsize=2)
 def upper_mask(width: int, features: int) -> Array:
     """Return the Boolean mask of the entries on and above a matrix's diagonal."""
-    return np.arange(width)[:, None] <= np.arange(features)
+    return ~np.tri(width, features, -1, bool)
 
 
 def _integer_type(rows: int) -> np.dtype[Any]:
