@@ -36,7 +36,7 @@ from sumfit.operations import learning
 from sumfit.readouts.base import Softened
 from sumfit.storage.places import PathLike
 from sumfit.sums import Settings
-from sumfit.sums.base import Label, Targets
+from sumfit.sums.base import Label, Targets, label_set
 
 MOST_ROWS = 50_000
 """If there are more rows than this, an even sample is taken."""
@@ -266,8 +266,7 @@ class HeldOutTest:
         rows = Examples(VECTOR, x[split.trained], [labels[row] for row in split.trained])
         blank = Model(settings=Settings.of(), asked_columns=EMBEDDINGS)
         model = learning.learn(blank, [rows], as_typed=True).model
-        truths = [set(labels[row] if model.multilabel else [labels[row]]) for row in split.held]
-        return cls(model, x[split.held], truths)
+        return cls(model, x[split.held], [label_set(labels[row]) for row in split.held])
 
     def score(self) -> float:
         """Return the accuracy on the held-out rows or, with several labels to a row, micro-F1."""
@@ -292,9 +291,7 @@ class HeldOutTest:
         """Return each held-out row's labels and confidence, with the logits times ``factor``."""
         readout = Softened(readout_of(self.model), factor)
         answers = replace(Predictor.of(self.model), readout=readout).answer_vectors(self.x)
-        given = answers.best().tolist()
-        labels = [set(best if self.model.multilabel else [best]) for best in given]
-        return labels, answers.confidence()
+        return answers.label_sets(), answers.confidence()
 
 
 def _training_record(rows: Examples, x: Array, split: Split, test: HeldOutTest) -> TrainingRecord:

@@ -90,13 +90,9 @@ def learn(
             before = replace(before, settings=settings)
         else:
             before = before.with_settings(settings)
-        how = {
-            "more_columns": reader.columns,
-            "labelled": bool(reader.label),
-            "uses_extra_columns": True,
-        }
+        how = {"more_columns": reader.columns, "labelled": bool(reader.label)}
         known = () if before.blank else before.space.classes
-        rows = open_data(data, flags, before, known, **how)
+        rows = open_data(data, flags, before, known, uses_extra_columns=True, **how)
         every_class = [False, True] if reader.at_least is not None else split_names(classes) or None
         if not every_class and before.blank and reader.classifies:
             every_class = list(rows.labels)

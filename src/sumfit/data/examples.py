@@ -285,3 +285,15 @@ class Embedder:
 def pieces_of(batches: Iterable[Examples], size: int) -> Iterator[Examples]:
     """Yield all the batches in pieces of at most ``size`` rows."""
     return (piece for batch in batches for piece in batch.pieces(size))
+
+
+def in_groups(batches: Iterable[Examples], rows: int) -> Iterator[list[Examples]]:
+    """Yield runs of batches that together have at least this many rows, and then the rest."""
+    group: list[Examples] = []
+    for batch in batches:
+        group.append(batch)
+        if sum(map(len, group)) >= rows:
+            yield group
+            group = []
+    if group:
+        yield group

@@ -15,16 +15,7 @@ from sumfit.model import Outcome, warn
 from sumfit.model.answers import Answers, Predictor, estimate
 from sumfit.model.model import Model
 from sumfit.model.tasks import tasks_of
-from sumfit.operations import (
-    CREATES,
-    OPERATIONS,
-    ROWS,
-    Data,
-    learning,
-    monitoring,
-    privacy,
-    reports,
-)
+from sumfit.operations import CREATES, OPERATIONS, Data, learning, monitoring, privacy, reports
 from sumfit.storage.places import PathLike
 from sumfit.sums.base import Label
 
@@ -60,7 +51,8 @@ class ClassifierMethods:
         operation = OPERATIONS[name]
 
         def apply(model: Model) -> Outcome[Model]:
-            given = [_rows(model, operation.data, *data)] if operation.data in ROWS else data
+            are_rows = operation.data not in (Data.NONE, Data.DESCRIPTIONS, Data.MODEL)
+            given = [_rows(model, operation.data, *data)] if are_rows else data
             return operation.function(model, *given, **arguments)
 
         return self._change(apply, creates=CREATES in operation.access)

@@ -40,7 +40,7 @@ READS, WRITES, DELETES, CREATES, ADDS, SLOW = Access
 
 
 class Data(Enum):
-    """What an operation's function takes after the model."""
+    """What an operation's function takes after the model. Rows come as a list of ``Examples``."""
 
     NONE = auto()
     INPUTS = auto()
@@ -49,10 +49,6 @@ class Data(Enum):
     LABELLED_IN_TASKS = auto()
     DESCRIPTIONS = auto()
     MODEL = auto()
-
-
-ROWS = (Data.INPUTS, Data.SAMPLE, Data.LABELLED, Data.LABELLED_IN_TASKS)
-"""The kinds of data that come as a list of ``Examples``."""
 
 
 class Argument(NamedTuple):

@@ -15,22 +15,13 @@ from sumfit.encoders.adapted import TRAINED
 from sumfit.encoders.texts import Languages, cut_notes
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix, stack_rows
-from sumfit.model import Outcome, encoder_notes
+from sumfit.model import Outcome, encoder_notes, tasks
 from sumfit.model.answers import estimate
 from sumfit.model.budget import is_cramped
 from sumfit.model.ledger import Ledger
 from sumfit.model.metadata import notation_of
 from sumfit.model.model import Model, expiry_notes
-from sumfit.model.tasks import (
-    UNNAMED,
-    Timeline,
-    check_task_count,
-    in_order,
-    name_of_task,
-    named_tasks,
-    present_task,
-    spelled_as_known,
-)
+from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks, spelled_as_known
 from sumfit.operations import monitoring
 from sumfit.operations.starting import settled_by
 from sumfit.sums import column_encoder_hash
@@ -116,8 +107,8 @@ def learn(
 def default_task(model: Model, task: Any) -> Label:
     """Return the task of a call's rows that name none themselves."""
     if task is None:
-        return spelled_as_known(present_task(model.rules.period), model.tasks)
-    return name_of_task(task, model.rules.period, model.tasks)
+        return spelled_as_known(tasks.present_task(model.rules.period), model.tasks)
+    return tasks.name_of_task(task, model.rules.period, model.tasks)
 
 
 class Intake:
@@ -202,7 +193,7 @@ class Intake:
 
     def _put_in_order(self) -> None:
         """Place the tasks that were named among the model's, and drop those that then expire."""
-        check_task_count(len(self._named))
+        tasks.check_task_count(len(self._named))
         order = in_order(self.model.tasks, self._named)
         self.order = list(self.model.unexpired(order))
         self.model.check_keeps_tasks(self.order)

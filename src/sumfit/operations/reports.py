@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.data.examples import Examples, pieces_of
+from sumfit.data.examples import Examples, in_groups, pieces_of
 from sumfit.data.labels import labelled
 from sumfit.encoders.adapted import TRAINED
 from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR
@@ -150,21 +150,12 @@ def suspects(model: Model, parts: Iterable[Examples], count: int) -> list[dict[s
     A row that it has learned would vouch for itself, so it is judged with that row forgotten.
     """
     count = whole_number("number of suspects", count, 1, 2**62)
-    groups = _groups_to_judge(parts)
-    found = (row for start, group in groups for row in _doubted_rows(model, start, group))
-    return heapq.nsmallest(count, found, key=lambda row: (row["probability"], row["row"]))
-
-
-def _groups_to_judge(parts: Iterable[Examples]) -> Iterator[tuple[int, list[Examples]]]:
-    """Yield batches in groups of about ``HELD_ROWS``, each with the position of its first row."""
-    start, group = 0, list[Examples]()
-    for part in pieces_of(parts, PREDICT_ROWS):
-        group.append(part)
-        if (size := sum(map(len, group))) >= HELD_ROWS:
-            yield start, group
-            start, group = start + size, []
-    if group:
-        yield start, group
+    found, start = list[dict[str, Any]](), 0
+    for group in in_groups(pieces_of(parts, PREDICT_ROWS), HELD_ROWS):
+        found += _doubted_rows(model, start, group)
+        found = heapq.nsmallest(count, found, key=lambda row: (row["probability"], row["row"]))
+        start += sum(map(len, group))
+    return found
 
 
 def _doubted_rows(model: Model, start: int, group: list[Examples]) -> Iterator[dict[str, Any]]:

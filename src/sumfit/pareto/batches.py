@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sumfit.data.columns import EMPTY, cell_kinds, in_column_order, joined_columns, numbered_names
-from sumfit.data.examples import Examples
+from sumfit.data.examples import Examples, in_groups
 from sumfit.data.labels import as_labels, check_class_count, labelled
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, dense
@@ -104,7 +104,7 @@ class TaskReader:
         A task may recur. All rows are in ``name``, unless a column gives their tasks.
         """
         seen: set[Label | None] = set()
-        for parts in _large_groups(source):
+        for parts in in_groups(source, BATCH_ROWS):
             by_task: dict[Label | None, list[tuple[Examples, int]]] = {}
             for part in parts:
                 for row, task in enumerate(part.tasks or [name] * len(part)):
@@ -143,18 +143,6 @@ class TaskReader:
             tasks=None,
         )
         return TaskRows(task, examples, values[:, -1] if self.weight else np.ones(len(rows)))
-
-
-def _large_groups(source: Iterable[Examples]) -> Iterator[list[Examples]]:
-    """Yield runs of batches that together have at least ``BATCH_ROWS`` rows, and then the rest."""
-    parts: list[Examples] = []
-    for part in source:
-        parts.append(part)
-        if sum(map(len, parts)) >= BATCH_ROWS:
-            yield parts
-            parts = []
-    if parts:
-        yield parts
 
 
 def prepare_batch(

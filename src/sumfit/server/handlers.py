@@ -21,16 +21,7 @@ from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQU
 from sumfit.model import Outcome
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
-from sumfit.operations import (
-    CREATES,
-    OPERATIONS,
-    Access,
-    Data,
-    learning,
-    merging,
-    reports,
-    revisions,
-)
+from sumfit.operations import OPERATIONS, Access, Data, learning, merging, reports, revisions
 from sumfit.server.config import Config, Grant, OfferedEncoders
 from sumfit.server.messages import BODIES, Correct, Describe, Learn, Predict
 from sumfit.server.transport import Reply, as_json
@@ -169,7 +160,7 @@ def _parse_write(store: ServedStore, job: Job) -> _Write:
 
 def _plain_change(store: ServedStore, job: Job, body: Any) -> Change:
     """Return the change that only calls the route's operation in the table."""
-    create = store.settings if CREATES in job.access else None
+    create = store.settings if Access.CREATES in job.access else None
     return Change(lambda model: _call_operation(job.route, model, body), create)
 
 

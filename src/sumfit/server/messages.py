@@ -13,17 +13,12 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import models_json_schema
 
-from sumfit import __version__
+from sumfit import __version__, limits
 from sumfit.data.arguments import records_of
 from sumfit.data.examples import Examples, Reading
 from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR
 from sumfit.errors import SumfitError
-from sumfit.limits import (
-    MAX_REQUEST_CELLS,
-    MAX_REQUEST_COLUMNS,
-    MAX_REQUEST_FIELDS,
-    MAX_REQUEST_PIXELS,
-)
+from sumfit.limits import MAX_REQUEST_CELLS, MAX_REQUEST_COLUMNS, MAX_REQUEST_PIXELS
 from sumfit.model.tasks import tasks_of
 from sumfit.operations import LIST_LIMITS, OPERATIONS, WRITES, Data
 from sumfit.operations import JsonLabel as Label
@@ -220,8 +215,8 @@ def _examples_of(items: Any, reading: Reading) -> Examples:
             f"{MAX_REQUEST_COLUMNS:,}, and {MAX_REQUEST_CELLS:,} for records times fields."
         )
     examples = records_of(items, reading)
-    if len(examples.fields) > MAX_REQUEST_FIELDS:
-        raise SumfitError(f"Give a record at most {MAX_REQUEST_FIELDS} fields of text.")
+    if len(examples.fields) > limits.MAX_REQUEST_FIELDS:
+        raise SumfitError(f"Give a record at most {limits.MAX_REQUEST_FIELDS} fields of text.")
     return examples
 
 

@@ -260,7 +260,6 @@ class TimedProtocol(HttpToolsProtocol):
         self._start_clock()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        """Cancel the timers."""
         for timer in filter(None, (self._read_timer, self._write_timer)):
             timer.cancel()
         super().connection_lost(exc)

@@ -63,7 +63,6 @@ class Location(NamedTuple):
         return Files(waiting) if self.store is None else place_at(self.store, waiting)
 
     def exists(self) -> bool:
-        """Return whether there is a model here."""
         return self.place().version(self.name) is not None
 
     def resolve(self) -> object:

@@ -122,5 +122,4 @@ def reporting_damage(name: str) -> Iterator[None]:
 
 
 def _damaged(name: str, how: str) -> ModelFileError:
-    """Return the error for a damaged file."""
     return ModelFileError(f"{name} is damaged: {how}. Copy it again, or restore it from a backup.")

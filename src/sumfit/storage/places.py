@@ -95,7 +95,6 @@ class Files:
         self._waiting = waiting
 
     def path(self, name: PathLike) -> Path:
-        """Return the path of a model's file."""
         return Path(name)
 
     def read(self, name: PathLike) -> bytes | None:
@@ -140,7 +139,6 @@ class Files:
         return existed
 
     def _open(self, name: PathLike) -> BinaryIO:
-        """Open a model's file for reading."""
         return _when_not_in_use(lambda: self.path(name).open("rb", buffering=0))
 
     @contextmanager

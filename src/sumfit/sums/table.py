@@ -13,7 +13,6 @@ BLAS multiplies the digits ``d`` exactly, and their products are shifted and add
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple, Self
@@ -22,24 +21,13 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.errors import expect, whole_number
-from sumfit.hardware import cores
+from sumfit.hardware import cores, in_threads
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.linalg import Array, Matrix, blocks, dense
 from sumfit.linalg.state import State
-from sumfit.sums import base
+from sumfit.sums import base, cells
 from sumfit.sums.base import EXACT_LAWS, UNLIMITED, Label, Options, Room, Sums, Tally, Targets
-from sumfit.sums.cells import (
-    LARGEST_WHOLE,
-    RESOLUTIONS,
-    Plan,
-    Term,
-    Terms,
-    column_of,
-    find_keys,
-    term_keys,
-    term_of,
-    which_of,
-)
+from sumfit.sums.cells import Plan, Term, Terms, column_of, find_keys, term_keys, term_of
 
 MOST_BYTES = 24 * 2**20
 """The sums stop growing here whatever the budget, at about 2,800 terms, to keep solving quick."""
@@ -64,8 +52,8 @@ class TableSums(Sums):
     default_prior = "observed"
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
-        cells = dense(x)
-        return Sums.prepare(self, np.where(np.isnan(cells), np.nan, cells))  # one NaN for all
+        rows = dense(x)
+        return Sums.prepare(self, np.where(np.isnan(rows), np.nan, rows))  # one NaN for all
 
     @abstractmethod
     def empty_columns(self) -> Array:
@@ -138,9 +126,9 @@ class TermSums(TableSums):
             tally = Tally.empty(len(keys), object).plus(Tally.of(members, sums))
             return type(self)(self.dim, plan, keys, tally, products, squares)
 
-        with ThreadPoolExecutor(min(cores(), THREADS)) as pool:
-            shards = pool.map(sums_of, blocks(targets.rows, self.batch_rows // THREADS))
-            return self.add(reduce(type(self).add, shards), weight)
+        parts = list(blocks(targets.rows, self.batch_rows // THREADS))
+        shards = in_threads(sums_of, parts, min(cores(), THREADS))
+        return self.add(reduce(type(self).add, shards), weight)
 
     def add(self, other: Self, weight: int = 1) -> Self:
         keys = np.union1d(self.keys, other.keys)
@@ -191,7 +179,7 @@ class TermSums(TableSums):
         counts = state.array("counts", int, len(labels) + 1).astype(np.int64)
         base.check_counts(counts[:-1], int(counts[-1]))
         expect((np.diff(folded, prepend=-1, append=dim) > 0).all(), "folded columns")
-        step = whole_number("step", state.fields["step"], 0, len(RESOLUTIONS) - 1)
+        step = whole_number("step", state.fields["step"], 0, len(cells.RESOLUTIONS) - 1)
         plan = Plan(step, tuple(folded.tolist()))
         expect(np.array_equal(plan.kept(keys), keys), "terms in order")
         expect(((keys >= 0) & (column_of(keys) < dim)).all(), "terms of its columns")
@@ -261,7 +249,7 @@ class TermSums(TableSums):
         keys, tally, terms = self.keys, self.tally, term_of(self.keys)
         fractional = column_of(keys[(terms == Term.VALUE) & (self.squares % UNIT**2 != 0)])
         by_chance = (terms == Term.WHOLE) & np.isin(column_of(keys), fractional)
-        by_chance &= which_of(keys) != LARGEST_WHOLE  # zero often means "none"
+        by_chance &= cells.which_of(keys) != cells.LARGEST_WHOLE  # zero often means "none"
         is_flag = (terms == Term.VALUE) & (self.squares == tally.total * UNIT)
         is_flag &= self.plan.resolution.wholes
         return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance & ~is_flag]
