@@ -101,7 +101,7 @@ def test_a_page_has_working_links_and_examples(page, tmp_path, monkeypatch):
 
 
 def test_the_walkthrough_prints_what_it_shows(tmp_path):
-    """In its output, dots stand for anything, and decimals may differ between machines."""
+    """In its output, dots stand for anything. Decimals and sizes may differ between machines."""
     blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.S)
     steps = [step.split("\n", 1) for step in re.split(r"^\$ ", "".join(blocks), flags=re.M)[1:]]
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -113,7 +113,7 @@ def test_the_walkthrough_prints_what_it_shows(tmp_path):
         ["bash", "-ec", script], cwd=folder, env=env, capture_output=True, text=True
     )
     for (command, shown), printed in zip(steps, run.stdout.split("@@\n"), strict=True):
-        pattern = re.sub(r"\d+\\\.\d+", r"[\\d.]+", re.escape(shown.strip()))
+        pattern = re.sub(r"\d+\\\.\d+|\d+(?=\\ KiB)", r"[\\d.]+", re.escape(shown.strip()))
         assert re.fullmatch(pattern.replace(r"\.\.\.", ".*"), printed.strip(), re.S), command
 
 
