@@ -119,6 +119,17 @@ def test_many_copies_of_a_few_rows_lose_nothing(copies):
     assert heavy.held == (16 if copies < 2**16 else 80)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_small_class_refuses_a_row_that_it_never_had_even_by_force():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(13, 64))
+    X = np.vstack([np.repeat(rows[:12], 60, axis=0), rng.normal(size=(12000, 64))])
+    model = Classifier(columns="embeddings", budget=60000).fit(X, ["a"] * 720 + ["b"] * 12000)
+    with pytest.raises(SumfitError, match="never learned"):
+        model.forget(rows[12:], ["a"], force=True)
+    assert model.forget(rows[:1], ["a"], force=True).class_count_[0] == 719
+
+
 def test_a_small_class_is_solved_as_if_it_held_every_row():
     sums = Classifier().fit(*blobs(40, classes=2)).model_.sums
     small, full = sums.classes["c0"], in_full(sums).classes["c0"]

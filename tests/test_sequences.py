@@ -196,6 +196,25 @@ def test_a_label_is_retired_again_when_the_rows_that_brought_it_back_go(undo):
     assert saved(getattr(model, undo)(*arguments[undo])) == before
 
 
+def test_a_label_is_not_retired_again_when_only_its_old_rows_go():
+    X, y = np.arange(12.0).reshape(6, 2), list("aabbcc")
+    model = Classifier(keep=1).fit(X, y, task=1).retire_label("c")
+    assert "c" in model.partial_fit(X, y, task=2).classes_
+
+
+def test_a_label_that_was_joined_with_a_revived_one_is_not_retired():
+    X, y = np.arange(12.0).reshape(6, 2), list("aabbcc")
+    model = Classifier().fit(X, y, task=1).retire_label("c").partial_fit(X[:2], list("cd"), task=2)
+    assert "d" in model.merge_labels(["c", "d"], "d").remove_task(2).classes_
+
+
+def test_a_revived_label_that_only_a_correction_held_can_be_erased():
+    X, y = np.random.default_rng(0).normal(size=(32, 3)), list("abc" * 10)
+    model = Classifier().fit(X[:30], y).correct(X[30:31], ["z"]).retire_label("z")
+    model.partial_fit(X[31:], ["z"]).erase(X[30:])
+    assert saved(reloaded(model)) == saved(Classifier().fit(X[:30], y))
+
+
 def test_a_refused_rule_leaves_the_estimator_as_it_was():
     X, y = np.arange(12.0).reshape(6, 2), list("aabbcc")
     model = Classifier(memory="wide", width=64).fit(X, y)

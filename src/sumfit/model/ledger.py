@@ -94,11 +94,6 @@ class Ledger:
         """The number of its entries that are of rows which the encoder was trained on."""
         return sum(count for (_, level), count in self.exposed.items() if level == TRAINED)
 
-    def checksum(self, label: Label) -> tuple[int, int]:
-        """Return the number of a class's fingerprints and their sum, which tell its rows apart."""
-        marks = self.prints.get(label, _NONE)
-        return len(marks), int((marks % SHORT).sum()) % SHORT
-
     def plus(self, other: Self) -> Self:
         return self.pooled([self, other])
 

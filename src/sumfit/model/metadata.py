@@ -165,7 +165,7 @@ class Metadata:
     spends: tuple[Spend, ...] = ()
     """The private releases that were made from the model, or that it is made of."""
     revived: Mapping[Label, Sequence[int]] = field(default_factory=dict)
-    """For each retired label that rows brought back, the ``Ledger.checksum`` of its old rows."""
+    """For each retired label that rows brought back, the ``Timeline.checksum`` of its old rows."""
 
     @cached_property
     def descriptions(self) -> dict[Label, str]:
@@ -253,12 +253,14 @@ class Metadata:
         described = sorted(self.descriptions, key=lambda k: (names.get(k, k) == k, k))
         kept = {names.get(label, label): label for label in described}.values()
         rest = self.with_descriptions(dict.fromkeys(self.descriptions.keys() - kept))
+        sizes = Counter(names.get(label, label) for label in classes)
+        joined = {label for label in classes if sizes[names.get(label, label)] > 1}
         given, merged = rest.given_descriptions.items(), rest.merged_descriptions.items()
         return replace(
             self,
             prior=prior,
             calibration=calibration,
-            revived={names.get(label, label): rows for label, rows in self.revived.items()},
+            revived={names.get(k, k): old for k, old in self.revived.items() if k not in joined},
             corrections=tuple(
                 c._replace(label=names.get(c.label, c.label)) for c in self.corrections
             ),

@@ -385,15 +385,13 @@ class Model(BaseModel):
     def _with_revivals_since(self, before: Self) -> Self:
         """Record retired labels that have come back, and retire those whose new rows are gone."""
         back = before.retired.intersection(self.classes)
-        revived = {**self.metadata.revived, **{k: before.ledger.checksum(k) for k in back}}
-        if not revived:
-            return self
-        now = {label: self.ledger.checksum(label) for label in revived}
-        is_sure = self.ledger.complete
-        again = {label for label, old in revived.items() if is_sure and now[label] == old}
-        again -= {*self.metadata.descriptions, *(c.label for c in self.metadata.corrections)}
+        revived = {**self.metadata.revived, **{k: before.learned.checksum(k) for k in back}}
+        now = {label: self.learned.checksum(label) for label in revived}
+        again = {k for k, old in revived.items() if now[k] == old and self.lists_every_row}
+        again -= self.metadata.descriptions.keys()
         kept = {k: old for k, old in revived.items() if now[k][0] > old[0] and k in self.classes}
-        return replace(self.with_metadata(revived=kept), retired=self.retired | again)
+        changed = self.with_metadata(revived=kept) if revived else self
+        return replace(changed, retired=self.retired | again) if again else changed
 
     def _accounts_for_its_rows(self) -> bool:
         """Return whether each task's sums have the rows that its ledger and corrections list."""
@@ -490,6 +488,8 @@ def side_effects(before: Model, after: Model) -> Iterator[str]:
     """Yield what a change costs besides what was asked, in words for the user."""
     if back := before.retired.intersection(after.classes):
         yield f"No longer retired, with their earlier rows: {listed(sorted(back))}."
+    if again := after.retired.intersection(before.metadata.revived):
+        yield f"Retired again: {listed(sorted(again))}."
     earlier_tasks = before.timeline.tasks if before.timeline and before.rows else {}
     has_more = after.learned.tasks.keys() - earlier_tasks.keys() or after.rules != before.rules
     if has_more and any(

@@ -18,6 +18,7 @@ from functools import cached_property
 from math import inf
 from numbers import Real
 from typing import Any, NamedTuple, Self
+from zlib import crc32
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from sumfit.data.labels import as_label, as_rows
 from sumfit.errors import SumfitError, listed, non_negative, quoted, whole_number
 from sumfit.limits import MAX_TASKS
 from sumfit.linalg import Array
-from sumfit.model.ledger import Ledger
+from sumfit.model.ledger import SHORT, Ledger
 from sumfit.sums.base import Label, Sums, Tally, sum_by_label
 from sumfit.sums.scatter import to_effective_rows
 from sumfit.sums.table import LEAST_WEIGHT
@@ -141,6 +142,15 @@ class Timeline:
         """Return the counts, with a row for each task and a column for each label."""
         tallies = (sums.tally for sums in self.sums)
         return np.array([sum_by_label(t.counts, t.labels, self.tally.labels) for t in tallies])
+
+    def checksum(self, label: Label) -> tuple[int, int]:
+        """Return a label's count, and a hash of which of its rows are in which task."""
+        parts = sorted(
+            (str(name), count, int((task.ledger.prints.get(label, np.zeros(0, int)) % SHORT).sum()))
+            for name, task in self.tasks.items()
+            if (count := task.sums.tally.by_label().get(label))
+        )
+        return sum(count for _, count, _ in parts), crc32(ascii(parts).encode())
 
     def each(self, change: Callable[[Task], Task]) -> Self:
         """Apply a change to every task."""

@@ -10,13 +10,13 @@ once the width reaches its rank, and lies below it before.
 
 A small class holds fewer rows. For the factor ``F`` of those, without centring, ``H'H - F'F`` is
 positive semidefinite, so no entry of it is larger than its trace, ``squares - |F|^2``. Where that
-is well under 1/2, rounding ``F'F`` gives every other row exactly, on any machine.
+is under ``MOST_LACKING``, rounding ``F'F`` gives every other row exactly, on any machine.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -37,16 +37,15 @@ AMPLE_WIDTH = 8
 RECORD_BYTES = 32
 """The most that a class's count, sum of squares, rows held and two packings take."""
 
-# How many rows a class holds is part of the file format, so these must never change.
-ROW_STEP, SPARE_ROWS = 8, 4
-"""It is a multiple of the first, and past the rank by the second, which conditions ``F`` well."""
-LEAST_PIVOT, MOST_LACKING = 1e-3, 0.05
-"""A smaller pivot is only rounding, and so is this much of the trace."""
-MOST_SMALL_COUNT = 2**16
-"""With a larger count, a float64's rounding would come near those two. All rows are then held."""
+# These decide how many rows of its Gram a class holds in a file, so they must never change.
+ROW_STEP = 8  # it holds a multiple of this many
+SPARE_ROWS = 4  # and this many more than its rank, so that the factor is well conditioned
+LEAST_PIVOT = 1e-3  # a smaller pivot is only rounding
+MOST_LACKING = 0.05  # the part of the trace that a factor may lack through rounding
+MOST_SMALL_COUNT = 2**16  # with more examples, rounding would near those two, so all rows are held
 
-Holding: TypeAlias = Callable[[int], "ClassRecord"]
-"""A function that gives one class's sums with any number of rows of ``H'H``."""
+RecordMaker: TypeAlias = Callable[[int], "ClassRecord"]
+"""A function that makes one class's record with the given number of rows of ``H'H``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,14 +63,14 @@ class ClassRecord:
     the ``width``, or the fewest that determine all the others."""
 
     @classmethod
-    def of(cls, h: Array, held: int, features: int, device: str | None) -> Self:
+    def of(cls, h: Array, width: int, features: int, device: str | None) -> Self:
         """Sum the features ``h`` of few enough rows that a float32 holds their products exactly."""
         kept = h[:, :features]
-        multiply = partial(inner_on_device, device=device) if device and held else inner
-        products = multiply(kept[:, :held].T, kept.T)[upper_mask(held, features)]
+        multiply = partial(inner_on_device, device=device) if device and width else inner
+        products = multiply(kept[:, :width].T, kept.T)[upper_mask(width, features)]
         squares = int(np.einsum("ij,ij->i", h, h).sum(dtype=np.float64))
         sums = kept.sum(axis=0).astype(np.int64)
-        return cls(h.shape[1], held, len(h), squares, sums, products.astype(_integer_type(len(h))))
+        return cls(h.shape[1], width, len(h), squares, sums, products.astype(_integer_type(len(h))))
 
     @property
     def held(self) -> int:
@@ -90,11 +89,11 @@ class ClassRecord:
         products = np.rint(inner(factor[:, :rows].T, factor.T)[upper_mask(rows, features)])
         return replace(self, products=products.astype(self.products.dtype))
 
-    def plus(self, other: Holding, rank: int, weight: int) -> "ClassRecord":
-        """Add ``weight`` copies of other sums, which have about this ``rank``."""
+    def plus(self, make_other: RecordMaker, most_rank: int, weight: int) -> "ClassRecord":
+        """Add ``weight`` copies of another record, whose rank is at most ``most_rank``."""
 
         def total(rows: int) -> ClassRecord:
-            mine, theirs = self.holding(rows), other(rows)
+            mine, theirs = self.holding(rows), make_other(rows)
             dtype = _integer_type(mine.count + abs(weight) * theirs.count)
             products = np.multiply(theirs.products, weight, dtype=dtype)
             products += mine.products
@@ -104,8 +103,8 @@ class ClassRecord:
 
         if weight > 0 and self.held == self.width and self.count:  # adding never lowers a rank
             return total(self.width)
-        guess = min(self.count, self.held - SPARE_ROWS)
-        return _smallest_record(total, guess + rank if weight > 0 else guess, self.width)
+        my_rank = min(self.count, self.held - SPARE_ROWS)  # at most
+        return _smallest_record(total, my_rank + (most_rank if weight > 0 else 0), self.width)
 
     def is_possible(self) -> bool:
         """Return whether some rows could have given these sums, as far as cheap bounds can tell."""
@@ -139,7 +138,8 @@ class ClassRecord:
         rows = self._rows()
         rows -= np.outer(self.sums[: len(rows)] / self.count, self.sums)
         factor = _nystrom_factor(rows, 1e-9 * PEAK**2 * self.count)
-        if len(factor) and self.held < self.width:  # turn it into the factor of the whole width
+        # The readout wants the strongest rows first, as pivoting over the whole width gives them.
+        if len(factor) and self.held < self.width:
             turn, triangle, _ = qr(factor[:, : self.width], mode="economic", pivoting=True)
             factor = inner((turn * np.sign(triangle.diagonal())).T, factor.T)
         return Moments(self.count, mean, factor.astype(np.float32), trace)
@@ -184,20 +184,19 @@ def _nystrom_factor(rows: Array, rounding: float) -> Array:
     return factor
 
 
-def _smallest_record(holding: Holding, guess: int, width: int) -> ClassRecord:
+def _smallest_record(make: RecordMaker, guess: int, width: int) -> ClassRecord:
     """Return a class's record with the fewest rows that determine the others, or with ``width``.
 
-    ``holding`` gives it with any number of rows. The ``guess`` of its rank only saves time.
+    The ``guess`` of its rank only saves time.
     """
-    holding = cache(holding)
-    enough = min(_rows_for(guess), width)
-    while (rank := holding(enough).rank) is None and enough < width:
-        enough = min(2 * enough, width)
-    if rank is None:
-        return holding(width)
-    # More rows than the rank needs are rare, as where two inputs differ only in a late feature.
-    steps, whole = range(_rows_for(rank), enough, ROW_STEP), holding(enough)
-    return next((fewer for rows in steps if (fewer := whole.holding(rows)).rank is not None), whole)
+    record = make(min(_rows_for(guess), width))
+    while record.rank is None and record.held < width:
+        record = make(min(2 * record.held, width))
+    if record.rank is None:
+        return record
+    # The first of these nearly always suffices, unless two inputs differ only in a late feature.
+    smaller = map(record.holding, range(_rows_for(record.rank), record.held, ROW_STEP))
+    return next((fewer for fewer in smaller if fewer.rank is not None), record)
 
 
 def _rows_for(rank: int) -> int:
@@ -344,14 +343,16 @@ class ClassSums(SumsByClass[ClassRecord]):
             classes[label] = replace(record, products=products.astype(_integer_type(count)))
         return cls(expansion, classes, width)
 
-    def _plus(self, parts: Iterable[tuple[Label, int, Holding]], weight: int) -> Self:
-        """Add parts, each a label, a rough rank and sums, ``weight`` times. Raise if impossible."""
+    def _plus(self, parts: Iterable[tuple[Label, int, RecordMaker]], weight: int) -> Self:
+        """Add parts, each a label, a bound on rank and a record, ``weight`` times, or raise."""
         classes, zeros = dict(self.classes), np.zeros(self.expansion.width, np.int64)
         products = np.zeros(_product_count(min(ROW_STEP, self.width), len(zeros)), np.int16)
         nothing = ClassRecord(self.expansion.linear, self.width, 0, 0, zeros, products)
-        for label, rank, holding in parts:
-            classes[label] = classes.get(label, nothing).plus(holding, rank, weight)
-            if weight < 0 and not classes[label].is_possible():
+        for label, most_rank, make in parts:
+            before = classes.get(label, nothing)
+            after = classes[label] = before.plus(make, most_rank, weight)
+            # Taking out rows that a small class really has leaves it small.
+            if weight < 0 and (not after.is_possible() or (before.held < after.held == self.width)):
                 raise base.never_learned(f"the rows labelled {quoted(label)}")
         return replace(self, classes={k: c for k, c in classes.items() if c.count})
 
