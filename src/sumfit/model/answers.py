@@ -33,7 +33,7 @@ _CALIBRATE = "Give one to calibrate first, and again after the model has changed
 
 
 def readout_of(model: Model) -> Readout:
-    """Return the model's readout, which is solved on first use. Raise if it has no classes."""
+    """Return the readout, which is solved once and kept. Raise if the model has no classes."""
     if not model.classes:
         raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
     if model.has_readout and model.solved:
@@ -281,7 +281,7 @@ class Answers:
     def sets(self, coverage: float) -> list[list[Label]]:
         """Return split conformal prediction sets. Raise unless it is calibrated with labels.
 
-        They hold the true label this often. They always hold the likeliest label, and any class
+        The share ``coverage`` of them hold the true label. All hold the likeliest, and any class
         that came after the calibration, since the sample says nothing of how often that is missed.
         """
         known = self.predictor.calibration

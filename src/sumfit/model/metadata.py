@@ -95,8 +95,9 @@ class ColumnRecord:
         lost = shown.keys() - left.keys()
         if "features" in lost:  # and with their names, their kinds
             roles.pop("kinds", None)
-        kinds = [DATE if _FORMAT_OF + n in lost else kind for n, kind in cell_kinds(roles).items()]
-        roles = joined_columns(roles | {"kinds": kinds}, {})
+        elif "kinds" in roles:
+            kinds = cell_kinds(roles).items()
+            roles["kinds"] = [DATE if _FORMAT_OF + name in lost else kind for name, kind in kinds]
         return replace(self, roles=roles, by_task=by_task)
 
     def without_kinds(self, places: Collection[int]) -> Self:

@@ -384,14 +384,15 @@ class Model(BaseModel):
 
     def _with_revivals_since(self, before: Self) -> Self:
         """Record retired labels that have come back, and retire those whose new rows are gone."""
+        if not (before.retired or self.metadata.revived):
+            return self
         back = before.retired.intersection(self.classes)
         revived = {**self.metadata.revived, **{k: before.learned.checksum(k) for k in back}}
         now = {label: self.learned.checksum(label) for label in revived}
         again = {k for k, old in revived.items() if now[k] == old and self.lists_every_row}
         again -= self.metadata.descriptions.keys()
         kept = {k: old for k, old in revived.items() if now[k][0] > old[0] and k in self.classes}
-        changed = self.with_metadata(revived=kept) if revived else self
-        return replace(changed, retired=self.retired | again) if again else changed
+        return replace(self.with_metadata(revived=kept), retired=self.retired | again)
 
     def _accounts_for_its_rows(self) -> bool:
         """Return whether each task's sums have the rows that its ledger and corrections list."""

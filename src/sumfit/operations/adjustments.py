@@ -69,7 +69,7 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
 
 
 def set_prior(model: Model, prior: Any) -> Outcome[Model]:
-    """Set the prior to a name in ``PRIORS``, or to weights by label. Raise for several labels."""
+    """Set the prior to one of ``PRIORS`` or to weights by label. A multi-label model refuses."""
     prior = dict(prior.items()) if hasattr(prior, "items") else prior
     chosen: Any = None
     if isinstance(prior, Mapping) and prior:
@@ -123,7 +123,7 @@ def _commit_weights(model: Model, changed: Model) -> Outcome[Model]:
 
 
 def shrink(model: Model, budget: object) -> Outcome[Model]:
-    """Return the model that had this budget all along. Raise unless the budget is lower."""
+    """Return the model that had this budget all along. Raise if it has none, or a lower one."""
     size, present = parse_size(budget), model.settings.budget
     if "budget" not in model.settings.options:
         raise SumfitError(f"The method {model.settings.method} has no budget, so it cannot shrink.")

@@ -180,7 +180,10 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
 
 
 def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
-    """Remove every copy and correction of these inputs. Raise if it lacks the fingerprints."""
+    """Remove every copy and correction of these inputs, under whatever label.
+
+    Raises if the model lacks the fingerprints to find them.
+    """
     require_forgetting(model, "erase inputs")
     if not model.finds_inputs:
         force = "" if model.lists_every_row else " with force=True (--force)"

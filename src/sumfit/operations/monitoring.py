@@ -114,7 +114,10 @@ def beats_chance(model: Model) -> bool:
 
 
 def history(model: Model) -> list[dict[str, Any]]:
-    """Return each task's figures for JSON, or None for one unknown. Raise if tasks are pooled."""
+    """Return each task's figures for JSON, oldest first, with None for any that is not known.
+
+    Raises for a form that cannot keep tasks apart.
+    """
     model.check_can_learn("show a history")
     if not solves_tasks(model.sums):
         raise SumfitError(

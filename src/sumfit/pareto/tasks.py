@@ -91,6 +91,8 @@ def _summarise(
 def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Outcome[ParetoModel]:
     """Add another model's tasks. Those of one name are pooled. Raise if the two do not match.
 
+    This model's preferences stay.
+
     Args:
         force: Accept a shard whose tasks the model already has, made of the same rows.
     """

@@ -57,10 +57,8 @@ class LabelRegression(NamedTuple):
     def of_wide(cls, sums: WideSums, device: str | None) -> Self:
         """Set it up on the random features of wide memory."""
         tally, gram = sums.tally, sums.gram()
-        mean, lightest = (
-            tally.total / tally.rows,
-            wide.lightest_penalty(gram.diagonal().sum(), tally),
-        )
+        mean = tally.total / tally.rows
+        lightest = wide.lightest_penalty(gram.diagonal().sum(), tally)
 
         def divide(rows: Array, penalty: float) -> Array:
             centre = mean[None] * tally.rows**0.5

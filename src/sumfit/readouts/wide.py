@@ -316,10 +316,8 @@ def _sharpness(whitening: Whitening, rows: float) -> tuple[float, bool]:
     """
     counts, (_, reach, lengths) = whitening.counts, whitening.centred
     classes, excess, shares = len(counts), whitening.overfit.excess(rows), counts / counts.sum()
-    scales, guess = (
-        blend(reach, counts)[0],
-        base.guessed_lead(classes) * base.centring_loss(classes),
-    )
+    scales = blend(reach, counts)[0]
+    guess = base.guessed_lead(classes) * base.centring_loss(classes)
     if not rows or classes < 2:
         return guess, False
     left_out = reach - excess / counts * (1 - 1 / classes)

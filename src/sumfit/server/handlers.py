@@ -204,7 +204,10 @@ def _change_to_correct(store: ServedStore, job: Job, body: Correct) -> Change:
 
 
 def _change_to_merge(store: ServedStore, job: Job, body: None) -> Change:
-    """Return the change that adds an upload, within the cap. A new stream takes its settings."""
+    """Return the change that adds an upload. A new stream takes its settings and rules.
+
+    The change raises if the merged model would pass the server's cap.
+    """
     upload = _checked_upload(store, job.body)
 
     def merge(model: Model) -> Outcome[Model]:

@@ -90,6 +90,7 @@ def _upgrade_small_classes(fields: Json, arrays: dict[str, Array]) -> None:
             part = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
             numbers = tuple(range(len(part["counts"])))  # which stand in for the labels
             sums = ClassSums.from_state(State(saved, part), numbers, fields["settings"])
+            # Adding a class to sums that lack it finds the fewest rows for it.
             small = sums.without_classes(numbers).add(sums).state().arrays
             arrays |= {prefix + name: array for name, array in small.items()}
 

@@ -16,7 +16,7 @@ is under ``MOST_LACKING``, rounding ``F'F`` gives every other row exactly, on an
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -72,7 +72,7 @@ class ClassRecord:
         sums = kept.sum(axis=0).astype(np.int64)
         return cls(h.shape[1], width, len(h), squares, sums, products.astype(_integer_type(len(h))))
 
-    @property
+    @cached_property
     def held(self) -> int:
         """The number of rows of ``H'H`` that it holds."""
         sizes = partial(_product_count, features=len(self.sums))
@@ -385,6 +385,7 @@ def _product_count(width: Any, features: int) -> Any:
     return width * features - width * (width - 1) // 2
 
 
+@lru_cache(maxsize=2)
 def upper_mask(width: int, features: int) -> Array:
     """Return the Boolean mask of the entries on and above a matrix's diagonal."""
     return ~np.tri(width, features, -1, bool)
