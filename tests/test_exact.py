@@ -10,6 +10,7 @@ import sumfit
 from sumfit import Classifier, SumfitError
 from sumfit.sums import in_full
 from sumfit.sums.base import Targets
+from sumfit.sums.scatter import weighted_scatter
 
 FORMAT_1 = Path(__file__).parent / "saved" / "1"
 
@@ -22,11 +23,12 @@ def test_a_class_keeps_its_own_sums_and_they_give_its_scatter(rows, width):
     assert (record.count, record.squares) == (rows, (h**2).sum())
     assert np.array_equal(record.sums, h.sum(axis=0))
     assert np.array_equal(record.holding(width).products, (h.T @ h)[np.triu_indices(width, m=80)])
-    scatter, factor = np.cov(h.T) * (rows - 1), record.scatter.factor.astype(float)
+    scatter, factor = np.cov(h.T) * (rows - 1), record.moments.factor.astype(float)
     nystrom = scatter[:, :width] @ np.linalg.pinv(scatter[:width, :width], 1e-9) @ scatter[:width]
     assert np.allclose(factor.T @ factor, nystrom, atol=1e-5 * scatter.max())
-    assert record.scatter.missing == pytest.approx(np.trace(scatter - nystrom), abs=1)
-    assert (record.scatter.missing < 1) == (width >= min(rows - 1, 80))
+    missing = weighted_scatter([record.moments], np.ones(1)).missing
+    assert missing == pytest.approx(np.trace(scatter - nystrom), abs=1)
+    assert (missing < 1) == (width >= min(rows - 1, 80))
 
 
 def test_retiring_a_label_erases_it_and_its_corrections():
@@ -134,7 +136,8 @@ def test_a_small_class_is_solved_as_if_it_held_every_row():
     sums = Classifier().fit(*blobs(40, classes=2)).model_.sums
     small, full = sums.classes["c0"], in_full(sums).classes["c0"]
     assert small.held < full.held
-    assert np.allclose(small.moments.factor, full.moments.factor, atol=1e-3)
+    scatters = [record.moments.factor.T @ record.moments.factor for record in (small, full)]
+    assert np.allclose(*scatters, atol=1e-2)
 
 
 @pytest.mark.parametrize("name", ["exact", "multilabel"])

@@ -1,11 +1,11 @@
-"""Format 1's raw columns become a table's sums on loading, and lose nothing by that."""
+"""Files of earlier formats are converted on loading, and lose nothing by that."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import reloaded, saved
+from helpers import blobs, reloaded, saved
 
 import sumfit
 from sumfit import Classifier
@@ -67,3 +67,14 @@ def test_a_calibrated_model_keeps_its_readout_and_exports_it(path, tmp_path):
     model.export(tmp_path / "m.onnx")
     found = onnx_session(tmp_path / "m.onnx", 1).run(None, {"embeddings": X})[0]
     assert np.allclose(found, model.predict_proba(X), atol=2e-4)
+
+
+@pytest.mark.parametrize("memory", ["exact", "compact"])
+def test_a_calibration_of_format_2_holds_on_the_lazy_readout(memory):
+    """The samples learned ``blobs(300, 70, 12, 0, 2.5)``, and were calibrated on 3,000 more."""
+    model = reloaded(sumfit.load(SAVED / "2" / "sure" / f"{memory}.sumfit"))
+    X, y = blobs(4000, 70, 12, 2, 2.5)
+    covered = [own in found for own, found in zip(y, model.predict_sets(X, 0.95), strict=True)]
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
+    assert np.mean(model.predict(X, abstain=0.05) == None) == pytest.approx(0.05, abs=0.015)  # noqa: E711
+    assert model.predict_proba(X).max(axis=1).mean() == pytest.approx(model.score(X, y), abs=0.04)

@@ -1,18 +1,25 @@
 """The readout of exact and compact memory, and how it tunes and tests itself."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import blobs, reloaded
+from scipy.optimize import minimize
 from scipy.special import softmax
+from sklearn.covariance import ledoit_wolf
 from sklearn.linear_model import LogisticRegressionCV
 
 from sumfit import Classifier
 from sumfit.model.answers import readout_of
-from sumfit.readouts.tuning import PseudoSamples, SharedCovariance, distance_shrinkage, tune
+from sumfit.readouts.base import fit_sharpening, sharpened
+from sumfit.readouts.covariance import SharedCovariance
+from sumfit.readouts.gaussians import Gaussians
+from sumfit.readouts.tuning import PseudoSamples, distance_shrinkage, reach_of
 from sumfit.storage.migrations import FORMER_SOLVERS
-from sumfit.sums.scatter import Scatter, leading_directions
+from sumfit.sums.scatter import Scatter
 
 memories = pytest.mark.parametrize("memory", ["exact", "compact"])
 
@@ -21,55 +28,81 @@ def distances(offsets, covariance):
     return (offsets @ np.linalg.inv(covariance) * offsets).sum(axis=-1)
 
 
-def covariance_of(pooled, classes, ridge):
-    scatter = sum(own.factor.T.astype(float) @ own.factor for own in classes) / pooled.freedom
-    return scatter + (pooled.rest + ridge * pooled.average) * np.eye(len(scatter))
+def covariance_of(pooled, ridge):
+    scatter = sum(own.factor.T.astype(float) @ own.factor for own in pooled.classes)
+    return scatter / pooled.freedom + (pooled.rest + ridge * pooled.average) * np.eye(
+        len(scatter.T)
+    )
 
 
-@pytest.mark.parametrize(("rows", "width"), [(36, 80), (360, 80), (360, 20), (36, 2)])
+def gaussian_classes(count, rows, scales=1):
+    rng, classes = np.random.default_rng(0), []
+    for _ in range(count):
+        x = rng.normal(size=(rows, 30)) * scales + rng.normal(size=30)
+        _, strengths, axes = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)
+        factor = (strengths[:, None] * axes)[: rows - 1].astype(np.float32)
+        classes.append(Scatter.of(rows, x.mean(axis=0), factor, (strengths**2).sum()))
+    return SharedCovariance.of(classes, False, None)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 60], ids=["no scatter", "few rows", "many rows"])
+def test_a_whitener_inverts_the_shared_covariance(rows):
+    pooled = gaussian_classes(3, rows)
+    whitener, inverse = pooled.whitener(0.5), np.linalg.inv(covariance_of(pooled, 0.5))
+    assert (whitener.few_rows is None) == (rows == 60)
+    matrix = whitener.in_float64()(np.eye(30))
+    assert np.allclose(matrix @ matrix.T, inverse, atol=1e-4)
+    assert np.allclose(whitener(np.eye(30, dtype=np.float32), transposed=True), matrix.T, atol=1e-5)
+    assert np.allclose(whitener(np.ones((1, 30), np.float32)), matrix.sum(axis=0), atol=1e-4)
+    assert whitener.precision_trace == pytest.approx(inverse.trace(), rel=1e-4)
+
+
+def test_the_closed_form_ridge_is_that_of_ledoit_and_wolf():
+    scales = np.linspace(1, 2, 30)
+    share = ledoit_wolf(np.random.default_rng(1).normal(size=(300, 30)) * scales)[1]
+    found = gaussian_classes(3, 100, scales).ledoit_wolf_ridge()
+    assert found == pytest.approx(share / (1 - share), rel=0.25)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(36, 80), (360, 80), (360, 20), (36, 2), (13, 80)])
 def test_scores_follow_their_formula(rows, width):
-    X, y = blobs(rows, classes=9, noise=3)
-    model = Classifier(width=width).fit(X, y)
-    summary, readout, size = model.model_.sums, readout_of(model.model_), rows // 9
-    classes = [record.scatter for record in summary.classes.values()]
-    pooled = SharedCovariance.of(classes, False)
-    own_scatter = (1 - 3 / 9) ** 3 * min(size - 1, width) / 64
-    shared = covariance_of(pooled, classes, tune(pooled, classes, own_scatter)[0])
-    means, shrink = np.array([own.mean for own in classes]), distance_shrinkage(np.array(size))
-    centre, share = means.mean(axis=0), (1 - 3 / 9) ** 3 / (size + 5)
-    total = pooled.variances + ((means - centre) @ pooled.axes.T).var(axis=0)
-    typical = pooled.average + means.var(axis=0).mean()
-    damp = pooled.axes.T * (total / (total + 0.45 * typical)) @ pooled.axes
-    own = [shared + 0.55 * share * damp @ c.leading.T @ c.leading @ damp for c in classes]
-    volumes = np.linalg.slogdet(own)[1] - np.linalg.slogdet(shared)[1]
-    reach, fresh = distances(means - centre, shared).mean(), blobs(20, classes=9, seed=1)[0]
-    for row, found in zip(summary.expansion(fresh), model.decision_function(fresh), strict=True):
-        offsets = centre + 0.9 ** (size / 64) * (row - centre) - means
-        scores = -(shrink * np.array(list(map(distances, offsets, own))) + volumes) / reach
-        best = np.argsort(-scores)[:3]
-        leading, weights = [classes[c].leading[:32] for c in best], softmax(5 * scores[best])
-        local = shared + 2.5 * share * sum(
-            a * f.T @ f for a, f in zip(weights, leading, strict=True)
-        )
-        second = 0.35 * scores[best] - 0.65 * shrink * distances(offsets[best], local) / reach
-        scores[best] = second + scores.max() - second.max()
-        assert np.allclose(found / readout.sharpness, scores, atol=1e-3)
+    model = Classifier(width=width).fit(*blobs(rows, classes=9, noise=2))
+    pooled, features = readout_of(model.model_).shared, model.model_.sums.expansion
+    readout = Gaussians.of(features, pooled, pooled.whitener(0.4), 0.5, 0.9)
+    white = np.linalg.inv(np.linalg.cholesky(covariance_of(pooled, 0.4))).T
+    means, shrink, one = pooled.means @ white, distance_shrinkage(pooled.distinct), np.eye(80)
+    own = [c.leading() @ white * (0.3 * 0.5 / (c.distinct + 5)) ** 0.5 for c in pooled.classes]
+    axes = [np.linalg.solve(np.linalg.cholesky(np.eye(len(g)) + g @ g.T), g) for g in own]
+    reach, fresh = np.square(means).sum(axis=1).mean(), blobs(40, classes=9, seed=1, noise=2)[0]
+    volumes, lengths = [np.linalg.slogdet(one + g.T @ g)[1] for g in own], set()
+    for row, found in zip(features(fresh), readout.read(fresh, np.arange(9)).logits, strict=True):
+        offsets = 0.9 * (row - pooled.origin) @ white - means
+        linear = -shrink * np.square(offsets).sum(axis=1) / reach
+        squares = [distances(d, one + g.T @ g) for d, g in zip(offsets, own, strict=True)]
+        gains = -(shrink * squares + volumes) / reach - linear
+        listed = np.clip((linear - linear.max() + 0.8) / 0.02, 0, 1)
+        scores = linear + listed * gains + (1 - listed) * np.average(gains, weights=listed)
+        *best, fourth = np.argsort(-scores)[:4]
+        margins = (scores[best] - max(scores[fourth], scores.max() - 0.6)).clip(0)
+        parts = zip(margins / margins.sum(), (axes[c][:16] for c in best), strict=True)
+        joint = one + 20 * sum(share * a.T @ a for share, a in parts)
+        changes = -shrink[best] * distances(offsets[best], joint) / reach - scores[best]
+        changes -= np.average(changes, weights=margins)
+        scores[best] += 0.6 * np.clip(margins / 0.02, 0, 1) * changes
+        assert np.allclose(found, scores, atol=2e-3)
+        lengths.add(np.count_nonzero(listed))
+    assert len(lengths) > 2
 
 
 @pytest.mark.parametrize("rows", [4, 60])
 def test_leaving_a_pseudo_sample_out_is_the_same_as_solving_without_it(rows):
-    rng, classes = np.random.default_rng(0), []
-    for _ in range(3):
-        x = rng.normal(size=(rows, 30)) + rng.normal(size=30)
-        _, strengths, axes = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)
-        factor = (strengths[:, None] * axes)[: rows - 1].astype(np.float32)
-        classes.append(Scatter.of(rows, x.mean(axis=0), factor, factor, (strengths**2).sum()))
-    pooled = SharedCovariance.of(classes, False)
-    samples, shared = PseudoSamples.of(pooled, classes), covariance_of(pooled, classes, 0.5)
-    _, scores = samples.leave_one_out_scores(0.5)
-    offsets = samples.parts[0] @ pooled.axes
-    for offset, owner, found in list(zip(offsets, samples.owners, scores.T, strict=True))[::9]:
-        means = np.array([own.mean for own in classes])
+    pooled = gaussian_classes(3, rows)
+    samples, shared = PseudoSamples.of(pooled), covariance_of(pooled, 0.5)
+    whitened = pooled.whitener(0.5)(pooled.means)
+    scores = samples.leave_one_out_scores(pooled.whitener(0.5), whitened)[1] * reach_of(whitened)
+    offsets, owners = np.vstack([samples.known, -samples.known]), np.tile(samples.owners, 2)
+    for offset, owner, found in list(zip(offsets, owners, scores.T, strict=True))[::9]:
+        means = pooled.means.astype(float)
         x, counts = means[owner] + offset, np.full(3, rows)
         without = shared - rows / (rows - 1) * np.outer(offset, offset) / pooled.freedom
         means[owner] -= offset / (rows - 1)
@@ -78,13 +111,95 @@ def test_leaving_a_pseudo_sample_out_is_the_same_as_solving_without_it(rows):
         assert np.allclose(found, expected - expected[owner], rtol=2e-3, atol=2e-2)
 
 
+@pytest.mark.parametrize("scale", [0.3, 1, 4])
+def test_a_sharpening_minimises_its_loss(scale):
+    rng = np.random.default_rng(0)
+    truth, prior = rng.integers(6, size=400), np.log(np.linspace(1, 2, 6))
+    logits = scale * (rng.normal(size=(400, 6)) + 2 * np.eye(6)[truth])
+
+    def loss(powers):
+        chances = softmax(sharpened(logits, powers) + prior, axis=1)
+        sure, right = chances.max(axis=1), chances.argmax(axis=1) == truth
+        pull = np.square(powers).sum() + 4 * (powers[0] - powers[1]) ** 2
+        return pull - np.log(np.where(right, sure, 1 - sure) + 1e-12).sum()
+
+    found = fit_sharpening(logits.T - logits[np.arange(400), truth], prior[:, None] - prior[truth])
+    best = minimize(loss, found, method="Nelder-Mead")
+    assert loss(found) < best.fun + 1.5 < loss([0, 0])  # it has steps, where an answer changes
+
+
 def test_a_long_factor_gives_nearly_its_strongest_directions():
     X, y = blobs(600, 200, classes=1)
-    scatter = Classifier().fit(X / np.arange(1, 201) ** 0.5, y).model_.sums.classes["c0"].scatter
+    model = Classifier().fit(X / np.arange(1, 201) ** 0.5, y).model_
+    (scatter,) = readout_of(model).shared.classes
     best = np.linalg.svd(scatter.factor, compute_uv=False)[:64]
-    found = np.linalg.norm(leading_directions(scatter.factor), axis=1)
+    found = np.linalg.norm(scatter.leading(), axis=1)
     assert np.allclose(found[:32], best[:32], rtol=0.02)
     assert (found**2).sum() > 0.98 * (best**2).sum()
+
+
+def test_a_question_works_out_only_the_classes_that_could_be_its_answer():
+    X, y = blobs(2400, classes=30, noise=1.5)
+    model = Classifier().fit(X, y)
+    model.predict(X[:1])
+    assert 0 < readout_of(model.model_).own.is_ready.sum() < 5
+
+
+@pytest.mark.parametrize(("memory", "tasks"), [("exact", 1), ("exact", 3), ("compact", 1)])
+def test_one_more_row_sums_only_its_class_again(memory, tasks):
+    X, y = blobs(600, classes=10)
+    model = Classifier(memory=memory).fit(X, y, task=np.arange(600) % 3 if tasks > 1 else None)
+    before = readout_of(model.model_).shared
+    model.partial_fit(X[:1] + 1, y[:1], task=1 if tasks > 1 else None)
+    after = readout_of(model.model_).shared
+    assert len(set(after.classes) - set(before.classes)) == 1
+    assert after.rounded > 2 * before.rounded  # so it was updated, and not summed afresh
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["exact", "compact", "tasks", "beside columns"])
+def test_answers_follow_from_the_sums_and_not_from_their_history(kind, seed):
+    rng, (X, y) = np.random.default_rng(seed), blobs(700, classes=12, seed=seed, noise=3)
+    if kind == "beside columns":
+        X = np.array([{"embedding": row.tolist(), "shop": "ab"[n % 2]} for n, row in enumerate(X)])
+    model, start = Classifier(memory="compact" if kind == "compact" else "exact"), 0
+    for step, stop in enumerate(np.cumsum([30, *rng.choice([1, 1, 3, 40], 12)])):
+        rows, start, task = slice(start, stop), stop, step // 5 if kind == "tasks" else None
+        model.partial_fit(list(X[rows]), y[rows], task=task).predict(list(X[-3:]))
+        if step % 4 == 3 and kind != "compact":
+            model.forget(list(X[rows][:1]), y[rows][:1])
+        found, afresh = (m.predict_proba(list(X[-100:])) for m in (model, reloaded(model)))
+        assert np.abs(found - afresh).max() < 1e-3
+
+
+def test_rounding_is_not_left_behind_by_a_class_that_dwarfed_the_others():
+    X, y = blobs(300, classes=10, noise=3)
+    model = Classifier(width=40).fit(X, y)
+    giant = Classifier(width=40).fit(blobs(500, seed=1, noise=9)[0], ["giant"] * 500)
+    for _ in range(14):
+        giant.merge(reloaded(giant), force=True)
+    model.merge(giant).predict(X[:1])
+    found = model.retire_label("giant").predict_proba(X)
+    assert np.abs(found - reloaded(model).predict_proba(X)).max() < 1e-4
+
+
+@memories
+def test_an_answer_depends_on_no_other_row_or_thread(memory):
+    X, y = blobs(900, classes=30, noise=3)
+    model = Classifier(memory=memory).fit(X[:700], y[:700])
+    together, fresh = model.predict_proba(X[700:]), reloaded(model)
+    with ThreadPoolExecutor(4) as pool:
+        alone = np.vstack(list(pool.map(fresh.predict_proba, X[700:, None])))
+    assert np.abs(together - alone).max() < 1e-6
+
+
+def test_no_score_jumps_as_classes_enter_the_shortlist_or_the_run_off():
+    model = Classifier().fit(*blobs(600, classes=12, noise=2)).model_
+    readout = replace(readout_of(model), features=lambda h: h, sharpness=1)
+    corners = readout.origin + readout.shared.means[:6]
+    path = np.array([np.interp(np.linspace(0, 5, 20_000), range(6), line) for line in corners.T]).T
+    scores = readout.read(path + 0.5 * (np.roll(path, 7000, axis=0) - path), np.arange(12)).logits
+    assert np.abs(np.diff(np.delete(scores, range(7000), axis=0), axis=0)).max() < 0.004
 
 
 @pytest.mark.parametrize("memory", ["exact", "compact", "wide"])

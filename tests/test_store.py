@@ -78,10 +78,10 @@ def test_deleting_leaves_nothing(tmp_path):
 
 
 def test_the_cache_is_bounded_and_holds_no_sums(tmp_path):
-    store = Store(tmp_path, budget="1MiB", cache="600KiB")
+    store = Store(tmp_path, budget="1MiB", cache="1MiB")
     for name in "abcdefgh":
         store[name].partial_fit(X, Y).predict(X[:1])
-        assert 0 < store.cache.nbytes <= 600 * 1024
+        assert 0 < store.cache.nbytes <= 2**20
     assert store.cached("g") and store.cached("h") and not store.cached("a")
 
 

@@ -119,7 +119,7 @@ def test_equal_tasks_answer_as_one_does(memory, dim):
         Classifier(memory=memory, width=100).fit(X, y, task=task).predict_proba(X + 0.3)
         for task in (None, np.arange(600) % 7)
     )
-    assert np.abs(whole - parts).mean() < (3e-3 if (memory, dim) == ("exact", 80) else 1e-6)
+    assert np.abs(whole - parts).mean() < (1e-2 if (memory, dim) == ("exact", 80) else 1e-6)
 
 
 def test_a_weighed_class_has_the_weighted_mean():

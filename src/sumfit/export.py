@@ -23,7 +23,7 @@ from sumfit.sums.cells import Term, term_of
 from sumfit.sums.compact import Rotation
 from sumfit.sums.expansion import PEAK, Expansion
 from sumfit.sums.papers import Projection
-from sumfit.sums.scatter import LEADING
+from sumfit.sums.scatter import RIVAL_RANK
 
 GRADIENT_STEPS = 40
 """ONNX has no linear solve, so the run-off takes this many conjugate gradient steps."""
@@ -166,36 +166,52 @@ def _log_above_zero(estimates: Value, errors: Array) -> Value:
 
 def _gaussian_scores(readout: Gaussians, h: Value) -> Value:
     """Return every class's score for the features ``h``, after the run-off."""
-    centred, means = h - readout.origin, readout.means
-    z = centred @ readout.whitener.T
-    length = (z * z * readout.lengths[0]).sum() + (centred * centred).sum() * readout.lengths[1]
-    distances = length - z @ (2 * means.T) + np.square(means).sum(axis=1)
-    if len(readout.axes):
-        axes, offsets = np.pad(readout.axes, [(0, 1), (0, 0)]), np.append(readout.means_on_axes, 0)
-        along = z @ axes.T - offsets
-        rows = readout.direction_rows(np.arange(len(means)), LEADING)
-        distances -= (along * along).columns(rows).sum(keep=False)
-    scores = (distances * readout.shrinkage + readout.log_determinants) / -readout.reach
-    return _run_off(readout, z, length, scores) if len(readout.axes) else scores
+    whitener, own = readout.whitener, readout.own
+    z = (h - readout.origin) * (readout.pull * whitener.scale)
+    if whitener.few_rows is None:
+        z = z @ whitener.matrix.T
+    else:
+        z -= z @ whitener.few_rows.T @ whitener.matrix.T @ whitener.few_rows
+    distances = (z * z).sum() - z @ (2 * readout.means.T) + readout.squared_lengths
+    linear = distances * readout.shrinkage / -readout.reach
+    if own is None:
+        return linear
+    for group in range(len(own.is_ready)):
+        own.work_out(group)
+    # Every class gets as many places for axes. Those that it lacks point at an axis of zeros.
+    ranks, axes = np.diff(own.starts)[:, None], z.like(np.pad(own.axes, [(0, 1), (0, 0)]))
+    steps = np.arange(ranks.max())
+    places = np.where(steps < ranks, own.starts[:-1, None] + steps, own.starts[-1])
+    along = z.op("Gemm", axes, transB=1) - np.append(own.means_on_axes, 0)
+    explained = (along * along).columns(places).sum(keep=False)
+    gains = explained * readout.shrinkage - own.log_determinants
+    listed = ((linear - linear.max() + gaussians.SHORTLIST_GAP) / gaussians.FADE).clip(0, 1)
+    usual = (gains * listed).sum() / listed.sum()
+    scores = linear + (usual + listed * (gains - usual)) / readout.reach
+    if len(ranks) <= gaussians.RIVALS:
+        return scores
+    return _run_off(readout, z, scores, axes, places[:, :RIVAL_RANK])
 
 
-def _run_off(readout: Gaussians, z: Value, length: Value, scores: Value) -> Value:
-    """Return the scores with each row's best classes scored again among themselves."""
-    count, width = min(gaussians.RIVALS, len(readout.means)), len(readout.whitener)
-    rivals = scores.best(count)
-    first = scores.op("GatherElements", rivals, axis=1)
-    shares = (first * gaussians.RIVAL_SHARPNESS).op("Softmax")
-    weights = (shares * gaussians.RIVAL_SCATTER).op("Sqrt")
-    rows = readout.direction_rows(np.arange(len(readout.means)), gaussians.RIVAL_RANK)
-    factors = z.graph.constant(rows, np.int64).op("Gather", rivals).pick(readout.factors)
-    stacked = (factors * weights.reshape(0, count, 1, 1)).reshape(0, -1, width)
+def _run_off(readout: Gaussians, z: Value, scores: Value, axes: Value, places: Array) -> Value:
+    """Return the scores with each row's best classes scored again, by their axes at ``places``."""
+    count, width = gaussians.RIVALS, len(readout.origin)
+    best = scores.best(count + 1)
+    rivals, top = best[:, :count], scores.op("GatherElements", best, axis=1)
+    floors = top[:, count : count + 1].op("Max", top.max() - gaussians.RUN_OFF_GAP)
+    first = top[:, :count]
+    margins = (first - floors).op("Relu")
+    shares = margins / (margins.sum() + 1e-30)
+    weights = (shares * gaussians.RIVAL_SCATTER).op("Sqrt").reshape(0, count, 1, 1)
+    chosen = axes.op("Gather", z.graph.constant(places, np.int64).op("Gather", rivals))
+    stacked = (chosen * weights).reshape(0, -1, width)
     offsets = z.reshape(0, 1, width) - rivals.pick(readout.means)
     across = stacked.op("Transpose", perm=[0, 2, 1])
-    distances = (offsets * offsets).sum(keep=False) + (length - (z * z).sum())
-    distances -= _inverse_form(stacked @ across, offsets @ across)
-    scaled = distances * rivals.pick(readout.shrinkage) / readout.reach
-    second = first * (1 - gaussians.RUN_OFF_SHARE) - scaled * gaussians.RUN_OFF_SHARE
-    return scores.op("ScatterElements", rivals, second + (first.max() - second.max()), axis=1)
+    explained = _inverse_form(stacked @ across, offsets @ across)
+    distances = (offsets * offsets).sum(keep=False) - explained
+    changes = distances * rivals.pick(readout.shrinkage) / -readout.reach - first
+    changes = (changes - (changes * shares).sum()) * (margins / gaussians.FADE).clip(0, 1)
+    return scores.op("ScatterElements", rivals, first + changes * gaussians.RUN_OFF_SHARE, axis=1)
 
 
 def _inverse_form(matrix: Value, rows: Value) -> Value:

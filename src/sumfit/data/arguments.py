@@ -163,6 +163,8 @@ def _as_matrix(X: Any) -> Matrix:
     """Return rows of numbers as a dense or a CSR array, or raise if they are something else."""
     if isinstance(X, list | tuple) and not X:
         return np.zeros((0, 1))
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind == "f":
+        return X
     from sklearn.utils import check_array  # slow to import, and no command needs it
 
     try:

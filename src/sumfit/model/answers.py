@@ -135,7 +135,13 @@ class Predictor:
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        """Solve a model. It is made less sure where an adapted encoder has flattered it."""
+        """Solve a model, once. It is made less sure where an adapted encoder has flattered it."""
+        if "predictor" not in vars(model):
+            vars(model)["predictor"] = cls._of(model)
+        return vars(model)["predictor"]
+
+    @classmethod
+    def _of(cls, model: Model) -> Self:
         readout = readout_of(model)
         if model.adaptation:
             readout = readout.softened(model.adaptation.lead, _exposed_share(model))

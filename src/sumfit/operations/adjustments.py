@@ -18,14 +18,12 @@ from sumfit.model.ledger import ENOUGH_SAMPLED
 from sumfit.model.model import Model
 from sumfit.model.records import Calibration, Quantiles
 from sumfit.model.tasks import TaskRules, checked_preferences
-from sumfit.readouts.base import PRIORS, sharpened
+from sumfit.readouts.base import PRIORS, fit_sharpening, sharpened
 from sumfit.sums.base import positions
 
 LEAST_ROWS = 20
 MOST_SEEN = 1 / 4
 """The share of a sample that may be learned rows, since some are the same by chance."""
-UNEVEN_PENALTY = 4
-"""The cost of the squared difference between the two powers of a sharpening."""
 
 
 def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
@@ -58,9 +56,10 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     calibration = Calibration(model.rows, len(model.classes), model.classes, frozenset(), quantiles)
     if truth:
         evidence, places = np.concatenate([part.evidence for part in answers]), np.array(truth)
-        sharpening = _fit_sharpening(evidence, predictor.log_prior, places)
-        chances = softmax(sharpened(evidence, sharpening) + predictor.log_prior)
-        truths = Quantiles.of(chances[np.arange(len(places)), places])
+        prior, true = predictor.log_prior, (np.arange(len(places)), places)
+        powers = fit_sharpening(evidence.T - evidence[true], prior[:, None] - prior[places])
+        sharpening = np.round(powers, 3).tolist()
+        truths = Quantiles.of(softmax(sharpened(evidence, sharpening) + prior)[true])
         calibration = replace(calibration, sharpening=sharpening, truths=truths)
     elif earlier and earlier.sharpening:  # what labels showed stays, and goes on ageing
         calibration = replace(earlier, familiarities=quantiles)
@@ -165,21 +164,3 @@ def _class_positions(model: Model, examples: Examples) -> list[int]:
             "Calibrate on in-scope rows only."
         )
     return positions(labels, model.classes).tolist()
-
-
-def _fit_sharpening(evidence: Array, prior: Array, places: Array) -> list[float]:
-    """Return the powers under which confidence best predicts being right, by log loss.
-
-    They are held near zero, so that a small or easy sample cannot send them off.
-    """
-    from scipy.optimize import minimize
-
-    def loss(powers: Array) -> float:
-        chances = softmax(sharpened(evidence, powers) + prior)
-        sure, right = chances.max(axis=1), chances.argmax(axis=1) == places
-        pull = np.square(powers).sum() + UNEVEN_PENALTY * (powers[0] - powers[1]) ** 2
-        return float(pull - np.log(np.where(right, sure, 1 - sure) + 1e-9).sum())
-
-    options = {"initial_simplex": np.eye(3, 2) / 4, "xatol": 1e-3}
-    found = minimize(loss, np.zeros(2), method="Nelder-Mead", options=options)
-    return found.x.round(3).tolist()

@@ -47,18 +47,15 @@ def solve(
     A readout that was solved from an ``earlier`` state of the same model may save work.
     """
     match sums := pooled(tasks, weights):
-        case ClassSums() if len(tasks) > 1:
+        case ClassSums():
             # A class has fewer rows in one task than in all, so factorising each task by itself
             # keeps more of its scatter at the same width.
             by_class = moments_by_class(tasks).values()
             classes = [weighted_scatter([*m.values()], weights[[*m]]) for m in by_class]
-            return gaussians.solve(sums.expansion, classes, lacks_only_weak=False)
-        case ClassSums():
-            classes = [record.scatter for record in sums.classes.values()]
-            return gaussians.solve(sums.expansion, classes, lacks_only_weak=False)
+            return gaussians.solve(sums.expansion, classes, earlier, lacks_only_weak=False)
         case ClassFactors():
             classes = [stats.scatter for stats in sums.classes.values()]
-            return gaussians.solve(Rotation(sums.expansion), classes, lacks_only_weak=True)
+            return gaussians.solve(Rotation(sums.expansion), classes, earlier, lacks_only_weak=True)
         case TermSums():
             return table.solve_linear(sums, several_labels)
         case WideTableSums():
@@ -68,8 +65,9 @@ def solve(
         case WideSums():
             return wide.solve(sums, device, earlier)
         case TextAndTable():
-            by_part = zip(*map(parts_of, tasks), strict=True)
-            of_table, of_text = (solve(part, weights, several_labels, device) for part in by_part)
+            by_part, how = zip(*map(parts_of, tasks), strict=True), (several_labels, device)
+            known = earlier.text if isinstance(earlier, TextAndTableReadout) else None
+            of_table, of_text = (solve(part, weights, *how, known) for part in by_part)
             labels = union(*(task.tally.labels for task in tasks))
             odds = np.zeros(len(labels))
             if several_labels:

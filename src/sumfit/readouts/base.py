@@ -22,7 +22,10 @@ LEAST_TESTED = 20
 """Fewer rows than this say nothing of accuracy."""
 CHANCE_NATS = 5.0
 """Labels that explain less than this, over all the rows tested, look like chance."""
+MOST_STEPS, SETTLED_POWER = 30, 0.005
 # The rest were chosen on held-out training rows.
+UNEVEN_PENALTY = 4
+"""The cost of the squared difference between the two powers of a sharpening."""
 CLEAR_LEAD = 6.0
 """The lead in logits at which an answer counts as mostly clear."""
 GUESSED_LEAD = 2.5
@@ -123,9 +126,47 @@ class Linear(Readout):
 
 def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
     """Rescale each row, by ``exp`` of a power between that for a tie and that for a wide lead."""
+    return logits * np.exp(powers[0] + (powers[1] - powers[0]) * _clearness(logits))[:, None]
+
+
+def _clearness(logits: Array) -> Array:
+    """Return how clearly each row's best logit leads, from 0 for a tie towards 1."""
     best = np.partition(logits, -min(2, logits.shape[1]), axis=1)[:, -2:]
-    clear = np.tanh((best[:, -1] - best[:, 0]) / CLEAR_LEAD)
-    return logits * np.exp(powers[0] + (powers[1] - powers[0]) * clear)[:, None]
+    return np.tanh((best[:, -1] - best[:, 0]) / CLEAR_LEAD)
+
+
+def fit_sharpening(logits: Array, prior: Array, weight: float = 1) -> list[float]:
+    """Return the powers for ``sharpened`` under which confidence best predicts being right.
+
+    This is a logistic regression by Fisher scoring, in which each row has this ``weight``. The
+    powers are held near zero, so that a small or easy sample cannot send them off. ``logits`` and
+    ``prior`` have a column for each row, from which the entry of its true class has been taken.
+    """
+    clear = _clearness(logits.T)
+    mix, powers = np.array([1 - clear, clear]), np.zeros(2)
+    penalty = 2 * np.eye(2) + 2 * UNEVEN_PENALTY * np.array([[1, -1], [-1, 1]])
+    for _ in range(MOST_STEPS):
+        scaled = logits * np.exp(powers @ mix).astype(logits.dtype)
+        totals = scaled + prior
+        others, best = column_softmax(totals), (totals.argmax(axis=0), np.arange(len(clear)))
+        sure, others[best] = others[best], 0
+        right = np.exp(-100.0 * totals[best])  # not a step, which rounding could tip
+        doubt = others.sum(axis=0) + 1e-30
+        # The slope, in the power, of the log odds of the best label.
+        slopes = scaled[best] - np.einsum("ij,ij->j", others, scaled) / doubt
+        errors = weight * slopes * (sure - right)
+        bends = weight * slopes**2 * sure * doubt + errors.clip(0)
+        step = np.linalg.solve(mix * bends @ mix.T + penalty, mix @ errors + penalty @ powers)
+        powers -= step.clip(-1, 1)
+        if np.abs(step).max() < SETTLED_POWER:
+            break
+    return powers.tolist()
+
+
+def column_softmax(logits: Array) -> Array:
+    """Return the softmax down each column. A floor keeps slow, denormal numbers out."""
+    odds = np.exp(np.maximum(logits - logits.max(axis=0), -40))
+    return odds / odds.sum(axis=0)
 
 
 def guessed_lead(classes: int) -> float:

@@ -1,144 +1,232 @@
 """The readout of exact and compact memory: a Gaussian for each class, then a run-off.
 
-All is in coordinates ``z``, whitened by the shared covariance with the ridge that tuning chose.
-Class c has the mean ``m`` and the covariance ``V = I + CLASS_SHARE s G'G``. ``G``, of shape (rank,
-axes), is its leading directions per row, damped where all rows together vary little: there they are
-mostly noise. ``s = (1 - RIVALS / classes)^3``, since among few classes such detail only hurts.
+All is in coordinates ``z``, whitened by the shared covariance. Class c has the mean ``m`` and the
+covariance ``V = I + G'G``. ``G'G`` is its scatter per row along its leading directions, times
+``CLASS_SHARE (1 - RIVALS / classes)^3``, since among few classes such detail only hurts.
 
-    score = -(shrinkage (z - m)' inverse(V) (z - m) + log det V) / reach
+    linear = -shrinkage |z - m|^2 / reach
+    score  = -(shrinkage (z - m)' inverse(V) (z - m) + log det V) / reach
 
-``reach`` is the means' mean squared length. The best ``RIVALS`` classes are then scored again under
-one covariance, ``I`` plus their scatters. That is linear discriminant analysis among just those
-classes, so it weighs the directions that tell them apart. The logits are the scores times a factor.
+``reach`` is the means' mean squared length. Only the classes on a row's shortlist, whose linear
+score is near its best, get their own score. The others gain what those did on average. So a class's
+``G`` is whitened only when some row first needs it.
+
+If the race is still close, the best ``RIVALS`` classes are scored again under one covariance that
+is wide along all their leading directions. That is linear discriminant analysis among just those
+classes, so it weighs what tells them apart. The logits are the scores times a sharpness.
+
+A class fades in and out of the shortlist and of the run-off, so rounding cannot make a score jump.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import exp
+from dataclasses import dataclass, replace
+from math import exp, log
 from typing import Self
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from sumfit.linalg import Array, Matrix, blocks, inner, softmax
+from sumfit.linalg import Array, Matrix, inner
 from sumfit.readouts import base
 from sumfit.readouts.base import Estimate, FeatureMap, Readout, Scores
-from sumfit.readouts.tuning import TOO_FEW_ROWS, SharedCovariance, Trial, distance_shrinkage, tune
-from sumfit.sums.scatter import LEADING, Scatter
+from sumfit.readouts.covariance import SharedCovariance, Whitener
+from sumfit.readouts.tuning import (
+    TOO_FEW_ROWS,
+    PseudoSamples,
+    Trial,
+    distance_shrinkage,
+    guessed_sharpness,
+    reach_of,
+)
+from sumfit.sums.scatter import LEADING, RIVAL_RANK, Scatter
 
-# All of these were chosen on held-out training rows of eight data sets.
-CLASS_SHARE = 0.55
-DAMPING = 0.45
-"""A direction is halved where all rows vary this much, as a share of the typical variance."""
+FADE = 0.02
+"""A class takes its full part in a stage once its score is this far above that stage's floor."""
+# The rest were chosen on held-out training rows of eight data sets.
+SHORTLIST_GAP, RUN_OFF_GAP = 0.8, 0.6
+"""A class takes part if its score is within this of the best."""
+CLASS_SHARE = 0.3
 PRIOR_ROWS = 5
 """A class's scatter is divided by its rows and this many more."""
 PULL = 0.9
 """Inputs are drawn this far towards the centre, where a typical miss lies. That only hurts among
 small classes, so it fades with their rows."""
-RIVALS, RIVAL_RANK = 3, 32
-RIVAL_SCATTER, RIVAL_SHARPNESS = 2.5, 5.0
-"""The rivals' scatters weigh this much in all, shared by a softmax this sharp of their scores."""
-RUN_OFF_SHARE = 0.65
+RIVALS = 3
+RIVAL_SCATTER = 20
+"""The rivals' axes weigh this much in all, shared by their scores above the floor."""
+RUN_OFF_SHARE = 0.6
 # The logarithm of the sharpness that suits real rows, over that which suits the tuning's trial.
-BOOST = -0.275
-BOOST_BY_SCATTER = 0.44
-"""Classes' scatters, which the trial leaves out, widen the lead of the right class."""
-BOOST_BY_SMALL_CLASSES = 2
+BOOST, BOOST_BY_CLASSES = -0.28, 0.035
+"""Classes' scatters, which the trial leaves out, count for more with the classes' logarithm."""
+BOOST_BY_SMALL_CLASSES = 1.5
 """Rows of very small classes do worse in the trial, since each leaves its class a row short."""
-BOOST_BY_MISSING = -0.5
+BOOST_BY_MISSING = -0.6
 """Pseudo-samples are easier than real rows where strong directions are missing."""
 
 
-def solve(features: FeatureMap, classes: Sequence[Scatter], lacks_only_weak: bool) -> "Gaussians":
+def solve(
+    features: FeatureMap, classes: Sequence[Scatter], earlier: Readout | None, lacks_only_weak: bool
+) -> "Gaussians":
     """Fit the readout to each class's scatter, with the ridge and sharpness that tuning finds.
 
     ``lacks_only_weak`` says that what the factors lack is each class's weakest directions.
     """
-    shared = SharedCovariance.of(classes, lacks_only_weak)
+    known = earlier.shared if isinstance(earlier, Gaussians) else None
+    shared = SharedCovariance.of(classes, lacks_only_weak, known)
     share, rows = max(1 - RIVALS / len(classes), 0) ** 3, shared.distinct
-    ranks = [len(scatter.leading) for scatter in classes]
-    reliance = share * float(np.average(ranks, weights=rows)) / LEADING
-    ridge, sharpness, trial = tune(shared, classes, reliance)
     pull = PULL ** min(float(np.average(rows, weights=rows)) / LEADING, 1)
+    if len(classes) < 2 or rows.max() < 2:
+        untested = Gaussians.of(features, shared, shared.whitener(1.0), share, pull)
+        return replace(untested, sharpness=guessed_sharpness(untested.means) / pull)
+    reliance = share * float(np.mean([min(len(c.factor) / LEADING, 1) for c in classes]))
+    samples = PseudoSamples.of(shared)
+    whitener = shared.whitener(samples.best_ridge(reliance))
+    trial = Trial.of(samples, whitener)
     smallness = float(np.average(1 / rows, weights=rows).clip(0, 0.5))
-    boost = BOOST + BOOST_BY_SCATTER * reliance + BOOST_BY_SMALL_CLASSES * smallness**2
+    boost = BOOST + BOOST_BY_CLASSES * log(len(classes)) + BOOST_BY_SMALL_CLASSES * smallness**2
     boost += 0 if lacks_only_weak else BOOST_BY_MISSING * shared.missing
-    sharpness *= shared.reach(ridge) * exp(boost) / pull
-    return Gaussians.of(features, classes, shared, share, ridge, pull, sharpness, trial)
+    for_tie, for_lead = trial.sharpening()
+    return replace(
+        Gaussians.of(features, shared, whitener, share, pull),
+        sharpness=trial.sharpness * exp(boost + for_tie) / pull,
+        sharpening=(0, for_lead - for_tie),
+        trial=trial,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class ClassAxes:
+    """Each class's ``inverse(V) = I - A'A``, as the rows of ``A``, which are called its axes.
+
+    They are worked out when first needed, for a group of classes at a time. Threads may share
+    this, since any that work out the same group write the same numbers.
+    """
+
+    classes: Sequence[Scatter]
+    whitener: Whitener
+    means: Array
+    scales: Array
+    """The factor from each class's whitened leading directions to its ``G``."""
+    starts: Array
+    """Class c's axes are the rows from ``starts[c]`` to ``starts[c + 1]``. It has at least one."""
+    groups: Array
+    """Group g has the classes from ``groups[g]`` to ``groups[g + 1]``, and about 64 axes."""
+    is_ready: Array
+    axes: Array
+    means_on_axes: Array
+    log_determinants: Array
+
+    @classmethod
+    def empty(
+        cls, shared: SharedCovariance, whitener: Whitener, means: Array, share: float
+    ) -> Self:
+        """Set aside room for the axes of classes with these whitened means."""
+        ranks = np.clip([len(scatter.factor) for scatter in shared.classes], 1, LEADING)
+        starts = np.append(0, np.cumsum(ranks))
+        firsts = np.unique(starts[:-1] // LEADING, return_index=True)[1]
+        return cls(
+            shared.classes,
+            whitener,
+            means,
+            scales=np.sqrt(CLASS_SHARE * share / (shared.distinct + PRIOR_ROWS), dtype=np.float32),
+            starts=starts,
+            groups=np.append(firsts, len(ranks)),
+            is_ready=np.zeros(len(firsts), bool),
+            axes=np.empty((starts[-1], len(shared.origin))),
+            means_on_axes=np.empty(starts[-1]),
+            log_determinants=np.zeros(len(ranks)),
+        )
+
+    def work_out(self, group: int) -> None:
+        """Fill in a group, unless it is ready: ``A = inverse(L) G``, for ``L L' = I + G G'``."""
+        if self.is_ready[group]:
+            return
+        first, stop = self.groups[group : group + 2]
+        starts = self.starts[first : stop + 1]
+        rows, owners = slice(starts[0], starts[-1]), np.arange(first, stop).repeat(np.diff(starts))
+        factor = self.whitener(np.vstack([each.leading() for each in self.classes[first:stop]]))
+        factor *= self.scales[owners, None]
+        root = _root_of_identity_plus(inner(factor, factor) * (owners[:, None] == owners))
+        self.axes[rows] = inner(lapack.strtri(root)[0].T, factor.T)
+        self.means_on_axes[rows] = np.einsum("ij,ij->i", self.axes[rows], self.means[owners])
+        logs = 2 * np.log(root.diagonal())
+        self.log_determinants[first:stop] = np.add.reduceat(logs, starts[:-1] - starts[0])
+        self.is_ready[group] = True
+
+    def joint_distances(self, z: Array, rivals: Array, weights: Array) -> Array:
+        """Return one row's squared distances to some classes' means, under ``I + B'B``.
+
+        ``B`` stacks those classes' first ``RIVAL_RANK`` axes, each class's times its weight.
+        """
+        parts = []
+        for place, weight in zip(rivals[weights > 0], weights[weights > 0], strict=True):
+            self.work_out(int(self.groups.searchsorted(place, "right")) - 1)
+            axes = self.axes[self.starts[place] : self.starts[place + 1]]
+            parts.append(axes[:RIVAL_RANK] * weight)
+        columns, offsets = np.concatenate(parts, dtype=np.float32).T, z - self.means[rivals]
+        root = _root_of_identity_plus(blas.ssyrk(1, columns, trans=True))
+        along = blas.strsm(1, root, blas.sgemm(1, columns, offsets.T, trans_a=True), trans_a=True)
+        return np.einsum("ij,ij->i", offsets, offsets) - np.einsum("ij,ij->j", along, along)
+
+    def explained(self, z: Array, wanted: Array) -> Array:
+        """Return ``|A (z - m)|^2`` by row and class. It is valid where a Boolean mask wants it."""
+        found, wanted = np.zeros(wanted.shape), np.logical_or.reduceat(wanted, self.groups[:-1], 1)
+        for group in np.flatnonzero(wanted.any(axis=0)).tolist():
+            self.work_out(group)
+            first, stop = self.groups[group : group + 2].tolist()
+            rows, starts = wanted[:, group].nonzero()[0], self.starts[first : stop + 1]
+            axes = slice(starts[0], starts[-1])
+            along = inner(z[rows], self.axes[axes]) - self.means_on_axes[axes]
+            found[rows, first:stop] = np.add.reduceat(along * along, starts[:-1] - starts[0], 1)
+        return found
 
 
 @dataclass(frozen=True, eq=False)
 class Gaussians(Readout):
-    """The readout, with each class's ``inverse(V)`` held as the identity less a few ``axes``."""
+    """The readout. Making one does no work for any class's own covariance."""
 
     features: FeatureMap
     origin: Array
-    whitener: Array
-    lengths: tuple[Array, float]
-    """A row's squared length weighs the squares of its whitened and of its plain features so."""
+    whitener: Whitener
+    pull: float
     means: Array
-    starts: Array
-    """Class c's rows of the next three arrays run from ``starts[c]`` to ``starts[c + 1]``."""
-    axes: Array
-    """A squared distance is the whitened one less its part on these."""
-    means_on_axes: Array
-    factors: Array
-    """The undamped ``G``. They end in a row of zeros, for the directions that a rival lacks."""
+    squared_lengths: Array
+    """Those of the whitened means."""
+    own: ClassAxes | None
+    """None if the classes have only the shared covariance."""
     shrinkage: Array
-    log_determinants: Array
     reach: float
     unit_means: Array
-    sharpness: float
-    trial: Trial | None
+    shared: SharedCovariance | None
+    """It is kept only to speed up the next solve."""
+    sharpness: float = 1.0
     sharpening: Sequence[float] | None = None
+    trial: Trial | None = None
 
     @classmethod
     def of(
         cls,
         features: FeatureMap,
-        classes: Sequence[Scatter],
         shared: SharedCovariance,
+        whitener: Whitener,
         share: float,
-        ridge: float,
         pull: float,
-        sharpness: float,
-        trial: Trial | None,
     ) -> Self:
-        """Whiten the classes with this ridge. ``share`` is the ``s`` of the equations."""
-        leading = [scatter.leading[: LEADING if share else 0] for scatter in classes]
-        ranks = np.array([len(directions) for directions in leading])
-        along, across = shared.precisions(ridge)
-        whitener, means = shared.axes * np.sqrt(along)[:, None], shared.means * np.sqrt(along)
-        starts, width = np.cumsum([0, *ranks]), len(shared.origin)
-        factors = inner(np.vstack([*leading, np.zeros((1, width), np.float32)]), whitener)
-        factors[:-1] *= np.repeat(np.sqrt(share / (shared.distinct + PRIOR_ROWS)), ranks)[:, None]
-
-        total = shared.variances + np.square(shared.means).mean(axis=0)
-        typical = (total.sum() + shared.rest * (width - len(total))) / width
-        damping = total / (total + DAMPING * typical) * CLASS_SHARE**0.5
-        axes = factors[:-1] * damping.astype(np.float32)
-        means_on_axes, log_determinants = np.zeros(len(axes), np.float32), np.zeros(len(classes))
-        for c in np.flatnonzero(ranks):
-            rows = slice(starts[c], starts[c + 1])
-            axes[rows], log_determinants[c] = _woodbury(axes[rows], axes[rows])
-            means_on_axes[rows] = np.einsum("rw,w->r", axes[rows], means[c])
+        """Build it with a sharpness of 1. Classes' own scatters count by this ``share``."""
+        means = whitener(shared.means).astype(float)
+        has_own = share and any(len(scatter.factor) for scatter in shared.classes)
         return cls(
             features,
-            origin=shared.origin,
-            whitener=pull * whitener,
-            lengths=(1 - across / along.astype(float), pull**2 * across),
-            means=means,
-            starts=starts,
-            axes=axes,
-            means_on_axes=means_on_axes,
-            factors=factors,
+            shared.origin,
+            whitener.in_float64(),
+            pull,
+            means,
+            squared_lengths=np.square(means).sum(axis=1),
+            own=ClassAxes.empty(shared, whitener, means, share) if has_own else None,
             shrinkage=distance_shrinkage(shared.distinct),
-            log_determinants=log_determinants,
-            reach=shared.reach(ridge),
-            unit_means=np.array([scatter.direction for scatter in classes]),
-            sharpness=sharpness,
-            trial=trial,
-            sharpening=trial.damping if trial else None,
+            reach=reach_of(means),
+            unit_means=np.array([scatter.direction for scatter in shared.classes]),
+            shared=shared,
         )
 
     @property
@@ -149,6 +237,9 @@ class Gaussians(Readout):
     def estimate(self, log_prior: Array) -> Estimate:
         return self.trial.estimate(log_prior) if self.trial else Estimate(None, TOO_FEW_ROWS)
 
+    def without_cache(self) -> Self:
+        return replace(self, shared=None)
+
     def read(self, x: Matrix, live: Array) -> Scores:
         """Score rows. One is familiar if it points at its class, which explains its length.
 
@@ -156,58 +247,48 @@ class Gaussians(Readout):
         batch, and its probabilities would depend on its neighbours.
         """
         h = self.features(x)
-        centred = h.astype(np.float64) - self.origin
-        z = inner(centred, self.whitener)
-        length = (z * z * self.lengths[0]).sum(axis=1)
-        length += np.square(centred).sum(axis=1) * self.lengths[1]
-        scores = self._first_scores(z, length)
-        if len(self.axes):
-            self._run_off(z, length, scores)
+        z = self.whitener(self.pull * (h - self.origin))
+        lengths = np.einsum("ij,ij->i", z, z)
+        distances = lengths[:, None] - 2 * inner(z, self.means) + self.squared_lengths
+        scores = distances * self.shrinkage / -self.reach
+        if self.own:
+            scores += self._gains(self.own, z, scores)
+        if self.own and len(self.means) > RIVALS:
+            self._run_off(self.own, z, scores)
         scores = scores[:, live]
-        explained = scores.max(axis=1) * self.reach / (length + 1)
+        explained = scores.max(axis=1) * self.reach / (lengths + 1)
         cosines = base.cosines_to_best(h, self.unit_means, scores, live)
         return Scores(scores * self.sharpness, 1 + explained + cosines)
 
-    def _first_scores(self, z: Array, length: Array) -> Array:
-        """Return the scores before the run-off, for whitened rows of these squared lengths."""
-        distances = length[:, None] - 2 * inner(z, self.means) + np.square(self.means).sum(axis=1)
-        ranked = np.flatnonzero(np.diff(self.starts))
-        for block in blocks(len(ranked), 16):
-            starts = self.starts[ranked[block]]
-            rows = slice(starts[0], self.starts[ranked[block][-1] + 1])
-            along = inner(z, self.axes[rows]) - self.means_on_axes[rows]
-            distances[:, ranked[block]] -= np.add.reduceat(along**2, starts - starts[0], axis=1)
-        return -(distances * self.shrinkage + self.log_determinants) / self.reach
+    def _gains(self, own: ClassAxes, z: Array, linear: Array) -> Array:
+        """Return what each class's own covariance adds to its linear score."""
+        listed = _presence(linear - linear.max(axis=1, keepdims=True) + SHORTLIST_GAP)
+        gains = own.explained(z, listed > 0) * self.shrinkage - own.log_determinants
+        usual = (gains * listed).sum(axis=1, keepdims=True) / listed.sum(axis=1, keepdims=True)
+        return (usual + listed * (gains - usual)) / self.reach
 
-    def direction_rows(self, classes: Array, most: int) -> Array:
-        """Return the rows of these classes' first ``most`` directions, or else the row of zeros."""
-        ranks = np.diff(self.starts)
-        steps = np.arange(min(most, ranks.max()))
-        present = steps < ranks[classes, None]
-        return np.where(present, self.starts[classes, None] + steps, self.starts[-1])
-
-    def _run_off(self, z: Array, length: Array, scores: Array) -> None:
-        """Rescore each row's best classes in place. The row's top score stays what it was."""
-        count = min(RIVALS, len(self.means))
-        rivals = np.argpartition(scores, -count, axis=1)[:, -count:]
-        first = np.take_along_axis(scores, rivals, axis=1)
-        weights = np.sqrt(RIVAL_SCATTER * softmax(RIVAL_SHARPNESS * first))
-        places, distances = self.direction_rows(rivals, RIVAL_RANK), np.zeros(rivals.shape)
+    def _run_off(self, own: ClassAxes, z: Array, scores: Array) -> None:
+        """Rescore in place the best classes of each row whose race is close."""
+        rows = np.arange(len(z))[:, None]
+        best = np.argpartition(-scores, range(RIVALS + 1), axis=1)
+        rivals, next_best = best[:, :RIVALS], best[:, RIVALS, None]
+        first = scores[rows, rivals]
+        margins = (first - np.maximum(scores[rows, next_best], first[:, :1] - RUN_OFF_GAP)).clip(0)
+        shares = margins / (margins.sum(axis=1, keepdims=True) + 1e-300)
+        changes, weights = np.zeros(rivals.shape), np.sqrt(RIVAL_SCATTER * shares)
         # A loop, since NumPy's stacked products would run on its other BLAS.
-        for row, weight in enumerate(weights.astype(np.float32)):
-            stacked = (self.factors[places[row]] * weight[:, None, None]).reshape(-1, z.shape[1])
-            offsets = z[row] - self.means[rivals[row]]
-            along = _woodbury(stacked, blas.sgemm(1, stacked.T, offsets.T, trans_a=True))[0]
-            distances[row] = np.square(offsets).sum(axis=1) - np.square(along).sum(axis=0)
-        distances += (length - np.square(z).sum(axis=1))[:, None]
-        scaled = distances * self.shrinkage[rivals] / self.reach
-        second = (1 - RUN_OFF_SHARE) * first - RUN_OFF_SHARE * scaled
-        second += first.max(axis=1, keepdims=True) - second.max(axis=1, keepdims=True)
-        np.put_along_axis(scores, rivals, second, axis=1)
+        for row in np.flatnonzero(margins[:, 1]):
+            distances = own.joint_distances(z[row], rivals[row], weights[row])
+            changes[row] = distances * self.shrinkage[rivals[row]] / -self.reach - first[row]
+        changes -= (changes * shares).sum(axis=1, keepdims=True)
+        scores[rows, rivals] += RUN_OFF_SHARE * _presence(margins) * changes
 
 
-def _woodbury(factor: Array, columns: Array) -> tuple[Array, float]:
-    """Return ``inverse(L) columns`` and the log determinant of ``L L' = I + factor factor'``."""
-    gram = blas.ssyrk(1, factor.T, 1, np.eye(len(factor), dtype=np.float32), trans=True)
-    root = lapack.spotrf(gram)[0]
-    return blas.strsm(1, root, columns.T, side=True).T, 2 * np.log(root.diagonal()).sum()
+def _presence(margins: Array) -> Array:
+    """Return, from 0 to 1, the part that classes take whose scores are this far above a floor."""
+    return (margins / FADE).clip(0, 1)
+
+
+def _root_of_identity_plus(gram: Array) -> Array:
+    """Return the upper triangle ``U`` with ``U'U = I + gram``."""
+    return lapack.spotrf(gram + np.eye(len(gram), dtype=np.float32))[0]

@@ -22,9 +22,9 @@ from sumfit.linalg.onnx_graph import Value
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.readouts import multilabel, pooled, solve
 from sumfit.readouts.base import Linear, Readout, Scores
+from sumfit.readouts.covariance import SharedCovariance
 from sumfit.readouts.gaussians import Gaussians
 from sumfit.readouts.table import TermFeatures
-from sumfit.readouts.tuning import SharedCovariance
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
 from sumfit.sums.cells import Plan, Term, term_keys
@@ -146,9 +146,9 @@ def _solve_as_before(
         return _SharpenedByRow(scores, base + WIDE_BY_CLASS / np.sqrt(counts), *WIDE_SLOPES)
     if isinstance(sums, ClassFactors):
         classes, counts = [stats.scatter for stats in sums.classes.values()], sums.tally.counts
-        shared, features = SharedCovariance.of(classes, True), Rotation(sums.expansion)
+        shared, features = SharedCovariance.of(classes, True, None), Rotation(sums.expansion)
         base = COMPACT_BASE + COMPACT_BY_SMALL_CLASSES * np.mean(1 / counts)
-        first = Gaussians.of(features, classes, shared, 1, COMPACT_RIDGE, COMPACT_PULL, 1.0, None)
+        first = Gaussians.of(features, shared, shared.whitener(COMPACT_RIDGE), 1, COMPACT_PULL)
         return _SharpenedByRow(first, base + COMPACT_BY_CLASS / np.sqrt(counts), *COMPACT_SLOPES)
     return solve(tasks, weights, several_labels, device, earlier)
 

@@ -11,6 +11,7 @@ of which the trace and the strongest eigenvectors are kept.
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import sqrt
 from typing import Self
 
@@ -87,10 +88,16 @@ class ClassStats:
         trace = sum(stats.trace for stats in classes) + float(np.square(shifts).sum())
         return cls(int(counts.sum()), ScaledRows.of(mean), ScaledRows.of(factor), trace)
 
-    @property
+    def rounded(self, bits: int, rank: int) -> Self:
+        """Return it with this many bits and directions, or itself if it already fits them."""
+        mean, factor = self.mean.rounded(2 * bits, 1), self.factor.rounded(bits, rank)
+        fits = mean is self.mean and factor is self.factor
+        return self if fits else replace(self, mean=mean, factor=factor)
+
+    @cached_property
     def scatter(self) -> Scatter:
         factor = self.factor.rows().astype(np.float32)
-        return Scatter.of(self.count, self.mean.rows()[0], factor, factor, self.trace)
+        return Scatter.of(self.count, self.mean.rows()[0], factor, self.trace)
 
 
 @dataclass(frozen=True)
@@ -177,11 +184,7 @@ class ClassFactors(SumsByClass[ClassStats]):
 
         bits = next((bits for bits in BITS if rank_at(bits) >= ENOUGH_RANK), BITS[-1])
         rank = rank_at(bits)
-        classes = {
-            label: replace(c, mean=c.mean.rounded(2 * bits, 1), factor=c.factor.rounded(bits, rank))
-            for label, c in self.classes.items()
-        }
-        return replace(self, classes=classes)
+        return replace(self, classes={k: c.rounded(bits, rank) for k, c in self.classes.items()})
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         renamed = self.without_classes(names)

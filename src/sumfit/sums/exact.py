@@ -20,7 +20,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
-from scipy.linalg import lapack, qr, solve_triangular
+from scipy.linalg import blas, lapack
 
 from sumfit.errors import ModelFileError, expect, quoted, whole_number
 from sumfit.linalg import Array, Matrix, blocks, inner
@@ -29,7 +29,7 @@ from sumfit.linalg.state import Packing, State, pack, packed_bytes, unpack
 from sumfit.sums import base
 from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, PEAK, Expansion
-from sumfit.sums.scatter import Moments, Scatter
+from sumfit.sums.scatter import Moments
 
 LEAST_FEATURES = 64
 AMPLE_WIDTH = 8
@@ -135,18 +135,11 @@ class ClassRecord:
         mean = (self.sums / self.count).astype(np.float32)
         centre = float(np.square(self.sums, dtype=np.float64).sum()) / self.count
         trace = max(self.squares * len(mean) / self.linear - centre, 0)
-        rows = self._rows()
-        rows -= np.outer(self.sums[: len(rows)] / self.count, self.sums)
+        rows, sums = self._rows(), self.sums
+        if len(rows):  # subtract an outer product in place
+            blas.dger(-1 / self.count, sums, sums[: len(rows)], a=rows.T, overwrite_a=True)
         factor = _nystrom_factor(rows, 1e-9 * PEAK**2 * self.count)
-        # The readout wants the strongest rows first, as pivoting over the whole width gives them.
-        if len(factor) and self.held < self.width:
-            turn, triangle, _ = qr(factor[:, : self.width], mode="economic", pivoting=True)
-            factor = inner((turn * np.sign(triangle.diagonal())).T, factor.T)
         return Moments(self.count, mean, factor.astype(np.float32), trace)
-
-    @cached_property
-    def scatter(self) -> Scatter:
-        return self.moments.scatter()
 
     @cached_property
     def rank(self) -> int | None:
@@ -177,10 +170,10 @@ def _nystrom_factor(rows: Array, rounding: float) -> Array:
         return np.zeros((0, features))
     root, pivots, rank, _ = lapack.dpstrf(rows[:, :held].T, rounding, lower=True)
     factor, root = np.empty((rank, features)), np.triu(root.T[:rank])
-    factor[:, pivots - 1] = root
+    factor[:, :held] = root.take(np.argsort(pivots), axis=1)
     if held < features:
         rest = rows[pivots[:rank] - 1, held:]
-        factor[:, held:] = solve_triangular(root[:, :rank], rest, trans="T", check_finite=False)
+        factor[:, held:] = blas.dtrsm(1, root[:, :rank], rest.T, side=True, overwrite_b=True).T
     return factor
 
 

@@ -7,18 +7,18 @@ Several tasks with weights ``w`` count as ``(sum w)^2 / sum w^2`` rows, their ef
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import copysign
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import eigh, lapack, qr
 
 from sumfit.linalg import Array, inner, unit_rows
 
-LEADING = 64
-"""How many of a class's strongest directions the readout weighs."""
+LEADING, RIVAL_RANK = 64, 16
+"""How many of a class's strongest directions the readout weighs, and how many its run-off does."""
 OVERSAMPLING = 16
 """How many more directions are iterated on to find those."""
 NEGLIGIBLE = 1e-3
@@ -30,6 +30,8 @@ LEAST_FLOOD = 8
 """Fewer copies than this cannot be told from rows that happen to lie close."""
 FLOOD_SHARE = 0.3
 """A flood is looked for if the strongest direction has over this share of the trace."""
+POWER_STEPS = 3
+"""A flood's direction stands out, so this many steps of power iteration find it."""
 FLOOD_POWER = 0.2
 """A flood's odds against the other rows are raised to this. Held-out training rows chose it."""
 
@@ -43,22 +45,40 @@ class Scatter:
     """How many of its rows differ, as far as the factor shows. The scatter is of this many."""
     mean: Array
     factor: Array
-    leading: Array
-    """The factor's strongest directions, each scaled by its singular value, strongest first."""
     trace: float
     missing: float
     """The part of the trace that the factor lacks."""
 
     @classmethod
-    def of(cls, count: int, mean: Array, factor: Array, leading: Array, trace: float) -> Self:
+    def of(cls, count: int, mean: Array, factor: Array, trace: float) -> Self:
         """Build it without copies of rows, which are no evidence, and which its rank shows."""
         missing = max(trace - float(np.einsum("ij,ij->i", factor, factor).sum(dtype=float)), 0)
-        rows, mean = _without_flood(count, mean, leading, trace)
+        rows, mean = _without_flood(count, mean, factor, trace)
         if missing > WHOLE * trace or len(factor) >= min(rows - 1, len(mean)):
-            return cls(count, rows, mean, factor, leading, trace, missing)
+            return cls(count, rows, mean, factor, trace, missing)
         share = (len(factor) + 1) / rows
-        factor, leading = factor * share**0.5, leading * share**0.5
-        return cls(count, len(factor) + 1, mean, factor, leading, trace * share, 0)
+        return cls(count, len(factor) + 1, mean, factor * share**0.5, trace * share, 0)
+
+    def leading(self) -> Array:
+        """Return the strongest directions, each scaled by its singular value, strongest first.
+
+        A class that does not vary has one row of zeros.
+        """
+        return inner(self._leading_mix, self.factor.T)
+
+    @cached_property
+    def _leading_mix(self) -> Array:
+        """How the factor's rows add up to its leading directions.
+
+        A long factor is first shortened by subspace iteration from its first rows.
+        """
+        if len(self.factor) <= RIVAL_RANK:  # all are used, so their order does not matter
+            return np.eye(max(len(self.factor), 1), len(self.factor), dtype=np.float32)
+        gram, span = inner(self.factor, self.factor), np.eye(len(self.factor), dtype=np.float32)
+        if len(gram) > LEADING + OVERSAMPLING:
+            span = qr(inner(gram, inner(gram[: LEADING + OVERSAMPLING], gram)), mode="economic")[0]
+            gram = inner(span.T, inner(span.T, gram))
+        return inner(eigh(gram, driver="evd")[1].T[::-1][:LEADING], span)
 
     @cached_property
     def direction(self) -> Array:
@@ -66,25 +86,38 @@ class Scatter:
         return unit_rows(self.mean[None])[0].astype(np.float32)
 
 
-class Moments(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Moments:
     """A class's mean and scatter in one task, before any copies are discounted."""
 
     rows: int
     mean: Array
     factor: Array
     trace: float
-
-    def scatter(self) -> Scatter:
-        leading = leading_directions(self.factor)
-        return Scatter.of(self.rows, self.mean, self.factor, leading, self.trace)
+    pooled: dict[Any, Scatter] = field(default_factory=dict)
+    """The latest ``weighted_scatter`` that it came last in, by the other parts and the weights."""
 
 
 def weighted_scatter(parts: Sequence[Moments], weights: Array) -> Scatter:
-    """Pool one class's moments in several tasks, whose rows have these weights."""
+    """Pool one class's moments in its tasks, whose rows have these weights.
+
+    While those stay the same, so does the object that is returned.
+    """
+    key, latest = (*parts[:-1], *(weights / weights.max()).round(9).tolist()), parts[-1].pooled
+    if (scatter := latest.get(key)) is None:
+        for part in parts:
+            part.pooled.clear()
+        scatter = latest[key] = _pooled(parts, weights)
+    return scatter
+
+
+def _pooled(parts: Sequence[Moments], weights: Array) -> Scatter:
+    """Return what ``weighted_scatter`` does, afresh."""
     counts = np.array([part.rows for part in parts])
     used = np.flatnonzero(weights * counts > NEGLIGIBLE * (weights @ counts) / len(parts))
     if len(used) == 1:
-        return parts[used[0]].scatter()
+        only = parts[used[0]]
+        return Scatter.of(only.rows, only.mean, only.factor, only.trace)
     parts = [parts[n] for n in used.tolist()]
     weights = to_effective_rows(weights[used], counts[used])
     masses, means = weights * counts[used], np.array([part.mean for part in parts])
@@ -93,8 +126,8 @@ def weighted_scatter(parts: Sequence[Moments], weights: Array) -> Scatter:
     shifts = (means - mean) * np.sqrt(masses * weights / weights.max())[:, None]
     within = (part.factor * float(w) ** 0.5 for part, w in zip(parts, weights, strict=True))
     trace = float(weights @ [part.trace for part in parts] + np.square(shifts).sum())
-    factor, leading = _reduced_to_rank(np.vstack([*within, shifts], dtype=np.float32))
-    return Scatter.of(round(masses.sum()), mean.astype(np.float32), factor, leading, trace)
+    factor = _reduced_to_rank(np.vstack([*within, shifts], dtype=np.float32))
+    return Scatter.of(round(masses.sum()), mean.astype(np.float32), factor, trace)
 
 
 def to_effective_rows(weights: Array, rows: Array) -> Array:
@@ -103,47 +136,35 @@ def to_effective_rows(weights: Array, rows: Array) -> Array:
     return weights * (weights @ rows) / (np.square(weights) @ rows)
 
 
-def leading_directions(factor: Array) -> Array:
-    """Return the strongest directions of a factor whose first rows are strong, as ``Scatter`` has.
-
-    A long factor is first shortened by one step of subspace iteration.
-    """
-    if len(factor) < 2:
-        return factor
-    if len(factor) > LEADING + OVERSAMPLING:
-        gram = inner(factor, factor)
-        span = qr(inner(gram, inner(gram[: LEADING + OVERSAMPLING], gram)), mode="economic")[0]
-        factor = inner(span.T, factor.T)
-    vectors = eigh(inner(factor, factor), driver="evd")[1][:, ::-1][:, :LEADING]
-    return inner(vectors.T, factor.T)
-
-
-def _reduced_to_rank(factor: Array) -> tuple[Array, Array]:
-    """Return a factor of the same scatter with as many rows as its rank, and its leading rows."""
+def _reduced_to_rank(factor: Array) -> Array:
+    """Return a factor of the same scatter with as many rows as its rank, the strong ones first."""
     is_tall = len(factor) > factor.shape[1]
     side = factor.T if is_tall else factor
     gram = inner(side, side)
     rounding = 1e-5 * float(gram.diagonal().max()) + 1e-6
     if not is_tall:
         strengths, vectors = eigh(gram, driver="evd", overwrite_a=True)
-        factor = inner(vectors[:, strengths > rounding].T[::-1], factor.T)
-        return factor, factor[:LEADING]
+        return inner(vectors[:, strengths > rounding].T[::-1], factor.T)
     root, pivots, rank, _ = lapack.spstrf(gram, rounding)
-    factor = np.triu(root[:rank])[:, np.argsort(pivots)]
-    return factor, leading_directions(factor)
+    return np.triu(root[:rank])[:, np.argsort(pivots)]
 
 
-def _without_flood(count: int, mean: Array, leading: Array, trace: float) -> tuple[int, Array]:
+def _without_flood(count: int, mean: Array, factor: Array, trace: float) -> tuple[int, Array]:
     """Return a class's count and mean with fewer copies of one input, if those are most of it.
 
     Such a flood draws the mean onto itself, and the class would lose its other inputs. It lies
     along the strongest direction and, since all rows are about equally long, where that meets
     their sphere.
     """
-    strength = float(np.square(leading[:1]).sum())
-    if not 0 < FLOOD_SHARE * trace < strength:
+    axis = factor[:1]  # which is strong, and so has much of any flood
+    if count <= LEAST_FLOOD or np.square(axis).sum() <= FLOOD_SHARE / 2 * trace:
         return count, mean
-    axis = leading[0] / strength**0.5
+    for _ in range(POWER_STEPS):
+        axis = inner(inner(axis / np.linalg.norm(axis), factor), factor.T)
+    strength = float(np.linalg.norm(axis))
+    if strength < FLOOD_SHARE * trace:
+        return count, mean
+    axis = axis[0] / strength
     along = float((axis * mean).sum())
     to_flood = trace / count / ((along**2 + trace / count) ** 0.5 + abs(along))
     to_others = strength / count / to_flood
