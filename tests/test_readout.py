@@ -72,7 +72,6 @@ def test_scores_follow_their_formula(rows, width):
     white = np.linalg.inv(np.linalg.cholesky(covariance_of(pooled, 0.4))).T
     means, shrink, one = pooled.means @ white, distance_shrinkage(pooled.distinct), np.eye(80)
     own = [c.leading() @ white * (0.3 * 0.5 / (c.distinct + 5)) ** 0.5 for c in pooled.classes]
-    axes = [np.linalg.solve(np.linalg.cholesky(np.eye(len(g)) + g @ g.T), g) for g in own]
     reach, fresh = np.square(means).sum(axis=1).mean(), blobs(40, classes=9, seed=1, noise=2)[0]
     volumes, lengths = [np.linalg.slogdet(one + g.T @ g)[1] for g in own], set()
     for row, found in zip(features(fresh), readout.read(fresh, np.arange(9)).logits, strict=True):
@@ -83,12 +82,12 @@ def test_scores_follow_their_formula(rows, width):
         listed = np.clip((linear - linear.max() + 0.8) / 0.02, 0, 1)
         scores = linear + listed * gains + (1 - listed) * np.average(gains, weights=listed)
         *best, fourth = np.argsort(-scores)[:4]
-        margins = (scores[best] - max(scores[fourth], scores.max() - 0.6)).clip(0)
-        parts = zip(margins / margins.sum(), (axes[c][:16] for c in best), strict=True)
-        joint = one + 20 * sum(share * a.T @ a for share, a in parts)
+        margins = (scores[best] - max(scores[fourth], scores.max() - 0.8)).clip(0)
+        parts = zip(margins / margins.sum(), (own[c][:12] for c in best), strict=True)
+        joint = one + 8 * sum(share * a.T @ a for share, a in parts)
         changes = -shrink[best] * distances(offsets[best], joint) / reach - scores[best]
         changes -= np.average(changes, weights=margins)
-        scores[best] += 0.6 * np.clip(margins / 0.02, 0, 1) * changes
+        scores[best] += 0.65 * np.clip(margins / 0.02, 0, 1) * changes
         assert np.allclose(found, scores, atol=2e-3)
         lengths.add(np.count_nonzero(listed))
     assert len(lengths) > 2

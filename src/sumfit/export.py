@@ -23,7 +23,6 @@ from sumfit.sums.cells import Term, term_of
 from sumfit.sums.compact import Rotation
 from sumfit.sums.expansion import PEAK, Expansion
 from sumfit.sums.papers import Projection
-from sumfit.sums.scatter import RIVAL_RANK
 
 GRADIENT_STEPS = 40
 """ONNX has no linear solve, so the run-off takes this many conjugate gradient steps."""
@@ -179,32 +178,31 @@ def _gaussian_scores(readout: Gaussians, h: Value) -> Value:
     for group in range(len(own.is_ready)):
         own.work_out(group)
     # Every class gets as many places for axes. Those that it lacks point at an axis of zeros.
-    ranks, axes = np.diff(own.starts)[:, None], z.like(np.pad(own.axes, [(0, 1), (0, 0)]))
+    ranks, axes = np.diff(own.starts)[:, None], np.pad(own.axes, [(0, 1), (0, 0)])
     steps = np.arange(ranks.max())
     places = np.where(steps < ranks, own.starts[:-1, None] + steps, own.starts[-1])
-    along = z.op("Gemm", axes, transB=1) - np.append(own.means_on_axes, 0)
+    along = z @ axes.T - np.append(own.means_on_axes, 0)
     explained = (along * along).columns(places).sum(keep=False)
     gains = explained * readout.shrinkage - own.log_determinants
-    listed = ((linear - linear.max() + gaussians.SHORTLIST_GAP) / gaussians.FADE).clip(0, 1)
+    listed = ((linear - linear.max() + gaussians.GAP) / gaussians.FADE).clip(0, 1)
     usual = (gains * listed).sum() / listed.sum()
     scores = linear + (usual + listed * (gains - usual)) / readout.reach
-    if len(ranks) <= gaussians.RIVALS:
-        return scores
-    return _run_off(readout, z, scores, axes, places[:, :RIVAL_RANK])
+    return _run_off(readout, own.strongest, z, scores) if len(ranks) > gaussians.RIVALS else scores
 
 
-def _run_off(readout: Gaussians, z: Value, scores: Value, axes: Value, places: Array) -> Value:
-    """Return the scores with each row's best classes scored again, by their axes at ``places``."""
+def _run_off(readout: Gaussians, strongest: list[Array], z: Value, scores: Value) -> Value:
+    """Return the scores with each row's best classes scored again, by their ``strongest`` rows."""
     count, width = gaussians.RIVALS, len(readout.origin)
     best = scores.best(count + 1)
     rivals, top = best[:, :count], scores.op("GatherElements", best, axis=1)
-    floors = top[:, count : count + 1].op("Max", top.max() - gaussians.RUN_OFF_GAP)
+    floors = top[:, count : count + 1].op("Max", top.max() - gaussians.GAP)
     first = top[:, :count]
     margins = (first - floors).op("Relu")
     shares = margins / (margins.sum() + 1e-30)
     weights = (shares * gaussians.RIVAL_SCATTER).op("Sqrt").reshape(0, count, 1, 1)
-    chosen = axes.op("Gather", z.graph.constant(places, np.int64).op("Gather", rivals))
-    stacked = (chosen * weights).reshape(0, -1, width)
+    most = max(map(len, strongest))
+    padded = [np.pad(rows, [(0, most - len(rows)), (0, 0)]) for rows in strongest]
+    stacked = (rivals.pick(padded) * weights).reshape(0, -1, width)
     offsets = z.reshape(0, 1, width) - rivals.pick(readout.means)
     across = stacked.op("Transpose", perm=[0, 2, 1])
     explained = _inverse_form(stacked @ across, offsets @ across)

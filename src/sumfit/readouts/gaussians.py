@@ -21,7 +21,7 @@ A class fades in and out of the shortlist and of the run-off, so rounding cannot
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import exp, log
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -43,8 +43,8 @@ from sumfit.sums.scatter import LEADING, RIVAL_RANK, Scatter
 FADE = 0.02
 """A class takes its full part in a stage once its score is this far above that stage's floor."""
 # The rest were chosen on held-out training rows of eight data sets.
-SHORTLIST_GAP, RUN_OFF_GAP = 0.8, 0.6
-"""A class takes part if its score is within this of the best."""
+GAP = 0.8
+"""A class takes part in a stage if its score so far is within this of the best."""
 CLASS_SHARE = 0.3
 PRIOR_ROWS = 5
 """A class's scatter is divided by its rows and this many more."""
@@ -52,15 +52,16 @@ PULL = 0.9
 """Inputs are drawn this far towards the centre, where a typical miss lies. That only hurts among
 small classes, so it fades with their rows."""
 RIVALS = 3
-RIVAL_SCATTER = 20
-"""The rivals' axes weigh this much in all, shared by their scores above the floor."""
-RUN_OFF_SHARE = 0.6
+RIVAL_SCATTER = 8
+"""The rivals' ``G'G`` weigh this much in all, shared by their scores above the floor."""
+RUN_OFF_SHARE = 0.65
 # The logarithm of the sharpness that suits real rows, over that which suits the tuning's trial.
-BOOST, BOOST_BY_CLASSES = -0.28, 0.035
-"""Classes' scatters, which the trial leaves out, count for more with the classes' logarithm."""
-BOOST_BY_SMALL_CLASSES = 1.5
+BOOST = -0.26
+BOOST_BY_SCATTER = 0.05
+"""Classes' scatters, which the trial leaves out, widen the lead, the more so among many classes."""
+BOOST_BY_SMALL_CLASSES = 1.8
 """Rows of very small classes do worse in the trial, since each leaves its class a row short."""
-BOOST_BY_MISSING = -0.6
+BOOST_BY_MISSING = -0.5
 """Pseudo-samples are easier than real rows where strong directions are missing."""
 
 
@@ -83,7 +84,8 @@ def solve(
     whitener = shared.whitener(samples.best_ridge(reliance))
     trial = Trial.of(samples, whitener)
     smallness = float(np.average(1 / rows, weights=rows).clip(0, 0.5))
-    boost = BOOST + BOOST_BY_CLASSES * log(len(classes)) + BOOST_BY_SMALL_CLASSES * smallness**2
+    boost = BOOST + BOOST_BY_SCATTER * log(1 + reliance * len(classes))
+    boost += BOOST_BY_SMALL_CLASSES * smallness**2
     boost += 0 if lacks_only_weak else BOOST_BY_MISSING * shared.missing
     for_tie, for_lead = trial.sharpening()
     return replace(
@@ -94,7 +96,7 @@ def solve(
     )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ClassAxes:
     """Each class's ``inverse(V) = I - A'A``, as the rows of ``A``, which are called its axes.
 
@@ -107,35 +109,24 @@ class ClassAxes:
     means: Array
     scales: Array
     """The factor from each class's whitened leading directions to its ``G``."""
-    starts: Array
-    """Class c's axes are the rows from ``starts[c]`` to ``starts[c + 1]``. It has at least one."""
-    groups: Array
-    """Group g has the classes from ``groups[g]`` to ``groups[g + 1]``, and about 64 axes."""
-    is_ready: Array
-    axes: Array
-    means_on_axes: Array
-    log_determinants: Array
 
-    @classmethod
-    def empty(
-        cls, shared: SharedCovariance, whitener: Whitener, means: Array, share: float
-    ) -> Self:
-        """Set aside room for the axes of classes with these whitened means."""
-        ranks = np.clip([len(scatter.factor) for scatter in shared.classes], 1, LEADING)
-        starts = np.append(0, np.cumsum(ranks))
-        firsts = np.unique(starts[:-1] // LEADING, return_index=True)[1]
-        return cls(
-            shared.classes,
-            whitener,
-            means,
-            scales=np.sqrt(CLASS_SHARE * share / (shared.distinct + PRIOR_ROWS), dtype=np.float32),
-            starts=starts,
-            groups=np.append(firsts, len(ranks)),
-            is_ready=np.zeros(len(firsts), bool),
-            axes=np.empty((starts[-1], len(shared.origin))),
-            means_on_axes=np.empty(starts[-1]),
-            log_determinants=np.zeros(len(ranks)),
-        )
+    def __post_init__(self) -> None:
+        """Set aside all the room now, so that a cache can count it."""
+        ranks = np.clip([len(scatter.factor) for scatter in self.classes], 1, LEADING)
+        width = self.means.shape[1]
+        # Class c's axes are the rows from starts[c] to starts[c + 1]. It has at least one.
+        self.starts = np.append(0, np.cumsum(ranks))
+        # Group g has the classes from groups[g] to groups[g + 1], and about LEADING axes.
+        firsts = np.unique(self.starts[:-1] // LEADING, return_index=True)[1]
+        self.groups, self.is_ready = np.append(firsts, len(ranks)), np.zeros(len(firsts), bool)
+        self.axes, self.means_on_axes = np.empty((ranks.sum(), width)), np.empty(ranks.sum())
+        self.log_determinants = np.zeros(len(ranks))
+        # The first rows of each class's G, for the run-off.
+        self.strongest = [np.empty((n, width), np.float32) for n in ranks.clip(1, RIVAL_RANK)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave all that can be worked out again out of a pickle."""
+        return type(self), (self.classes, self.whitener, self.means, self.scales)
 
     def work_out(self, group: int) -> None:
         """Fill in a group, unless it is ready: ``A = inverse(L) G``, for ``L L' = I + G G'``."""
@@ -151,19 +142,20 @@ class ClassAxes:
         self.means_on_axes[rows] = np.einsum("ij,ij->i", self.axes[rows], self.means[owners])
         logs = 2 * np.log(root.diagonal())
         self.log_determinants[first:stop] = np.add.reduceat(logs, starts[:-1] - starts[0])
+        for kept, start in zip(self.strongest[first:stop], starts - starts[0], strict=False):
+            kept[:] = factor[start : start + len(kept)]
         self.is_ready[group] = True
 
     def joint_distances(self, z: Array, rivals: Array, weights: Array) -> Array:
         """Return one row's squared distances to some classes' means, under ``I + B'B``.
 
-        ``B`` stacks those classes' first ``RIVAL_RANK`` axes, each class's times its weight.
+        ``B`` stacks those classes' ``strongest`` directions, each class's times its weight.
         """
         parts = []
         for place, weight in zip(rivals[weights > 0], weights[weights > 0], strict=True):
             self.work_out(int(self.groups.searchsorted(place, "right")) - 1)
-            axes = self.axes[self.starts[place] : self.starts[place + 1]]
-            parts.append(axes[:RIVAL_RANK] * weight)
-        columns, offsets = np.concatenate(parts, dtype=np.float32).T, z - self.means[rivals]
+            parts.append(self.strongest[place] * np.float32(weight))
+        columns, offsets = np.concatenate(parts).T, z - self.means[rivals]
         root = _root_of_identity_plus(blas.ssyrk(1, columns, trans=True))
         along = blas.strsm(1, root, blas.sgemm(1, columns, offsets.T, trans_a=True), trans_a=True)
         return np.einsum("ij,ij->i", offsets, offsets) - np.einsum("ij,ij->j", along, along)
@@ -214,6 +206,7 @@ class Gaussians(Readout):
     ) -> Self:
         """Build it with a sharpness of 1. Classes' own scatters count by this ``share``."""
         means = whitener(shared.means).astype(float)
+        scales = np.sqrt(CLASS_SHARE * share / (shared.distinct + PRIOR_ROWS), dtype=np.float32)
         has_own = share and any(len(scatter.factor) for scatter in shared.classes)
         return cls(
             features,
@@ -222,7 +215,7 @@ class Gaussians(Readout):
             pull,
             means,
             squared_lengths=np.square(means).sum(axis=1),
-            own=ClassAxes.empty(shared, whitener, means, share) if has_own else None,
+            own=ClassAxes(shared.classes, whitener, means, scales) if has_own else None,
             shrinkage=distance_shrinkage(shared.distinct),
             reach=reach_of(means),
             unit_means=np.array([scatter.direction for scatter in shared.classes]),
@@ -262,7 +255,7 @@ class Gaussians(Readout):
 
     def _gains(self, own: ClassAxes, z: Array, linear: Array) -> Array:
         """Return what each class's own covariance adds to its linear score."""
-        listed = _presence(linear - linear.max(axis=1, keepdims=True) + SHORTLIST_GAP)
+        listed = _presence(linear - linear.max(axis=1, keepdims=True) + GAP)
         gains = own.explained(z, listed > 0) * self.shrinkage - own.log_determinants
         usual = (gains * listed).sum(axis=1, keepdims=True) / listed.sum(axis=1, keepdims=True)
         return (usual + listed * (gains - usual)) / self.reach
@@ -273,7 +266,7 @@ class Gaussians(Readout):
         best = np.argpartition(-scores, range(RIVALS + 1), axis=1)
         rivals, next_best = best[:, :RIVALS], best[:, RIVALS, None]
         first = scores[rows, rivals]
-        margins = (first - np.maximum(scores[rows, next_best], first[:, :1] - RUN_OFF_GAP)).clip(0)
+        margins = (first - np.maximum(scores[rows, next_best], first[:, :1] - GAP)).clip(0)
         shares = margins / (margins.sum(axis=1, keepdims=True) + 1e-300)
         changes, weights = np.zeros(rivals.shape), np.sqrt(RIVAL_SCATTER * shares)
         # A loop, since NumPy's stacked products would run on its other BLAS.

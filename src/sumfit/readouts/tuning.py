@@ -37,8 +37,8 @@ SHRINK_OFFSET, SHRINK_FADING = 1.9, 15
 RIDGES = np.geomspace(0.1, 10, 4)
 DECISIVENESS, LOSS_FLOOR = 30, 0.01
 """A ridge counts ``e`` times less for each 1/30 by which its floored loss exceeds the best."""
-CLOSED_FORM_RANGE, FULL_RELIANCE = (0.25, 2.5), 0.45
-"""The closed form of the ridge is kept in this range, and from this reliance on it alone is used."""
+CLOSED_FORM_RANGE, FULL_RELIANCE = (0.15, 2.5), 0.45
+"""The ridge's closed form is kept in this range. From this reliance on, it alone is used."""
 COPIES_RIDGE = 2
 """Unequal copies of few rows make pseudo-samples alike, which hides overfitting. So the ridge is at
 least this times the share of copies."""

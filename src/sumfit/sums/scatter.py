@@ -17,7 +17,7 @@ from scipy.linalg import eigh, lapack, qr
 
 from sumfit.linalg import Array, inner, unit_rows
 
-LEADING, RIVAL_RANK = 64, 16
+LEADING, RIVAL_RANK = 64, 12
 """How many of a class's strongest directions the readout weighs, and how many its run-off does."""
 OVERSAMPLING = 16
 """How many more directions are iterated on to find those."""
