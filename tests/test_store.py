@@ -22,6 +22,7 @@ from sklearn.base import BaseEstimator
 from sumfit import Classifier, NoStreamError, Store, SumfitError, UnavailableError
 from sumfit.errors import QuotaError
 from sumfit.model import Outcome
+from sumfit.storage import places
 from sumfit.storage.places import Quota, file_name, stream_name
 from sumfit.storage.sharing import SaveQueue
 from sumfit.store import Change
@@ -194,6 +195,25 @@ def test_writes_that_wait_share_a_save_and_fail_alone(store):
     assert "never learned" in str(bad.exception()) and not any(f.exception() for f in good)
     assert len(saves) <= 2
     assert store["s"].digest() == Classifier(budget="128KiB").fit(X, Y).digest()
+
+
+def test_a_large_store_is_not_counted_for_each_new_stream(address, monkeypatch):
+    monkeypatch.setattr(places, "SLOW_COUNT_SECONDS", 0)
+    model, counts, check = Classifier(width=2).fit(X[:2], Y[:2]).model_, [], Quota.check
+    monkeypatch.setattr(Quota, "check", lambda *given: counts.append(given[1]) or check(*given))
+    put, quotas = [Change(lambda _: Outcome(model), model.settings)], [Quota(["*"], streams=20)]
+    one, other = Store(address), Store(address)
+    for n in range(4):
+        one.apply(f"a{n}", put, quotas)
+    assert counts == [0]
+    for n in range(15):  # by another writer, which has no quota
+        other.apply(f"b{n}", put)
+    one.apply("last", put, quotas)
+    with pytest.raises(QuotaError):
+        one.apply("too many", put, quotas)
+    other.delete("b0")
+    one.apply("in its place", put, quotas)
+    assert len(one) == 20
 
 
 def test_quotas_hold_among_concurrent_writers(store, address):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from threading import current_thread
 from typing import Any, TypeVar
 
 from sumfit.errors import SumfitError, quoted, require_extra
@@ -16,6 +17,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 
 T = TypeVar("T")
+POOL_NAME = "sumfit-cores"
 
 
 def cores() -> int:
@@ -26,11 +28,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def thread_pool(threads: int) -> ThreadPoolExecutor:
+    """Return threads that share out the cores, so that ``in_threads`` starts no more from them."""
+    return ThreadPoolExecutor(threads, POOL_NAME)
+
+
 def in_threads(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[T]:
     """Do the work on each job, in up to this many threads, and return the results in order."""
-    if min(len(jobs), threads) < 2:
+    if min(len(jobs), threads) < 2 or current_thread().name.startswith(POOL_NAME):
         return list(map(work, jobs))
-    with ThreadPoolExecutor(threads) as pool:
+    with thread_pool(threads) as pool:
         return list(pool.map(work, jobs))
 
 

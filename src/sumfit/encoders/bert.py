@@ -7,8 +7,10 @@ knows a text's form, such as its question word, which the last has shed.
 
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Self
 
@@ -123,9 +125,12 @@ class Bert:
         if len(ids) == 1:
             return self._embed_batch(ids)
         order = sorted(range(len(ids)), key=lambda row: -len(ids[row]))
-        batches, start = [], 0
+        batches, start, ends = [], 0, [0, *accumulate(len(ids[row]) for row in order)]
         while start < len(order):
-            stop = start + max(self._batch_tokens // len(ids[order[start]]), 1)
+            # Only attention pads texts to the longest, so padded they may have twice the tokens.
+            padded = start + 2 * self._batch_tokens // len(ids[order[start]])
+            unpadded = bisect_right(ends, ends[start] + self._batch_tokens) - 1
+            stop = max(min(padded, unpadded), start + 1)
             batches.append([ids[row] for row in order[start:stop]])
             start = stop
         parts = in_threads(self._embed_batch, batches, self._threads)

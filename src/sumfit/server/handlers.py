@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ from sumfit.sums import Settings
 
 SMALL_INPUTS, SMALL_CHARS, SMALL_SCORES = 32, 2000, 2**15
 """A prediction past any of these is no small one. Scores are inputs times classes."""
+_SCORING = Lock()
+"""Scoring is many short calls. Two threads at it would mostly pass the interpreter lock around."""
 
 
 class Job(NamedTuple):
@@ -327,10 +330,11 @@ def predict_small(
         count_texts(sum(len(small.examples) for small in group))
         with suppress(Exception):
             _embed_together(group)
-    for group in by_predictor.values():
-        with suppress(Exception):
-            _score_together(group)
-    return [_or_error_reply(p.reply) if isinstance(p, _Prediction) else p for p in parsed]
+    with _SCORING:
+        for group in by_predictor.values():
+            with suppress(Exception):
+                _score_together(group)
+        return [_or_error_reply(p.reply) if isinstance(p, _Prediction) else p for p in parsed]
 
 
 def _parse_if_small(

@@ -8,7 +8,6 @@ import asyncio
 import os
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ from prometheus_client.multiprocess import MultiProcessCollector, mark_process_d
 
 from sumfit.encoders.networks import take_networks_from
 from sumfit.errors import BusyError, parse_size
-from sumfit.hardware import cores
+from sumfit.hardware import cores, thread_pool
 from sumfit.model.answers import Predictor
 from sumfit.operations import ADDS, DELETES, READS, SLOW
 from sumfit.server import handlers
@@ -193,7 +192,7 @@ class _PredictionBatcher:
     def __init__(self, store: ServedStore, metrics: "Metrics") -> None:
         self._store, self._count_texts = store, metrics.batch_rows.observe
         self._waiting = OrderedDict[str, deque[_WaitingPrediction]]()
-        self._threads, self._tasks = ThreadPoolExecutor(cores()), set[asyncio.Task[None]]()
+        self._threads, self._tasks = thread_pool(cores()), set[asyncio.Task[None]]()
 
     async def predict(self, job: Job, predictor: Predictor | None = None) -> Reply | NotAnswered:
         """Answer a job in the next batch, by the given predictor or else by the cached one."""

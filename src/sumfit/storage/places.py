@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -26,6 +27,9 @@ SUFFIX = ".sumfit"
 MOST_NAME_BYTES = 200
 SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
 """Windows refuses to replace a file that is being read, and the reverse. This long is waited."""
+SLOW_COUNT_SECONDS, TRUSTED_SECONDS = 0.002, 600
+CLOCK = ".sumfit-created"
+"""In a folder that has had a quota, this file gains a byte for each new model."""
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
 
 
@@ -53,6 +57,36 @@ class Quota(NamedTuple):
                 f"That would pass the quota of {format_size(self.bytes)}. Delete a stream, or have "
                 "the quota raised."
             )
+
+
+Usage: TypeAlias = Callable[[Quota], tuple[int, int]]
+"""A function that returns how many streams a quota covers, and their bytes."""
+
+
+class QuotaChecker:
+    """Checks quotas, and spares a large store a count of its streams for each new one.
+
+    A place has a clock that ticks at least once for each stream that is created. While an earlier
+    count and the ticks since are under the limit, so is the true count. Files that are copied in by
+    hand make no tick, so a count is trusted for a while only, and not at all if it was quick.
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str, ...], tuple[int, int, float]] = {}
+        """By a quota's patterns: its streams, the clock at that count, and when it expires."""
+
+    def check(
+        self, quota: Quota, clock: int, usage: Usage, old_size: int | None, size: int
+    ) -> None:
+        """Raise if a write would pass the quota. Its caller keeps other such writes out."""
+        count, counted_at, expiry = self._counts.get(tuple(quota.patterns), (0, 0, 0.0))
+        start, limit = time.monotonic(), quota.streams or 0
+        if quota.bytes is None and start < expiry and 0 <= clock - counted_at < limit - count:
+            return
+        count, total = usage(quota)
+        is_slow = time.monotonic() - start >= SLOW_COUNT_SECONDS
+        self._counts[tuple(quota.patterns)] = count, clock, start + is_slow * TRUSTED_SECONDS
+        quota.check(count, total, old_size, size)
 
 
 class Place(Protocol):
@@ -92,7 +126,7 @@ class Files:
     """
 
     def __init__(self, waiting: Callable[[], None] = lambda: None) -> None:
-        self._waiting = waiting
+        self._waiting, self._quotas = waiting, QuotaChecker()
 
     def path(self, name: PathLike) -> Path:
         return Path(name)
@@ -123,7 +157,7 @@ class Files:
             data, result = change()
             if data is not None:
                 path = self.path(name)
-                with _checking_quotas(quotas, path, len(data)), replacing(path, draft) as file:
+                with self._within(quotas, path, len(data)), replacing(path, draft) as file:
                     file.write(data)
         return result
 
@@ -140,6 +174,21 @@ class Files:
 
     def _open(self, name: PathLike) -> BinaryIO:
         return _when_not_in_use(lambda: self.path(name).open("rb", buffering=0))
+
+    @contextmanager
+    def _within(self, quotas: Sequence[Quota], path: Path, size: int) -> Iterator[None]:
+        """Raise if a file of this size would pass a quota. Hold other such writes off till exit."""
+        old_size, clock = path.stat().st_size if path.exists() else None, path.with_name(CLOCK)
+        quotas = [quota for quota in quotas if quota.applies_to(old_size, size)]
+        with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
+            for quota in quotas:
+                clock.touch()
+                usage = partial(_usage, path.parent)
+                self._quotas.check(quota, clock.stat().st_size, usage, old_size, size)
+            yield
+            if old_size is None and clock.exists():
+                with suppress(OSError), clock.open("ab") as file:  # the model is saved by now
+                    file.write(b".")
 
     @contextmanager
     def _locked(self, name: PathLike) -> Iterator[Path]:
@@ -180,17 +229,6 @@ class Folder(Files):
         """Return the names of the streams that have files in the folder, sorted."""
         found = (stream_name(path.name) for path in self.root.glob(f"*{SUFFIX}"))
         return sorted(name for name in found if name is not None)
-
-
-@contextmanager
-def _checking_quotas(quotas: Sequence[Quota], path: Path, size: int) -> Iterator[None]:
-    """Raise if a file of this size would pass a quota. Hold other such writes off until exit."""
-    old_size = path.stat().st_size if quotas and path.exists() else None
-    quotas = [quota for quota in quotas if quota.applies_to(old_size, size)]
-    with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
-        for quota in quotas:
-            quota.check(*_usage(path.parent, quota), old_size, size)
-        yield
 
 
 def _usage(folder: Path, quota: Quota) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from sumfit.errors import SumfitError, UnavailableError
 from sumfit.storage.format import version_of
-from sumfit.storage.places import Quota, check_stream_name
+from sumfit.storage.places import Quota, QuotaChecker, check_stream_name
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class Postgres:
                 "Cannot read the database's address. Write it as "
                 "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %XX for special characters."
             ) from None
-        self._waiting, self._writing = waiting, threading.local()
+        self._waiting, self._writing, self._quotas = waiting, threading.local(), QuotaChecker()
         self._idle: dict[int, list[psycopg.Connection]] = {}
         """By process, since one that is forked must not use its parent's."""
 
@@ -134,7 +134,8 @@ class Postgres:
         for quota in quotas:
             if quota.applies_to(old_size, len(data)):
                 connection.execute(_LOCK, [_QUOTA_LOCK])
-                quota.check(*self._usage(quota.patterns), old_size, len(data))
+                ((clock,),) = self._query("SELECT txid_current()")  # which each write advances
+                self._quotas.check(quota, clock, self._usage, old_size, len(data))
         connection.execute(
             "INSERT INTO sumfit_streams VALUES (%s, %b, %s, %b) ON CONFLICT (name) DO UPDATE "
             "SET version = excluded.version, size = excluded.size, hashes = excluded.hashes",
@@ -150,13 +151,15 @@ class Postgres:
             for key in by_hash.keys() - kept:
                 copy.write_row([name, key, by_hash[key]])
 
-    def _usage(self, patterns: Sequence[str]) -> tuple[int, int]:
+    def _usage(self, quota: Quota) -> tuple[int, int]:
         """Return how many streams match a quota's patterns, and their bytes."""
-        tests = ["starts_with(name, %s)" if p.endswith("*") else "name = %s" for p in patterns]
+        tests = [
+            "starts_with(name, %s)" if p.endswith("*") else "name = %s" for p in quota.patterns
+        ]
         return self._query(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM sumfit_streams WHERE "
             + " OR ".join(tests),
-            [pattern.removesuffix("*") for pattern in patterns],
+            [pattern.removesuffix("*") for pattern in quota.patterns],
         )[0]
 
     def _migrate(self) -> None:
