@@ -1,5 +1,6 @@
 """Tables with numbers, categories, dates, gaps and texts: their laws, and what is learned."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,21 @@ def test_shards_that_agreed_on_nothing_give_the_same_file(seed, budget, shops):
     assert saved(Classifier(columns=how["columns"]).fit(X, y).shrink(budget)) == saved(whole)
     assert len(saved(whole)) <= whole.model_.settings.budget
     assert reloaded(whole).score(*customers(300, seed + 1, shops)) > 0.7
+
+
+@given(seeds, st.sampled_from(["16MiB", "12KiB"]))
+def test_rows_that_come_a_few_at_a_time_give_the_same_file(seed, budget):
+    (X, y), rng = customers(60, seed, 700), np.random.default_rng(seed)
+    X.loc[40:45, "spend"] = [1e-60, -1e-30, 1e30, -3.25, 0, np.nan]
+    X.loc[46, ["plan", "joined"]] = None
+    how = {"budget": budget, "columns": {"shop": "category"}}
+    model, ends = (
+        Classifier(**how).fit(X[:30], y[:30]),
+        [30, *np.sort(rng.integers(30, 60, 20)), 60],
+    )
+    for start, stop in pairwise(np.unique(ends)):
+        model.partial_fit(X[start:stop], y[start:stop])
+    assert saved(model) == saved(Classifier(**how).fit(X, y))
 
 
 @given(seeds, st.sampled_from(["16MiB", "12KiB"]))

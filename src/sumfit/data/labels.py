@@ -61,7 +61,8 @@ def labels_of(y: Any) -> list[Any]:
     if shape[1:] not in [(), (1,)]:
         raise SumfitError(f"y has the shape {np.shape(y)}. {_GIVE_LISTS}")
     # As objects, since NumPy would turn a mix of texts, numbers and NaN into texts.
-    return column_or_1d(np.asarray(y, object), warn=True).tolist()
+    values = np.asarray(y, object)
+    return (values if values.ndim == 1 else column_or_1d(values, warn=True)).tolist()
 
 
 def printed_list(text: str) -> list[Any] | None:

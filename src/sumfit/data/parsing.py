@@ -316,10 +316,11 @@ def _one_or_list(labels: list[str]) -> str | list[str]:
 def _distinct_values(column: Column) -> tuple[Column, Array]:
     """Return the distinct values, and each cell's place among them. A null's is past the last.
 
-    A column of a type that Arrow cannot compare comes back whole.
+    A column of one cell, or of a type that Arrow cannot compare, comes back whole.
     """
     tests = (pa.types.is_nested, pa.types.is_null, pa.types.is_float16)
-    if isinstance(column.type, pa.BaseExtensionType) or any(test(column.type) for test in tests):
+    is_odd = isinstance(column.type, pa.BaseExtensionType) or any(t(column.type) for t in tests)
+    if is_odd or len(column) == 1:
         return column, np.arange(len(column))
     coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
     places = coded.indices.cast(pa.int64()).fill_null(len(coded.dictionary))

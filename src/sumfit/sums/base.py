@@ -100,7 +100,7 @@ class Tally:
 
     @classmethod
     def empty(cls, width: int, dtype: DTypeLike) -> Self:
-        """Return the sums of no rows. A form that needs only their length overrides this."""
+        """Return the tally of no rows."""
         sums = np.zeros((0, width), dtype)
         return cls((), np.zeros(0, np.int64), sums, 0, np.zeros(width, dtype))
 

@@ -197,6 +197,8 @@ class Plan:
 
     def apply(self, keys: Array) -> Array:
         """Return the key of the term that each of these is summed in, or ``DROPPED``."""
+        if self.resolution.wholes and not self.folded:  # then it has logarithms too
+            return keys
         resolution, terms, which = self.resolution, term_of(keys), which_of(keys)
         folds = (terms == Term.CATEGORY) & np.isin(column_of(keys), self.folded)
         keys = np.where(folds, keys - which + which % resolution.categories, keys)
@@ -206,7 +208,8 @@ class Plan:
 
     def kept(self, keys: Array) -> Array:
         """Return the sorted keys of the terms that these are summed in."""
-        return np.setdiff1d(self.apply(keys), [DROPPED])
+        applied = np.unique(self.apply(keys))
+        return applied[applied != DROPPED]
 
     def paired(self, keys: Array) -> int:
         """Return how many of these sorted terms have their products with all the others kept."""
@@ -214,9 +217,10 @@ class Plan:
 
     def planned_bytes(self, keys: Array, classes: int) -> int:
         """Return the bytes to plan for these terms, if a column spans a factor of millions."""
-        every = np.arange(self.resolution.categories)
-        buckets = term_keys(np.array(self.folded)[:, None], Term.CATEGORY, every)
-        keys = np.union1d(self.kept(keys), buckets)
+        if self.folded:  # whose indicators all count, since later rows may have any
+            every = np.arange(self.resolution.categories)
+            keys = np.append(keys, term_keys(np.array(self.folded)[:, None], Term.CATEGORY, every))
+        keys = self.kept(keys)
         sizes = np.where(term_of(keys) == Term.VALUE, VALUE_BYTES, SMALL_BYTES)
         paired = self.paired(keys)
         products = (len(keys) + 1) * sizes[:paired].sum() + (paired + 2) * sizes[paired:].sum()

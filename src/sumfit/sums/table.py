@@ -42,6 +42,8 @@ UNIT = 1 << (DIGIT_BITS * FRACTION_DIGITS)
 BLOCK_ROWS = 1024
 """A float64 adds up 8,192 products of two digits exactly. With fewer, a narrow product stays in the
 cache, and is too small for BLAS to start threads of its own beside ours."""
+FEW_ROWS = 4
+"""Up to this many rows are multiplied as Python integers, which is quicker than by digits."""
 MOST_BITS = 720
 """No sum of products of values within the limits is longer."""
 
@@ -134,15 +136,18 @@ class TermSums(TableSums):
         keys = np.union1d(self.keys, other.keys)
         classes = base.union(self.tally.labels, other.tally.labels)
         plan = self.plan.joined(other.plan).fitting(keys, len(classes), MOST_BYTES)
-        mine, theirs = (part.in_terms(plan, plan.kept(keys)) for part in (self, other))
-        total = replace(
-            mine,
-            tally=mine.tally.plus(theirs.tally, weight),
-            products=mine.products + (theirs.products if weight == 1 else weight * theirs.products),
-            squares=mine.squares + weight * theirs.squares,
-        )
+        mine = self.in_terms(plan, plan.kept(keys))
+        theirs = other.in_terms(plan, plan.kept(other.keys))  # which may be far fewer
+        places = np.searchsorted(mine.keys, theirs.keys)
+        products, squares = mine.products.copy(), mine.squares.copy()
+        products[np.ix_(places[: len(theirs.products)], places)] += weight * theirs.products
+        squares[places] += weight * theirs.squares
+        sums = np.zeros((len(theirs.tally.labels) + 1, len(squares)), object)
+        sums[:, places] = np.vstack([theirs.tally.sums, theirs.tally.total])
+        tally = mine.tally.plus(replace(theirs.tally, sums=sums[:-1], total=sums[-1]), weight)
+        total = replace(mine, tally=tally, products=products, squares=squares)
         total = total.check_possible() if weight < 0 else total
-        return total.in_terms(plan, total.keys[total.squares != 0])
+        return total.in_terms(plan, total.keys[squares != 0])
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
         return replace(self, tally=self.tally.relabel(names))
@@ -152,7 +157,10 @@ class TermSums(TableSums):
             return self
         plan = self.plan.fitting(self.keys, len(self.tally.labels), room.size)
         room.require(plan.planned_bytes(self.keys, len(self.tally.labels)))
-        return Sums.truncate(self.in_terms(plan, plan.kept(self.keys)), room)
+        fitted = self.in_terms(plan, plan.kept(self.keys))
+        # Values that span more than was planned for may not fit, unless there is room for any.
+        most = (fitted.products.size + (len(self.tally.labels) + 4) * self.width) * MOST_BITS // 6
+        return fitted if most + 8 * self.dim < room.size else Sums.truncate(fitted, room)
 
     def state(self) -> State:
         saved, large = _saved_entries(self.keys, len(self.products), len(self.tally.labels))
@@ -283,7 +291,13 @@ def exact_sums(
     terms: Terms, plan: Plan, keys: Array, targets: Targets
 ) -> tuple[Array, Array, Array]:
     """Return, over these keys, ``targets.sums``, the products that the plan keeps, and squares."""
-    parts, paired = _digits_of_terms(terms, plan, keys), plan.paired(keys)
+    paired = plan.paired(keys)
+    if targets.rows <= FEW_ROWS:
+        units = np.where(term_of(keys) == Term.VALUE, float(UNIT), 1.0)
+        whole = np.frompyfunc(int, 1, 1)(terms.matrix(plan, keys) * units)
+        members = np.vstack([dense(targets.member, int).T, np.ones(targets.rows, int)])
+        return members @ whole, whole[:, :paired].T @ whole, (whole * whole).sum(axis=0)
+    parts = _digits_of_terms(terms, plan, keys)
     members = sparse.hstack([targets.member, np.ones((targets.rows, 1))], "csr", np.float64)
     sums, products = (np.zeros((rows, len(keys)), object) for rows in (members.shape[1], paired))
     squares = np.zeros(len(keys), object)
