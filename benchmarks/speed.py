@@ -5,12 +5,14 @@ import csv
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 from common import DATA, header, load, row, seconds
 from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassifier
 
@@ -77,6 +79,81 @@ def memories(folder: Path) -> None:
         row(job, f"{took:.3g} s", f"{wide[job]:.3g} s", f"{took / wide[job]:.2f}")
 
 
+def median_ms(job: Callable[[int], object], repeats: int) -> float:
+    """The median time of a job, which is given the number of its run."""
+    return 1e3 * float(np.median([seconds(partial(job, n)) for n in range(repeats)]))
+
+
+def streams(folder: Path) -> None:
+    """Small and middling models of the default encoder's embeddings, and a table."""
+    encoder, rng = Encoder.of(TEXT.default_encoder, TEXT, None), np.random.default_rng(0)
+    (X, y), (fresh, truth) = (
+        (encoder.embed(texts, None, str), np.array(labels))
+        for texts, labels in map(texts_of, [TRAIN, TRAIN.with_name("test.csv")])
+    )
+
+    def figures(rows: np.ndarray) -> list[object]:
+        model, path = sumfit.Classifier().fit(X[rows], y[rows]), folder / str(len(rows))
+        known = rng.permutation(np.flatnonzero(np.isin(truth, model.classes_)))[:, None]
+        model.save(path).predict(fresh)
+        times = [
+            median_ms(lambda n: sumfit.load(path).predict(fresh[known[n]]), 15),
+            median_ms(lambda n: model.predict(fresh[known[n]]), 500),
+            median_ms(lambda n: model.predict(fresh), 3),
+            median_ms(
+                lambda n: model.partial_fit(fresh[known[n]], truth[known[n]]).predict(
+                    fresh[known[-n - 1]]
+                ),
+                30,
+            ),
+        ]
+        return [f"{path.stat().st_size / 2**20:.2f}", *(f"{time:.3g}" for time in times)]
+
+    jobs = "Load and predict", "Predict one row", "3,080 rows", "One more row, and a prediction"
+    header("Classes", "Rows", "File, MiB", *(f"{job}, ms" for job in jobs))
+    for each in (5, 50):
+        rows = np.concatenate([np.flatnonzero(y == k)[:each] for k in np.unique(y)[1:21]])
+        row(20, f"{len(rows):,}", *figures(rows))
+    row(77, f"{len(y):,}", *figures(np.arange(len(y))))
+    table = pd.read_csv(DATA / "tables" / "adult" / "train.csv")
+    classes = table.pop("class")
+    model = sumfit.Classifier().fit(table[300:], classes[300:])
+    calls = [(table[n : n + 1], classes[n : n + 1]) for n in range(300)]
+    took = median_ms(lambda n: model.partial_fit(*calls[n]), 300)
+    print(f"\nOne row of a data frame into the adult table: {took:.1f} ms.")
+
+
+def lessons(folder: Path) -> None:
+    """One more row, then a prediction. Needs river, which sumfit does not depend on."""
+    from river.linear_model import SoftmaxRegression
+
+    def times(classes: int) -> list[str]:
+        rng, y = np.random.default_rng(0), np.arange(20 * classes + 20) % classes
+        X = rng.normal(size=(classes, 768))[y] + 1.5 * rng.normal(size=(len(y), 768))
+        X = unit_rows(X / np.arange(1, 769) ** 0.4).astype(np.float32)
+        ours, river = sumfit.Classifier().fit(X[20:], y[20:]), SoftmaxRegression()
+        sgd = SGDClassifier().partial_fit(X[-classes:], y[-classes:], range(classes))
+        for label in range(classes):
+            river.learn_one({}, label)
+        rows = [dict(enumerate(x.tolist())) for x in X[:20]]
+        learners = [
+            *(
+                (lambda n, m=m: m.partial_fit(X[[n]], y[[n]]), lambda n, m=m: m.predict(X[[-n]]))
+                for m in (ours, sgd)
+            ),
+            (lambda n: river.learn_one(rows[n], y[n]), lambda n: river.predict_one(rows[-n])),
+        ]
+        steps = (
+            [[seconds(partial(step, n)) for step in pair] for n in range(9)] for pair in learners
+        )
+        medians = (1e3 * np.median(np.cumsum(each, axis=1), axis=0) for each in steps)
+        return [f"{alone:,.0f} / {both:,.0f}" for alone, both in medians]
+
+    header("Classes", "sumfit", "`SGDClassifier`", "river's `SoftmaxRegression`")
+    for classes in (20, 200, 2000):
+        row(f"{classes:,}", *times(classes))
+
+
 def text(folder: Path) -> None:
     (texts, labels), encoder = texts_of(TRAIN), Encoder.of(TEXT.default_encoder, TEXT, None)
     with (folder / "rows.csv").open("w", newline="") as file:
@@ -91,7 +168,7 @@ def text(folder: Path) -> None:
         f"{bare / took:.0%} of its rate",
     )
     script = (
-        "from sumfit.inputs.encoder import *; Encoder.of(%r, None, None).embed(['hi'], None, str)"
+        "from sumfit.encoders.encoder import *; Encoder.of(%r, None, None).embed(['hi'], None, str)"
     )
     bare = seconds(lambda: python("-c", script % TEXT.default_encoder), 5)
     took = seconds(lambda: python("-m", "sumfit", "predict", folder / "m", "hi"), 5)
@@ -178,7 +255,9 @@ def adaptive(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rivals, memories, text, adaptive, scale)}
+    parts = {
+        part.__name__: part for part in (rivals, streams, lessons, memories, text, adaptive, scale)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:
