@@ -50,10 +50,10 @@ def test_a_whitener_inverts_the_shared_covariance(rows):
     pooled = gaussian_classes(3, rows)
     whitener, inverse = pooled.whitener(0.5), np.linalg.inv(covariance_of(pooled, 0.5))
     assert (whitener.few_rows is None) == (rows == 60)
-    matrix = whitener.in_float64()(np.eye(30))
+    matrix = whitener(np.eye(30))
     assert np.allclose(matrix @ matrix.T, inverse, atol=1e-4)
-    assert np.allclose(whitener(np.eye(30, dtype=np.float32), transposed=True), matrix.T, atol=1e-5)
-    assert np.allclose(whitener(np.ones((1, 30), np.float32)), matrix.sum(axis=0), atol=1e-4)
+    assert np.allclose(whitener(np.eye(30), transposed=True), matrix.T, atol=1e-5)
+    assert np.allclose(whitener.by_row(np.eye(30)), matrix, atol=1e-5)
     assert whitener.precision_trace == pytest.approx(inverse.trace(), rel=1e-4)
 
 
@@ -189,7 +189,7 @@ def test_an_answer_depends_on_no_other_row_or_thread(memory):
     together, fresh = model.predict_proba(X[700:]), reloaded(model)
     with ThreadPoolExecutor(4) as pool:
         alone = np.vstack(list(pool.map(fresh.predict_proba, X[700:, None])))
-    assert np.abs(together - alone).max() < 1e-6
+    assert np.abs(together - alone).max() < 1e-9
 
 
 def test_no_score_jumps_as_classes_enter_the_shortlist_or_the_run_off():

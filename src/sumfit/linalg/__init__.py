@@ -105,6 +105,11 @@ def inner(a: Array, b: Array) -> Array:
     return product
 
 
+def inner_by_row(a: Array, b: Array) -> Array:
+    """Return ``a @ b.T`` a row at a time, so that no row's rounding depends on the others."""
+    return (a[:, None] @ b.T)[:, 0]
+
+
 def call_blas(name: str, dtype: DTypeLike, *arguments: Any) -> None:
     """Call a BLAS or LAPACK routine with its Fortran arguments, without the interpreter lock.
 

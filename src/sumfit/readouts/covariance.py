@@ -15,14 +15,14 @@ while ``F`` has few rows, so that a small model is solved quickly however many f
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import sqrt
 from typing import Self
 
 import numpy as np
-from scipy.linalg import LinAlgError
+from scipy.linalg import LinAlgError, blas
 
-from sumfit.linalg import Array, blocks, call_blas, inner
+from sumfit.linalg import Array, blocks, call_blas, inner, inner_by_row
 from sumfit.sums.scatter import Scatter
 
 MOST_ROUNDING = 200
@@ -128,24 +128,23 @@ class Whitener:
     precision_trace: float
     """The trace of ``inverse(C)``."""
 
-    def in_float64(self) -> Self:
-        """Return it with arrays, and so with products, in float64."""
-        few_rows = None if self.few_rows is None else self.few_rows.astype(float)
-        return replace(self, matrix=self.matrix.astype(float), few_rows=few_rows)
-
     def __call__(self, rows: Array, transposed: bool = False) -> Array:
         """Return ``rows W``, or ``rows W'``."""
-        matrix = self.matrix
+        z, matrix = np.multiply(rows, self.scale, order="C", dtype=np.float32), self.matrix
         if self.few_rows is not None:
-            along = inner(inner(rows, self.few_rows), matrix.T if transposed else matrix)
-            return (rows - inner(along, self.few_rows.T)) * self.scale
-        z, width = np.multiply(rows, self.scale, order="C", dtype=matrix.dtype), len(matrix)
-        triangle = b"U", b"N" if transposed else b"T", b"N", width  # BLAS sees it transposed
-        if len(z) == 1:  # TRMM would first copy the matrix
-            call_blas("trmv", z.dtype, *triangle, matrix, width, z, 1)
-        else:
-            call_blas("trmm", z.dtype, b"L", *triangle, len(z), 1.0, matrix, width, z, width)
+            along = inner(inner(z, self.few_rows), matrix.T if transposed else matrix)
+            return z - inner(along, self.few_rows.T)
+        how, width = (b"L", b"U", b"N" if transposed else b"T", b"N"), len(matrix)
+        call_blas("trmm", np.float32, *how, width, len(z), 1.0, matrix, width, z, width)
         return z
+
+    def by_row(self, rows: Array) -> Array:
+        """Return ``rows W`` a row at a time, so that no row's rounding depends on the others."""
+        z = np.multiply(rows, self.scale, order="C", dtype=np.float32)
+        if self.few_rows is None:
+            return np.array([blas.strmv(self.matrix.T, row, trans=True) for row in z])
+        along = inner_by_row(inner_by_row(z, self.few_rows), self.matrix)
+        return z - inner_by_row(along, self.few_rows.T)
 
 
 def _squared_norm(matrix: Array) -> float:

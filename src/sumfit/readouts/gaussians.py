@@ -26,7 +26,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from sumfit.linalg import Array, Matrix, inner
+from sumfit.linalg import Array, Matrix, inner, inner_by_row
 from sumfit.readouts import base
 from sumfit.readouts.base import Estimate, FeatureMap, Readout, Scores
 from sumfit.readouts.covariance import SharedCovariance, Whitener
@@ -119,7 +119,10 @@ class ClassAxes:
         # Group g has the classes from groups[g] to groups[g + 1], and about LEADING axes.
         firsts = np.unique(self.starts[:-1] // LEADING, return_index=True)[1]
         self.groups, self.is_ready = np.append(firsts, len(ranks)), np.zeros(len(firsts), bool)
-        self.axes, self.means_on_axes = np.empty((ranks.sum(), width)), np.empty(ranks.sum())
+        self.axes, self.means_on_axes = (
+            np.empty((ranks.sum(), width), np.float32),
+            np.empty(ranks.sum()),
+        )
         self.log_determinants = np.zeros(len(ranks))
         # The first rows of each class's G, for the run-off.
         self.strongest = [np.empty((n, width), np.float32) for n in ranks.clip(1, RIVAL_RANK)]
@@ -168,7 +171,7 @@ class ClassAxes:
             first, stop = self.groups[group : group + 2].tolist()
             rows, starts = wanted[:, group].nonzero()[0], self.starts[first : stop + 1]
             axes = slice(starts[0], starts[-1])
-            along = inner(z[rows], self.axes[axes]) - self.means_on_axes[axes]
+            along = inner_by_row(z[rows], self.axes[axes]) - self.means_on_axes[axes]
             found[rows, first:stop] = np.add.reduceat(along * along, starts[:-1] - starts[0], 1)
         return found
 
@@ -211,7 +214,7 @@ class Gaussians(Readout):
         return cls(
             features,
             shared.origin,
-            whitener.in_float64(),
+            whitener,
             pull,
             means,
             squared_lengths=np.square(means).sum(axis=1),
@@ -236,12 +239,12 @@ class Gaussians(Readout):
     def read(self, x: Matrix, live: Array) -> Scores:
         """Score rows. One is familiar if it points at its class, which explains its length.
 
-        Products are in float64. In float32, BLAS would round a row differently from batch to
-        batch, and its probabilities would depend on its neighbours.
+        Products are in float64 or by row. Otherwise BLAS would round a row differently from batch
+        to batch, and its probabilities would depend on its neighbours.
         """
         h = self.features(x)
-        z = self.whitener(self.pull * (h - self.origin))
-        lengths = np.einsum("ij,ij->i", z, z)
+        z = self.whitener.by_row(self.pull * (h - self.origin))
+        lengths = np.einsum("ij,ij->i", z, z, dtype=float)
         distances = lengths[:, None] - 2 * inner(z, self.means) + self.squared_lengths
         scores = distances * self.shrinkage / -self.reach
         if self.own:
