@@ -200,7 +200,7 @@ def sizing(folder: Path) -> None:
 
 
 def timings(http: httpx.Client, address: Path | str, stem: str, model: Any, text: str) -> list[Any]:
-    store, names = sumfit.Store(address), [f"{stem}{n}" for n in range(7)]
+    store, names = sumfit.Store(address), [f"{stem}{n}" for n in range(15)]
     for name in names:
         http.put(f"/streams/{name}/model", content=model.model_.to_bytes()).raise_for_status()
 
