@@ -57,7 +57,8 @@ def at_the_edges(data: Split, memory: str) -> dict[str, str]:
         model = Classifier(memory=memory).fit(data.X[first], data.y[first])
         model.calibrate(data.X_test[held], data.y_test[held])
         if call != "forget" or model.model_.sums.can_forget:
-            getattr(model, call)(data.X[rows], data.y[rows])
+            if len(rows):
+                getattr(model, call)(data.X[rows], data.y[rows])
             rest = ~sample & np.isin(data.y_test, model.classes_)
             X, y = data.X_test[rest], data.y_test[rest]
             covered = np.mean([t in s for t, s in zip(y, model.predict_sets(X), strict=True)])

@@ -1,5 +1,6 @@
 """The readout of exact and compact memory, and how it tunes and tests itself."""
 
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -127,6 +128,41 @@ def test_a_sharpening_minimises_its_loss(scale):
     assert loss(found) < best.fun + 1.5 < loss([0, 0])  # it has steps, where an answer changes
 
 
+def test_a_sharpening_settles_when_an_uneven_prior_makes_answers_swap(monkeypatch):
+    def fits():
+        for seed in range(60):
+            rng = np.random.default_rng(seed)
+            prior = np.log(shares := rng.dirichlet(np.full(5, 0.5)) + 1e-3)
+            truth = rng.choice(5, 60, p=shares / shares.sum())
+            logits = 2 * rng.normal(size=(60, 5)) + np.eye(5)[truth]
+            yield fit_sharpening(logits.T - logits[range(60), truth], prior[:, None] - prior[truth])
+
+    found = list(fits())
+    monkeypatch.setattr("sumfit.readouts.base.MOST_STEPS", 31)
+    assert found == list(fits())
+
+
+def test_wrong_labels_get_a_heavier_ridge_though_the_classes_are_large():
+    scales, rng = np.arange(1, 301) ** -0.5, np.random.default_rng(0)
+    X, y = blobs(1500, 300, classes=20, noise=1)
+    noisy = np.where(rng.random(1500) < 0.5, rng.permutation(y), y)
+    clean, spoiled = (
+        PseudoSamples.of(readout_of(Classifier().fit(X * scales, own).model_).shared).best_ridge(
+            0.6
+        )
+        for own in (y, noisy)
+    )
+    assert spoiled > 2 * clean
+
+
+@memories
+def test_a_pickle_holds_nothing_that_solving_made(memory):
+    model = Classifier(memory=memory).fit(*blobs(100))
+    size = len(pickle.dumps(model))
+    model.predict(blobs(100)[0])
+    assert len(pickle.dumps(model)) == size
+
+
 def test_a_long_factor_gives_nearly_its_strongest_directions():
     X, y = blobs(600, 200, classes=1)
     model = Classifier().fit(X / np.arange(1, 201) ** 0.5, y).model_
@@ -152,7 +188,7 @@ def test_one_more_row_sums_only_its_class_again(memory, tasks):
     model.partial_fit(X[:1] + 1, y[:1], task=1 if tasks > 1 else None)
     after = readout_of(model.model_).shared
     assert len(set(after.classes) - set(before.classes)) == 1
-    assert after.rounded > 2 * before.rounded  # so it was updated, and not summed afresh
+    assert after.rounding > 2 * before.rounding  # so it was updated, and not summed afresh
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -122,6 +122,14 @@ def test_equal_tasks_answer_as_one_does(memory, dim):
     assert np.abs(whole - parts).mean() < (1e-2 if (memory, dim) == ("exact", 80) else 1e-6)
 
 
+@pytest.mark.parametrize("preferences", [None, {0: 1, 1: 2, 2: 3}, {2: 1}])
+def test_retiring_a_label_can_empty_a_task_of_a_solved_model(preferences):
+    X, y = blobs(90, classes=3)
+    model = Classifier(half_life=2).fit(X, y, task=np.arange(90) % 3).set_preferences(preferences)
+    model.predict(X)
+    assert model.retire_label("c2").score(X[y != "c2"], y[y != "c2"]) == 1
+
+
 def test_a_weighed_class_has_the_weighted_mean():
     X, y = blobs(300)
     model = Classifier(half_life=1).fit(X, y, task=np.arange(300) // 100).model_

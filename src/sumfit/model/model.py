@@ -183,7 +183,7 @@ class Model(BaseModel):
         """All that a readout depends on, to tell whether one is still this model's."""
         calibration, descriptions = self.metadata.calibration, self.metadata.descriptions
         former = calibration and calibration.former_solver
-        weights = self.timeline and [*self.row_weights.values()]
+        weights = [*self.tasks], self.metadata.preferences, self.rules.half_life
         return self.timeline and (self.timeline.sums, weights, descriptions, former)
 
     @property

@@ -140,11 +140,12 @@ def fit_sharpening(logits: Array, prior: Array, weight: float = 1) -> list[float
 
     This is a logistic regression by Fisher scoring, in which each row has this ``weight``. The
     powers are held near zero, so that a small or easy sample cannot send them off. ``logits`` and
-    ``prior`` have a column for each row, from which the entry of its true class has been taken.
+    ``prior`` have a column for each row, less the entry of that row's true class.
     """
     clear = _clearness(logits.T)
     mix, powers = np.array([1 - clear, clear]), np.zeros(2)
     penalty = 2 * np.eye(2) + 2 * UNEVEN_PENALTY * np.array([[1, -1], [-1, 1]])
+    last, pace = np.zeros(2), 1.0
     for _ in range(MOST_STEPS):
         scaled = logits * np.exp(powers @ mix).astype(logits.dtype)
         totals = scaled + prior
@@ -157,8 +158,10 @@ def fit_sharpening(logits: Array, prior: Array, weight: float = 1) -> list[float
         errors = weight * slopes * (sure - right)
         bends = weight * slopes**2 * sure * doubt + errors.clip(0)
         step = np.linalg.solve(mix * bends @ mix.T + penalty, mix @ errors + penalty @ powers)
-        powers -= step.clip(-1, 1)
-        if np.abs(step).max() < SETTLED_POWER:
+        pace /= 2 if step @ last < 0 else 1  # or best labels that swap could make it swing
+        last = pace * step.clip(-1, 1)
+        powers -= last
+        if np.abs(last).max() < SETTLED_POWER:
             break
     return powers.tolist()
 

@@ -50,7 +50,7 @@ class SharedCovariance:
     """``F``, if it has under half as many rows as columns."""
     gram: Array
     """The lower triangle of ``F F'`` if there are few rows, and otherwise of ``F'F``."""
-    rounded: float
+    rounding: float
     """The total trace of the Grams that were rounded on the way to this one."""
 
     @classmethod
@@ -69,9 +69,9 @@ class SharedCovariance:
         if 2 * _rank(classes) < width:
             zeros = np.zeros((1, width), np.float32)  # LAPACK takes no empty matrix
             few_rows = np.vstack([zeros, *(scatter.factor for scatter in classes)])
-            gram, rounded = np.tril(inner(few_rows, few_rows)), np.inf
+            gram, rounding = np.tril(inner(few_rows, few_rows)), np.inf
         else:
-            gram, rounded = _summed_scatter(classes, float(trace), earlier)
+            gram, rounding = _summed_scatter(classes, float(trace), earlier)
         return cls(
             classes=classes,
             origin=origin,
@@ -85,7 +85,7 @@ class SharedCovariance:
             lacks_only_weak=lacks_only_weak,
             few_rows=few_rows,
             gram=gram,
-            rounded=rounded,
+            rounding=rounding,
         )
 
     @property
@@ -160,21 +160,21 @@ def _rank(classes: Sequence[Scatter]) -> int:
 def _summed_scatter(
     classes: Sequence[Scatter], trace: float, earlier: SharedCovariance | None
 ) -> tuple[Array, float]:
-    """Return ``F'F`` and its ``rounded``, from an earlier one if that is quicker and as precise."""
+    """Return ``F'F`` and its ``rounding``. An earlier one is updated if that is as good."""
     width = len(classes[0].mean)
-    gram, rounded, gone, new = np.zeros((width, width), np.float32), trace, [], classes
+    gram, rounding, gone, new = np.zeros((width, width), np.float32), trace, [], classes
     if earlier and len(earlier.gram) == width:
         same = set(earlier.classes).intersection(classes)
         removed, added = ([c for c in each if c not in same] for each in (earlier.classes, classes))
-        total = earlier.rounded + trace + sum(scatter.trace for scatter in removed)
+        total = earlier.rounding + trace + sum(scatter.trace for scatter in removed)
         if _rank(removed + added) < _rank(classes) and total < MOST_ROUNDING * trace:
-            gram, rounded, gone, new = earlier.gram.copy(), total, removed, added
+            gram, rounding, gone, new = earlier.gram.copy(), total, removed, added
     for sign, changed in [(-1.0, gone), (1.0, new)]:
         for some in blocks(len(changed), max(len(classes) // 8, 1)):  # so as not to copy them all
             rows = np.ascontiguousarray(np.vstack([scatter.factor for scatter in changed[some]]))
             operands = width, len(rows), sign, rows, width, 1.0, gram, width
             call_blas("syrk", np.float32, b"U", b"N", *operands)
-    return gram, rounded
+    return gram, rounding
 
 
 def _in_place(routine: str, lower: Array, *options: bytes) -> Array:

@@ -76,24 +76,22 @@ def solve(
     shared = SharedCovariance.of(classes, lacks_only_weak, known)
     share, rows = max(1 - RIVALS / len(classes), 0) ** 3, shared.distinct
     pull = PULL ** min(float(np.average(rows, weights=rows)) / LEADING, 1)
-    if len(classes) < 2 or rows.max() < 2:
-        untested = Gaussians.of(features, shared, shared.whitener(1.0), share, pull)
-        return replace(untested, sharpness=guessed_sharpness(untested.means) / pull)
-    reliance = share * float(np.mean([min(len(c.factor) / LEADING, 1) for c in classes]))
-    samples = PseudoSamples.of(shared)
-    whitener = shared.whitener(samples.best_ridge(reliance))
-    trial = Trial.of(samples, whitener)
+    # Weighted tasks can give a class more directions than it has effective rows.
+    ranks = [min(len(scatter.factor), scatter.distinct - 1, LEADING) for scatter in classes]
+    reliance = share * float(np.mean(ranks)) / LEADING
     smallness = float(np.average(1 / rows, weights=rows).clip(0, 0.5))
     boost = BOOST + BOOST_BY_SCATTER * log(1 + reliance * len(classes))
     boost += BOOST_BY_SMALL_CLASSES * smallness**2
     boost += 0 if lacks_only_weak else BOOST_BY_MISSING * shared.missing
+    samples = PseudoSamples.of(shared) if len(classes) > 1 and rows.max() > 1 else None
+    whitener = shared.whitener(samples.best_ridge(reliance) if samples else 1.0)
+    readout = Gaussians.of(features, shared, whitener, share, pull)
+    if samples is None:
+        return replace(readout, sharpness=guessed_sharpness(readout.means) * exp(boost) / pull)
+    trial = Trial.of(samples, whitener)
     for_tie, for_lead = trial.sharpening()
-    return replace(
-        Gaussians.of(features, shared, whitener, share, pull),
-        sharpness=trial.sharpness * exp(boost + for_tie) / pull,
-        sharpening=(0, for_lead - for_tie),
-        trial=trial,
-    )
+    sharpness = trial.sharpness * exp(boost + for_tie) / pull
+    return replace(readout, sharpness=sharpness, sharpening=(0, for_lead - for_tie), trial=trial)
 
 
 @dataclass(eq=False)

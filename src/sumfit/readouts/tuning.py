@@ -37,7 +37,7 @@ SHRINK_OFFSET, SHRINK_FADING = 1.9, 15
 RIDGES = np.geomspace(0.1, 10, 4)
 DECISIVENESS, LOSS_FLOOR = 30, 0.01
 """A ridge counts ``e`` times less for each 1/30 by which its floored loss exceeds the best."""
-CLOSED_FORM_RANGE, FULL_RELIANCE = (0.15, 2.5), 0.45
+CLOSED_FORM_RANGE, FULL_RELIANCE = (0.15, 2.5), 0.3
 """The ridge's closed form is kept in this range. From this reliance on, it alone is used."""
 COPIES_RIDGE = 2
 """Unequal copies of few rows make pseudo-samples alike, which hides overfitting. So the ridge is at
@@ -96,9 +96,12 @@ class PseudoSamples:
 
         Classes' scatters do much of a ridge's work, which the trial cannot see. So the more the
         readout has ``reliance`` on them, from 0 to 1, the nearer it is drawn to a closed form.
+        That knows nothing of wrong labels, so it counts less where the classes overlap.
         """
         shared = self.shared
         ridge = float(np.clip(shared.ledoit_wolf_ridge(), *CLOSED_FORM_RANGE))
+        separation = reach_of(shared.means) / (shared.average * len(shared.origin))
+        reliance *= min(separation, 1)
         if reliance < FULL_RELIANCE:
             parts = self.owners, self.known, self.missing
             some = PseudoSamples(shared, *(part[::THINNING] for part in parts))

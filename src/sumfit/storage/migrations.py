@@ -2,7 +2,8 @@
 
 A calibration holds only for the readout that it was made on, and its sample is gone. So a model
 that was calibrated on a former readout is marked with one of ``FORMER_SOLVERS``, and is solved by
-that until its calibration is replaced or dropped. Those readouts' constants can never change.
+that until its calibration is replaced or dropped. The constants here can never change. Former
+compact memory keeps its ridge and temperature, and shares the present scoring by classes' scatters.
 """
 
 from collections.abc import Sequence

@@ -69,6 +69,7 @@ class QuotaChecker:
     A place has a clock that ticks at least once for each stream that is created. While an earlier
     count and the ticks since are under the limit, so is the true count. Files that are copied in by
     hand make no tick, so a count is trusted for a while only, and not at all if it was quick.
+    A quota of bytes is added up every time.
     """
 
     def __init__(self) -> None:
@@ -181,8 +182,11 @@ class Files:
         old_size, clock = path.stat().st_size if path.exists() else None, path.with_name(CLOCK)
         quotas = [quota for quota in quotas if quota.applies_to(old_size, size)]
         with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
-            for quota in quotas:
+            if quotas and not clock.exists():
+                self._quotas = QuotaChecker()  # whose counts were by another clock
                 clock.touch()
+                clock.chmod(0o666)  # as the lock files are, for a folder that users share
+            for quota in quotas:
                 usage = partial(_usage, path.parent)
                 self._quotas.check(quota, clock.stat().st_size, usage, old_size, size)
             yield

@@ -22,7 +22,7 @@ from sumfit.errors import SumfitError, expect
 from sumfit.linalg import Array, Matrix, blocks, inner
 from sumfit.linalg.state import State, packed_bytes
 from sumfit.sums.base import Label, Options, Room, Targets, check_counts
-from sumfit.sums.exact import SumsByClass
+from sumfit.sums.exact import CachingRecord, SumsByClass
 from sumfit.sums.expansion import ROW_DEVIATION, WEIGHT_DEVIATION, Expansion
 from sumfit.sums.scatter import Scatter
 
@@ -60,7 +60,7 @@ class ScaledRows:
 
 
 @dataclass(frozen=True, eq=False)
-class ClassStats:
+class ClassStats(CachingRecord):
     """One class. Its scatter is about ``factor' factor``, and has exactly this trace."""
 
     count: int

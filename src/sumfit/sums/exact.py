@@ -49,7 +49,15 @@ RecordMaker: TypeAlias = Callable[[int], "ClassRecord"]
 
 
 @dataclass(frozen=True, eq=False)
-class ClassRecord:
+class CachingRecord:
+    """A class's record, whose cached properties are left out of a pickle."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+@dataclass(frozen=True, eq=False)
+class ClassRecord(CachingRecord):
     """The sums of one class."""
 
     linear: int
@@ -120,10 +128,6 @@ class ClassRecord:
             and diagonal.sum() * (1 - 1e-9) + least[len(diagonal) :].sum() <= self.squares
             and self.squares <= most * self.linear
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave what is cached out of a pickle."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def packed(self) -> list[tuple[Packing, Array]]:

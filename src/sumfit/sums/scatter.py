@@ -62,7 +62,7 @@ class Scatter:
     def leading(self) -> Array:
         """Return the strongest directions, each scaled by its singular value, strongest first.
 
-        A class that does not vary has one row of zeros.
+        A factor of up to ``RIVAL_RANK`` rows comes as it is, and one of none as a row of zeros.
         """
         return inner(self._leading_mix, self.factor.T)
 
@@ -72,7 +72,7 @@ class Scatter:
 
         A long factor is first shortened by subspace iteration from its first rows.
         """
-        if len(self.factor) <= RIVAL_RANK:  # all are used, so their order does not matter
+        if len(self.factor) <= RIVAL_RANK:  # all are used, so no order is needed
             return np.eye(max(len(self.factor), 1), len(self.factor), dtype=np.float32)
         gram, span = inner(self.factor, self.factor), np.eye(len(self.factor), dtype=np.float32)
         if len(gram) > LEADING + OVERSAMPLING:
@@ -94,7 +94,7 @@ class Moments:
     mean: Array
     factor: Array
     trace: float
-    pooled: dict[Any, Scatter] = field(default_factory=dict)
+    latest: dict[Any, Scatter] = field(default_factory=dict)
     """The latest ``weighted_scatter`` that it came last in, by the other parts and the weights."""
 
 
@@ -103,15 +103,15 @@ def weighted_scatter(parts: Sequence[Moments], weights: Array) -> Scatter:
 
     While those stay the same, so does the object that is returned.
     """
-    key, latest = (*parts[:-1], *(weights / weights.max()).round(9).tolist()), parts[-1].pooled
+    key, latest = (*parts[:-1], *(weights / weights.max()).round(9).tolist()), parts[-1].latest
     if (scatter := latest.get(key)) is None:
         for part in parts:
-            part.pooled.clear()
-        scatter = latest[key] = _pooled(parts, weights)
+            part.latest.clear()
+        scatter = latest[key] = _scatter_of_parts(parts, weights)
     return scatter
 
 
-def _pooled(parts: Sequence[Moments], weights: Array) -> Scatter:
+def _scatter_of_parts(parts: Sequence[Moments], weights: Array) -> Scatter:
     """Return what ``weighted_scatter`` does, afresh."""
     counts = np.array([part.rows for part in parts])
     used = np.flatnonzero(weights * counts > NEGLIGIBLE * (weights @ counts) / len(parts))
