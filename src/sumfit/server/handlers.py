@@ -33,8 +33,9 @@ from sumfit.sums import Settings
 
 SMALL_INPUTS, SMALL_CHARS, SMALL_SCORES = 32, 2000, 2**15
 """A prediction past any of these is no small one. Scores are inputs times classes."""
-_SCORING = Lock()
-"""Scoring is many short calls. Two threads at it would mostly pass the interpreter lock around."""
+_SCORING, SCORING_PATIENCE_SECONDS = Lock(), 0.02
+"""Scoring is many short calls, so two threads at it would mostly pass the interpreter lock around.
+They take turns, but none waits long for one that is working out a new readout's classes."""
 
 
 class Job(NamedTuple):
@@ -330,11 +331,15 @@ def predict_small(
         count_texts(sum(len(small.examples) for small in group))
         with suppress(Exception):
             _embed_together(group)
-    with _SCORING:
+    has_turn = _SCORING.acquire(timeout=SCORING_PATIENCE_SECONDS)
+    try:
         for group in by_predictor.values():
             with suppress(Exception):
                 _score_together(group)
         return [_or_error_reply(p.reply) if isinstance(p, _Prediction) else p for p in parsed]
+    finally:
+        if has_turn:
+            _SCORING.release()
 
 
 def _parse_if_small(

@@ -153,13 +153,12 @@ class Postgres:
 
     def _usage(self, quota: Quota) -> tuple[int, int]:
         """Return how many streams match a quota's patterns, and their bytes."""
-        tests = [
-            "starts_with(name, %s)" if p.endswith("*") else "name = %s" for p in quota.patterns
-        ]
+        patterns = quota.patterns
+        tests = ["starts_with(name, %s)" if p.endswith("*") else "name = %s" for p in patterns]
         return self._query(
             "SELECT count(*), coalesce(sum(size), 0)::bigint FROM sumfit_streams WHERE "
             + " OR ".join(tests),
-            [pattern.removesuffix("*") for pattern in quota.patterns],
+            [pattern.removesuffix("*") for pattern in patterns],
         )[0]
 
     def _migrate(self) -> None:
