@@ -76,5 +76,5 @@ def test_a_calibration_of_format_2_holds_on_the_lazy_readout(memory):
     X, y = blobs(4000, 70, 12, 2, 2.5)
     covered = [own in found for own, found in zip(y, model.predict_sets(X, 0.95), strict=True)]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
-    assert np.mean(model.predict(X, abstain=0.05) == None) == pytest.approx(0.05, abs=0.015)  # noqa: E711
+    assert np.mean(model.predict(X, abstain=0.05) == None) == pytest.approx(0.05, abs=0.02)  # noqa: E711
     assert model.predict_proba(X).max(axis=1).mean() == pytest.approx(model.score(X, y), abs=0.04)

@@ -184,32 +184,39 @@ def _gaussian_scores(readout: Gaussians, h: Value) -> Value:
     along = z @ axes.T - np.append(own.means_on_axes, 0)
     explained = (along * along).columns(places).sum(keep=False)
     gains = explained * readout.shrinkage - own.log_determinants
-    listed = ((linear - linear.max() + gaussians.GAP) / gaussians.FADE).clip(0, 1)
+    listed = ((linear - linear.max() + readout.gap) / gaussians.FADE).clip(0, 1)
     usual = (gains * listed).sum() / listed.sum()
     scores = linear + (usual + listed * (gains - usual)) / readout.reach
-    return _run_off(readout, own.strongest, z, scores) if len(ranks) > gaussians.RIVALS else scores
+    return run_off_of(readout, z, scores)
 
 
-def _run_off(readout: Gaussians, strongest: list[Array], z: Value, scores: Value) -> Value:
-    """Return the scores with each row's best classes scored again, by their ``strongest`` rows."""
-    count, width = gaussians.RIVALS, len(readout.origin)
-    best = scores.best(count + 1)
+@singledispatch
+def run_off_of(readout: Gaussians, z: Value, scores: Value) -> Value:
+    """Return the scores with each row's best classes scored again among themselves."""
+    assert readout.own is not None
+    count, best = gaussians.RIVALS, scores.best(gaussians.RIVALS + 1)
     rivals, top = best[:, :count], scores.op("GatherElements", best, axis=1)
-    floors = top[:, count : count + 1].op("Max", top.max() - gaussians.GAP)
-    first = top[:, :count]
+    first, floors = top[:, :count], top[:, count : count + 1].op("Max", top.max() - readout.gap)
     margins = (first - floors).op("Relu")
     shares = margins / (margins.sum() + 1e-30)
-    weights = (shares * gaussians.RIVAL_SCATTER).op("Sqrt").reshape(0, count, 1, 1)
-    most = max(map(len, strongest))
-    padded = [np.pad(rows, [(0, most - len(rows)), (0, 0)]) for rows in strongest]
-    stacked = (rivals.pick(padded) * weights).reshape(0, -1, width)
+    weights = (shares * gaussians.RIVAL_SCATTER).op("Sqrt")
+    changes = joint_scores(readout, readout.own.strongest, z, rivals, weights) - first
+    changes = (changes - (changes * shares).sum()) * (margins / gaussians.FADE).clip(0, 1)
+    return scores.op("ScatterElements", rivals, first + changes * gaussians.RUN_OFF_SHARE, axis=1)
+
+
+def joint_scores(
+    readout: Gaussians, directions: Sequence[Array], z: Value, rivals: Value, weights: Value
+) -> Value:
+    """Return the rivals' scores by ``joint_distances``, given every class's directions."""
+    most, width = max(map(len, directions)), len(readout.origin)
+    padded = [np.pad(rows, [(0, most - len(rows)), (0, 0)]) for rows in directions]
+    stacked = (rivals.pick(padded) * weights.reshape(0, -1, 1, 1)).reshape(0, -1, width)
     offsets = z.reshape(0, 1, width) - rivals.pick(readout.means)
     across = stacked.op("Transpose", perm=[0, 2, 1])
     explained = _inverse_form(stacked @ across, offsets @ across)
     distances = (offsets * offsets).sum(keep=False) - explained
-    changes = distances * rivals.pick(readout.shrinkage) / -readout.reach - first
-    changes = (changes - (changes * shares).sum()) * (margins / gaussians.FADE).clip(0, 1)
-    return scores.op("ScatterElements", rivals, first + changes * gaussians.RUN_OFF_SHARE, axis=1)
+    return distances * rivals.pick(readout.shrinkage) / -readout.reach
 
 
 def _inverse_form(matrix: Value, rows: Value) -> Value:

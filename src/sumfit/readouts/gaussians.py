@@ -147,19 +147,10 @@ class ClassAxes:
             kept[:] = factor[start : start + len(kept)]
         self.is_ready[group] = True
 
-    def joint_distances(self, z: Array, rivals: Array, weights: Array) -> Array:
-        """Return one row's squared distances to some classes' means, under ``I + B'B``.
-
-        ``B`` stacks those classes' ``strongest`` directions, each class's times its weight.
-        """
-        parts = []
-        for place, weight in zip(rivals[weights > 0], weights[weights > 0], strict=True):
-            self.work_out(int(self.groups.searchsorted(place, "right")) - 1)
-            parts.append(self.strongest[place] * np.float32(weight))
-        columns, offsets = np.concatenate(parts).T, z - self.means[rivals]
-        root = _root_of_identity_plus(blas.ssyrk(1, columns, trans=True))
-        along = blas.strsm(1, root, blas.sgemm(1, columns, offsets.T, trans_a=True), trans_a=True)
-        return np.einsum("ij,ij->i", offsets, offsets) - np.einsum("ij,ij->j", along, along)
+    def strongest_of(self, place: int) -> Array:
+        """Return the first rows of ``G`` for the class at this position."""
+        self.work_out(int(self.groups.searchsorted(place, "right")) - 1)
+        return self.strongest[place]
 
     def explained(self, z: Array, wanted: Array) -> Array:
         """Return ``|A (z - m)|^2`` by row and class. It is valid where a Boolean mask wants it."""
@@ -177,6 +168,8 @@ class ClassAxes:
 @dataclass(frozen=True, eq=False)
 class Gaussians(Readout):
     """The readout. Making one does no work for any class's own covariance."""
+
+    gap = GAP
 
     features: FeatureMap
     origin: Array
@@ -247,7 +240,6 @@ class Gaussians(Readout):
         scores = distances * self.shrinkage / -self.reach
         if self.own:
             scores += self._gains(self.own, z, scores)
-        if self.own and len(self.means) > RIVALS:
             self._run_off(self.own, z, scores)
         scores = scores[:, live]
         explained = scores.max(axis=1) * self.reach / (lengths + 1)
@@ -256,7 +248,7 @@ class Gaussians(Readout):
 
     def _gains(self, own: ClassAxes, z: Array, linear: Array) -> Array:
         """Return what each class's own covariance adds to its linear score."""
-        listed = _presence(linear - linear.max(axis=1, keepdims=True) + GAP)
+        listed = _presence(linear - linear.max(axis=1, keepdims=True) + self.gap)
         gains = own.explained(z, listed > 0) * self.shrinkage - own.log_determinants
         usual = (gains * listed).sum(axis=1, keepdims=True) / listed.sum(axis=1, keepdims=True)
         return (usual + listed * (gains - usual)) / self.reach
@@ -267,15 +259,24 @@ class Gaussians(Readout):
         best = np.argpartition(-scores, range(RIVALS + 1), axis=1)
         rivals, next_best = best[:, :RIVALS], best[:, RIVALS, None]
         first = scores[rows, rivals]
-        margins = (first - np.maximum(scores[rows, next_best], first[:, :1] - GAP)).clip(0)
+        margins = (first - np.maximum(scores[rows, next_best], first[:, :1] - self.gap)).clip(0)
         shares = margins / (margins.sum(axis=1, keepdims=True) + 1e-300)
         changes, weights = np.zeros(rivals.shape), np.sqrt(RIVAL_SCATTER * shares)
         # A loop, since NumPy's stacked products would run on its other BLAS.
         for row in np.flatnonzero(margins[:, 1]):
-            distances = own.joint_distances(z[row], rivals[row], weights[row])
+            pairs = zip(rivals[row].tolist(), weights[row].tolist(), strict=True)
+            parts = [own.strongest_of(place) * weight for place, weight in pairs if weight]
+            distances = joint_distances(z[row] - self.means[rivals[row]], np.concatenate(parts))
             changes[row] = distances * self.shrinkage[rivals[row]] / -self.reach - first[row]
         changes -= (changes * shares).sum(axis=1, keepdims=True)
         scores[rows, rivals] += RUN_OFF_SHARE * _presence(margins) * changes
+
+
+def joint_distances(offsets: Array, directions: Array) -> Array:
+    """Return the offsets' squared lengths under the covariance ``I + directions' directions``."""
+    root = _root_of_identity_plus(blas.ssyrk(1, directions.T, trans=True))
+    along = blas.strsm(1, root, blas.sgemm(1, directions.T, offsets.T, trans_a=True), trans_a=True)
+    return np.einsum("ij,ij->i", offsets, offsets) - np.einsum("ij,ij->j", along, along)
 
 
 def _presence(margins: Array) -> Array:

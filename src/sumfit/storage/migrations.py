@@ -2,29 +2,28 @@
 
 A calibration holds only for the readout that it was made on, and its sample is gone. So a model
 that was calibrated on a former readout is marked with one of ``FORMER_SOLVERS``, and is solved by
-that until its calibration is replaced or dropped. The constants here can never change. Former
-compact memory keeps its ridge and temperature, and shares the present scoring by classes' scatters.
+that until its calibration is replaced or dropped. Those readouts' constants can never change.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import linalg
 
 from sumfit.errors import expect, whole_number
-from sumfit.export import features_of, logits_of
-from sumfit.linalg import Array, Matrix, inner
+from sumfit.export import features_of, joint_scores, logits_of, run_off_of
+from sumfit.linalg import Array, Matrix, inner, softmax
 from sumfit.linalg.gram import triangle_size
 from sumfit.linalg.onnx_graph import Value
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.readouts import multilabel, pooled, solve
 from sumfit.readouts.base import Linear, Readout, Scores
 from sumfit.readouts.covariance import SharedCovariance
-from sumfit.readouts.gaussians import Gaussians
+from sumfit.readouts.gaussians import ClassAxes, Gaussians, joint_distances
 from sumfit.readouts.table import TermFeatures
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
@@ -42,6 +41,8 @@ VALUES_ONLY = Plan(5)
 # The constants of format 1's readouts.
 LABEL_THRESHOLD, LABEL_SHARPNESS = 0.39, 14.0
 COMPACT_RIDGE, COMPACT_PULL = 0.35, 0.9
+COMPACT_DAMPING, COMPACT_CLASS_SHARE, COMPACT_PRIOR_ROWS = 0.45, 0.55, 5
+RIVALS, RIVAL_RANK, RIVAL_SCATTER, RIVAL_SHARPNESS, RUN_OFF_SHARE = 3, 32, 2.5, 5.0, 0.65
 COMPACT_BASE, COMPACT_BY_SMALL_CLASSES, COMPACT_BY_CLASS = 3.26, 1.33, -1.98
 COMPACT_SLOPES = 0.27, 0
 WIDE_BASE, WIDE_BY_REACH, WIDE_BY_CLASS, WIDE_SLOPES = 1.82, 0.22, -0.51, (-0.32, -0.37)
@@ -146,10 +147,8 @@ def _solve_as_before(
         scores = Discriminant.of(sums.expansion, whitening, 1.0, False, {})
         return _SharpenedByRow(scores, base + WIDE_BY_CLASS / np.sqrt(counts), *WIDE_SLOPES)
     if isinstance(sums, ClassFactors):
-        classes, counts = [stats.scatter for stats in sums.classes.values()], sums.tally.counts
-        shared, features = SharedCovariance.of(classes, True, None), Rotation(sums.expansion)
+        counts, first = sums.tally.counts, _FormerGaussians.of_compact(sums)
         base = COMPACT_BASE + COMPACT_BY_SMALL_CLASSES * np.mean(1 / counts)
-        first = Gaussians.of(features, shared, shared.whitener(COMPACT_RIDGE), 1, COMPACT_PULL)
         return _SharpenedByRow(first, base + COMPACT_BY_CLASS / np.sqrt(counts), *COMPACT_SLOPES)
     return solve(tasks, weights, several_labels, device, earlier)
 
@@ -207,6 +206,43 @@ def _plain_columns_readout(sums: TermSums, several_labels: bool, tuned: bool) ->
 
 
 @dataclass(frozen=True, eq=False)
+class _FormerGaussians(Gaussians):
+    """Gaussians with no shortlist, and with scatters damped where all rows together vary little."""
+
+    gap = 1e9
+
+    undamped: Sequence[Array] = ()
+    """Each class's first whitened directions, for the run-off."""
+
+    @classmethod
+    def of_compact(cls, sums: ClassFactors) -> Self:
+        classes = [stats.scatter for stats in sums.classes.values()]
+        shared = SharedCovariance.of(classes, True, None)
+        whitener, factor = shared.whitener(COMPACT_RIDGE), np.vstack([c.factor for c in classes])
+        readout = cls.of(Rotation(sums.expansion), shared, whitener, 1, COMPACT_PULL)
+        variances, axes = linalg.eigh(inner(factor.T, factor.T) / shared.freedom)
+        total = variances + shared.rest + np.square(inner(shared.means, axes.T)).mean(axis=0)
+        damping = inner(axes * (total / (total + COMPACT_DAMPING * total.mean())), axes)
+        damped = [replace(c, factor=inner(c.factor, damping.astype(np.float32))) for c in classes]
+        scales = np.sqrt(1 / (shared.distinct + COMPACT_PRIOR_ROWS), dtype=np.float32)
+        own = ClassAxes(damped, whitener, readout.means, scales * COMPACT_CLASS_SHARE**0.5)
+        firsts = (c.factor[:RIVAL_RANK] if len(c.factor) else c.leading() for c in classes)
+        undamped = [whitener(rows) * scale for rows, scale in zip(firsts, scales, strict=True)]
+        return replace(readout, own=readout.own and own, undamped=undamped)
+
+    def _run_off(self, own: ClassAxes, z: Array, scores: Array) -> None:
+        """Rescore each row's best classes in place. The row's top score stays what it was."""
+        for row, rivals in enumerate(np.argsort(-scores, axis=1)[:, :RIVALS]):
+            first = scores[row, rivals]
+            weights = np.sqrt(RIVAL_SCATTER * softmax(RIVAL_SHARPNESS * first[None])[0])
+            parts = [self.undamped[c] * weight for c, weight in zip(rivals, weights, strict=True)]
+            distances = joint_distances(z[row] - self.means[rivals], np.concatenate(parts))
+            joint = distances * self.shrinkage[rivals] / -self.reach
+            second = first + RUN_OFF_SHARE * (joint - first)
+            scores[row, rivals] = second + first.max() - second.max()
+
+
+@dataclass(frozen=True, eq=False)
 class _WhitenedDiscriminant(Readout):
     """A linear discriminant to which a row is familiar by its distance from the nearest class."""
 
@@ -238,6 +274,16 @@ class _SharpenedByRow(Readout):
         power = self.base[live[scores.argmax(axis=1)]] + self.top_slope * top
         power = np.clip(power + self.cosine_slope * cosine, *POWER_RANGE)
         return Scores(scores * np.exp(power)[:, None], familiarity)
+
+
+@run_off_of.register
+def _export_run_off(readout: _FormerGaussians, z: Value, scores: Value) -> Value:
+    rivals = scores.best(min(RIVALS, len(readout.means)))
+    first = scores.op("GatherElements", rivals, axis=1)
+    weights = ((first * RIVAL_SHARPNESS).op("Softmax") * RIVAL_SCATTER).op("Sqrt")
+    joint = joint_scores(readout, readout.undamped, z, rivals, weights)
+    second = first + (joint - first) * RUN_OFF_SHARE
+    return scores.op("ScatterElements", rivals, second + (first.max() - second.max()), axis=1)
 
 
 @logits_of.register

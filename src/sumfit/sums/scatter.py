@@ -162,7 +162,7 @@ def _without_flood(count: int, mean: Array, factor: Array, trace: float) -> tupl
     for _ in range(POWER_STEPS):
         axis = inner(inner(axis / np.linalg.norm(axis), factor), factor.T)
     strength = float(np.linalg.norm(axis))
-    if strength < FLOOD_SHARE * trace:
+    if not 0 < FLOOD_SHARE * trace < strength:
         return count, mean
     axis = axis[0] / strength
     along = float((axis * mean).sum())
