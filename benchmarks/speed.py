@@ -225,12 +225,11 @@ def rivals(folder: Path) -> None:
         learning = seconds(lambda: own.fit(X, data.y).predict(X[:1]))  # noqa: B023
         accuracy, more = 100 * own.score(X_test, data.y_test), "all again"
         if hasattr(own, "partial_fit"):
-            rows = iter(np.arange(20)[:, None])
 
-            def learn_one(own=own, rows=rows) -> None:
-                own.partial_fit(X_test[at := next(rows)], data.y_test[at]).predict(X[:1])
+            def learn_one(n: int, own=own) -> None:
+                own.partial_fit(X_test[[n]], data.y_test[[n]]).predict(X[:1])
 
-            more = f"{1e3 * np.median([seconds(learn_one) for _ in range(20)]):.0f} ms"
+            more = f"{median_ms(learn_one, 20):.0f} ms"
         row(name, accuracy, f"{learning:.1f} s", more)
 
 

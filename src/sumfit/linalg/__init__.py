@@ -77,6 +77,11 @@ def unit_rows(x: Matrix) -> Array:
     return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300)
 
 
+def squared_norm(matrix: Array) -> float:
+    """Return the sum of a matrix's squared entries."""
+    return float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=float))
+
+
 def softmax(logits: Array) -> Array:
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)

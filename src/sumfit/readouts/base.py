@@ -23,6 +23,7 @@ LEAST_TESTED = 20
 CHANCE_NATS = 5.0
 """Labels that explain less than this, over all the rows tested, look like chance."""
 MOST_STEPS, SETTLED_POWER = 30, 0.005
+"""``fit_sharpening`` stops after this many steps, or at one that is shorter than this."""
 # The rest were chosen on held-out training rows.
 UNEVEN_PENALTY = 4
 """The cost of the squared difference between the two powers of a sharpening."""

@@ -22,7 +22,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import LinAlgError, blas
 
-from sumfit.linalg import Array, blocks, call_blas, inner, inner_by_row
+from sumfit.linalg import Array, blocks, call_blas, inner, inner_by_row, squared_norm
 from sumfit.sums.scatter import Scatter
 
 MOST_ROUNDING = 200
@@ -63,7 +63,7 @@ class SharedCovariance:
         freedom = int(distinct.sum()) - len(classes) + 1
         trace, missing = np.sum([(scatter.trace, scatter.missing) for scatter in classes], axis=0)
         # One more row's worth of scatter, guessed from the means, serves classes of one row.
-        guess = _squared_norm(means) / len(means) / 2
+        guess = squared_norm(means) / len(means) / 2
         average = float(max((trace + guess) / freedom, 1e-4 * scale) / width)
         few_rows = None
         if 2 * _rank(classes) < width:
@@ -99,7 +99,7 @@ class SharedCovariance:
         It is the odds that the spread of the eigenvalues is only noise.
         """
         diagonal = self.gram.diagonal().astype(float)
-        squares = 2 * _squared_norm(self.gram) - np.square(diagonal).sum()
+        squares = 2 * squared_norm(self.gram) - np.square(diagonal).sum()
         noise = diagonal.sum() ** 2 / self.freedom
         spread = squares - diagonal.sum() ** 2 / len(self.origin)
         return float(noise / max(spread - noise, 1e-9 * noise, 1e-300))
@@ -108,9 +108,10 @@ class SharedCovariance:
         """Factorise ``C`` with this ridge. Raise if it is not positive definite."""
         shift, root = self.freedom * (self.rest + ridge * self.average), self.gram.copy()
         root[np.diag_indices_from(root)] += shift
-        inverse = _in_place("trtri", _in_place("potrf", root).copy(), b"N")
+        _in_place("potrf", root)
+        inverse = _in_place("trtri", root if self.few_rows is None else root.copy(), b"N")
         # For each feature beyond the order of L, F'F has an eigenvalue of zero.
-        trace = self.freedom * (_squared_norm(inverse) + (len(self.origin) - len(root)) / shift)
+        trace = self.freedom * (squared_norm(inverse) + (len(self.origin) - len(root)) / shift)
         if self.few_rows is None:
             return Whitener(inverse, None, sqrt(self.freedom), trace)
         root[np.diag_indices_from(root)] += sqrt(shift)
@@ -120,7 +121,7 @@ class SharedCovariance:
 
 @dataclass(frozen=True, eq=False)
 class Whitener:
-    """``W = scale matrix'``, or with few rows ``scale (I - F' matrix' F)``."""
+    """The whitening matrix ``W``: ``scale matrix'``, or ``scale (I - F' matrix' F)``."""
 
     matrix: Array
     few_rows: Array | None
@@ -145,11 +146,6 @@ class Whitener:
             return np.array([blas.strmv(self.matrix.T, row, trans=True) for row in z])
         along = inner_by_row(inner_by_row(z, self.few_rows), self.matrix)
         return z - inner_by_row(along, self.few_rows.T)
-
-
-def _squared_norm(matrix: Array) -> float:
-    """Return the sum of a matrix's squared entries."""
-    return float(np.einsum("ij,ij->i", matrix, matrix).sum(dtype=float))
 
 
 def _rank(classes: Sequence[Scatter]) -> int:

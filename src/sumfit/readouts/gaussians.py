@@ -117,10 +117,8 @@ class ClassAxes:
         # Group g has the classes from groups[g] to groups[g + 1], and about LEADING axes.
         firsts = np.unique(self.starts[:-1] // LEADING, return_index=True)[1]
         self.groups, self.is_ready = np.append(firsts, len(ranks)), np.zeros(len(firsts), bool)
-        self.axes, self.means_on_axes = (
-            np.empty((ranks.sum(), width), np.float32),
-            np.empty(ranks.sum()),
-        )
+        self.axes = np.empty((ranks.sum(), width), np.float32)
+        self.means_on_axes = np.empty(ranks.sum())
         self.log_determinants = np.zeros(len(ranks))
         # The first rows of each class's G, for the run-off.
         self.strongest = [np.empty((n, width), np.float32) for n in ranks.clip(1, RIVAL_RANK)]
@@ -167,9 +165,9 @@ class ClassAxes:
 
 @dataclass(frozen=True, eq=False)
 class Gaussians(Readout):
-    """The readout. Making one does no work for any class's own covariance."""
+    """A Gaussian for each class, whose own covariance is worked out when a row first needs it."""
 
-    gap = GAP
+    gap = GAP  # which the readout of an earlier format overrides
 
     features: FeatureMap
     origin: Array
@@ -177,14 +175,14 @@ class Gaussians(Readout):
     pull: float
     means: Array
     squared_lengths: Array
-    """Those of the whitened means."""
+    """The squared length of each whitened mean."""
     own: ClassAxes | None
     """None if the classes have only the shared covariance."""
     shrinkage: Array
     reach: float
     unit_means: Array
     shared: SharedCovariance | None
-    """It is kept only to speed up the next solve."""
+    """The shared covariance, which is kept only to speed up the next solve."""
     sharpness: float = 1.0
     sharpening: Sequence[float] | None = None
     trial: Trial | None = None

@@ -53,9 +53,9 @@ def distance_shrinkage(rows: Array) -> Array:
     return (1 / (1 + noise)).astype(np.float32)
 
 
-def reach_of(whitened_means: Array) -> float:
-    """Return the means' mean squared length, which is the unit of scores."""
-    return max(float(np.einsum("ij,ij->i", whitened_means, whitened_means).mean()), 1e-9)
+def reach_of(means: Array) -> float:
+    """Return the means' mean squared length. That of the whitened means is the unit of scores."""
+    return max(float(np.einsum("ij,ij->i", means, means).mean()), 1e-9)
 
 
 def guessed_sharpness(whitened_means: Array) -> float:

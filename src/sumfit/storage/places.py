@@ -28,6 +28,7 @@ MOST_NAME_BYTES = 200
 SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
 """Windows refuses to replace a file that is being read, and the reverse. This long is waited."""
 SLOW_COUNT_SECONDS, TRUSTED_SECONDS = 0.002, 600
+"""A count of streams that took the first of these times is reused for up to the second."""
 CLOCK = ".sumfit-created"
 """In a folder that has had a quota, this file gains a byte for each new model."""
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")

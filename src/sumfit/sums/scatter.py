@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import eigh, lapack, qr
 
-from sumfit.linalg import Array, inner, unit_rows
+from sumfit.linalg import Array, inner, squared_norm, unit_rows
 
 LEADING, RIVAL_RANK = 64, 12
 """How many of a class's strongest directions the readout weighs, and how many its run-off does."""
@@ -52,7 +52,7 @@ class Scatter:
     @classmethod
     def of(cls, count: int, mean: Array, factor: Array, trace: float) -> Self:
         """Build it without copies of rows, which are no evidence, and which its rank shows."""
-        missing = max(trace - float(np.einsum("ij,ij->i", factor, factor).sum(dtype=float)), 0)
+        missing = max(trace - squared_norm(factor), 0)
         rows, mean = _without_flood(count, mean, factor, trace)
         if missing > WHOLE * trace or len(factor) >= min(rows - 1, len(mean)):
             return cls(count, rows, mean, factor, trace, missing)
@@ -94,25 +94,25 @@ class Moments:
     mean: Array
     factor: Array
     trace: float
-    latest: dict[Any, Scatter] = field(default_factory=dict)
-    """The latest ``weighted_scatter`` that it came last in, by the other parts and the weights."""
+    cache: dict[Any, Scatter] = field(default_factory=dict)
+    """In a class's last task, this holds the class's ``weighted_scatter`` by its arguments."""
 
 
 def weighted_scatter(parts: Sequence[Moments], weights: Array) -> Scatter:
     """Pool one class's moments in its tasks, whose rows have these weights.
 
-    While those stay the same, so does the object that is returned.
+    The same arguments give the same object, by which a solve tells that a class is unchanged.
     """
-    key, latest = (*parts[:-1], *(weights / weights.max()).round(9).tolist()), parts[-1].latest
-    if (scatter := latest.get(key)) is None:
+    key, cache = (*parts[:-1], *(weights / weights.max()).round(9).tolist()), parts[-1].cache
+    if (scatter := cache.get(key)) is None:
         for part in parts:
-            part.latest.clear()
-        scatter = latest[key] = _scatter_of_parts(parts, weights)
+            part.cache.clear()
+        scatter = cache[key] = _scatter_of_parts(parts, weights)
     return scatter
 
 
 def _scatter_of_parts(parts: Sequence[Moments], weights: Array) -> Scatter:
-    """Return what ``weighted_scatter`` does, afresh."""
+    """Return the scatter of the weighted parts, with the shifts between their means."""
     counts = np.array([part.rows for part in parts])
     used = np.flatnonzero(weights * counts > NEGLIGIBLE * (weights @ counts) / len(parts))
     if len(used) == 1:
