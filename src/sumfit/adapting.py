@@ -186,7 +186,7 @@ def _gather_rows(batches: Iterable[Examples]) -> tuple[Examples, list[str]]:
         notes += batch.notes if batch.beside is None else []
     if len(counter.counts) < 2:
         raise SumfitError("An encoder is adapted to tell classes apart. Give two or more classes.")
-    rows = Examples.joined(parts)
+    rows = replace(Examples.joined(parts), beside=None)
     if rows.kind is TEXT:  # beside other columns, a text may be blank
         rows = rows.take([n for n, item in enumerate(rows.inputs) if fields_of(item)[0].strip()])
     if len(rows) > MOST_ROWS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,8 @@ from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_siz
 from sumfit.encoders.texts import MULTILINGUAL, Languages, count_cut, cut_notes
 from sumfit.errors import SumfitError, listed
 from sumfit.linalg import Array, Matrix, blocks, dense
+
+_ROW_FIELDS = ("inputs", "beside", "labels", "tasks", "values", "embedded", "whole_rows")
 
 
 class Reading(NamedTuple):
@@ -83,29 +86,32 @@ class Examples:
         return f"{self.source} {row if self.numbers is None else self.numbers[row]}".lstrip()
 
     def take(self, rows: slice | Sequence[int] | Array) -> Self:
-        """Return a slice of the batch or, of texts or images, the rows at some positions."""
-        names = ("inputs", "beside", "labels", "tasks", "values", "embedded", "whole_rows")
-        parts = {name: part for name in names if (part := getattr(self, name)) is not None}
+        """Return a slice of the batch, or the rows at some positions."""
+        parts = {name: part for name in _ROW_FIELDS if (part := getattr(self, name)) is not None}
         parts["numbers"] = range(len(self)) if self.numbers is None else self.numbers
         for name, part in parts.items():
-            parts[name] = part[rows] if isinstance(rows, slice) else [part[row] for row in rows]
+            if isinstance(rows, slice) or isinstance(part, np.ndarray):
+                parts[name] = part[rows]
+            else:
+                parts[name] = [part[row] for row in rows]
         return replace(self, **parts)
 
     def pieces(self, size: int) -> Iterator[Self]:
         """Yield the batch in pieces of at most ``size`` rows."""
         return (self.take(rows) for rows in blocks(len(self), size))
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """Return batches of texts or images as one, with only their labels, tasks and row names."""
-        return cls(
-            parts[0].kind,
-            [item for part in parts for item in part.inputs],
-            [label for part in parts for label in part.labels or []],
-            tasks=[task for part in parts for task in part.tasks or []] or None,
-            source="",
-            numbers=[part.where(row) for part in parts for row in range(len(part))],
-        )
+    @staticmethod
+    def joined(batches: Sequence["Examples"]) -> "Examples":
+        """Return batches as one dense one, read as the first was. It has no ``whole_rows``."""
+        fields: dict[str, Any] = dict.fromkeys(_ROW_FIELDS)
+        for name in fields.keys() - {"whole_rows"}:
+            parts = [getattr(batch, name) for batch in batches]
+            if all(hasattr(part, "shape") for part in parts):
+                fields[name] = np.concatenate([dense(part, part.dtype) for part in parts])
+            elif all(part is not None for part in parts):
+                fields[name] = list(chain(*parts))
+        names = [batch.where(row) for batch in batches for row in range(len(batch))]
+        return replace(batches[0], source="", numbers=names, **fields)
 
     def check(self) -> None:
         """Raise if an input cannot be embedded."""

@@ -2,7 +2,7 @@
 
 import tracemalloc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from math import sqrt
 
@@ -13,8 +13,8 @@ from sumfit.data.examples import Embedder, Examples
 from sumfit.data.labels import label_array
 from sumfit.display import note, tracked
 from sumfit.errors import BudgetError, SumfitError
-from sumfit.evaluation.splits import embedded_splits
-from sumfit.linalg import Array, random_words
+from sumfit.evaluation.splits import joined_splits
+from sumfit.linalg import random_words
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
 from sumfit.operations.learning import learn
@@ -36,22 +36,15 @@ class Trial:
 
 def hold_out(batches: Iterable[Examples], embed: Embedder) -> tuple[Examples, Examples]:
     """Embed the rows. Return those to learn, and a fixed random fifth of each class to test on."""
-    (rows,) = embedded_splits([batches], embed)
-    labels = rows.labels or []
+    (rows,) = joined_splits([batches], embed)
     held = np.zeros(len(rows), bool)
     keys = random_words(0, "plan", len(rows))
-    for members in Targets.of(labels).groups().values():
+    for members in Targets.of(rows.labels or []).groups().values():
         if len(members) > 1:
             held[members[np.argsort(keys[members])][: max(len(members) // 5, 1)]] = True
     if not held.any():
         raise SumfitError("No class has two rows, so none can be held out. Give more rows.")
-
-    def only(mask: Array) -> Examples:
-        beside = None if rows.beside is None else rows.beside[mask]
-        y = label_array(labels)[mask].tolist()
-        return replace(rows, inputs=rows.inputs[mask], labels=y, beside=beside, tasks=None)
-
-    return only(~held), only(held)
+    return rows.take(np.flatnonzero(~held)), rows.take(np.flatnonzero(held))
 
 
 def try_budgets(train: Examples, test: Examples, budgets: list[int], asked: Asked) -> list[Trial]:

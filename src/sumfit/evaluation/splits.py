@@ -38,9 +38,9 @@ class Splits:
         self.embeddings: list[Array] = []
         self.adaptations: list[dict[str, Any]] = []
         if adapt:
-            self.train, self.test = map(Examples.joined, _prepared(splits, _check_adaptable))
+            self.train, self.test = joined_splits(splits, _check_adaptable)
             return
-        self.train, self.test = embedded_splits(splits, Embedder(backbone, device))
+        self.train, self.test = joined_splits(splits, Embedder(backbone, device))
         for x in (self.train.inputs, self.test.inputs):
             self.embeddings.append(dense(x, np.result_type(x.dtype, np.float32)))
 
@@ -66,25 +66,10 @@ class Splits:
         self._adapted_on = first_task
 
 
-def embedded_splits(splits: Iterable[Iterable[Examples]], embed: Embedder) -> Iterator[Examples]:
-    """Yield each split's labelled batches as one batch of dense embeddings."""
-    for parts in _prepared(splits, embed):
-        beside = [part.beside for part in parts if part.beside is not None]
-        yield Examples(
-            parts[0].kind,
-            np.concatenate([dense(part.inputs, part.inputs.dtype) for part in parts]),
-            [label for part in parts for label in part.labels or []],
-            parts[0].columns,
-            parts[0].encoder,
-            tasks=[task for part in parts for task in part.tasks or []] or None,
-            beside=np.concatenate(beside) if beside else None,
-        )
-
-
-def _prepared(
+def joined_splits(
     splits: Iterable[Iterable[Examples]], prepare: Callable[[Examples], Examples]
-) -> Iterator[list[Examples]]:
-    """Yield each split's batches after ``prepare``, all with labels of the first label's type."""
+) -> Iterator[Examples]:
+    """Yield each split as one batch after ``prepare``, with labels of the first label's type."""
     first_label: list[Any] = []
     for batches in splits:
         parts = []
@@ -93,7 +78,7 @@ def _prepared(
             first_label = first_label or (parts[-1].labels or [])[:1]
         if not parts:
             raise SumfitError("The training or test data has no rows. Give some.")
-        yield parts
+        yield Examples.joined(parts)
 
 
 def _check_adaptable(batch: Examples) -> Examples:

@@ -104,43 +104,26 @@ class TaskReader:
         A task may recur. All rows are in ``name``, unless a column gives their tasks.
         """
         seen: set[Label | None] = set()
-        for parts in in_groups(source, BATCH_ROWS):
-            by_task: dict[Label | None, list[tuple[Examples, int]]] = {}
-            for part in parts:
-                for row, task in enumerate(part.tasks or [name] * len(part)):
-                    by_task.setdefault(task, []).append((part, row))
+        for rows in map(Examples.joined, in_groups(source, BATCH_ROWS)):
+            by_task: dict[Label | None, list[int]] = {}
+            for row, task in enumerate(rows.tasks or [name] * len(rows)):
+                by_task.setdefault(task, []).append(row)
             seen |= by_task.keys()
             check_task_count(len(seen))
-            yield from (self._join_rows(task, rows) for task, rows in by_task.items())
+            yield from (self._task_rows(task, rows.take(some)) for task, some in by_task.items())
 
-    def _join_rows(self, task: Label | None, rows: list[tuple[Examples, int]]) -> TaskRows:
-        """Return a task's rows, each given as a batch and a position in it, as one batch."""
-        first = rows[0][0]
-
-        def picked(field: str) -> list[Any]:
-            """Return each row's entry in a field of ``Examples``, or none if it is not there."""
-            is_there = getattr(first, field) is not None
-            return [getattr(part, field)[row] for part, row in rows] if is_there else []
-
-        values = np.array(picked("values") or [()] * len(rows), float)
+    def _task_rows(self, task: Label | None, rows: Examples) -> TaskRows:
+        """Return a task's rows with their values split into targets, weights and any classes."""
+        values = np.zeros((len(rows), 0)) if rows.values is None else rows.values.astype(float)
         if values.shape[1] != len(self.columns.get("values", [])):
             raise SumfitError("Give several targets, or weights, in a table.")
-        labels = picked("labels")
-        if self.at_least is not None:
-            labels = (values[:, 0] >= self.at_least).tolist()
+        labels = rows.labels if self.at_least is None else (values[:, 0] >= self.at_least).tolist()
         roles = {"values": self.targets, "weight": self.weight, "at_least": self.at_least}
         examples = replace(
-            first,
-            inputs=picked("inputs")
-            if isinstance(first.inputs, list)
-            else np.array(picked("inputs")),
-            beside=None if first.beside is None else np.array(picked("beside")),
-            whole_rows=None,
-            labels=labels or None,
+            rows,
+            labels=labels,
             values=values[:, : len(self.targets)],
-            numbers=picked("numbers"),
-            columns={k: v for k, v in {**first.columns, **roles}.items() if v not in (None, [])},
-            tasks=None,
+            columns={k: v for k, v in {**rows.columns, **roles}.items() if v not in (None, [])},
         )
         return TaskRows(task, examples, values[:, -1] if self.weight else np.ones(len(rows)))
 
