@@ -72,16 +72,12 @@ class WideSums(Sums):
         """Add tasks up in floats, at the width of the narrowest. The result is only for solving."""
         width = min(task.width for task in tasks)
         tasks = [task.at_width(width) for task in tasks]
-        labels = base.union(*(task.tally.labels for task in tasks))
-        gram, totals = Gram.zeros(width, np.float64), [0.0] * 4
+        gram = Gram.zeros(width, np.float64)
+        tally = replace(Tally.empty(width, np.float64), counts=np.zeros(0, np.float64))
         for task, weight in zip(tasks, weights.tolist(), strict=True):
-            gram, tally = gram.plus(task.gram(), weight, np.float64), task.tally
-            by_class = [
-                base.sum_by_label(a, tally.labels, labels) for a in (tally.counts, tally.sums)
-            ]
-            parts: list[Any] = [*by_class, tally.rows, tally.total]
-            totals = [total + weight * part for total, part in zip(totals, parts, strict=True)]
-        return cls(tasks[0].expansion, Tally(labels, *totals), gram)  # type: ignore[arg-type]
+            gram = gram.plus(task.gram(), weight, np.float64)
+            tally = tally.plus(task.tally, weight)
+        return cls(tasks[0].expansion, tally, gram)
 
     @property
     def dim(self) -> int:
