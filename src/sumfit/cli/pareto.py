@@ -83,12 +83,10 @@ def learn(
         columns = split_names(target), label, at_least, weight_column, task_column
         reader = TaskReader.of(recorded, *columns, named=bool(task or unnamed))
         if before is None:
-            settings = ParetoSettings.of(reader.classifies)
+            settings = ParetoSettings.of(reader.classifies).overridden(**given)
             before = ParetoModel(settings=settings, backbone=flags.backbone, device=flags.device)
-        settings = before.settings.overridden(classifies=reader.classifies, **given)
-        if before.blank:
-            before = replace(before, settings=settings)
         else:
+            settings = before.settings.overridden(classifies=reader.classifies, **given)
             before = before.with_settings(settings)
         how = {"more_columns": reader.columns, "labelled": bool(reader.label)}
         known = () if before.blank else before.space.classes
