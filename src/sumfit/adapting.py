@@ -19,7 +19,7 @@ from sumfit.data.arguments import examples_of
 from sumfit.data.columns import EMBEDDINGS
 from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import LabelCounter, any_several, labels_of
-from sumfit.display import counted, progress_bar
+from sumfit.display import counted, progress_bar, tracked
 from sumfit.encoders.adapted import Adaptation, TrainingRecord
 from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes
 from sumfit.encoders.hub import weight_files
@@ -168,12 +168,8 @@ def embed_with_progress(
     encoder: Encoder, rows: Examples, device: str | None, doing: str = "Embedding"
 ) -> Array:
     """Return the rows' embeddings, under a progress bar with the caption ``doing``."""
-    parts = []
-    with progress_bar(len(rows), doing, logs=True) as advance:
-        for piece in rows.pieces(SHOWN_ROWS):
-            parts.append(piece.embed(encoder, device, {}))
-            advance(len(piece))
-    return np.concatenate(parts)
+    pieces = tracked(rows.pieces(SHOWN_ROWS), doing, len(rows), logs=True)
+    return np.concatenate([piece.embed(encoder, device, {}) for piece in pieces])
 
 
 def _gather_rows(batches: Iterable[Examples]) -> tuple[Examples, list[str]]:

@@ -74,10 +74,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
 
 
 def tracked(
-    items: Iterable[T], doing: str, total: int, size: Callable[[Any], int] = len
+    items: Iterable[T], doing: str, total: int, size: Callable[[Any], int] = len, logs: bool = False
 ) -> Iterator[T]:
     """Yield the items, advancing a progress bar by the ``size`` of each."""
-    with progress_bar(total, doing) as advance:
+    with progress_bar(total, doing, logs) as advance:
         for item in items:
             yield item
             advance(size(item))
