@@ -24,6 +24,7 @@ from sumfit.errors import QuotaError
 from sumfit.model import Outcome
 from sumfit.storage import places
 from sumfit.storage.places import Quota, file_name, stream_name
+from sumfit.storage.postgres import Postgres
 from sumfit.storage.sharing import SaveQueue
 from sumfit.store import Change
 
@@ -197,15 +198,23 @@ def test_writes_that_wait_share_a_save_and_fail_alone(store):
     assert store["s"].digest() == Classifier(budget="128KiB").fit(X, Y).digest()
 
 
-def test_a_large_store_is_not_counted_for_each_new_stream(address, monkeypatch):
+@pytest.mark.parametrize("limit", ["streams", "bytes"])
+def test_a_large_store_is_not_counted_for_each_new_stream(address, monkeypatch, limit):
     monkeypatch.setattr(places, "SLOW_COUNT_SECONDS", 0)
-    model, counts, check = Classifier(width=2).fit(X[:2], Y[:2]).model_, [], Quota.check
-    monkeypatch.setattr(Quota, "check", lambda *given: counts.append(given[1]) or check(*given))
-    put, quotas = [Change(lambda _: Outcome(model), model.settings)], [Quota(["*"], streams=20)]
-    one, other = Store(address), Store(address)
+    monkeypatch.setattr(places, "TICK_BYTES", 1000)
+    model, counts = Classifier(width=2).fit(X[:2], Y[:2]).model_, []
+    for owner in (places, Postgres):
+        usage = owner._usage
+        monkeypatch.setattr(owner, "_usage", lambda *given, f=usage: counts.append(1) or f(*given))
+    quotas = [Quota(["*"], **{limit: 20 * (len(model.to_bytes()) if limit == "bytes" else 1)})]
+    put, one, other = (
+        [Change(lambda _: Outcome(model), model.settings)],
+        Store(address),
+        Store(address),
+    )
     for n in range(4):
         one.apply(f"a{n}", put, quotas)
-    assert counts == [0]
+    assert len(counts) == (4 if limit == "bytes" and isinstance(one.place, Postgres) else 1)
     for n in range(15):  # by another writer, which has no quota
         other.apply(f"b{n}", put)
     one.apply("last", put, quotas)

@@ -29,8 +29,8 @@ SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
 """Windows refuses to replace a file that is being read, and the reverse. This long is waited."""
 SLOW_COUNT_SECONDS, TRUSTED_SECONDS = 0.002, 600
 """A count of streams that took the first of these times is reused for up to the second."""
-CLOCK = ".sumfit-created"
-"""In a folder that has had a quota, this file gains a byte for each new model."""
+CLOCK, TICK_BYTES = ".sumfit-clock", 2**18
+"""In a folder that has had a quota, this file gains a byte for each so many that a write adds."""
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
 
 
@@ -65,30 +65,31 @@ Usage: TypeAlias = Callable[[Quota], tuple[int, int]]
 
 
 class QuotaChecker:
-    """Checks quotas, and spares a large store a count of its streams for each new one.
+    """Checks quotas, and spares a large store a count of its streams at each write.
 
-    A place has a clock that ticks at least once for each stream that is created. While an earlier
-    count and the ticks since are under the limit, so is the true count. Files that are copied in by
-    hand make no tick, so a count is trusted for a while only, and not at all if it was quick.
-    A quota of bytes is added up every time.
+    A place has a clock that ticks at least once for each new stream, and for each ``tick_bytes``
+    that are added. While an earlier count and the ticks since are within the quota, so is the
+    store. Files that are copied in by hand make no tick, so a count is trusted for a while only,
+    and not at all if it was quick.
     """
 
-    def __init__(self) -> None:
-        self._counts: dict[tuple[str, ...], tuple[int, int, float]] = {}
-        """By a quota's patterns: its streams, the clock at that count, and when it expires."""
+    def __init__(self, tick_bytes: int) -> None:
+        self._tick_bytes, self._counts = tick_bytes, dict[str, tuple[int, int, int, float]]()
+        """By quota: its streams and their bytes, the clock at that count, and when it expires."""
 
     def check(
         self, quota: Quota, clock: int, usage: Usage, old_size: int | None, size: int
     ) -> None:
         """Raise if a write would pass the quota. Its caller keeps other such writes out."""
-        count, counted_at, expiry = self._counts.get(tuple(quota.patterns), (0, 0, 0.0))
-        start, limit = time.monotonic(), quota.streams or 0
-        if quota.bytes is None and start < expiry and 0 <= clock - counted_at < limit - count:
-            return
+        count, total, counted_at, expiry = self._counts.get(str(quota), (0, 0, 0, 0.0))
+        start, ticks = time.monotonic(), clock - counted_at
+        if start < expiry and ticks >= 0:
+            with suppress(QuotaError):
+                return quota.check(count + ticks, total + ticks * self._tick_bytes, old_size, size)
         count, total = usage(quota)
         is_slow = time.monotonic() - start >= SLOW_COUNT_SECONDS
-        self._counts[tuple(quota.patterns)] = count, clock, start + is_slow * TRUSTED_SECONDS
-        quota.check(count, total, old_size, size)
+        self._counts[str(quota)] = count, total, clock, start + is_slow * TRUSTED_SECONDS
+        return quota.check(count, total, old_size, size)
 
 
 class Place(Protocol):
@@ -128,7 +129,7 @@ class Files:
     """
 
     def __init__(self, waiting: Callable[[], None] = lambda: None) -> None:
-        self._waiting, self._quotas = waiting, QuotaChecker()
+        self._waiting, self._quotas = waiting, QuotaChecker(TICK_BYTES)
 
     def path(self, name: PathLike) -> Path:
         return Path(name)
@@ -184,16 +185,16 @@ class Files:
         quotas = [quota for quota in quotas if quota.applies_to(old_size, size)]
         with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
             if quotas and not clock.exists():
-                self._quotas = QuotaChecker()  # whose counts were by another clock
+                self._quotas = QuotaChecker(TICK_BYTES)  # whose counts were by another clock
                 clock.touch()
                 clock.chmod(0o666)  # as the lock files are, for a folder that users share
             for quota in quotas:
                 usage = partial(_usage, path.parent)
                 self._quotas.check(quota, clock.stat().st_size, usage, old_size, size)
             yield
-            if old_size is None and clock.exists():
+            if (added := size - (old_size or 0)) > 0 and clock.exists():
                 with suppress(OSError), clock.open("ab") as file:  # the model is saved by now
-                    file.write(b".")
+                    file.write(b"." * -(-added // TICK_BYTES))
 
     @contextmanager
     def _locked(self, name: PathLike) -> Iterator[Path]:

@@ -76,7 +76,8 @@ class Postgres:
                 "Cannot read the database's address. Write it as "
                 "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %XX for special characters."
             ) from None
-        self._waiting, self._writing, self._quotas = waiting, threading.local(), QuotaChecker()
+        self._waiting, self._writing = waiting, threading.local()
+        self._quotas = QuotaChecker(2**62)  # a transaction may add any number of bytes
         self._idle: dict[int, list[psycopg.Connection]] = {}
         """By process, since one that is forked must not use its parent's."""
 
