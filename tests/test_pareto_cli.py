@@ -69,6 +69,9 @@ def test_weights_bases_and_decay(cli, sites):
     for weight, table in enumerate(sites.values(), 1):
         expected.partial_fit(table[["a", "b"]], table[["z", "y"]], table.a**2, weight=weight)
     assert np.allclose(sumfit.load("m").coef_, expected.coef_)
+    for weight, why in [(0, "No row has a weight"), (-1, "is negative"), (None, "weight")]:
+        sites["north"].assign(w=weight).to_csv("bad.csv", index=False)
+        assert why in cli.refusal("pareto", "evaluate", "m", "bad.csv")
 
 
 def test_classes_from_a_threshold_or_a_label(cli, sites):

@@ -251,6 +251,7 @@ def evaluate_tasks(model: ParetoModel, batches: Iterable[TaskRows]) -> dict[str,
     """Return how well the model fits rows with known answers: all together, and by task."""
     parts: dict[Label | None, list[tuple[Array, Array, Array]]] = {}
     for task, examples, weights in batches:
+        _check_weights(weights, examples)
         truths = _targets_of(model.space, examples)
         parts.setdefault(task, []).append((truths, model.scores(examples), weights))
     by_task = {task: _measure(model, scored) for task, scored in parts.items()}
