@@ -59,20 +59,20 @@ def load(name: str, validation: bool = False) -> Split:
     return Split(X[~held], y[~held], X[held], y[held])
 
 
-def minilm(texts: list[str]) -> Array:
-    """The last layer alone, in float32, like the published embeddings."""
-    return Encoder.of(FORMAT_1_TEXT, TEXT, None).embed(texts, None, str)
+def minilm(texts: list[str], encoder: str = FORMAT_1_TEXT) -> Array:
+    """By default the last layer alone, in float32, like the published embeddings."""
+    return Encoder.of(encoder, TEXT, None).embed(texts, None, str)
 
 
-def embedded(file: str) -> tuple[Array, Array]:
+def embedded(file: str, encoder: str = FORMAT_1_TEXT) -> tuple[Array, Array]:
     """A table's texts, embedded once, and its last column as the labels."""
     with (DATA / file).open(newline="", encoding="utf-8") as lines:
         rows = list(csv.DictReader(lines))
-    cache = EMBEDDED / f"{file.replace('/', '-')}.npy"
+    cache = EMBEDDED / f"{encoder}/{file}.npy".replace("/", "-")
     if not cache.exists():
         texts = [r["text"] if "text" in r else f"{r['title']}\n{r['body']}" for r in rows]
         EMBEDDED.mkdir(parents=True, exist_ok=True)
-        np.save(cache, minilm(texts))
+        np.save(cache, minilm(texts, encoder))
     return np.load(cache), np.array([[*row.values()][-1] for row in rows])
 
 

@@ -119,6 +119,8 @@ def test_confidence_and_the_estimate_stay_honest(folder, vectors, sides, memory)
     accuracy = told.score(vectors[1], TRUTH)
     gaps = [m.predict_proba(vectors[1]).max(axis=1).mean() - accuracy for m in (told, untold)]
     assert abs(gaps[0]) < 0.08 < gaps[1]
+    with pytest.raises(SumfitError, match="needs a sample"):  # since its own rows lie too close
+        told.predict(vectors[1], abstain=0.05)
     if memory == "exact":
         assert abs(told.estimate()["accuracy"] - accuracy) < 0.1
         assert untold.estimate()["accuracy"] > accuracy + 0.1

@@ -209,7 +209,7 @@ def test_no_call_that_reads_changes_it(learned, rows):
     before = saved(model)
     for read in [model.predict, model.predict_proba, model.out_of_scope, model.worth_labelling]:
         read(X[:20])
-    model.suspects(X[:20], y[:20])
+    model.suspects(X[:20], y[:20]), model.discover(X), model.estimate(X[:20])
     assert info(model.model_)["estimate"] == model.estimate()
     assert saved(model) == before
 

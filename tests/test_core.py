@@ -11,7 +11,7 @@ from sumfit import Classifier
 from sumfit.errors import parse_size
 from sumfit.linalg import inner
 from sumfit.linalg.gram import Gram
-from sumfit.model.answers import readout_of
+from sumfit.model.solving import readout_of
 from sumfit.sums import wide
 from sumfit.sums.base import Room, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, FOLDED_COLUMNS, PEAK, Expansion, hartley_wave
@@ -92,7 +92,9 @@ def test_scores_follow_their_formula():
     lda = (s - k * np.maximum(1 - 2 / n, 0.2) / 2) / k.mean()
     readout = readout_of(model.model_)
     scores = readout.read(X, np.arange(len(n))).logits / readout.sharpness
-    assert np.allclose(scores, 0.6 * cosine + 0.4 * lda, atol=1e-4)
+    factors, unit, bend = readout.tail
+    expected = unit * np.arcsinh(bend * factors * (0.6 * cosine + 0.4 * lda) / unit)
+    assert np.allclose(scores, expected / np.arcsinh(bend), atol=1e-4)
 
 
 def test_predicting_between_single_rows_agrees_with_a_fresh_solve():

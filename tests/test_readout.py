@@ -14,7 +14,7 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.linear_model import LogisticRegressionCV
 
 from sumfit import Classifier
-from sumfit.model.answers import readout_of
+from sumfit.model.solving import readout_of
 from sumfit.readouts.base import fit_sharpening, sharpened
 from sumfit.readouts.covariance import SharedCovariance
 from sumfit.readouts.gaussians import Gaussians
@@ -58,6 +58,11 @@ def test_a_whitener_inverts_the_shared_covariance(rows):
     assert whitener.precision_trace == pytest.approx(inverse.trace(), rel=1e-4)
 
 
+@pytest.mark.parametrize("rows", [3, 40])
+def test_separation_is_the_variance_between_classes_over_that_within(rows):
+    assert gaussian_classes(200, rows, scales=3).separation == pytest.approx(1 / 9, rel=0.15)
+
+
 def test_the_closed_form_ridge_is_that_of_ledoit_and_wolf():
     scales = np.linspace(1, 2, 30)
     share = ledoit_wolf(np.random.default_rng(1).normal(size=(300, 30)) * scales)[1]
@@ -71,7 +76,8 @@ def test_scores_follow_their_formula(rows, width):
     pooled, features = readout_of(model.model_).shared, model.model_.sums.expansion
     readout = Gaussians.of(features, pooled, pooled.whitener(0.4), 0.5, 0.9)
     white = np.linalg.inv(np.linalg.cholesky(covariance_of(pooled, 0.4))).T
-    means, shrink, one = pooled.means @ white, distance_shrinkage(pooled.distinct), np.eye(80)
+    means, one = pooled.means @ white, np.eye(80)
+    shrink = distance_shrinkage(pooled.distinct, pooled)
     own = [c.leading() @ white * (0.3 * 0.5 / (c.distinct + 5)) ** 0.5 for c in pooled.classes]
     reach, fresh = np.square(means).sum(axis=1).mean(), blobs(40, classes=9, seed=1, noise=2)[0]
     volumes, lengths = [np.linalg.slogdet(one + g.T @ g)[1] for g in own], set()
@@ -107,7 +113,7 @@ def test_leaving_a_pseudo_sample_out_is_the_same_as_solving_without_it(rows):
         without = shared - rows / (rows - 1) * np.outer(offset, offset) / pooled.freedom
         means[owner] -= offset / (rows - 1)
         counts[owner] -= 1
-        expected = -distances(x - means, without) * distance_shrinkage(counts)
+        expected = -distances(x - means, without) * distance_shrinkage(counts, pooled)
         assert np.allclose(found, expected - expected[owner], rtol=2e-3, atol=2e-2)
 
 
@@ -366,4 +372,4 @@ def test_the_commands_give_the_estimate_and_point_out_random_labels(cli):
     assert "no better than chance" in cli.run("learn", "bad", "shuffled.npz").err
     accuracy = Classifier().fit(X, y).estimate()["accuracy"]
     assert cli.json("info", "good")["estimate"]["accuracy"] == accuracy
-    assert f"about {accuracy:.0%} of new rows" in cli("info", "good")
+    assert f"about {accuracy:.0%} right on new rows like those learned" in cli("info", "good")

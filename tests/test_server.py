@@ -19,7 +19,7 @@ from servers import Server, write_through_kills
 import sumfit
 from sumfit import Classifier
 from sumfit.linalg.state import State
-from sumfit.operations import OPERATIONS, READS
+from sumfit.operations import NEEDS_NO_STREAM, OPERATIONS, READS, Data
 from sumfit.storage.format import encode
 
 X, Y = blobs(100)
@@ -400,17 +400,40 @@ def test_a_retry_of_a_request_made_under_the_last_release_is_known(http):
 def test_no_request_that_only_reads_changes_a_stream(http, folder):
     post(http, "read/learn", **ROWS, task=[n % 3 for n in range(100)])
     data = (folder / "read.sumfit").read_bytes()
-    bodies = {"predict": {"inputs": ROWS["inputs"][:2]}, "evaluate": ROWS | {"suspects": 3}}
-    for name, operation in OPERATIONS.items():
+    bodies = {Data.INPUTS: {"inputs": ROWS["inputs"][:2]}, Data.LABELLED: ROWS | {"suspects": 3}}
+    for operation in OPERATIONS.values():
         if READS in operation.access:
             method, _, path = operation.route.partition(" ")
-            for stream, status in [("read", 200), ("unread", 404)]:
-                reply = http.request(method, f"/streams/{stream}{path}", json=bodies.get(name))
+            absent = 200 if NEEDS_NO_STREAM in operation.access else 404
+            for stream, status in [("read", 200), ("unread", absent)]:
+                body = bodies.get(operation.data)
+                reply = http.request(method, f"/streams/{stream}{path}", json=body)
                 assert reply.status_code == status, reply.text
     assert [path.read_bytes() for path in folder.glob("*read*")] == [data]
     post(http, "read/labels/prior", prior="balanced")  # which saves the model that is in memory
     twin = Classifier(budget="512KiB").fit(X, Y, task=[n % 3 for n in range(100)])
     assert (folder / "read.sumfit").read_bytes() == saved(twin.set_prior("balanced"))
+
+
+def test_from_unlabelled_inputs_to_answers_at_a_precision(http, tickets):
+    texts = texts_and_labels(tickets / "january.csv")[0]
+    picks = post(http, "loop/worth-labelling", inputs=texts, count=4)["rows"]
+    assert picks == Classifier().worth_labelling(texts, 4).tolist()
+    rows, labels = (part.tolist() for part in blobs(1200, classes=6, noise=2.5))
+    post(http, "loop/learn", inputs=rows[:200], labels=labels[:200])
+    post(http, "loop/calibrate", inputs=rows[200:800], labels=labels[200:800])
+    twin = Classifier(budget="512KiB").fit(rows[:200], labels[:200])
+    twin.calibrate(rows[200:800], labels[200:800])
+    answers = post(http, "loop/predict", inputs=rows[800:], precision=0.98)["predictions"]
+    assert [a["label"] for a in answers] == twin.predict(rows[800:], precision=0.98).tolist()
+    assert post(http, "loop/estimate", inputs=rows[800:]) == pytest.approx(
+        twin.estimate(rows[800:])
+    )
+    strangers = blobs(60, classes=3, noise=0.3)[0].tolist()
+    groups = post(http, "loop/discover", inputs=strangers)["groups"]
+    assert (
+        [group["rows"] for group in groups] == [g["rows"] for g in twin.discover(strangers)] != []
+    )
 
 
 def test_a_time_that_no_period_can_hold_is_refused_with_a_remedy(http, folder):

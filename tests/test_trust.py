@@ -1,6 +1,7 @@
 """Confidence, prediction sets, abstention, priors and several labels to a row."""
 
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_what_cannot_be_promised_is_refused():
         Classifier().predict(X, abstain=0.05)
     model = Classifier(width=100).fit(X[:100], y[:100])
     for call, why in [
-        (lambda: model.predict(X, abstain=0.05), "calibrate first"),
+        (lambda: model.predict_sets(X), "calibrate first"),
         (lambda: model.calibrate(X, y), "has learned 100 of these"),
         (lambda: model.calibrate(X[100:110]), "at least 20"),
         (lambda: model.calibrate(X[100:], ["new"] * 100), "no class 'new'"),
@@ -87,11 +88,12 @@ def test_a_prior_multiplies_the_probabilities(memory):
     X, y = blobs(300, classes=3, noise=5)
     y[:100] = "c0"
     model = Classifier(width=100, memory=memory).fit(X, y)
+    X = X[np.argsort(model.out_of_scope(X))[:200]]  # since those that it doubts are evened out
     default = model.predict_proba(X)
     plain, counts = model.set_prior("balanced").predict_proba(X), model.class_count_
     for prior, weights in [
         ("observed", model.class_count_),
-        ({"c0": 1, "c2": 5}, [1, 3, 5]),
+        ({"c0": 1, "c1": 3, "c2": 5}, [1, 3, 5]),
         ("balanced", 1),
         ("tempered", np.maximum(counts, np.median(counts)) ** 0.7),
     ]:
@@ -100,10 +102,33 @@ def test_a_prior_multiplies_the_probabilities(memory):
     assert np.array_equal(model.predict_proba(X), default)
 
 
-def test_the_inputs_worth_labelling_lie_between_classes():
-    X, y = blobs(100, classes=2)
-    between = (X[y == "c0"].mean(axis=0) + X[y == "c1"].mean(axis=0)) / 2
-    assert Classifier(width=100).fit(X, y).worth_labelling(np.vstack([X[:7], between]), 1) == [7]
+def test_a_weight_for_one_class_multiplies_its_odds():
+    X, y = blobs(300, classes=3, noise=5)
+    y[:200] = "c0"
+    model = Classifier().fit(X, y)
+    for label, place in [("c0", 0), ("c2", 2)]:
+        before = model.set_prior("tempered").decision_function(X[:20])
+        after = reloaded(model.set_prior({label: 20})).decision_function(X[:20])
+        assert np.allclose(np.median(after - before, axis=0)[[place, 1]] @ [1, -1], np.log(20))
+
+
+def test_a_long_tail_is_answered_with_the_confidence_that_it_deserves(data):
+    X, y, X_test, y_test = features(data, "clinc150")
+    own = np.unique(y, return_inverse=True)[1]
+    rng, shares = np.random.default_rng(0), 1 / (1 + np.arange(150) / 2)
+    rows = np.unique([*np.flatnonzero(rng.random(len(y)) < shares[own]), *np.unique(y, True)[1]])
+    tested = rng.random(len(y_test)) < 3 * shares[np.unique(y_test, return_inverse=True)[1]]
+    for memory in ("exact", "wide"):
+        model = Classifier(memory=memory).fit(X[rows], y[rows])
+        assert calibration_error(model, X_test[tested], y_test[tested]) < 0.05
+
+
+@memories
+def test_very_many_overlapping_classes_are_not_taken_for_chance(memory):
+    with warnings.catch_warnings(action="error"):
+        model = Classifier(memory=memory).fit(*blobs(12_000, 128, classes=2000, noise=1.7))
+    X, y = blobs(1000, 128, classes=2000, seed=1, noise=1.7)
+    assert 0.7 < model.score(X, y) < 0.97 and calibration_error(model, X, y) < 0.1
 
 
 def tagged(rows, dim):
@@ -220,7 +245,7 @@ def test_calibration_is_dropped_once_it_no_longer_holds(memory):
     assert coverage(model, *rows(11, 2)) > 0.92
     with pytest.warns(UserWarning, match="changed too much"):
         model.partial_fit(X[(number > 9) & (part == 0)], y[(number > 9) & (part == 0)])
-    for call in [lambda m: m.predict_sets(X), lambda m: m.predict(X, abstain=0.05)]:
+    for call in [lambda m: m.predict_sets(X), lambda m: m.predict(X, precision=0.9)]:
         with pytest.raises(SumfitError, match="again after the model has changed"):
             call(reloaded(model))
     assert coverage(model.calibrate(*rows(100, 1)), *rows(100, 2)) > 0.93

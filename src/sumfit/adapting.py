@@ -30,8 +30,9 @@ from sumfit.errors import SumfitError, quoted, require_extra, whole_number
 from sumfit.hardware import fastest_device
 from sumfit.linalg import Array, even_sample, sampling_keys, unit_rows
 from sumfit.model import warn
-from sumfit.model.answers import Predictor, readout_of
+from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
+from sumfit.model.solving import readout_of
 from sumfit.operations import learning
 from sumfit.readouts.base import Softened
 from sumfit.storage.places import PathLike
@@ -286,7 +287,8 @@ class HeldOutTest:
     def _answers(self, factor: float) -> tuple[list[set[Label]], Array]:
         """Return each held-out row's labels and confidence, with the logits times ``factor``."""
         readout = Softened(readout_of(self.model), factor)
-        answers = replace(Predictor.of(self.model), readout=readout).answer_vectors(self.x)
+        predictor = replace(Predictor.of(self.model), readout=readout, usual_typicality=None)
+        answers = predictor.answer_vectors(self.x)
         return answers.label_sets(), answers.confidence()
 
 

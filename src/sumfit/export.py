@@ -6,14 +6,14 @@ Each function here repeats in graph operators what one readout or feature map do
 
 from collections.abc import Sequence
 from functools import singledispatch
-from math import log, sqrt
+from math import asinh, log, sqrt
 
 import numpy as np
 
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array, unit_rows
 from sumfit.linalg.onnx_graph import Graph, Value
-from sumfit.readouts import gaussians, table
+from sumfit.readouts import gaussians, scope, table
 from sumfit.readouts.base import CLEAR_LEAD, FeatureMap, Linear, Readout, Softened
 from sumfit.readouts.gaussians import Gaussians
 from sumfit.readouts.multilabel import LabelProbabilities
@@ -38,48 +38,86 @@ def onnx_bytes(
     live: Array,
     sharpening: Sequence[float] | None,
     log_prior: Array,
+    usual_typicality: Sequence[float] | None,
+    even_odds: Array,
     activation: str,
     about: dict[str, str],
 ) -> bytes:
-    """Return the ONNX file of a readout, with its sharpening, its prior and a last operator."""
+    """Return the ONNX file of a readout, with a last operator, and what ``Predictor`` adds."""
     graph = Graph()
-    logits = logits_of(readout, graph.input("embeddings", np.float32, "rows", dim), live)
+    x = graph.input("embeddings", np.float32, "rows", dim)
+    logits, typicality = scores_of(readout, x, live)
     if sharpening and len(live) > 1:
         lead = logits.op("GatherElements", logits.best(2), axis=1) @ [[1], [-1]]
         clear = (lead / CLEAR_LEAD).op("Tanh")
         logits *= (clear * (sharpening[1] - sharpening[0]) + sharpening[0]).op("Exp")
     chances = (logits + log_prior).op(activation)
+    if typicality and usual_typicality:
+        centre, spread = usual_typicality
+        typicality = ((chances * typicality.cast(np.float32)).sum() - centre) / spread
+        trust = (typicality - scope.DISTRUSTED) / (scope.TRUSTED - scope.DISTRUSTED)
+        trust = trust.clip(scope.LEAST_TRUST, 1)
+        chances = chances * trust + (trust - 1) * -even_odds
     return graph.serialise([chances.output("probabilities", "rows", len(live))], **about)
 
 
 @singledispatch
-def logits_of(readout: Readout, x: Value, live: Array) -> Value:
-    """Return the logits of ``readout.read(x, live)`` in float32. Raise if it reads non-numbers."""
+def scores_of(readout: Readout, x: Value, live: Array) -> tuple[Value, Value | None]:
+    """Return the logits of ``readout.read(x, live)`` in float32, and any typicality.
+
+    Raises if it reads anything but numbers.
+    """
     match readout:
         case Softened():
-            return logits_of(readout.inner, x, live) * readout.factor
+            logits, typicality = scores_of(readout.inner, x, live)
+            return logits * readout.factor, typicality
         case Gaussians():
-            scores = _gaussian_scores(readout, features_of(readout.features, x))
-            return scores.columns(live) * readout.sharpness
+            h = features_of(readout.features, x)
+            logits = _gaussian_scores(readout, h).columns(live) * readout.sharpness
+            return logits, _typicality(readout.scope, h, live)
         case Discriminant():
-            scores = features_of(readout.expansion, x) @ readout.weights[live].T
-            return (scores + readout.bias[live]) * readout.sharpness
+            h = features_of(readout.expansion, x)
+            scores = h @ readout.weights[live].T + readout.bias[live]
+            if tail := readout.tail:
+                bent = (scores * (tail.factors[live] * tail.bend / tail.unit)).op("Asinh")
+                scores = bent * (tail.unit / asinh(tail.bend))
+            return scores * readout.sharpness, _typicality(readout.scope, h, live)
         case Linear():
             bias = np.broadcast_to(readout.bias, len(readout.weights))
-            scores = features_of(readout.features, x).cast(np.float64) @ readout.weights[live].T
-            return ((scores + bias[live]) * readout.sharpness).cast(np.float32)
+            h = features_of(readout.features, x).cast(np.float64)
+            logits = (h @ readout.weights[live].T + bias[live]) * readout.sharpness
+            return logits.cast(np.float32), readout.scope and _typicality(readout.scope, h, live)
         case table.LinearReadout():
-            return logits_of(Linear(readout.features, *readout.with_all_features), x, live)
+            h, (weights, bias) = features_of(readout.features, x), readout.with_all_features
+            logits = h @ weights[live].T + bias[live]
+            return logits.cast(np.float32), _table_typicality(readout, h, live)
         case table.CurvedReadout():
             estimates = features_of(readout.features, x) @ readout.weights[live].T
             logs = _log_above_zero(estimates + readout.shares[live], readout.errors[live])
-            return (logs * readout.power - readout.log_prior[live]).cast(np.float32)
+            return (logs * readout.power - readout.log_prior[live]).cast(np.float32), None
         case LabelProbabilities():
-            scores = logits_of(readout.scores, x, live).cast(np.float64)
+            scores = scores_of(readout.scores, x, live)[0].cast(np.float64)
             errors, powers = readout.errors[live], readout.powers[live]
             odds = _log_above_zero(scores, errors) - _log_above_zero(scores * -1 + 1, errors)
-            return (odds * powers + scores * (powers == 0)).cast(np.float32)
+            return (odds * powers + scores * (powers == 0)).cast(np.float32), None
     raise SumfitError(NOT_EXPORTED)
+
+
+def _typicality(known: scope.Scope, h: Value, live: Array) -> Value:
+    """Return the standard score of each row's cosine to each live class."""
+    cosines = h[:, : known.unit_means.shape[1]].unit_rows() @ known.unit_means[live].T
+    return (cosines - known.usual[live]) / known.spread
+
+
+def _table_typicality(readout: table.LinearReadout, h: Value, live: Array) -> Value:
+    """Return each row's typicality, by its distance from the nearest class and from all rows."""
+    canonical, (diagonal, root, sign) = readout.canonical, readout.precision
+    points, rooted = h @ canonical.directions.T, h @ root.T
+    nearest = (points @ canonical.centres[live].T + canonical.bias[live]).max()
+    lengths = (h * h * diagonal).sum() + (rooted * rooted).sum() * sign
+    distances = (points * points).sum() - nearest * 2 + lengths * readout.counts.sum()
+    ratios = (distances / readout.usual_distance).op("Max", 1)
+    return (ratios.op("Log") * table.TAIL_POWER).op("Sqrt") * -1
 
 
 def features_of(features: FeatureMap, x: Value) -> Value:

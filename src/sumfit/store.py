@@ -247,7 +247,11 @@ class Store:
                 isinstance(error, errors.ModelFileError) and not change.replaces
             ):
                 raise
-        model = Model(settings=change.create, backbone=self.backbone, device=self.device)
+        return self.blank_model(change.create)
+
+    def blank_model(self, settings: Settings) -> Model:
+        """Return the model that a new stream with these settings starts from."""
+        model = Model(settings=settings, backbone=self.backbone, device=self.device)
         return replace(model, rules=self.rules).with_asked_columns(self.columns)
 
     def _require_version(self, name: str) -> bytes:
@@ -322,6 +326,11 @@ class Stream(ClassifierMethods):
     def _model(self) -> Model:
         """Return the model as the store now has it."""
         return self.store.version_and_model(self.name)[1]
+
+    def _model_or_blank(self) -> Model:
+        """Return the model or, if the stream does not exist yet, the one it would start from."""
+        exists = self.name in self.store
+        return self._model() if exists else self.store.blank_model(self.store.settings)
 
     def _estimator_for_release(self, model: Model) -> Any:
         """Return a new ``Classifier`` that holds ``model``, a private release of this stream."""

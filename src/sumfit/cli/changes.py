@@ -286,10 +286,10 @@ def calibrate(
     data: DataPaths,
     flags: DataFlags,
     no_labels: Annotated[
-        bool, Option("--no-labels", help="The inputs have no labels: only prepare to abstain.")
+        bool, Option("--no-labels", help="The inputs have no labels: only refine abstention.")
     ] = False,
 ) -> Report:
-    """Tune confidence, sets and abstention on held-out rows."""
+    """Tune confidence, precision, sets and abstention on held-out rows."""
 
     def operation(before: Model) -> Outcome[Model]:
         rows = open_data(data, flags, before, split="test", labelled=not no_labels)
@@ -297,8 +297,9 @@ def calibrate(
 
     done = change_model(model, operation, flags)
     rows, kept = done.facts["calibrated"], done.model.metadata.calibration
-    offered = "--abstain and --coverage" if kept and kept.truths else "--abstain"
-    words = f"Calibrated on {counted(rows, 'row')}. predict now takes {offered}."
+    words = f"Calibrated on {counted(rows, 'row')}."
+    if kept and kept.errors:
+        words += " predict now takes --precision" + (" and --coverage." if kept.truths else ".")
     return Report({"rows": rows}, words)
 
 

@@ -130,6 +130,13 @@ def open_model(kind: type[M], path: str, flags: DataFlags = NO_FLAGS) -> M:
     return model.with_backbone(flags.backbone)
 
 
+def open_or_blank(path: str, flags: DataFlags) -> Model:
+    """Return the classifier at ``path``, or else say that there is none and return a blank one."""
+    if not Location.of(path).exists():
+        note(f"There is no model {Location.of(path)} yet, so this goes by the inputs alone.")
+    return open_or_start(path, flags, None, None)
+
+
 def open_or_start(
     path: str, flags: DataFlags, method: str | None, like: str | None, **settings: Any
 ) -> Model:

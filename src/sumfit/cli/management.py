@@ -46,7 +46,7 @@ def _info_lines(known: dict[str, Any], model: Model) -> Iterator[str]:
         "laws": "; ".join(known["laws"]),
         "forget": known["forget"] + ("" if known["can_erase"] else "; cannot erase"),
         "answers": _answering_in_words(known),
-        "estimate": _estimate_in_words(**known["estimate"]),
+        "estimate": estimate_in_words("new rows like those learned", **known["estimate"]),
         "digest": known["digest"],
     }
     if known["retired"]:
@@ -91,12 +91,14 @@ def _answering_in_words(known: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def _estimate_in_words(accuracy: float | None, why_not: str | None, like_chance: bool) -> str:
-    """Return the accuracy that a model expects on new rows, or why it cannot tell."""
+def estimate_in_words(
+    rows: str, accuracy: float | None, why_not: str | None, like_chance: bool
+) -> str:
+    """Return the accuracy that a model expects on some rows, or why it cannot tell."""
     if accuracy is None:
         return f"none, since {why_not}"
     caveat = ", no better than chance" if like_chance else ""
-    return f"about {accuracy:.0%} of new rows right{caveat}"
+    return f"about {accuracy:.0%} right on {rows}{caveat}"
 
 
 def _rules_in_words(known: dict[str, Any]) -> list[str]:

@@ -1,7 +1,6 @@
 """The commands that put inputs to a classifier: ``predict``, ``explain`` and ``evaluate``."""
 
 import csv
-import heapq
 import io
 import json
 import os
@@ -18,17 +17,15 @@ from typing import Annotated, Any, NamedTuple, TextIO
 from typer import Argument, Option
 
 from sumfit.cli import files, options
-from sumfit.cli.files import open_data, open_model, with_progress
+from sumfit.cli.files import open_data, open_model, open_or_blank, with_progress
 from sumfit.cli.options import DataFlags, InputFlags, Json, ModelPath
 from sumfit.data.examples import Examples, pieces_of
-from sumfit.data.source import chunked
 from sumfit.display import Report, counted, note, printable, say, table
-from sumfit.encoders.kinds import CELLS, VECTOR
 from sumfit.encoders.texts import all_fields
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
-from sumfit.operations import reports
+from sumfit.operations import labelling, reports
 from sumfit.storage.places import replacing
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
@@ -40,15 +37,14 @@ NOTABLY_LEARNED = 0.05
 
 
 class Prediction(NamedTuple):
-    """One input's record for JSON, its cells for a CSV file, and its lead over the runner-up."""
+    """One input's record for JSON, and its cells for a CSV file."""
 
     record: dict[str, Any]
     cells: list[str]
-    margin: float
 
     @property
     def answer(self) -> Any:
-        """Return the label, a list of labels, or None if the model abstained."""
+        """Return the label, a list of labels, or None if there is no answer."""
         return self.record.get("label", self.record.get("labels"))
 
 
@@ -71,8 +67,11 @@ def predict(
     coverage: Annotated[
         float | None, Option(metavar="SHARE", help="Give sets that hold the label this often.")
     ] = None,
+    precision: Annotated[
+        float | None, Option(metavar="SHARE", help="Answer only so far as this share is right.")
+    ] = None,
     worth_labelling: Annotated[
-        int | None, Option(metavar="N", min=1, help="Give only the N least certain inputs.")
+        int | None, Option(metavar="N", min=1, help="Give only N varied, uncertain inputs.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -83,7 +82,7 @@ def predict(
         files.check_output(saved, (".csv", ".tsv"), overwrite)
     if output and as_json:
         raise SumfitError("Give --output for CSV or --json, not both.")
-    opened = open_model(Model, model, flags)
+    opened = open_or_blank(model, flags) if worth_labelling else open_model(Model, model, flags)
     batches: Iterable[Examples]
     header = ["input"]
     if file:
@@ -96,9 +95,18 @@ def predict(
         batches = [typed := files.typed_inputs(opened, inputs or [])]
         if opened.encoder and opened.reads is typed.kind:  # so that it loads beside the solve
             ThreadPoolExecutor(1).submit(opened.encoder.network, opened.device)
-    found = _predictions(opened, batches, top, abstain, coverage, with_cells=bool(output))
     if worth_labelling:
-        found = _least_certain(found, worth_labelling)
+        chosen = labelling.worth_labelling(opened, batches, worth_labelling, abstain)["rows"]
+        batches = _rows_at(rows if file else batches, chosen)
+    if worth_labelling and not opened.classes:
+        records: Iterable[tuple[Examples, list[dict[str, Any]]]] = ((row, [{}]) for row in batches)
+    else:
+        predictor = Predictor.of(opened)
+        records = (
+            (batch, predictor.answers(batch).records(top, abstain, coverage, precision))
+            for batch in _noting_first_remark(predictor, batches, precision)
+        )
+    found = (each for pair in records for each in _predictions(*pair, with_cells=bool(output)))
     if saved:
         # The byte-order mark tells Excel that it is UTF-8. The file appears only once it is whole.
         with replacing(saved) as binary:
@@ -110,59 +118,52 @@ def predict(
     elif as_json:
         _print_json(found)
     else:
-        say(_prediction_lines(found))
+        say(_prediction_lines(found, "out of scope" if precision is None else "not sure enough"))
 
 
 def _predictions(
-    model: Model,
-    batches: Iterable[Examples],
-    top: int,
-    abstain: float | None,
-    coverage: float | None,
-    with_cells: bool,
-) -> Iterable[Prediction]:
-    """Yield a prediction for each row. ``with_cells`` keeps all the columns of a file's rows."""
-    predictor = Predictor.of(model)
-    for batch in _noting_first_remark(predictor, batches):
-        answers = predictor.answers(batch)
-        records = zip(answers.records(top, abstain, coverage), answers.margins(), strict=True)
-        is_table = batch.kind in (VECTOR, CELLS)
-        cells = None
-        if with_cells and batch.whole_rows is not None:
-            from sumfit.data.parsing import texts_of, whole_column  # which loads Arrow
+    batch: Examples, records: list[dict[str, Any]], with_cells: bool
+) -> Iterator[Prediction]:
+    """Yield each row's record with its input. ``with_cells`` keeps all of a file's columns."""
+    cells = None
+    if with_cells and batch.whole_rows is not None:
+        from sumfit.data.parsing import texts_of, whole_column  # which loads Arrow
 
-            columns = [texts_of(whole_column(column)) for column in batch.whole_rows.columns]
-            cells = [list(row) for row in zip(*columns, strict=True)]
-        for row, (record, margin) in enumerate(records):
-            shown = batch.where(row) if is_table else batch.kind.shown(batch.inputs[row])
-            yield Prediction({"input": shown, **record}, cells[row] if cells else [shown], margin)
+        columns = [texts_of(whole_column(column)) for column in batch.whole_rows.columns]
+        cells = [list(row) for row in zip(*columns, strict=True)]
+    for row, record in enumerate(records):
+        shown = batch.shown(row)
+        yield Prediction({"input": shown, **record}, cells[row] if cells else [shown])
 
 
-def _noting_first_remark(predictor: Predictor, batches: Iterable[Examples]) -> Iterator[Examples]:
+def _noting_first_remark(
+    predictor: Predictor, batches: Iterable[Examples], precision: float | None = None
+) -> Iterator[Examples]:
     """Yield the batches, and print the predictor's remarks on the first for which it has any."""
     remarks: list[str] = []
     for batch in batches:
-        if not remarks and (remarks := predictor.notes_on(batch)):
+        if not remarks and (remarks := predictor.notes_on(batch, precision)):
             note(" ".join(remarks))
         yield batch
 
 
-def _least_certain(found: Iterable[Prediction], most: int) -> list[Prediction]:
-    """Return the distinct inputs of least margin, bar abstentions, without holding all the rest."""
-    kept: list[Prediction] = []
-    for chunk in chunked((p for p in found if p.answer is not None), 1024):
-        distinct = {p.record["input"]: p for p in reversed(kept + chunk)}
-        kept = heapq.nsmallest(most, distinct.values(), key=lambda p: p.margin)
-    return kept
+def _rows_at(batches: Iterable[Examples], positions: list[int]) -> list[Examples]:
+    """Return the rows at these positions among all the batches' rows, each as a batch of one."""
+    found, start = dict[int, Examples](), 0
+    for batch in batches:
+        inside = (row for row in positions if start <= row < start + len(batch))
+        found |= {row: batch.take(slice(row - start, row - start + 1)) for row in inside}
+        start += len(batch)
+    return [found[row] for row in positions]
 
 
-def _prediction_lines(found: Iterable[Prediction]) -> Iterator[str]:
-    """Yield each input, with its labels indented below it."""
+def _prediction_lines(found: Iterable[Prediction], withheld: str) -> Iterator[str]:
+    """Yield each input with its labels indented below it, or the words for an answer withheld."""
     for prediction in found:
         record = prediction.record
         yield record["input"]
         if prediction.answer is None:
-            yield "  out of scope"
+            yield from [f"  {withheld}"] if "top" in record else []
             continue
         if "labels" in record:
             yield f"  {', '.join(map(str, record['labels'])) or '(no label)'}"
@@ -213,7 +214,7 @@ def _added_cells(prediction: Prediction) -> dict[str, Any]:
         answer = None if prediction.answer is None else as_text(prediction.answer)
         return {"predicted": answer, "confidence": as_text(chances)}
     cells = {"predicted": prediction.answer}
-    for rank, choice in enumerate(record["top"], 1):
+    for rank, choice in enumerate(record.get("top", ()), 1):
         suffix = f"_{rank}" if rank > 1 else ""
         cells.setdefault(f"predicted{suffix}", choice["label"])
         cells[f"confidence{suffix}"] = f"{choice['confidence']:.4f}"
@@ -341,6 +342,9 @@ def _evaluation_lines(found: dict[str, Any], model: Model, most: int | None) -> 
         )
     if found["unknown_labels"]:
         yield f"Counted as wrong, since the model lacks them: {listed(found['unknown_labels'])}."
+    yield ""
+    shares = [[f"{share:.0%}" for share in row.values()] for row in found["automation"]]
+    yield from table(["at a precision of", "could be answered", "with a guarantee"], shares)
     weakest = [
         [label, scores["rows"], *(f"{scores[name]:.3f}" for name in ("precision", "recall", "f1"))]
         for label, scores in sorted(found["classes"].items(), key=lambda item: item[1]["f1"])[:most]

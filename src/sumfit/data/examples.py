@@ -85,6 +85,11 @@ class Examples:
         """Return a row's name for a message, such as ``train.csv line 7``."""
         return f"{self.source} {row if self.numbers is None else self.numbers[row]}".lstrip()
 
+    def shown(self, row: int) -> str:
+        """Return an input as a report shows it. A row of numbers or cells goes by its place."""
+        is_table = self.kind in (VECTOR, CELLS)
+        return self.where(row) if is_table else self.kind.shown(self.inputs[row])
+
     def take(self, rows: slice | Sequence[int] | Array) -> Self:
         """Return a slice of the batch, or the rows at some positions."""
         parts = {name: part for name in _ROW_FIELDS if (part := getattr(self, name)) is not None}

@@ -19,8 +19,9 @@ from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.methods import ClassifierMethods, learn_rows
 from sumfit.linalg import Array
 from sumfit.model import Outcome, warn, warn_of
-from sumfit.model.answers import PREDICT_ROWS, readout_of
+from sumfit.model.answers import PREDICT_ROWS
 from sumfit.model.model import Model
+from sumfit.model.solving import readout_of
 from sumfit.model.tasks import TaskRules
 from sumfit.operations import adjustments
 from sumfit.operations.starting import without_rows
@@ -71,6 +72,9 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
         shard.backbone, shard.device = empty.encoder and empty.encoder.spec, empty.device
         shard._template = empty
         return shard
+
+    def _model_or_blank(self) -> Model:
+        return self._model() if hasattr(self, "model_") else self._blank_model()
 
     def _estimator_for_release(self, model: Model) -> "IncrementalClassifier":
         """Return the release's estimator, and warn if a file lacks the record of its cost."""

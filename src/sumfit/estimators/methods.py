@@ -9,13 +9,24 @@ import numpy as np
 from sumfit.data.arguments import examples_of
 from sumfit.data.examples import Examples
 from sumfit.data.labels import label_array, labelled, labels_of
-from sumfit.errors import SumfitError, whole_number
+from sumfit.errors import SumfitError
 from sumfit.linalg import Array
 from sumfit.model import Outcome, warn
-from sumfit.model.answers import Answers, Predictor, estimate
+from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
+from sumfit.model.solving import estimate
 from sumfit.model.tasks import tasks_of
-from sumfit.operations import CREATES, OPERATIONS, Data, learning, monitoring, privacy, reports
+from sumfit.operations import (
+    CREATES,
+    OPERATIONS,
+    Data,
+    estimating,
+    labelling,
+    learning,
+    monitoring,
+    privacy,
+    reports,
+)
 from sumfit.storage.places import PathLike
 from sumfit.sums.base import Label
 
@@ -30,6 +41,10 @@ class ClassifierMethods:
 
     def _model(self) -> Model:
         """Return the model as it is now."""
+        raise NotImplementedError
+
+    def _model_or_blank(self) -> Model:
+        """Return the model or, if nothing has been learned, a blank one."""
         raise NotImplementedError
 
     def _change(
@@ -212,7 +227,7 @@ class ClassifierMethods:
         return self
 
     def calibrate(self, X: Any, y: Any = None) -> Self:
-        """Prepare to abstain and, given labels, tune the probabilities and prepare sets.
+        """Refine abstention and, given labels, tune confidence and prepare sets and precision.
 
         Args:
             X: At least 20 in-scope inputs that the model has not learned.
@@ -226,7 +241,8 @@ class ClassifierMethods:
 
         Args:
             prior: ``"tempered"`` (the default), ``"balanced"``, ``"observed"`` (the default for
-                tables), or positive weights by label.
+                tables), or positive weights by label. Weights that name only some classes multiply
+                what those weigh by default.
         """
         self._write("set_prior", prior=prior)
         return self
@@ -261,21 +277,25 @@ class ClassifierMethods:
 
         return self._estimator_for_release(self._change(operation)["release"])
 
-    def predict(self, X: Any, abstain: float | None = None) -> Array:
+    def predict(
+        self, X: Any, abstain: float | None = None, precision: float | None = None
+    ) -> Array:
         """Label inputs.
 
         Args:
             X: The inputs.
-            abstain: Give None for inputs that seem out of scope, at the cost of this share of
-                those in scope. It needs ``calibrate``.
+            abstain: Give None for inputs that seem out of scope, at the cost of about this share
+                of those in scope. After ``calibrate``, that share is exact on average.
+            precision: Give None wherever that is needed for this share of the answers to be right.
+                It needs ``calibrate`` with labels, and holds for 9 of 10 such samples.
 
         Returns:
             Each input's likeliest label or, in a multi-label model, its list of labels.
         """
-        answers = self._answers(X)
-        if abstain is None:
+        answers = self._answers(X, precision)
+        if abstain is None and precision is None:
             return answers.best()
-        return np.where(answers.abstains(abstain), np.array(None), answers.best())
+        return np.where(answers.withheld(abstain, precision), np.array(None), answers.best())
 
     def predict_proba(self, X: Any) -> Array:
         """Return probabilities: a row for each input of ``X``, and a column for each class."""
@@ -286,9 +306,7 @@ class ClassifierMethods:
 
         With several labels to a row, each is measured from the threshold that it is given at.
         """
-        answers = self._answers(X)
-        binary = len(answers.classes) == 2 and not answers.predictor.multilabel
-        return answers.logits[:, 1] - answers.logits[:, 0] if binary else answers.leads()
+        return self._answers(X).decisions()
 
     def top_k(self, X: Any, k: int = 3) -> list[list[tuple[Label, float]]]:
         """Return the ``k`` likeliest ``(label, probability)`` for each of ``X``, best first."""
@@ -324,9 +342,32 @@ class ClassifierMethods:
         return -self._answers(X).familiarity
 
     def worth_labelling(self, X: Any, count: int = 10) -> Array:
-        """Return the positions in ``X`` of the ``count`` inputs closest to a change of answer."""
-        margins = self._answers(X).margins()
-        return np.argsort(margins, kind="stable")[: whole_number("count", count, 1, 2**62)]
+        """Choose varied inputs that the model is unsure of. With nothing learned, typical ones.
+
+        Args:
+            X: The inputs to choose from.
+            count: The most to give. None is a copy of another, or of a learned row.
+
+        Returns:
+            Their positions in ``X``, the least sure first.
+        """
+        model = self._model_or_blank()
+        found = labelling.worth_labelling(model, _rows(model, Data.INPUTS, X), count)
+        return np.array(found["rows"], int)
+
+    def discover(self, X: Any, count: int = 10) -> list[dict[str, Any]]:
+        """Group the inputs that fit no class. With nothing learned, that is all of them.
+
+        Args:
+            X: The inputs.
+            count: The most groups to give. The largest and tightest come first.
+
+        Returns:
+            For each group, its distinct ``rows`` in ``X`` with the most typical first, the first
+            few as ``examples``, its ``tightness`` up to 1, and the label it is now ``taken_for``.
+        """
+        model = self._model_or_blank()
+        return labelling.discover(model, _rows(model, Data.INPUTS, X), count)["groups"]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy or, in a multi-label model, micro-F1.
@@ -375,14 +416,21 @@ class ClassifierMethods:
         """
         return monitoring.history(self._model())
 
-    def estimate(self) -> dict[str, Any]:
-        """Return the accuracy to expect on new rows like those learned, from the sums alone.
+    def estimate(self, X: Any = None) -> dict[str, Any]:
+        """Return the accuracy to expect, with no labels to test on.
+
+        Args:
+            X: The inputs that it is for. Without them, it is for new rows like those learned,
+                which are harder than most if ``worth_labelling`` chose them.
 
         Returns:
             ``accuracy``, or None and ``why_not``; and ``like_chance``, which is true if the inputs
             seem to say nothing of the labels.
         """
-        return estimate(self._model())._asdict()
+        model = self._model()
+        if X is None:
+            return estimate(model)._asdict()
+        return estimating.estimate(model, _rows(model, Data.INPUTS, X))
 
     def export(self, path: PathLike) -> Self:
         """Write a predict-only graph from embeddings to probabilities to ``path``, an ``.onnx``."""
@@ -418,11 +466,11 @@ class ClassifierMethods:
         """Return the ``width`` that the budget has left the model, or its narrowest task."""
         return self._model().sums.width
 
-    def _answers(self, X: Any) -> Answers:
+    def _answers(self, X: Any, precision: float | None = None) -> Answers:
         """Return the model's answers for the inputs, and warn of anything odd about them."""
         predictor = self._predictor()
         examples = examples_of(X, predictor.reading)
-        warn(predictor.notes_on(examples))
+        warn(predictor.notes_on(examples, precision))
         return predictor.answers(examples)
 
 

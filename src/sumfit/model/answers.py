@@ -1,120 +1,37 @@
-"""What a model says about inputs: solving it into a predictor, and that predictor's answers."""
+"""What a model says about inputs: its predictor, and that predictor's answers."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import ndtri
 
 from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import label_array
-from sumfit.encoders.adapted import ALIKE_BY_CHANCE, ALIKE_SHARE
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.kinds import TEXT, Kind, Where
+from sumfit.encoders.kinds import Kind, Where
 from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, fraction, whole_number
 from sumfit.export import onnx_bytes
 from sumfit.linalg import Array, Matrix, softmax
-from sumfit.model.model import Model, Solved
+from sumfit.model.model import Model
+from sumfit.model.precision import ErrorCounts, fewest_rows
 from sumfit.model.records import Calibration
-from sumfit.readouts import solve
-from sumfit.readouts.base import NO_ESTIMATE, Estimate, Readout, log_prior, sharpened
-from sumfit.storage.migrations import FORMER_SOLVERS
+from sumfit.model.solving import class_log_prior, exposed_share, readout_of
+from sumfit.model.tasks import RULED_OUT
+from sumfit.readouts.base import Readout, Scores, sharpened
+from sumfit.readouts.scope import trust
 from sumfit.storage.places import PathLike, replacing
-from sumfit.sums.base import Label, Targets, label_set, sum_by_label
+from sumfit.sums.base import Label, label_set
 
 PREDICT_ROWS = 1024
 """How many rows are embedded and scored at a time."""
 PIECE_SCORES = 2**20
 """Fewer are, if that keeps the rows times the classes to this."""
 _CALIBRATE = "Give one to calibrate first, and again after the model has changed much."
-
-
-def readout_of(model: Model) -> Readout:
-    """Return the readout, which is solved once and kept. Raise if the model has no classes."""
-    if not model.classes:
-        raise SumfitError("This model has no classes to predict. Give it labelled rows first.")
-    if model.has_readout and model.solved:
-        return model.solved.readout
-    sums = {name: task.sums for name, task in model.learned.tasks.items()}
-    if model.metadata.descriptions:
-        name = model.heaviest_task
-        sums[name] = sums[name].update(*_description_rows(model), 1, model.kernel_device)
-    # By name, so that not even rounding depends on the order in which the tasks came.
-    names, order = list(sums), np.argsort(list(map(str, sums)))
-    weights = model.weights.for_solving() if model.weights else np.ones(len(order))
-    calibration = model.metadata.calibration
-    earlier = model.solved.readout if model.solved else None
-    solver: Any = FORMER_SOLVERS.get((calibration and calibration.former_solver) or "", solve)
-    try:
-        tasks = [sums[names[n]] for n in order]
-        readout = solver(tasks, weights[order], model.multilabel, model.kernel_device, earlier)
-    except np.linalg.LinAlgError:
-        raise SumfitError(
-            "The model's sums cannot be solved, as happens when rows that were never learned "
-            "are forgotten by force. Learn those rows back, or restore the model."
-        ) from None
-    object.__setattr__(model, "solved", Solved(model.readout_source, readout))
-    return readout
-
-
-def _description_rows(model: Model) -> tuple[Matrix, Targets]:
-    """Return each description as a prepared row, and their labels. The embeddings are kept."""
-    labels, texts = zip(*sorted(model.metadata.descriptions.items()), strict=True)
-    if model.description_rows[0] != (texts, model.encoder):
-        x = model.embed(Examples(TEXT, list(texts), source="description"))
-        object.__setattr__(model, "description_rows", ((texts, model.encoder), x))
-    return model.sums.prepare(model.description_rows[1])[0], Targets.of(labels)
-
-
-def class_log_prior(model: Model) -> Array:
-    """Return what the prior, and the weights of the tasks, add to each class's logit."""
-    counts, weights = model.class_counts.clip(1), model.weights
-    if weights is None:
-        return log_prior(model.prior, model.classes, counts)
-    gains, logits = (
-        sum_by_label(values, model.tally.labels, model.labels)[model.live]
-        for values in weights.class_effects(model.learned.counts_by_task())
-    )
-    return log_prior(model.prior, model.classes, counts * gains.clip(1)) + logits
-
-
-def estimate(model: Model) -> Estimate:
-    """Return the accuracy to expect on new rows like those learned, from the sums alone."""
-    if not model.classes:
-        return Estimate(None, "it has no classes")
-    if model.settings.is_private:
-        return Estimate(None, "a private model keeps too little of how rows vary")
-    if model.multilabel or not model.settings.takes_tables:  # which spares a paper's head a solve
-        return Estimate(None, NO_ESTIMATE)
-    prior = np.full(len(model.labels), -np.inf)  # so that a retired label is never the answer
-    prior[model.live] = class_log_prior(model)
-    found = readout_of(on_present_readout(model)).estimate(prior)
-    if found.accuracy is None or not model.adaptation:
-        return found
-    flattery = max(found.accuracy - model.adaptation.accuracy, 0) * _exposed_share(model)
-    return found._replace(accuracy=found.accuracy - flattery)
-
-
-def on_present_readout(model: Model) -> Model:
-    """Return the model without any calibration that ties it to a former readout."""
-    calibration = model.metadata.calibration
-    is_tied = calibration and calibration.former_solver
-    return model.with_metadata(calibration=None) if is_tied else model
-
-
-def _exposed_share(model: Model) -> float:
-    """Return the share of the rows like those the encoder was adapted on. For a release, 1."""
-    if model.settings.is_private:  # a release does not know, and assumes the worst
-        return 1.0
-    tasks, weights = model.learned.tasks.values(), np.array([*model.row_weights.values()])
-    entries = weights @ [max(task.sums.tally.counts.sum(), task.rows) for task in tasks]
-    counts = [(task.ledger.trained, task.ledger.exposed.total()) for task in tasks]
-    trained, exposed = weights @ counts / max(entries, 1e-300)
-    alike = (exposed - ALIKE_BY_CHANCE) / (ALIKE_SHARE - ALIKE_BY_CHANCE)
-    return float(min(max(trained, alike), 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +44,8 @@ class Predictor:
     log_prior: Array
     multilabel: bool
     calibration: Calibration | None
+    usual_typicality: Sequence[float] | None
+    """The mean and the deviation of in-scope inputs' typicality, if those are known."""
     encoder: Encoder | None
     device: str | None
     columns: Mapping[str, Any]
@@ -142,16 +61,19 @@ class Predictor:
 
     @classmethod
     def _of(cls, model: Model) -> Self:
-        readout = readout_of(model)
+        readout, calibration, flattered = readout_of(model), model.metadata.calibration, 0.0
         if model.adaptation:
-            readout = readout.softened(model.adaptation.lead, _exposed_share(model))
+            flattered = exposed_share(model)
+            readout = readout.softened(model.adaptation.lead, flattered)
+        by_the_sums = None if flattered else (0, 1)  # rows that trained an encoder lie too close
         return cls(
             readout=readout,
             classes=label_array(model.classes),
             live=model.live,
             log_prior=class_log_prior(model),
             multilabel=model.multilabel,
-            calibration=model.metadata.calibration,
+            calibration=calibration,
+            usual_typicality=(calibration and calibration.typicality) or by_the_sums,
             encoder=model.encoder,
             device=model.device,
             columns=model.columns,
@@ -175,6 +97,12 @@ class Predictor:
         return (self.calibration and self.calibration.sharpening) or self.readout.sharpening
 
     @property
+    def even_odds(self) -> Array:
+        """Equal probabilities for all the classes that the tasks' weights have not ruled out."""
+        is_possible = self.log_prior > 0.75 * RULED_OUT
+        return is_possible / is_possible.sum()
+
+    @property
     def piece_rows(self) -> int:
         """The number of rows to embed and score at a time."""
         return min(PREDICT_ROWS, PIECE_SCORES // len(self.classes))
@@ -184,7 +112,8 @@ class Predictor:
 
     def answers(self, examples: Examples) -> "Answers":
         """Embed and score inputs."""
-        return self._answers(map(self.embed, examples.pieces(self.piece_rows)), examples.where)
+        pieces = map(self.embed, examples.pieces(self.piece_rows))
+        return self.answers_from([self.readout.read(x, self.live) for x in pieces], examples.where)
 
     def embed(self, examples: Examples) -> Matrix:
         if self.takes_cells:
@@ -193,23 +122,52 @@ class Predictor:
 
     def answer_vectors(self, x: Matrix, where: Where = "row {}".format) -> "Answers":
         """Score rows that are already embedded."""
-        return self._answers([x], where)
+        return self.answers_from([self.readout.read(x, self.live)], where)
 
-    def _answers(self, pieces: Iterable[Matrix], where: Where) -> "Answers":
-        """Score pieces of embedded rows. ``where`` names a row for an error."""
-        parts = [self.readout.read(x, self.live) for x in pieces]
-        evidence = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
+    def answers_from(self, parts: Sequence[Scores], where: Where = "row {}".format) -> "Answers":
+        """Adjust the readout's scores for some pieces of rows. ``where`` names a row at fault."""
+        logits = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
         familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
         if not np.isfinite(familiarity).all():
             place = where(int(np.isfinite(familiarity).argmin()))
             raise SumfitError(f"The numbers at {place} are too large to score. Correct them.")
-        logits = sharpened(evidence, self.sharpening) if self.sharpening else evidence
+        logits = sharpened(logits, self.sharpening) if self.sharpening else logits
+        logits, typicality = logits + self.log_prior, None
+        by_class = [part.typicality for part in parts if part.typicality is not None]
+        if by_class and self.usual_typicality:
+            centre, spread = self.usual_typicality
+            typicality = (softmax(logits) * np.concatenate(by_class)).sum(axis=1)
+            typicality = (typicality - centre) / spread
         kind = MultiLabelAnswers if self.multilabel else Answers
-        return kind(self, evidence, logits + self.log_prior, familiarity)
+        return kind(self, logits, familiarity, typicality)
 
-    def notes_on(self, examples: Examples) -> list[str]:
-        """Return what the user should know of these inputs. They are answered all the same."""
-        return list(filter(None, [examples.language_complaint(self.encoder, Languages())]))
+    def notes_on(self, examples: Examples, precision: float | None = None) -> list[str]:
+        """Return what the user should know of these inputs, and of the precision asked for."""
+        notes = list(filter(None, [examples.language_complaint(self.encoder, Languages())]))
+        if precision is not None and self.most_doubt(precision) < 0:
+            counts = self._error_counts(precision)
+            needed = counts.rows_needed(precision)
+            remedy = f"calibrate on about {needed:,} rows" if needed else "learn more rows"
+            notes.append(
+                f"No input is answered, since the calibration's {counts.size:,} rows do not show a "
+                f"precision of {precision:g}. Ask for less, or {remedy}."
+            )
+        return notes
+
+    def most_doubt(self, precision: float) -> float:
+        """Return one less the confidence that an answer needs to keep this precision."""
+        return self._error_counts(precision).most_doubt(precision)
+
+    def _error_counts(self, precision: float) -> ErrorCounts:
+        """Return the calibration's errors. Raise if it has too few rows to show this precision."""
+        counts = self.calibration and self.calibration.errors
+        needed = fewest_rows(fraction("precision", precision))
+        if not counts or counts.size < needed:
+            raise SumfitError(
+                f"A precision of {precision:g} needs a labelled sample of at least {needed:,} "
+                f"rows, and usually of about {10 * needed:,}. {_CALIBRATE}"
+            )
+        return counts
 
     def export(self, path: PathLike) -> None:
         """Write what ``answers`` does to embeddings as an ONNX graph."""
@@ -224,8 +182,9 @@ class Predictor:
             least = _sigmoid(self.readout.thresholds(self.live))
             about["thresholds"] = json.dumps(least.tolist())
         last = "Sigmoid" if self.multilabel else "Softmax"
+        doubt = self.usual_typicality, self.even_odds
         data = onnx_bytes(
-            self.readout, self.dim, self.live, self.sharpening, self.log_prior, last, about
+            self.readout, self.dim, self.live, self.sharpening, self.log_prior, *doubt, last, about
         )
         with replacing(path) as file:
             file.write(data)
@@ -236,19 +195,19 @@ class Answers:
     """A predictor's scores for some inputs, read as one label to each."""
 
     predictor: Predictor
-    evidence: Array
-    """The readout's logits, before any calibration or prior."""
     logits: Array
     familiarity: Array
     """Higher for inputs that are more like those learned."""
+    typicality: Array | None
+    """A standard score among the rows of each input's likely classes, if the sums can tell."""
 
     @property
     def classes(self) -> Array:
         return self.predictor.classes
 
     def take(self, rows: slice) -> Self:
-        parts = self.evidence[rows], self.logits[rows], self.familiarity[rows]
-        return type(self)(self.predictor, *parts)
+        typicality = None if self.typicality is None else self.typicality[rows]
+        return type(self)(self.predictor, self.logits[rows], self.familiarity[rows], typicality)
 
     def best(self) -> Array:
         """Return each input's likeliest label."""
@@ -258,12 +217,21 @@ class Answers:
         """Return each input's answer as a set of labels, whether it has one or several."""
         return list(map(label_set, self.best().tolist()))
 
-    def leads(self) -> Array:
-        """Return the logits, less the thresholds that a multi-label model gives its labels at."""
-        return self.logits - self.predictor.readout.thresholds(self.predictor.live)
+    def are_right(self, labels: Sequence[Any]) -> Array:
+        """Return whether each answer is the given label, or just the given labels."""
+        pairs = zip(map(label_set, labels), self.label_sets(), strict=True)
+        return np.array([truth == answer for truth, answer in pairs], bool)
+
+    def decisions(self) -> Array:
+        """Return the logits of the probabilities. Two classes share one, as in scikit-learn."""
+        logits, is_doubted = self.logits.copy(), self._trust()[:, 0] < 1
+        logits[is_doubted] = np.log(self.probabilities()[is_doubted] + 1e-300)
+        return logits[:, 1] - logits[:, 0] if len(self.classes) == 2 else logits
 
     def probabilities(self) -> Array:
-        return softmax(self.logits)
+        """Return them by input and class. They even out for an input that is unlike every class."""
+        kept = self._trust()
+        return softmax(self.logits) * kept + (1 - kept) * self.predictor.even_odds
 
     def confidence(self) -> Array:
         """Return the probability that each answer is right, in all its labels."""
@@ -300,17 +268,32 @@ class Answers:
         chosen[:, known.newer_positions] = True
         return self._ranked(chosen)
 
-    def abstains(self, lose: float) -> Array:
-        """Return a mask of the inputs that seem out of scope. Raise unless it is calibrated.
+    def withheld(self, abstain: float | None, precision: float | None) -> Array:
+        """Return a mask of the inputs that get no answer, under either limit that is given."""
+        mask = np.zeros(len(self.logits), bool)
+        if len(mask) and abstain is not None:
+            mask |= self.out_of_scope(fraction("share to lose", abstain))
+        if precision is not None:
+            mask |= 1 - self.confidence() > self.predictor.most_doubt(precision)
+            # The sample says nothing of the classes that came after it.
+            newer = self.predictor.calibration.newer if self.predictor.calibration else frozenset()
+            mask |= np.array([bool(newer & labels) for labels in self.label_sets()], bool)
+        return mask
 
-        The threshold loses the share ``lose`` of the inputs that are in scope.
+    def out_of_scope(self, lose: float) -> Array:
+        """Return a mask of the inputs that seem out of scope, and of this share of those in scope.
+
+        It goes by the calibration or else by the sums, and raises if neither can tell.
         """
         if self.predictor.calibration is None:
-            raise SumfitError(
-                f"Abstaining needs a sample of in-scope inputs, labelled or not. {_CALIBRATE}"
-            )
+            if self.typicality is None:
+                raise SumfitError(
+                    "To abstain, this model needs a sample of in-scope inputs, labelled or "
+                    f"not. {_CALIBRATE}"
+                )
+            return self.typicality < ndtri(lose)
         known = self.predictor.calibration.familiarities
-        threshold = known.below(fraction("share to lose", lose))
+        threshold = known.below(lose)
         if threshold == -np.inf:
             raise SumfitError(
                 f"A calibration sample of {known.size:,} inputs cannot resolve {lose:g}."
@@ -320,14 +303,18 @@ class Answers:
 
     def margins(self) -> Array:
         """Return how far each answer is from changing. Labelling the smallest teaches the most."""
-        chances = np.sort(np.pad(self.probabilities(), [(0, 0), (1, 0)]), axis=1)
+        chances = np.sort(np.pad(softmax(self.logits), [(0, 0), (1, 0)]), axis=1)
         return chances[:, -1] - chances[:, -2]
 
     def records(
-        self, top: int, abstain: float | None, coverage: float | None
+        self,
+        top: int = 1,
+        abstain: float | None = None,
+        coverage: float | None = None,
+        precision: float | None = None,
     ) -> list[dict[str, Any]]:
-        """Return the answers as plain values for JSON. One that abstains has no label."""
-        skipped = np.zeros(len(self.evidence), bool) if abstain is None else self.abstains(abstain)
+        """Return the answers as plain values for JSON. One that is withheld has no label."""
+        skipped = self.withheld(abstain, precision)
         sets = None if coverage is None else self.sets(coverage)
         records = []
         for row, (best, ranked) in enumerate(zip(self.best().tolist(), self.top(top), strict=True)):
@@ -336,6 +323,11 @@ class Answers:
             record["out_of_scope"] = -float(self.familiarity[row])
             records.append(record if sets is None else record | {"set": sets[row]})
         return records
+
+    def _trust(self) -> Array:
+        """Return, as a column, the share of its probabilities that each input keeps."""
+        known = np.zeros(len(self.logits)) if self.typicality is None else self.typicality
+        return trust(known)[:, None]
 
     def _answer_fields(self, answer: Any, confidence: float) -> dict[str, Any]:
         """Return the first fields of one input's record."""
@@ -353,13 +345,17 @@ class MultiLabelAnswers(Answers):
 
     def best(self) -> Array:
         """Return each input's labels that pass their thresholds, the likeliest first."""
-        return np.fromiter(self._ranked(self.leads() > 0), object, len(self.evidence))
+        return np.fromiter(self._ranked(self.decisions() > 0), object, len(self.logits))
+
+    def decisions(self) -> Array:
+        """Return the logits, less the thresholds that the labels are given at."""
+        return self.logits - self.predictor.readout.thresholds(self.predictor.live)
 
     def probabilities(self) -> Array:
         return _sigmoid(self.logits)
 
     def confidence(self) -> Array:
-        return self.probability_of(self.leads() > 0)
+        return self.probability_of(self.decisions() > 0)
 
     def probability_of(self, chosen: Array) -> Array:
         chances = self.probabilities()
@@ -369,7 +365,7 @@ class MultiLabelAnswers(Answers):
         raise SumfitError("A multi-label model has no prediction sets. Use its probabilities.")
 
     def margins(self) -> Array:
-        return np.abs(np.tanh(self.leads() / 2)).min(axis=1)
+        return np.abs(np.tanh(self.decisions() / 2)).min(axis=1)
 
     def _answer_fields(self, answer: Any, confidence: float) -> dict[str, Any]:
         return {"labels": answer}

@@ -204,6 +204,11 @@ class Ledger:
                 copies += [(row, group if multilabel else group[0]) for group in dealt]
         return copies
 
+    def lists(self, fingerprints: Array, multilabel: bool) -> Array:
+        """Return, for each of some rows, whether it lists a learned copy under any label."""
+        distinct, places = np.unique(fingerprints, return_inverse=True)
+        return np.isin(places, [row for row, _ in self.copies(distinct, multilabel)])
+
     def lists_any(self, corrections: Sequence[Correction]) -> bool:
         """Return whether it lists the input of any of these corrections."""
         inputs = np.unique(np.array([c.fingerprint for c in corrections], np.int64))

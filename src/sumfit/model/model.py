@@ -529,11 +529,14 @@ def side_effects(before: Model, after: Model) -> Iterator[str]:
     if before.metadata.calibration and not after.metadata.calibration:
         yield (
             "The model has changed too much for its calibration, which is dropped. Calibrate "
-            "again before asking for prediction sets or abstention."
+            "again before asking for prediction sets or a precision."
         )
     now, earlier = after.metadata.calibration, before.metadata.calibration
     if now and earlier and now.truths and len(now.newer) > len(earlier.newer):
-        yield "Every prediction set will hold the new classes until you calibrate again."
+        yield (
+            "Every prediction set will hold the new classes, and no answer at a precision will be "
+            "one of them, until you calibrate again."
+        )
 
 
 def expiry_notes(expired: Sequence[Label]) -> list[str]:

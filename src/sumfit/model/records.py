@@ -14,6 +14,7 @@ import numpy as np
 from sumfit.errors import SumfitError, expect, quoted, whole_number
 from sumfit.limits import MAX_CLASSES, MAX_ROWS
 from sumfit.linalg import Array
+from sumfit.model.precision import ErrorCounts
 from sumfit.storage.migrations import FORMER_SOLVERS
 from sumfit.sums.base import Label
 
@@ -76,6 +77,9 @@ class Calibration:
     """The logarithm of the factor on the logits, for a close call and for a clear one."""
     truths: Quantiles | None = None
     """The quantiles of the probability that was given to the true label."""
+    errors: ErrorCounts | None = None
+    typicality: list[float] | None = None
+    """The mean and the deviation of the sample's typicality, which the sums take for 0 and 1."""
     former_solver: str | None = None
     """If it was made on a former readout, the name of that in ``FORMER_SOLVERS``."""
 
@@ -97,7 +101,8 @@ class Calibration:
 
     def record(self) -> dict[str, Any]:
         """Return its part of a file's JSON."""
-        saved = {name: getattr(self, name) for name in ("familiarities", "sharpening", "truths")}
+        names = "familiarities", "sharpening", "truths", "errors", "typicality"
+        saved = {name: getattr(self, name) for name in names}
         saved["calibrated"] = [self.rows, self.class_count, self.newer_positions]
         return saved | {name: name == self.former_solver for name in FORMER_SOLVERS}
 
@@ -106,6 +111,8 @@ class Calibration:
         """Rebuild it from a file's JSON, for a model with these classes."""
         (rows, count, newer), powers = saved["calibrated"], saved.get("sharpening")
         expect(powers is None or [abs(p) < 50 for p in powers] == [True] * 2, "two powers")
+        usual = saved.get("typicality")
+        expect(usual is None or (np.isfinite(usual).sum() == 2 and usual[1] >= 1), "a scale")
         return cls(
             whole_number("number of rows", rows, 0, MAX_ROWS),
             whole_number("number of classes", count, 0, MAX_CLASSES),
@@ -114,6 +121,8 @@ class Calibration:
             Quantiles.from_record(saved["familiarities"]),
             powers,
             Quantiles.from_record(saved["truths"]) if "truths" in saved else None,
+            ErrorCounts.from_record(saved["errors"]) if "errors" in saved else None,
+            usual,
             next((name for name in FORMER_SOLVERS if name in saved), None),
         )
 

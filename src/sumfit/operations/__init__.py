@@ -17,6 +17,8 @@ from sumfit.model.tasks import TaskRules
 from sumfit.operations import (
     adjustments,
     erasure,
+    estimating,
+    labelling,
     learning,
     merging,
     monitoring,
@@ -34,9 +36,10 @@ class Access(Flag):
     CREATES = auto()  # the stream, if that is new
     ADDS = auto()  # to the sums, so quotas apply
     SLOW = auto()  # even a small request may take many solves
+    NEEDS_NO_STREAM = auto()  # it reads a blank model in place of one that does not exist
 
 
-READS, WRITES, DELETES, CREATES, ADDS, SLOW = Access
+READS, WRITES, DELETES, CREATES, ADDS, SLOW, NEEDS_NO_STREAM = Access
 
 
 class Data(Enum):
@@ -109,6 +112,7 @@ LIST_LIMITS: dict[str, Any] = {
 _LABELS = Argument(list[JsonLabel], limits=LIST_LIMITS)
 _FORCE = Argument(bool, False, "Go on although it has too many rows to check them.")
 _SUSPECTS = Argument(int, 0, "How many of the most doubted labels to list.", {"ge": 0})
+_COUNT = Argument(int, 10, "The most to give.", {"ge": 1})
 _PRIOR = Argument(Literal["tempered", "balanced", "observed"] | dict[str, float])
 _PREFERENCES = Argument(
     dict[str, float] | None,
@@ -134,7 +138,35 @@ OPERATIONS = {
         Data.LABELLED,
         {"suspects": _SUSPECTS},
     ),
-    "info": Operation(reports.info, READS, "GET", "Rows, classes, settings and digest."),
+    "estimate": Operation(
+        estimating.estimate,
+        READS,
+        "POST /estimate",
+        "The accuracy to expect on these inputs, which have no labels.",
+        Data.INPUTS,
+    ),
+    "worth_labelling": Operation(
+        labelling.worth_labelling,
+        READS | SLOW | NEEDS_NO_STREAM,
+        "POST /worth-labelling",
+        "The positions of varied inputs that the stream is unsure of. It need not exist yet.",
+        Data.INPUTS,
+        {"count": _COUNT},
+    ),
+    "discover": Operation(
+        labelling.discover,
+        READS | SLOW | NEEDS_NO_STREAM,
+        "POST /discover",
+        "Groups of inputs that fit no class. The stream need not exist yet.",
+        Data.INPUTS,
+        {"count": _COUNT},
+    ),
+    "info": Operation(
+        reports.info,
+        READS,
+        "GET",
+        "Rows, classes, settings, digest, and the accuracy to expect on rows like those learned.",
+    ),
     "labels": Operation(
         reports.outline, READS, "GET /labels", "Each label's rows, and the retired labels."
     ),
@@ -207,7 +239,7 @@ OPERATIONS = {
         adjustments.calibrate,
         WRITES,
         "POST /calibrate",
-        "Tune confidence, sets and abstention on inputs that were not learned.",
+        "Tune confidence, precision, sets and abstention on inputs that were not learned.",
         Data.SAMPLE,
     ),
     "rename_label": Operation(

@@ -11,15 +11,17 @@ from sumfit.data.examples import Examples, pieces_of
 from sumfit.data.labels import as_labels, labelled
 from sumfit.encoders.adapted import TRAINED
 from sumfit.errors import SumfitError, format_size, listed, parse_size, quoted
-from sumfit.linalg import Array, softmax
+from sumfit.linalg import Array
 from sumfit.model import Outcome
-from sumfit.model.answers import PREDICT_ROWS, Predictor, on_present_readout
+from sumfit.model.answers import PREDICT_ROWS, Predictor
 from sumfit.model.ledger import ENOUGH_SAMPLED
 from sumfit.model.model import Model
+from sumfit.model.precision import ErrorCounts
 from sumfit.model.records import Calibration, Quantiles
+from sumfit.model.solving import on_present_readout
 from sumfit.model.tasks import TaskRules, checked_preferences
-from sumfit.readouts.base import PRIORS, fit_sharpening, sharpened
-from sumfit.sums.base import positions
+from sumfit.readouts.base import PRIORS, Scores, fit_sharpening, log_prior
+from sumfit.sums.base import Label, positions
 
 LEAST_ROWS = 20
 MOST_SEEN = 1 / 4
@@ -32,43 +34,63 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     Raises if the sample is too small, or if the model or its encoder has learned much of it.
     """
     # Solved afresh, since an updated readout differs in its last digits, and those would be saved.
-    model = replace(on_present_readout(model), solved=None)
-    predictor, answers, prints, truth, trained = Predictor.of(model), [], [], [], 0
+    earlier = on_present_readout(model).metadata.calibration
+    plain = replace(model.with_metadata(calibration=None), solved=None)
+    predictor = replace(Predictor.of(plain), usual_typicality=(0, 1))
+    scores, prints, labels, trained = [], [], [], 0
     for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
-        answers.append(predictor.answer_vectors(x))
+        scores.append(predictor.readout.read(x, predictor.live))
         prints.append(model.sums.prepare(x)[1])
         trained += int(np.sum(model.exposure(x) == TRAINED))
-        if piece.labels is not None and not model.multilabel:
-            truth += _class_positions(model, piece)
-    familiarity = np.concatenate([[], *(part.familiarity for part in answers)])
-    if len(familiarity) < LEAST_ROWS:
-        raise SumfitError(f"The sample has {len(familiarity)} rows. Give at least {LEAST_ROWS}.")
+        labels += [] if piece.labels is None else _checked_labels(model, piece)
+    rows = sum(map(len, prints))
+    if rows < LEAST_ROWS:
+        raise SumfitError(f"The sample has {rows} rows. Give at least {LEAST_ROWS}.")
     notes = _check_sample_is_new(model, np.concatenate(prints))
-    if trained > MOST_SEEN * len(familiarity):
+    if trained > MOST_SEEN * rows:
         raise SumfitError(
-            f"The encoder was adapted on {trained:,} of these {len(familiarity):,} rows, so they "
-            "would make the model overconfident. Calibrate on rows that it has not seen."
+            f"The encoder was adapted on {trained:,} of these {rows:,} rows, so they would make "
+            "the model overconfident. Calibrate on rows that it has not seen."
         )
     if model.settings.is_private:
         notes.append("The calibration is saved in the model, and no noise covers its sample.")
-    quantiles, earlier = Quantiles.of(familiarity), model.metadata.calibration
-    calibration = Calibration(model.rows, len(model.classes), model.classes, frozenset(), quantiles)
-    if truth:
-        evidence, places = np.concatenate([part.evidence for part in answers]), np.array(truth)
-        prior, true = predictor.log_prior, (np.arange(len(places)), places)
-        powers = fit_sharpening(evidence.T - evidence[true], prior[:, None] - prior[places])
-        sharpening = np.round(powers, 3).tolist()
-        truths = Quantiles.of(softmax(sharpened(evidence, sharpening) + prior)[true])
-        calibration = replace(calibration, sharpening=sharpening, truths=truths)
-    elif earlier and earlier.sharpening:  # what labels showed stays, and goes on ageing
+    answers = predictor.answers_from(scores)
+    quantiles, usual = Quantiles.of(answers.familiarity), None
+    if answers.typicality is not None:  # no narrower than the sums say, or strays would count more
+        usual = np.round([answers.typicality.mean(), max(answers.typicality.std(), 1)], 3).tolist()
+    was = model.rows, len(model.classes), model.classes, frozenset[Label]()
+    calibration = Calibration(*was, quantiles, typicality=usual)
+    if labels:
+        calibration = _with_labels(calibration, predictor, scores, labels)
+    elif earlier and (earlier.sharpening or earlier.errors):  # what labels showed goes on ageing
         calibration = replace(earlier, familiarities=quantiles)
     metadata = replace(model.metadata, calibration=calibration)
-    return model.commit({"calibrated": len(familiarity)}, notes, undoable=True, metadata=metadata)
+    return plain.commit({"calibrated": rows}, notes, undoable=True, metadata=metadata)
+
+
+def _with_labels(
+    calibration: Calibration, predictor: Predictor, scores: list[Scores], labels: list[Any]
+) -> Calibration:
+    """Add what a sample's labels show: the temperature, and how often the answers then hold."""
+    if not predictor.multilabel:
+        evidence, prior = np.concatenate([part.logits for part in scores]), predictor.log_prior
+        places = positions(labels, calibration.classes)
+        true = np.arange(len(places)), places
+        powers = fit_sharpening(evidence.T - evidence[true], prior[:, None] - prior[places])
+        calibration = replace(calibration, sharpening=np.round(powers, 3).tolist())
+    predictor = replace(predictor, calibration=calibration, usual_typicality=calibration.typicality)
+    answers = predictor.answers_from(scores)
+    errors = ErrorCounts.of(answers.confidence(), answers.are_right(labels))
+    truths = None if predictor.multilabel else Quantiles.of(answers.probabilities()[true])
+    return replace(calibration, truths=truths, errors=errors)
 
 
 def set_prior(model: Model, prior: Any) -> Outcome[Model]:
-    """Set the prior to one of ``PRIORS`` or to weights by label. A multi-label model refuses."""
+    """Set the prior to one of ``PRIORS`` or to weights by label. A multi-label model refuses.
+
+    Weights that name only some classes multiply what those classes weigh by default.
+    """
     prior = dict(prior.items()) if hasattr(prior, "items") else prior
     chosen: Any = None
     if isinstance(prior, Mapping) and prior:
@@ -82,6 +104,10 @@ def set_prior(model: Model, prior: Any) -> Outcome[Model]:
                 "A prior's weights must be positive and finite. To rule out a class, retire it."
             )
         chosen = dict(zip(labels, map(float, prior.values()), strict=True))
+        if len(chosen) < len(model.classes):
+            logs = log_prior(model.default_prior, model.classes, model.class_counts.clip(1))
+            usual = zip(model.classes, np.exp(logs).tolist(), strict=True)
+            chosen = {label: weight * chosen.get(label, 1) for label, weight in usual}
     elif isinstance(prior, str) and prior in PRIORS:
         chosen = prior
     else:
@@ -92,8 +118,8 @@ def set_prior(model: Model, prior: Any) -> Outcome[Model]:
         raise SumfitError("A multi-label model has no prior. Threshold its probabilities instead.")
     calibration, notes = model.metadata.calibration, []
     if calibration and calibration.truths and chosen != model.prior:
-        calibration = replace(calibration, truths=None)
-        notes = ["Prediction sets depend on the prior, so calibrate again before using them."]
+        calibration = replace(calibration, truths=None, errors=None)
+        notes = ["Prediction sets and precision depend on the prior, so calibrate again for them."]
     prior = None if chosen == model.default_prior else chosen
     metadata = replace(model.metadata, prior=prior, calibration=calibration)
     return model.commit({"prior": chosen}, notes, undoable=True, metadata=metadata)
@@ -142,9 +168,7 @@ def _check_sample_is_new(model: Model, prints: Array) -> list[str]:
         return [
             "The model cannot tell which rows it has learned. The sample must hold none of them."
         ]
-    distinct, repeats = np.unique(checkable, return_counts=True)
-    copies = model.ledger.copies(distinct, model.multilabel)
-    learned = repeats[list({row for row, _ in copies})].sum()
+    learned = int(model.ledger.lists(checkable, model.multilabel).sum())
     if learned > MOST_SEEN * len(checkable):
         raise SumfitError(
             f"The model has learned {learned * len(prints) // len(checkable):,} of these "
@@ -154,13 +178,13 @@ def _check_sample_is_new(model: Model, prints: Array) -> list[str]:
     return []
 
 
-def _class_positions(model: Model, examples: Examples) -> list[int]:
-    """Return the position of each row's label among the classes, or raise if one is unknown."""
-    labels = labelled(examples, model.labels).labels or []
-    if unknown := set(labels) - set(model.classes):
+def _checked_labels(model: Model, examples: Examples) -> list[Any]:
+    """Return the rows' labels. With one to a row, raise if the model has no such class."""
+    labels = labelled(examples, model.labels, model.multilabel).labels or []
+    if not model.multilabel and (unknown := set(labels) - set(model.classes)):
         row = next(row for row, label in enumerate(labels) if label in unknown)
         raise SumfitError(
             f"The model has no class {quoted(labels[row])}, the label at {examples.where(row)}. "
             "Calibrate on in-scope rows only."
         )
-    return positions(labels, model.classes).tolist()
+    return labels

@@ -19,9 +19,9 @@ from sumfit.encoders.adapted import TRAINED
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix, blocks
 from sumfit.model import Outcome, still_in_encoder
-from sumfit.model.answers import readout_of
 from sumfit.model.ledger import SHORT, Ledger
 from sumfit.model.model import Model
+from sumfit.model.solving import readout_of
 from sumfit.model.tasks import UNNAMED, Task, Timeline, known_task, name_of_task, named_tasks
 from sumfit.operations.learning import EMBED_ROWS
 from sumfit.operations.merging import check_costs_nothing, checked_addable

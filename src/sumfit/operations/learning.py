@@ -16,11 +16,11 @@ from sumfit.encoders.texts import Languages, cut_notes
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix, stack_rows
 from sumfit.model import Outcome, encoder_notes, tasks
-from sumfit.model.answers import estimate
 from sumfit.model.budget import is_cramped
 from sumfit.model.ledger import Ledger
 from sumfit.model.metadata import notation_of
 from sumfit.model.model import Model, expiry_notes
+from sumfit.model.solving import estimate
 from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks, spelled_as_known
 from sumfit.operations import monitoring
 from sumfit.operations.starting import settled_by

@@ -148,8 +148,8 @@ def history(model: Model) -> list[dict[str, Any]]:
 def _scorecard_of(model: Model, sample: TestRows) -> Scorecard:
     """Predict a sample's rows, and count how that went."""
     answers, known = Predictor.of(model).answer_vectors(sample.x), set(model.classes)
-    pairs = zip(map(label_set, sample.labels), answers.label_sets(), strict=True)
-    right, new = np.array([(truth == given, not truth <= known) for truth, given in pairs]).T
+    new = np.array([not label_set(labels) <= known for labels in sample.labels])
+    right = answers.are_right(sample.labels)
     return Scorecard.of(right, answers.confidence(), new, answers.familiarity)
 
 

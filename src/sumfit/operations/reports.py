@@ -16,14 +16,17 @@ from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR
 from sumfit.encoders.texts import Text, all_fields
 from sumfit.errors import SumfitError, whole_number
 from sumfit.linalg import Array, Matrix, blocks, stack_rows
-from sumfit.model.answers import PREDICT_ROWS, Answers, Predictor, estimate
+from sumfit.model.answers import PREDICT_ROWS, Answers, Predictor
 from sumfit.model.ledger import Ledger
 from sumfit.model.model import Model
+from sumfit.model.precision import ErrorCounts
 from sumfit.model.records import total_privacy
+from sumfit.model.solving import estimate
 from sumfit.operations.erasure import Removal
 from sumfit.sums.base import Label, Targets, label_set
 
 BINS = 15
+PRECISIONS = (0.9, 0.95, 0.99)
 
 FOLDS = 5
 """Learned rows are judged by the model less a part of them, which is at most one in this many."""
@@ -95,11 +98,11 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
     """
     actual, said, right = Counter[Label](), Counter[Label](), Counter[Label]()
     confused: Counter[tuple[Label, Label]] = Counter()
-    bins = np.zeros((3, BINS))  # rows, their confidence, and how many were right
     predictor, ledger = Predictor.of(model), Ledger(bound=model.ledger.bound)
+    confidences, hits = [], list[bool]()
     commonest, guessed, trained = model.classes[model.class_counts.argmax()], 0, 0
     for part in pieces_of(parts, predictor.piece_rows):
-        x, hits = model.embed(part), []
+        x = model.embed(part)
         answers = predictor.answer_vectors(x, part.where)
         truths = labelled(part, model.labels, model.multilabel).labels or []
         ledger = ledger.plus(Ledger.of(model.sums.prepare(x)[1], Targets.of(truths)))
@@ -111,9 +114,11 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
             right.update(truth & guess)
             confused.update((a, b) for a in truth - guess for b in guess - truth)
             hits.append(truth == guess)
-        confidence = answers.probabilities().max(axis=1)
-        where = np.minimum(confidence * BINS, BINS - 1).astype(int)
-        bins += [np.bincount(where, weights, BINS) for weights in (None, confidence, hits)]
+        confidences.append(answers.confidence())
+    confidence, is_right = np.concatenate(confidences), np.array(hits)
+    where = np.minimum(confidence * BINS, BINS - 1).astype(int)
+    # Each bin's rows, their confidence, and how many were right.
+    bins = np.array([np.bincount(where, weights, BINS) for weights in (None, confidence, is_right)])
     classes = {
         label: {
             "rows": actual[label],
@@ -132,6 +137,7 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
         "micro_f1": 2 * right.total() / max(actual.total() + said.total(), 1),
         "macro_f1": sum(figures["f1"] for figures in classes.values()) / max(len(classes), 1),
         "calibration_error": None if model.multilabel else np.abs(bins[1] - bins[2]).sum() / rows,
+        "automation": _automation(confidence, is_right),
         "rows": int(rows),
         "unknown_labels": sorted(set(actual) - set(model.classes)),
         "classes": classes,
@@ -142,6 +148,25 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
             if count
         ],
     }
+
+
+def _automation(confidence: Array, right: Array) -> list[dict[str, float]]:
+    """Return, at each of ``PRECISIONS``, the share of these rows that could be answered.
+
+    ``share`` is that at the best threshold in hindsight. ``promised`` is about what a calibration
+    on them would answer, with its guarantee.
+    """
+    order, counts = np.argsort(-confidence, kind="stable"), ErrorCounts.of(confidence, right)
+    ends = np.flatnonzero(np.diff(confidence[order], append=-1)) + 1  # since ties go together
+    precisions = np.cumsum(right[order])[ends - 1] / ends
+    return [
+        {
+            "precision": wanted,
+            "share": float(ends[precisions >= wanted].max(initial=0) / len(right)),
+            "promised": counts.share_answered(wanted),
+        }
+        for wanted in PRECISIONS
+    ]
 
 
 def suspects(model: Model, parts: Iterable[Examples], count: int) -> list[dict[str, Any]]:
@@ -189,9 +214,9 @@ def _doubted_rows(model: Model, start: int, group: list[Examples]) -> Iterator[d
 
 def _unbiased_judges(model: Model, x: Matrix, labels: list[Label]) -> Iterator[tuple[Array, Model]]:
     """Yield groups of rows, each with the model less those rows, as far as it can tell."""
-    distinct, inputs = np.unique(model.sums.prepare(x)[1], return_inverse=True)
-    copies = model.ledger.copies(distinct, model.multilabel) if model.sums.can_forget else []
-    learned = np.isin(inputs, [row for row, _ in copies])
+    prints = model.sums.prepare(x)[1]
+    distinct, inputs = np.unique(prints, return_inverse=True)
+    learned = model.ledger.lists(prints, model.multilabel) & model.sums.can_forget
     folds = -(-FOLDS * int(learned.sum()) // max(model.rows, 1))
     # Each label's inputs are dealt out in turn, and all the copies of one go together.
     turns = np.empty(len(distinct), int)

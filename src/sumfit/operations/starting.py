@@ -71,7 +71,7 @@ def _sampled_rows(rows: Matrix) -> Array:
 def _table_sample(cells: Matrix, examples: Examples) -> Sample:
     """Return a sample of some examples' cells, with a number for each row's label."""
     rows = _sampled_rows(cells)
-    labels = [str((examples.labels or [])[row]) for row in rows]
+    labels = [str(examples.labels[row]) if examples.labels else "" for row in rows]
     return Sample(dense(cells[rows]), np.unique(labels, return_inverse=True)[1])
 
 

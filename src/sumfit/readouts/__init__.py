@@ -111,11 +111,11 @@ class TextAndTableReadout(Readout):
 
     def read(self, x: Matrix, live: Array) -> Scores:
         cells, embedding = np.hsplit(x, [self.columns])
-        logits, familiarity = self.text.read(embedding, live)
+        logits, familiarity, typicality = self.text.read(embedding, live)
         logits = sharpened(logits, self.text.sharpening) if self.text.sharpening else logits
         if len(filled := np.flatnonzero(~np.isnan(cells).all(axis=1))):
             logits[filled] += self.table.read(cells[filled], live).logits - self.prior[live]
-        return Scores(logits, familiarity)
+        return Scores(logits, familiarity, typicality)
 
     def thresholds(self, live: Array) -> Array:
         return self.text.thresholds(live)

@@ -12,7 +12,8 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from sumfit.linalg import Array, Matrix, inner, unit_rows
+from sumfit.linalg import Array, Matrix, inner
+from sumfit.readouts.scope import Scope
 from sumfit.sums.base import Label
 
 FeatureMap: TypeAlias = Callable[[Matrix], Array]
@@ -33,13 +34,16 @@ GUESSED_LEAD = 2.5
 """With no rows to test, a clear case is taken to lead by this times ``log(classes + 1)``."""
 SETTLED_ROWS = 500
 """A class with this many rows is not new, so its size is taken at face value."""
-TEMPERED_POWER = 0.7
+TEMPERED_ROWS, TEMPERED_POWER = 50, 0.7
+"""A class weighs in proportion to its rows up to this many, and then by this power of them."""
 
 
 class Scores(NamedTuple):
     logits: Array
     familiarity: Array
     """For each row, higher the more it is like the rows of some class."""
+    typicality: Array | None = None
+    """As in ``scope``, by row and class, or in one column for all. None if the sums cannot tell."""
 
 
 class Estimate(NamedTuple):
@@ -69,6 +73,10 @@ class Readout(ABC):
         """Estimate its accuracy under a prior that has an entry for every label, live or not."""
         return Estimate(None, NO_ESTIMATE)
 
+    def usual_lead(self) -> float | None:
+        """Return the mean of ``leads`` on new rows like those learned, if it has tested that."""
+        return None
+
     def without_cache(self) -> Self:
         """Return it without what is kept only to speed up the next solve."""
         return self
@@ -94,8 +102,8 @@ class Softened(Readout):
         object.__setattr__(self, "sharpening", self.inner.sharpening)
 
     def read(self, x: Matrix, live: Array) -> Scores:
-        logits, familiarity = self.inner.read(x, live)
-        return Scores(logits * self.factor, familiarity)
+        scores = self.inner.read(x, live)
+        return scores._replace(logits=scores.logits * self.factor)
 
     def thresholds(self, live: Array) -> Array:
         return self.inner.thresholds(live) * self.factor
@@ -114,6 +122,7 @@ class Linear(Readout):
     sharpness: float = 1.0
     gap: float = 1.0
     """How much higher a class scores on its learned rows than on others."""
+    scope: Scope | None = None
 
     @property
     def lead(self) -> float:
@@ -122,7 +131,8 @@ class Linear(Readout):
     def read(self, x: Matrix, live: Array) -> Scores:
         features = self.features(x).astype(np.float64, copy=False)
         scores = (inner(features, self.weights) + self.bias)[:, live]
-        return Scores(scores * self.sharpness, scores.max(axis=1))
+        typicality = self.scope and self.scope.typicality(self.scope.cosines(features, live), live)
+        return Scores(scores * self.sharpness, scores.max(axis=1), typicality)
 
 
 def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
@@ -132,8 +142,13 @@ def sharpened(logits: Array, powers: Sequence[float] | Array) -> Array:
 
 def _clearness(logits: Array) -> Array:
     """Return how clearly each row's best logit leads, from 0 for a tie towards 1."""
+    return np.tanh(leads(logits) / CLEAR_LEAD)
+
+
+def leads(logits: Array) -> Array:
+    """Return how far each row's best logit is above the next."""
     best = np.partition(logits, -min(2, logits.shape[1]), axis=1)[:, -2:]
-    return np.tanh((best[:, -1] - best[:, 0]) / CLEAR_LEAD)
+    return best[:, -1] - best[:, 0]
 
 
 def fit_sharpening(logits: Array, prior: Array, weight: float = 1) -> list[float]:
@@ -183,15 +198,21 @@ def centring_loss(classes: int) -> float:
     return max(1 - 1 / classes, 0.5)
 
 
-def cosines_to_best(features: Array, unit_means: Array, scores: Array, live: Array) -> Array:
-    """Return each row's cosine to the mean of the live class that scores highest for it."""
-    return (unit_rows(features) * unit_means[live[scores.argmax(axis=1)]]).sum(axis=1)
+def at_best(values: Array, scores: Array) -> Array:
+    """Return each row's value for the class that scores highest for it."""
+    return values[np.arange(len(values)), scores.argmax(axis=1)]
+
+
+def rows_if_settled(counts: Array) -> Array:
+    """Return each class's rows, taking one that is small enough to be new for a typical one."""
+    typical = np.quantile(counts, 0.5, method="lower")  # of two classes, the smaller
+    return np.maximum(counts, min(typical, SETTLED_ROWS))
 
 
 def _tempered(counts: Array) -> Array:
     """Return weights by which large classes gain, and no class is starved for being new."""
-    typical = np.quantile(counts, 0.5, method="lower")  # of two classes, the smaller
-    return np.maximum(counts, min(typical, SETTLED_ROWS)) ** TEMPERED_POWER
+    sizes = rows_if_settled(counts) / TEMPERED_ROWS
+    return np.minimum(sizes, sizes**TEMPERED_POWER)
 
 
 PRIORS: dict[str, Callable[[Array], Array]] = {

@@ -16,6 +16,7 @@ while ``F`` has few rows, so that a small model is solved quickly however many f
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
 from typing import Self
 
@@ -87,6 +88,14 @@ class SharedCovariance:
             gram=gram,
             rounding=rounding,
         )
+
+    @cached_property
+    def separation(self) -> float:
+        """The variance between classes over that within them, as analysis of variance finds it."""
+        rows, within = self.distinct, self.average * len(self.origin)
+        offsets = self.means - np.average(self.means, axis=0, weights=rows).astype(np.float32)
+        between = rows @ np.einsum("ij,ij->i", offsets, offsets) / within - (len(rows) - 1)
+        return max(float(between / max(rows.sum() - rows @ rows / rows.sum(), 1)), 0)
 
     @property
     def share_of_copies(self) -> float:

@@ -30,6 +30,7 @@ from sumfit.linalg import Array, Matrix, inner, inner_by_row
 from sumfit.readouts import base
 from sumfit.readouts.base import Estimate, FeatureMap, Readout, Scores
 from sumfit.readouts.covariance import SharedCovariance, Whitener
+from sumfit.readouts.scope import Scope
 from sumfit.readouts.tuning import (
     TOO_FEW_ROWS,
     PseudoSamples,
@@ -56,12 +57,14 @@ RIVAL_SCATTER = 8
 """The rivals' ``G'G`` weigh this much in all, shared by their scores above the floor."""
 RUN_OFF_SHARE = 0.65
 # The logarithm of the sharpness that suits real rows, over that which suits the tuning's trial.
-BOOST = -0.26
+BOOST = -0.3
 BOOST_BY_SCATTER = 0.05
 """Classes' scatters, which the trial leaves out, widen the lead, the more so among many classes."""
-BOOST_BY_SMALL_CLASSES = 1.8
+BOOST_BY_SMALL_CLASSES = 2.5
 """Rows of very small classes do worse in the trial, since each leaves its class a row short."""
-BOOST_BY_MISSING = -0.5
+BOOST_BY_TAIL = -0.45
+"""A long tail of classes with one row is the hardest to answer, and has no pseudo-samples."""
+BOOST_BY_MISSING = -0.45
 """Pseudo-samples are easier than real rows where strong directions are missing."""
 
 
@@ -82,15 +85,16 @@ def solve(
     smallness = float(np.average(1 / rows, weights=rows).clip(0, 0.5))
     boost = BOOST + BOOST_BY_SCATTER * log(1 + reliance * len(classes))
     boost += BOOST_BY_SMALL_CLASSES * smallness**2
+    boost += BOOST_BY_TAIL * (np.mean(rows == 1) - np.average(rows == 1, weights=rows))
     boost += 0 if lacks_only_weak else BOOST_BY_MISSING * shared.missing
     samples = PseudoSamples.of(shared) if len(classes) > 1 and rows.max() > 1 else None
     whitener = shared.whitener(samples.best_ridge(reliance) if samples else 1.0)
     readout = Gaussians.of(features, shared, whitener, share, pull)
     if samples is None:
         return replace(readout, sharpness=guessed_sharpness(readout.means) * exp(boost) / pull)
-    trial = Trial.of(samples, whitener)
-    for_tie, for_lead = trial.sharpening()
-    sharpness = trial.sharpness * exp(boost + for_tie) / pull
+    trial = Trial.of(samples, whitener, readout.means.astype(np.float32))
+    for_tie, for_lead = trial.powers
+    sharpness = exp(for_tie + boost) / pull
     return replace(readout, sharpness=sharpness, sharpening=(0, for_lead - for_tie), trial=trial)
 
 
@@ -180,7 +184,7 @@ class Gaussians(Readout):
     """None if the classes have only the shared covariance."""
     shrinkage: Array
     reach: float
-    unit_means: Array
+    scope: Scope
     shared: SharedCovariance | None
     """The shared covariance, which is kept only to speed up the next solve."""
     sharpness: float = 1.0
@@ -208,9 +212,9 @@ class Gaussians(Readout):
             means,
             squared_lengths=np.square(means).sum(axis=1),
             own=ClassAxes(shared.classes, whitener, means, scales) if has_own else None,
-            shrinkage=distance_shrinkage(shared.distinct),
+            shrinkage=distance_shrinkage(shared.distinct, shared),
             reach=reach_of(means),
-            unit_means=np.array([scatter.direction for scatter in shared.classes]),
+            scope=_scope_of(shared),
             shared=shared,
         )
 
@@ -221,6 +225,12 @@ class Gaussians(Readout):
 
     def estimate(self, log_prior: Array) -> Estimate:
         return self.trial.estimate(log_prior) if self.trial else Estimate(None, TOO_FEW_ROWS)
+
+    def usual_lead(self) -> float | None:
+        if self.trial is None:
+            return None
+        boost = self.sharpness * self.pull / exp(self.trial.powers[0])
+        return boost * float(base.leads((self.trial.logits + self.trial.prior).T).mean())
 
     def without_cache(self) -> Self:
         return replace(self, shared=None)
@@ -241,8 +251,9 @@ class Gaussians(Readout):
             self._run_off(self.own, z, scores)
         scores = scores[:, live]
         explained = scores.max(axis=1) * self.reach / (lengths + 1)
-        cosines = base.cosines_to_best(h, self.unit_means, scores, live)
-        return Scores(scores * self.sharpness, 1 + explained + cosines)
+        cosines = self.scope.cosines(h, live)
+        familiarity = 1 + explained + base.at_best(cosines, scores)
+        return Scores(scores * self.sharpness, familiarity, self.scope.typicality(cosines, live))
 
     def _gains(self, own: ClassAxes, z: Array, linear: Array) -> Array:
         """Return what each class's own covariance adds to its linear score."""
@@ -268,6 +279,14 @@ class Gaussians(Readout):
             changes[row] = distances * self.shrinkage[rivals[row]] / -self.reach - first[row]
         changes -= (changes * shares).sum(axis=1, keepdims=True)
         scores[rows, rivals] += RUN_OFF_SHARE * _presence(margins) * changes
+
+
+def _scope_of(shared: SharedCovariance) -> Scope:
+    """Return how far each class's own rows lie, from its scatter."""
+    by_class = [(each.trace, each.along_mean, each.missing) for each in shared.classes]
+    traces, along, missing = np.transpose(by_class)
+    means, unknown = shared.means + shared.origin, missing / traces.clip(1e-300)
+    return Scope.of(means, shared.distinct, traces, along, unknown)
 
 
 def joint_distances(offsets: Array, directions: Array) -> Array:

@@ -17,6 +17,7 @@ from scipy.linalg import svd
 
 from sumfit.linalg import Array, inner
 from sumfit.readouts.base import Linear, centring_loss
+from sumfit.readouts.scope import Scope
 from sumfit.sums.private import Covariance, Means, PrivateMeans
 
 # All chosen on held-out training rows of nine data sets, at three amounts of noise.
@@ -114,4 +115,13 @@ def solve(sums: PrivateMeans) -> Linear:
     unshown = lengths.clip(0) * hidden**2 / total / HIDDEN_DIRECTIONS
     variance = shares @ (WITHIN_SHARE * shown + unshown) + gap**2 / MOST_LEAD / log(classes + 1)
     weights /= sums.expansion.usual_length
-    return Linear(sums.expansion, weights, bias, gap / variance, gap / centring_loss(classes))
+    sharpness, gap = gap / variance, gap / centring_loss(classes)
+    return Linear(sums.expansion, weights, bias, sharpness, gap, _scope_of(means, counts))
+
+
+def _scope_of(means: Means, counts: Array) -> Scope:
+    """Return how far each class's own rows lie. Noise turns its mean away from them."""
+    squares = np.einsum("ij,ij->i", means.values, means.values, dtype=float).clip(1e-12)
+    real = np.sqrt((1 - means.values.shape[1] * means.variances / squares).clip(1e-6))
+    scope = Scope.of_means(means.values * real[:, None], counts.clip(1), 1.0)
+    return scope._replace(usual=scope.usual * real)

@@ -28,6 +28,9 @@ from sumfit.sums.wide_table import TableExpansion, WideTableSums
 INDICATOR_SCALE = 0.5
 """An indicator is measured in the deviation of a fair coin, so that a rare one gets no more say."""
 FEATURE_SCALE = PEAK / 2
+TAIL_POWER = 3
+"""A table's rows have heavy tails. In nine tables, those at ``r`` times the usual squared distance
+were as rare as a standard score of ``sqrt(3 log r)``."""
 """About the deviation of a ramp, of a wave, or of an indicator that is on half the time."""
 NO_ESTIMATE = "a table's sums do not keep how each class's own rows vary"
 
@@ -230,6 +233,8 @@ class LinearReadout(Readout):
     temperature: Temperature
     precision: Inverse
     """It measures how far a row lies from those learned."""
+    usual_distance: float
+    """A new row's mean squared distance: one for each direction, or more if rows are few."""
 
     @classmethod
     def of(cls, features: TermFeatures, regression: Regression) -> Self:
@@ -237,7 +242,9 @@ class LinearReadout(Readout):
         canonical = CanonicalVariates.of(ridge, regression.counts)
         temperature = Temperature.of(regression, ridge, canonical)
         counts, precision = regression.counts, regression.plain_precision()
-        return cls(features, ridge, counts, canonical, indicators, temperature, precision)
+        plain, rows = int(regression.is_plain.sum()), regression.rows
+        usual = max(len(canonical.directions) + plain * rows / max(rows - plain, 1), 1)
+        return cls(features, ridge, counts, canonical, indicators, temperature, precision, usual)
 
     def weights_and_bias(self, canonical: CanonicalVariates) -> tuple[Array, Array]:
         """Return the linear map from features to logits that these variates give."""
@@ -252,16 +259,20 @@ class LinearReadout(Readout):
     def read(self, x: Matrix, live: Array) -> Scores:
         features, unknown_terms = self.features(x), self.features.unknown_terms(x)
         logits = inner(features, self.with_all_features[0]) + self.with_all_features[1]
-        alike: dict[bytes, list[int]] = {}
+        to_class = self.canonical.distances(features, live)
+        distances = to_class + self.precision.lengths(features) * self.counts.sum()
+        familiarity, alike = -distances, dict[bytes, list[int]]()
         for row in np.flatnonzero(unknown_terms.any(axis=1)).tolist():
             alike.setdefault(unknown_terms[row].tobytes(), []).append(row)
         for rows in alike.values():
-            ridge = self.ridge.without(np.flatnonzero(unknown_terms[rows[0]]))
-            weights, bias = self.weights_and_bias(CanonicalVariates.of(ridge, self.counts))
-            logits[rows] = inner(features[rows], weights) + bias
-        distances = self.canonical.distances(features, live)
-        distances += self.precision.lengths(features) * self.counts.sum()
-        return Scores(logits[:, live], -distances)
+            unknown, some = np.flatnonzero(unknown_terms[rows[0]]), features[rows]
+            canonical = CanonicalVariates.of(self.ridge.without(unknown), self.counts)
+            weights, bias = self.weights_and_bias(canonical)
+            logits[rows] = inner(some, weights) + bias
+            distances[rows] += canonical.distances(some, live) - to_class[rows]
+            distances[rows] -= self.precision.explained_by(unknown, some) * self.counts.sum()
+        typicality = -np.sqrt(TAIL_POWER * np.log((distances / self.usual_distance).clip(1)))
+        return Scores(logits[:, live], familiarity, typicality[:, None])
 
     def estimate(self, log_prior: Array) -> Estimate:
         return Estimate(None, NO_ESTIMATE, self.canonical.like_chance)

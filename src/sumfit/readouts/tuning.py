@@ -10,7 +10,7 @@ Pseudo-samples would flatter a readout that used each class's scatter, so only t
 tested. Arrays of scores have the shape (rivals, pseudo-samples).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from math import exp, log
 from typing import Self
@@ -28,12 +28,13 @@ THINNING = 3
 """Ridges are compared on one offset in this many."""
 MOST_RIVALS = 512
 """A pseudo-sample's score is kept for at most this many classes."""
-NEWTON_STEPS, LONGEST_STEP, SETTLED_STEP = 30, 1.5, 0.02
 LEAST_CLASS_ROWS = 3
 TOO_FEW_ROWS = f"it needs two classes, three distinct rows to a class, and {LEAST_TESTED} in all"
 # The rest were chosen on held-out training rows.
 SHRINK_OFFSET, SHRINK_FADING = 1.9, 15
 """In rows, for ``distance_shrinkage``."""
+SHRINK_BY_SEPARATION, LEAST_SHRINK, MANY_SINGLES = 1.2, 0.7, 10
+"""These set its limit where classes overlap."""
 RIDGES = np.geomspace(0.1, 10, 4)
 DECISIVENESS, LOSS_FLOOR = 30, 0.01
 """A ridge counts ``e`` times less for each 1/30 by which its floored loss exceeds the best."""
@@ -42,14 +43,21 @@ CLOSED_FORM_RANGE, FULL_RELIANCE = (0.15, 2.5), 0.3
 COPIES_RIDGE = 2
 """Unequal copies of few rows make pseudo-samples alike, which hides overfitting. So the ridge is at
 least this times the share of copies."""
-SAMPLES_WORTH_A_ROW = 3
 MOST_COPIES, MOST_MISSING, MOST_MISSING_WEAK = 0.5, 0.3, 0.2
 """Past these shares of the rows, or of the scatter, pseudo-samples were much easier than rows."""
 
 
-def distance_shrinkage(rows: Array) -> Array:
-    """Return factors on squared distances that undo the noise in the means of so many rows."""
+def distance_shrinkage(rows: Array, among: SharedCovariance | None) -> Array:
+    """Return factors on squared distances that undo the noise in the means of so many rows.
+
+    They undo a little more than that, so that a small class is not starved. But ``among`` classes
+    that overlap it would then claim the others' rows, and the more so if many have only one row.
+    """
     noise = 2 / (rows + SHRINK_OFFSET) / (1 + (rows / SHRINK_FADING) ** 2)
+    if among:
+        singles = np.count_nonzero(among.distinct == 1)
+        least = LEAST_SHRINK / (rows + singles / (singles + MANY_SINGLES))
+        noise = np.minimum(noise, np.maximum(SHRINK_BY_SEPARATION * among.separation, least))
     return (1 / (1 + noise)).astype(np.float32)
 
 
@@ -96,21 +104,21 @@ class PseudoSamples:
 
         Classes' scatters do much of a ridge's work, which the trial cannot see. So the more the
         readout has ``reliance`` on them, from 0 to 1, the nearer it is drawn to a closed form.
-        That knows nothing of wrong labels, so it counts less where the classes overlap.
+        That knows nothing of wrong labels, so it counts less where the classes overlap. If rows
+        are scarce and the losses alike, as for rows chosen for being hard, heavy ridges count more.
         """
         shared = self.shared
+        scarcity = min(len(shared.origin) / shared.freedom, 1)
         ridge = float(np.clip(shared.ledoit_wolf_ridge(), *CLOSED_FORM_RANGE))
-        separation = reach_of(shared.means) / (shared.average * len(shared.origin))
-        reliance *= min(separation, 1)
+        reliance *= min(reach_of(shared.means) / (shared.average * len(shared.origin)), 1)
         if reliance < FULL_RELIANCE:
             parts = self.owners, self.known, self.missing
             some = PseudoSamples(shared, *(part[::THINNING] for part in parts))
-            trials = (Trial.of(some, shared.whitener(each)) for each in RIDGES)
-            losses = np.array([trial.loss(trial.sharpness) + LOSS_FLOOR for trial in trials])
-            weights = np.exp(DECISIVENESS * (1 - losses / losses.min()))
+            trials = (Trial.of(some, w, w(shared.means)) for w in map(shared.whitener, RIDGES))
+            losses = np.array([_log_loss(t.logits + t.prior) + LOSS_FLOOR for t in trials])
+            weights = np.exp(DECISIVENESS * (1 - losses / losses.min())) * RIDGES**scarcity
             tested = exp(np.average(np.log(RIDGES), weights=weights))
             ridge *= (tested / ridge) ** (1 - reliance / FULL_RELIANCE)
-        scarcity = min(len(shared.origin) / shared.freedom, 1)
         return max(ridge, COPIES_RIDGE * shared.share_of_copies * scarcity)
 
     def leave_one_out_scores(self, whitener: Whitener, means: Array) -> tuple[Array, Array]:
@@ -123,7 +131,8 @@ class PseudoSamples:
         lengths, reaches = (np.einsum("ij,ij->i", part, part) for part in (known, means))
         whole, stretch = lengths + self.missing * whitener.precision_trace, rows / (rows - 1)
         gain = stretch / np.maximum(shared.freedom - stretch * lengths, 1e-4 * shared.freedom)
-        to_owner = stretch**2 * (whole + gain * lengths**2) * distance_shrinkage(rows - 1)
+        to_owner = stretch**2 * (whole + gain * lengths**2)
+        to_owner *= distance_shrinkage(rows - 1, shared)
 
         # These three have a row for each class, and are measured from each offset's own class.
         some, which = np.unique(self.owners, return_inverse=True)
@@ -135,7 +144,7 @@ class PseudoSamples:
             along = along + inner(whitener(means, transposed=True), noise)
         along, along_known = along - along[mine], along_known - along_known[mine]
 
-        found, shrinkage = [], distance_shrinkage(shared.distinct)[:, None]
+        found, shrinkage = [], distance_shrinkage(shared.distinct, shared)[:, None]
         for sign in (1, -1):
             left_out = gain * (lengths - sign * along_known) ** 2
             distances = between - 2 * sign * along + whole + left_out
@@ -156,62 +165,49 @@ class Trial:
     counts: Array
     owners: Array
     rivals: Array
-    scores: Array
+    logits: Array
     prior: Array
     """The default prior's logit for each rival, less that for the sample's class."""
     rows: int
     """How many real rows the pseudo-samples can speak for."""
-    sharpness: float
-    """The factor that turns scores into logits."""
+    powers: list[float]
+    """The logarithms of the factors from scores to logits, for a tie and for a wide lead."""
     doubt: str | None
     """Why their accuracy may be far from that of real rows."""
 
     @classmethod
-    def of(cls, samples: PseudoSamples, whitener: Whitener) -> Self:
-        """Score them, and find the sharpness of least log loss by Newton's method.
+    def of(cls, samples: PseudoSamples, whitener: Whitener, means: Array) -> Self:
+        """Score them, given the whitened means, and calibrate on them as on a real sample.
 
-        With few rows, the sharpness keeps close to a guess.
+        That starts from a guess, which it keeps close to if there are few rows.
         """
         shared, owners = samples.shared, np.tile(samples.owners, 2)
-        means = whitener(shared.means)
         rivals, scores = samples.leave_one_out_scores(whitener, means)
         prior = np.log(PRIORS["tempered"](shared.counts)).astype(np.float32)
         prior = prior[rivals] - prior[owners]
         rows = min(int(shared.distinct[shared.distinct > 1].sum()), 2 * MOST_OFFSETS)
-        power = guess = log(guessed_sharpness(means))
-        for _ in range(NEWTON_STEPS):
-            logits = scores * np.float32(exp(power))
-            weighted = base.column_softmax(logits + prior) * logits
-            first, second = weighted.sum(axis=0), np.einsum("ij,ij->j", weighted, logits)
-            slope, bend = float(first.mean()), float((second - first**2).mean())
-            step = (rows * slope + power - guess) / (rows * (bend + max(slope, 0)) + 1)
-            power -= min(max(step, -LONGEST_STEP), LONGEST_STEP)
-            if abs(step) < SETTLED_STEP:
-                break
-        doubt = _reason_to_doubt(shared, rows)
-        return cls(shared.counts, owners, rivals, scores, prior, rows, exp(power), doubt)
-
-    def loss(self, sharpness: float) -> float:
-        """Return the mean log loss of the samples' classes at this sharpness."""
-        logits = self.scores * np.float32(sharpness) + self.prior
-        return float((logits.max(axis=0) - np.log(base.column_softmax(logits).max(axis=0))).mean())
-
-    def sharpening(self) -> list[float]:
-        """Return the powers for ``sharpened`` that calibrating on the samples gives."""
-        weight = self.rows / SAMPLES_WORTH_A_ROW / len(self.owners)
-        return base.fit_sharpening(self.scores * np.float32(self.sharpness), self.prior, weight)
+        guess = guessed_sharpness(means)
+        changes = base.fit_sharpening(scores * guess, prior, rows / len(owners))
+        logits = base.sharpened(scores.T * guess, changes).T.astype(np.float32)
+        powers, doubt = [log(guess) + each for each in changes], _reason_to_doubt(shared, rows)
+        return cls(shared.counts, owners, rivals, logits, prior, rows, powers, doubt)
 
     def estimate(self, log_prior: Array) -> Estimate:
         """Return the samples' accuracy under this prior, and whether they beat chance."""
         # Under the classes' real shares, so that scores get no credit for making up for the prior.
         shares = np.log(self.counts)
-        fair = replace(self, prior=shares[self.rivals] - shares[self.owners])
-        losses = [fair.loss(self.sharpness * part) for part in (0, 0.25, 0.5, 1)]
+        fair = shares[self.rivals] - shares[self.owners]
+        losses = [_log_loss(self.logits * part + fair) for part in (0, 0.25, 0.5, 1)]
         explained = (losses[0] - min(losses)) * self.rows
         like_chance = self.rows >= LEAST_TESTED and explained < CHANCE_NATS
-        best = (self.scores * self.sharpness + log_prior[self.rivals]).argmax(axis=0)
+        best = (self.logits + log_prior[self.rivals]).argmax(axis=0)
         right = self.rivals[best, np.arange(len(best))] == self.owners
         return Estimate(None if self.doubt else float(right.mean()), self.doubt, like_chance)
+
+
+def _log_loss(logits: Array) -> float:
+    """Return the mean log loss of samples whose own classes have the logit zero."""
+    return float((logits.max(axis=0) - np.log(base.column_softmax(logits).max(axis=0))).mean())
 
 
 def _reason_to_doubt(shared: SharedCovariance, rows: int) -> str | None:

@@ -10,7 +10,7 @@ with the mean ``m``:
     score = c s sqrt((1 + 2/n) / (k K)) + (1 - c) (s - k max(1 - 2/n, floor) / 2) / K
 
 ``c`` is ``COSINE_SHARE``. Noise in a small class's mean inflates its ``k``, which the terms in
-``2/n`` undo. The logits are the scores times a sharpness.
+``2/n`` undo. The logits are the scores times a sharpness, after a correction for a ``LongTail``.
 
 The penalty and the sharpness need no rows to test on. A ridge keeps ``d = e / (e + penalty)`` of
 each direction with eigenvalue ``e``. Its freedom is ``sum d``, which random probes measure. With
@@ -21,15 +21,16 @@ times as widely as a learned row's, and its class's would be lower by ``t`` over
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from math import ceil, log, log2
+from math import asinh, ceil, log, log2
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from sumfit.linalg import Array, Matrix, inner, random_uniform, unit_rows
+from sumfit.linalg import Array, Matrix, inner, random_uniform
 from sumfit.linalg.gram import Factor, Gram, factorise
 from sumfit.readouts import base
 from sumfit.readouts.base import CHANCE_NATS, LEAST_TESTED, Estimate, Readout, Scores
+from sumfit.readouts.scope import Scope
 from sumfit.sums.base import Label, Tally, sum_by_label, union
 from sumfit.sums.expansion import Expansion
 from sumfit.sums.wide import RecentRow, WideSums
@@ -58,6 +59,8 @@ REACH_FLOOR = 0.2
 TOLERATED_SHORTFALL, TOLERANCE_POWER = 1.5, 0.15
 """The right class is picked best at a lighter penalty than suits a regression: this many times
 lighter for two classes, and more with this power of their number."""
+TAIL_ROWS, TAIL_BEND = 2, 20
+"""For ``LongTail``: a class of so many rows has its score halved, and how much the scores bend."""
 GUESS_ROWS = 10
 """A guessed temperature counts for this many rows, beside that which the rows give."""
 
@@ -151,7 +154,8 @@ def solve(sums: WideSums, device: str | None, earlier: Readout | None) -> "Discr
         lightest, lambda at: whitening_at(at).overfit.shortfall(rows) / tolerated
     )
     chosen = whitening_at(penalty)
-    return Discriminant.of(sums.expansion, chosen, *_sharpness(chosen, rows), tried)
+    readout = Discriminant.of(sums, chosen, rows, *_sharpness(chosen, rows), tried)
+    return replace(readout, tail=LongTail.of(chosen))
 
 
 @dataclass(frozen=True, eq=False)
@@ -250,6 +254,33 @@ class Whitening:
         )
 
 
+class LongTail(NamedTuple):
+    """A correction of the scores where many classes are tiny. Among equal classes it is none.
+
+    An input near a tiny class's few rows scores far higher than any in a large class does, and is
+    no likelier to be right. So tiny classes' scores are scaled down, and all high ones are bent:
+
+        corrected = unit asinh(bend factor score / unit) / asinh(bend)
+    """
+
+    factors: Array
+    unit: float
+    """The score of a typical learned row, which the bending leaves as it is."""
+    bend: float
+
+    @classmethod
+    def of(cls, whitening: Whitening) -> Self:
+        counts, reach = whitening.counts, whitening.centred[1]
+        factors = 1 / (1 + TAIL_ROWS / base.rows_if_settled(counts))
+        factors /= np.average(factors, weights=counts)
+        unit = np.average(factors * blend(reach, counts)[0] * reach, weights=counts)
+        return cls(factors, float(unit), TAIL_BEND * float(np.log(factors).std()) + 1e-3)
+
+    def corrected(self, scores: Array, live: Array) -> Array:
+        bent = np.arcsinh(scores * (self.factors[live] * self.bend / self.unit))
+        return bent * (self.unit / asinh(self.bend))
+
+
 @dataclass(frozen=True, eq=False)
 class Discriminant(Readout):
     """The readout, which is linear in the random features."""
@@ -257,29 +288,36 @@ class Discriminant(Readout):
     expansion: Expansion
     weights: Array
     bias: Array
-    unit_means: Array
-    """The direction of each class's mean, in the linear features."""
+    scope: Scope
+    """In the linear features."""
     sharpness: float
     like_chance: bool
     tried: Mapping[float, Whitening]
     """The whitening at each penalty. It is kept only to speed up the next solve."""
+    tail: LongTail | None = None
 
     @classmethod
     def of(
         cls,
-        expansion: Expansion,
+        sums: WideSums,
         whitening: Whitening,
+        rows: float,
         sharpness: float,
         like_chance: bool,
         tried: Mapping[float, Whitening],
     ) -> Self:
-        """Fold the blend of a whitening's directions into one weight vector for each class."""
-        (directions, reach, _), means = whitening.centred, whitening.means
-        scales, bias = blend(reach, whitening.counts)
-        weights, linear = directions * scales[:, None], slice(expansion.linear)
+        """Fold the blend of a whitening's directions into one weight vector for each class.
+
+        ``rows`` are the distinct ones, less one for each class.
+        """
+        (directions, reach, _), means, counts = whitening.centred, whitening.means, whitening.counts
+        scales, bias = blend(reach, counts)
+        weights, linear = directions * scales[:, None], slice(sums.expansion.linear)
         bias -= np.einsum("ci,i->c", weights, whitening.origin + means.mean(axis=0))
-        unit_means = unit_rows(means[:, linear] + whitening.origin[linear])
-        return cls(expansion, weights, bias, unit_means, sharpness, like_chance, tried)
+        distinct = 1 + (counts - 1) * rows / max((counts - 1).sum(), 1)
+        length = sums.diagonal()[linear].sum() / sums.tally.rows
+        scope = Scope.of_means(means[:, linear] + whitening.origin[linear], distinct, length)
+        return cls(sums.expansion, weights, bias, scope, sharpness, like_chance, tried)
 
     @property
     def lead(self) -> float:
@@ -295,9 +333,10 @@ class Discriminant(Readout):
     def read(self, x: Matrix, live: Array) -> Scores:
         features = self.expansion(x)
         scores = (inner(features.astype(np.float64), self.weights) + self.bias)[:, live]
-        linear = features[:, : self.expansion.linear]
-        cosines = base.cosines_to_best(linear, self.unit_means, scores, live)
-        return Scores(scores * self.sharpness, scores.max(axis=1) + cosines)
+        cosines = self.scope.cosines(features, live)
+        familiarity = base.at_best(scores + cosines, scores)
+        logits = self.sharpness * (self.tail.corrected(scores, live) if self.tail else scores)
+        return Scores(logits, familiarity, self.scope.typicality(cosines, live))
 
 
 def blend(reach: Array, counts: Array) -> tuple[Array, Array]:

@@ -98,7 +98,12 @@ def answer(store: ServedStore, job: Job) -> Reply:
     if job.route == "predict":
         predictor = store.version_and_predictor(job.stream)[1]
         return _Prediction(predictor, body, body.examples(predictor.reading)).reply()
-    found = _call_operation(job.route, store.version_and_model(job.stream)[1], body)
+    if Access.NEEDS_NO_STREAM in job.access and job.stream not in store:
+        model = store.blank_model(store.settings)
+        model = model.with_backbone(store.offered.choose(body.examples(model.reading).kind, None))
+    else:
+        model = store.version_and_model(job.stream)[1]
+    found = _call_operation(job.route, model, body)
     return Reply.of(found, inputs=len(getattr(body, "inputs", ())))
 
 
@@ -267,7 +272,7 @@ def _check_solvable(done: Outcome[Model]) -> Outcome[Model]:
     if done.model.classes:
         with reporting_damage("The upload"):
             probe = Predictor.of(done.model).answer_vectors(np.ones((1, done.model.dim)))
-            as_json(probe.records(1, None, None))
+            as_json(probe.records())
     return done
 
 
@@ -298,12 +303,12 @@ class _Prediction:
             raise SumfitError(f"Ask for at most {MAX_REQUEST_EXPLANATIONS} explanations at a time.")
         for piece in self.examples.pieces(self.predictor.piece_rows):
             answers = self.answers or self.predictor.answers(piece)
-            records = answers.records(body.top, body.abstain, body.coverage)
+            records = answers.records(body.top, body.abstain, body.coverage, body.precision)
             if body.explain:
                 explained = zip(records, reports.explain(self.predictor, piece), strict=True)
                 records = [record | {"explanation": why} for record, why in explained]
             parts.append(as_json(records)[1:-1])  # without the brackets of the list
-        notes = self.predictor.notes_on(self.examples)
+        notes = self.predictor.notes_on(self.examples, body.precision)
         ending = b',"notes":%s}' % as_json(notes) if notes else b"}"
         text = b'{"predictions":[%s]%s' % (b",".join(parts), ending)
         return Reply(text, inputs=len(self.examples))

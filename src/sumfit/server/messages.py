@@ -151,6 +151,7 @@ class Predict(Inputs):
     top: int = Field(1, ge=1, le=100, description="How many labels to list for each input.")
     abstain: float | None = Field(None, description="The share of in-scope input to lose.")
     coverage: float | None = Field(None, description="How often a set should hold the label.")
+    precision: float | None = Field(None, description="The share of answers that must be right.")
     explain: bool = Field(False, description="Give the words that carried each answer.")
 
 
@@ -286,7 +287,7 @@ class Explanation(BaseModel):
 
 
 class Prediction(BaseModel):
-    label: Label | None = Field(None, description="Null if the input is abstained on.")
+    label: Label | None = Field(None, description="Null if the answer is withheld.")
     confidence: float | None = None
     labels: list[Label] | None = Field(None, description="In place of label, if multi-label.")
     top: list[Choice]

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import linalg
 
 from sumfit.errors import expect, whole_number
-from sumfit.export import features_of, joint_scores, logits_of, run_off_of
+from sumfit.export import features_of, joint_scores, run_off_of, scores_of
 from sumfit.linalg import Array, Matrix, inner, softmax
 from sumfit.linalg.gram import triangle_size
 from sumfit.linalg.onnx_graph import Value
@@ -25,6 +25,7 @@ from sumfit.readouts.base import Linear, Readout, Scores
 from sumfit.readouts.covariance import SharedCovariance
 from sumfit.readouts.gaussians import ClassAxes, Gaussians, joint_distances
 from sumfit.readouts.table import TermFeatures
+from sumfit.readouts.tuning import distance_shrinkage
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
 from sumfit.sums.cells import Plan, Term, term_keys
@@ -144,7 +145,7 @@ def _solve_as_before(
         whitening = Whitening.of(sums, sums.gram(), penalty, device)
         reach, counts = whitening.centred[1].mean(), whitening.counts
         base = WIDE_BASE + WIDE_BY_REACH * np.log(reach * counts.sum())
-        scores = Discriminant.of(sums.expansion, whitening, 1.0, False, {})
+        scores = Discriminant.of(sums, whitening, 0, 1.0, False, {})
         return _SharpenedByRow(scores, base + WIDE_BY_CLASS / np.sqrt(counts), *WIDE_SLOPES)
     if isinstance(sums, ClassFactors):
         counts, first = sums.tally.counts, _FormerGaussians.of_compact(sums)
@@ -228,7 +229,8 @@ class _FormerGaussians(Gaussians):
         own = ClassAxes(damped, whitener, readout.means, scales * COMPACT_CLASS_SHARE**0.5)
         firsts = (c.factor[:RIVAL_RANK] if len(c.factor) else c.leading() for c in classes)
         undamped = [whitener(rows) * scale for rows, scale in zip(firsts, scales, strict=True)]
-        return replace(readout, own=readout.own and own, undamped=undamped)
+        shrinkage = distance_shrinkage(shared.distinct, among=None)
+        return replace(readout, own=readout.own and own, shrinkage=shrinkage, undamped=undamped)
 
     def _run_off(self, own: ClassAxes, z: Array, scores: Array) -> None:
         """Rescore each row's best classes in place. The row's top score stays what it was."""
@@ -250,7 +252,7 @@ class _WhitenedDiscriminant(Readout):
     whitener: Array
 
     def read(self, x: Matrix, live: Array) -> Scores:
-        logits, best = self.linear.read(x, live)
+        logits, best, _ = self.linear.read(x, live)
         length = np.square(inner(self.linear.features(x), self.whitener)).sum(axis=1)
         return Scores(logits, best - length / 2)
 
@@ -268,7 +270,7 @@ class _SharpenedByRow(Readout):
     cosine_slope: float
 
     def read(self, x: Matrix, live: Array) -> Scores:
-        scores, familiarity = self.scores.read(x, live)
+        scores, familiarity, _ = self.scores.read(x, live)
         top = scores.max(axis=1)
         cosine = familiarity - top  # in wide memory, which alone has a slope for it
         power = self.base[live[scores.argmax(axis=1)]] + self.top_slope * top
@@ -286,17 +288,18 @@ def _export_run_off(readout: _FormerGaussians, z: Value, scores: Value) -> Value
     return scores.op("ScatterElements", rivals, second + (first.max() - second.max()), axis=1)
 
 
-@logits_of.register
-def _export_whitened(readout: _WhitenedDiscriminant, x: Value, live: Array) -> Value:
-    return logits_of(readout.linear, x, live)
+@scores_of.register
+def _export_whitened(readout: _WhitenedDiscriminant, x: Value, live: Array) -> tuple[Value, None]:
+    return scores_of(readout.linear, x, live)[0], None
 
 
-@logits_of.register
-def _export_sharpened(readout: _SharpenedByRow, x: Value, live: Array) -> Value:
-    scores = logits_of(readout.scores, x, live)
+@scores_of.register
+def _export_sharpened(readout: _SharpenedByRow, x: Value, live: Array) -> tuple[Value, None]:
+    scores = scores_of(readout.scores, x, live)[0]
     best = scores.best(1)
     power = best.pick(readout.base[live]) + scores.max() * readout.top_slope
     if isinstance(wide := readout.scores, Discriminant):
         rows = features_of(wide.expansion, x)[:, : wide.expansion.linear].unit_rows()
-        power += (rows * best.reshape(-1).pick(wide.unit_means[live])).sum() * readout.cosine_slope
-    return scores * power.clip(*POWER_RANGE).op("Exp")
+        cosine = (rows * best.reshape(-1).pick(wide.scope.unit_means[live])).sum()
+        power += cosine * readout.cosine_slope
+    return scores * power.clip(*POWER_RANGE).op("Exp"), None

@@ -81,9 +81,9 @@ class Scatter:
         return inner(eigh(gram, driver="evd")[1].T[::-1][:LEADING], span)
 
     @cached_property
-    def direction(self) -> Array:
-        """The mean, scaled to length one."""
-        return unit_rows(self.mean[None])[0].astype(np.float32)
+    def along_mean(self) -> float:
+        """The factor's part of the scatter in the direction of the mean."""
+        return squared_norm(inner(unit_rows(self.mean[None]).astype(np.float32), self.factor))
 
 
 @dataclass(frozen=True, eq=False)
