@@ -20,7 +20,7 @@ LEAST_INPUTS = 100
 LOSE, MOST_LOST = 0.05, 0.2
 """Inputs are out of scope if abstaining at the first share would lose more than the second."""
 # The rest were chosen on held-out training rows, learned at random and as chosen for labelling.
-MOST_LEAD = 1.2
+MOST_LEAD = 1.15
 """Inputs that lead by more than this times what the learned rows would are much easier."""
 MOST_SINGLES = 0.05
 """By Good and Turing, the share of rows that are alone in their class is that of unseen classes."""

@@ -6,7 +6,6 @@ Both work on a model that has learned nothing, where all inputs matter alike.
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from math import isqrt
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -31,8 +30,8 @@ CANDIDATES_TO_A_PICK = 10
 UNFAMILIAR_SHARE, ATYPICAL, ATYPICAL_GROUP = 0.15, ndtri(0.05), -1.0
 """Groups are made of this least familiar share of the inputs, and of any under this typicality.
 A group is kept if its mean typicality is under the last."""
-GROUP_SLACK = 0.1
-"""A group may vary as the inputs' k-means clusters do, and this share of the way to all inputs."""
+CLUSTER_ROWS, GROUP_SLACK = 25, 0.15
+"""A group may vary as k-means clusters of so many inputs do, and this share of the way to all."""
 LEAST_MEMBERS = 4
 
 
@@ -104,7 +103,7 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
     if pool is None or len(pool.rows) < LEAST_MEMBERS:
         return {"groups": []}
     points, share = pool.points(), UNFAMILIAR_SHARE if model.classes else 1
-    variance, clusters = float(points.var(axis=0, ddof=1).sum()), isqrt(len(points)) // 2
+    variance, clusters = float(points.var(axis=0, ddof=1).sum()), len(points) // CLUSTER_ROWS + 1
     within = _k_means(points, clusters).inertia_ / (len(points) - clusters)
     is_stranger = (np.arange(len(points)) < share * inputs) | (pool.typicality < ATYPICAL)
     pool, points, groups = pool.take(is_stranger), points[is_stranger], []

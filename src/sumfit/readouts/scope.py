@@ -28,6 +28,8 @@ GUESSED_RATIO, GUESSED_COSINE = 2, 0.6
 GUESSED_SPREAD, GUESS_ROWS = 0.45, 10
 """Where the scatter is not known, a cosine ``c`` deviates by this times ``c (1 - c)``. That guess
 also counts as this many rows beside those that are known."""
+UNSEEN_VARIANCE = 1.5
+"""With no scatter by class at all, the guessed variance is this many times larger."""
 LEAST_SPREAD = 0.002
 """Rounding a row's features moves its cosine by about this."""
 
@@ -66,7 +68,8 @@ class Scope(NamedTuple):
     def of_means(cls, means: Array, rows: Array, squared_length: float) -> Self:
         """Work it out with no scatter by class, from the rows' mean squared length."""
         traces = rows * (squared_length - np.einsum("ij,ij->i", means, means)).clip(0)
-        return cls.of(means, rows, traces * (rows > 1), np.zeros(len(rows)), np.ones(len(rows)))
+        unknown = np.full(len(rows), UNSEEN_VARIANCE)
+        return cls.of(means, rows, traces * (rows > 1), np.zeros(len(rows)), unknown)
 
     def cosines(self, features: Array, live: Array) -> Array:
         """Return each row's cosine to each live class's mean, in the first of its features."""

@@ -59,7 +59,7 @@ REACH_FLOOR = 0.2
 TOLERATED_SHORTFALL, TOLERANCE_POWER = 1.5, 0.15
 """The right class is picked best at a lighter penalty than suits a regression: this many times
 lighter for two classes, and more with this power of their number."""
-TAIL_ROWS, TAIL_BEND = 2, 20
+TAIL_ROWS, TAIL_BEND = 3, 18
 """For ``LongTail``: a class of so many rows has its score halved, and how much the scores bend."""
 GUESS_ROWS = 10
 """A guessed temperature counts for this many rows, beside that which the rows give."""
