@@ -1,6 +1,7 @@
 """Choosing what to label, finding classes that are lacking, and the accuracy on given inputs."""
 
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,13 @@ def test_no_pick_is_a_copy_or_a_learned_row(given):
     assert not len(model.worth_labelling(given(X[:50]))) and not model.discover(given(X[:50]))
     with pytest.raises(SumfitError, match="count"):
         model.worth_labelling(inputs, 0)
+
+
+def test_inputs_that_differ_only_in_their_columns_are_picked_and_blank_texts_are_not():
+    rows = [{"embedding": np.ones(80).tolist(), "amount": float(n)} for n in range(100)]
+    with warnings.catch_warnings(action="error"):
+        assert len(Classifier().worth_labelling(rows, 5)) == 5
+    assert sorted(Classifier().worth_labelling(["Hello there", " ", "bye now"], 3)) == [0, 2]
 
 
 def test_memory_is_for_a_block_and_not_for_all_the_inputs():

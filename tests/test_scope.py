@@ -1,6 +1,7 @@
 """Inputs that are unlike every class, judged from the sums alone."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import blobs, features, reloaded, texts_and_labels
 from scipy.special import softmax
@@ -30,7 +31,7 @@ def test_the_sums_tell_the_cosines_that_new_rows_will_have(memory, rows):
     cosines = (unit_rows(X) * means[own]).sum(axis=1)
     scope = readout_of(model.model_).scope
     assert scope.usual[own].mean() == pytest.approx(cosines.mean(), abs=0.01)
-    assert scope.spread == pytest.approx((cosines - scope.usual[own]).std(), rel=0.35)
+    assert scope.spreads.mean() == pytest.approx((cosines - scope.usual[own]).std(), rel=0.35)
 
 
 @memories
@@ -99,6 +100,59 @@ def test_a_sample_teaches_that_far_inputs_are_in_scope():
     model = reloaded(model.calibrate(X[:300]))
     assert model.predict_proba(X[300:]).max(axis=1).mean() > 0.95
     assert lost(model, X[300:]) == pytest.approx(0.05, abs=0.03)
+
+
+def test_a_sample_without_labels_moves_the_scope_of_one_that_had_them():
+    model = Classifier().fit(*blobs(noise=0.5)).calibrate(*blobs(seed=2, noise=0.5))
+    X = blobs(900, seed=1, noise=1.5)[0]
+    assert model.estimate(X)["accuracy"] is None
+    assert model.calibrate(X[:300]).estimate(X[300:])["accuracy"] > 0.95
+
+
+def test_a_column_that_says_nothing_of_the_label_may_drift():
+    rng = np.random.default_rng(0)
+    y, days = rng.integers(2, size=3000), pd.date_range("2024-01-01", periods=3000, freq="6h")
+    X = pd.DataFrame({"size": rng.normal(size=3000) + 4 * y, "day": days})
+    model = Classifier().fit(X[:500], y[:500])
+    assert model.predict_proba(X[2000:]).max(axis=1).mean() > 0.9 and lost(model, X[2000:]) < 0.15
+
+
+def test_a_rare_class_of_extreme_values_keeps_its_confidence():
+    rng = np.random.default_rng(0)
+    y = rng.random(20_000) < 0.02
+    X = rng.normal(size=(20_000, 8)) * np.where(y, 5, 1)[:, None] + 6 * y[:, None]
+    model = Classifier().fit(X[::2], y[::2])
+    assert model.predict_proba(X[1::2][y[1::2]]).max(axis=1).mean() > 0.95
+
+
+def test_columns_that_decide_vouch_for_an_odd_embedding():
+    (X, y), odd = blobs(600, classes=3), blobs(600, classes=7)[0]
+    amounts = 10.0 * np.unique(y, return_inverse=True)[1] + X[:, 0]
+
+    def confidence(column):
+        rows = [
+            [{"embedding": e.tolist(), "amount": a} for e, a in zip(x, column, strict=True)]
+            for x in (X, odd)
+        ]
+        return Classifier().fit(rows[0], y).predict_proba(rows[1]).max(axis=1).mean()
+
+    assert confidence(amounts) > 0.95 and confidence(np.roll(amounts, 1)) < 0.45
+
+
+@pytest.mark.parametrize("memory", ["exact", "wide"])
+def test_a_corrected_input_is_in_scope_however_odd(memory):
+    model, odd = Classifier(memory=memory, width=80).fit(*blobs()), blobs(1, classes=7)[0]
+    assert lost(model, odd) == 1
+    assert reloaded(model.correct(odd, ["c1"])).predict(odd, abstain=0.05) == ["c1"]
+    assert lost(model.undo_correction(odd, ["c1"]), odd) == 1
+
+
+@memories
+def test_a_flood_of_copies_costs_the_other_inputs_no_confidence(memory):
+    X, y = blobs(100)
+    rows = np.append(np.arange(100), np.unique(y, return_index=True)[1].repeat(100))
+    model = Classifier(memory=memory).fit(X[rows], y[rows])
+    assert model.predict_proba(blobs(seed=1)[0]).max(axis=1).mean() > 0.9
 
 
 def test_the_commands_abstain_with_no_sample(cli, tickets):

@@ -112,6 +112,12 @@ def test_a_weight_for_one_class_multiplies_its_odds():
         assert np.allclose(np.median(after - before, axis=0)[[place, 1]] @ [1, -1], np.log(20))
 
 
+def test_a_weight_of_one_changes_nothing_under_fading_tasks():
+    X, y = blobs(300, classes=3, noise=5)
+    model = Classifier(half_life=1).fit(X, y, task=y.tolist())
+    assert np.allclose(model.predict_proba(X), model.set_prior({"c0": 1}).predict_proba(X))
+
+
 def test_a_long_tail_is_answered_with_the_confidence_that_it_deserves(data):
     X, y, X_test, y_test = features(data, "clinc150")
     own = np.unique(y, return_inverse=True)[1]

@@ -287,7 +287,7 @@ class HeldOutTest:
     def _answers(self, factor: float) -> tuple[list[set[Label]], Array]:
         """Return each held-out row's labels and confidence, with the logits times ``factor``."""
         readout = Softened(readout_of(self.model), factor)
-        predictor = replace(Predictor.of(self.model), readout=readout, usual_typicality=None)
+        predictor = replace(Predictor.of(self.model), readout=readout, typicality_scale=None)
         answers = predictor.answer_vectors(self.x)
         return answers.label_sets(), answers.confidence()
 

@@ -17,6 +17,7 @@ from sumfit.readouts import gaussians, scope, table
 from sumfit.readouts.base import CLEAR_LEAD, FeatureMap, Linear, Readout, Softened
 from sumfit.readouts.gaussians import Gaussians
 from sumfit.readouts.multilabel import LabelProbabilities
+from sumfit.readouts.regression import CanonicalVariates
 from sumfit.readouts.wide import Discriminant
 from sumfit.sums import cells, expansion, wide_table
 from sumfit.sums.cells import Term, term_of
@@ -38,7 +39,7 @@ def onnx_bytes(
     live: Array,
     sharpening: Sequence[float] | None,
     log_prior: Array,
-    usual_typicality: Sequence[float] | None,
+    typicality_scale: Sequence[float] | None,
     even_odds: Array,
     activation: str,
     about: dict[str, str],
@@ -52,8 +53,8 @@ def onnx_bytes(
         clear = (lead / CLEAR_LEAD).op("Tanh")
         logits *= (clear * (sharpening[1] - sharpening[0]) + sharpening[0]).op("Exp")
     chances = (logits + log_prior).op(activation)
-    if typicality and usual_typicality:
-        centre, spread = usual_typicality
+    if typicality and typicality_scale:
+        centre, spread = typicality_scale
         typicality = ((chances * typicality.cast(np.float32)).sum() - centre) / spread
         trust = (typicality - scope.DISTRUSTED) / (scope.TRUSTED - scope.DISTRUSTED)
         trust = trust.clip(scope.LEAST_TRUST, 1)
@@ -90,7 +91,7 @@ def scores_of(readout: Readout, x: Value, live: Array) -> tuple[Value, Value | N
         case table.LinearReadout():
             h, (weights, bias) = features_of(readout.features, x), readout.with_all_features
             logits = h @ weights[live].T + bias[live]
-            return logits.cast(np.float32), _table_typicality(readout, h, live)
+            return logits.cast(np.float32), _table_typicality(readout.canonical, h, live)
         case table.CurvedReadout():
             estimates = features_of(readout.features, x) @ readout.weights[live].T
             logs = _log_above_zero(estimates + readout.shares[live], readout.errors[live])
@@ -106,18 +107,17 @@ def scores_of(readout: Readout, x: Value, live: Array) -> tuple[Value, Value | N
 def _typicality(known: scope.Scope, h: Value, live: Array) -> Value:
     """Return the standard score of each row's cosine to each live class."""
     cosines = h[:, : known.unit_means.shape[1]].unit_rows() @ known.unit_means[live].T
-    return (cosines - known.usual[live]) / known.spread
+    return (cosines - known.usual[live]) / known.spreads[live]
 
 
-def _table_typicality(readout: table.LinearReadout, h: Value, live: Array) -> Value:
-    """Return each row's typicality, by its distance from the nearest class and from all rows."""
-    canonical, (diagonal, root, sign) = readout.canonical, readout.precision
-    points, rooted = h @ canonical.directions.T, h @ root.T
+def _table_typicality(canonical: CanonicalVariates, h: Value, live: Array) -> Value:
+    """Return each row's typicality, by its distance from the nearest class."""
+    points = h @ canonical.directions.T
     nearest = (points @ canonical.centres[live].T + canonical.bias[live]).max()
-    lengths = (h * h * diagonal).sum() + (rooted * rooted).sum() * sign
-    distances = (points * points).sum() - nearest * 2 + lengths * readout.counts.sum()
-    ratios = (distances / readout.usual_distance).op("Max", 1)
-    return (ratios.op("Log") * table.TAIL_POWER).op("Sqrt") * -1
+    distances = ((points * points).sum() - nearest * 2).op("Max", 0)
+    ratios = ((distances + 1) / (len(canonical.directions) + 1)).op("Log")
+    climbed = ((ratios - table.FAR_RATIOS[:-1]) / np.diff(table.FAR_RATIOS)).clip(0, 1)
+    return (climbed * np.diff(table.FAR_TYPICALITIES)).sum()
 
 
 def features_of(features: FeatureMap, x: Value) -> Value:

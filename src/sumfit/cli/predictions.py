@@ -97,6 +97,8 @@ def predict(
             ThreadPoolExecutor(1).submit(opened.encoder.network, opened.device)
     if worth_labelling:
         chosen = labelling.worth_labelling(opened, batches, worth_labelling, abstain)["rows"]
+        if not chosen:
+            raise SumfitError("Every input is learned, blank or out of scope. Give new ones.")
         batches = _rows_at(rows if file else batches, chosen)
     if worth_labelling and not opened.classes:
         records: Iterable[tuple[Examples, list[dict[str, Any]]]] = ((row, [{}]) for row in batches)
@@ -118,7 +120,8 @@ def predict(
     elif as_json:
         _print_json(found)
     else:
-        say(_prediction_lines(found, "out of scope" if precision is None else "not sure enough"))
+        reasons = ["out of scope"] * bool(abstain) + ["not sure enough"] * bool(precision)
+        say(_prediction_lines(found, " or ".join(reasons)))
 
 
 def _predictions(

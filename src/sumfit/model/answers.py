@@ -1,7 +1,7 @@
 """What a model says about inputs: its predictor, and that predictor's answers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, fraction, whole_number
 from sumfit.export import onnx_bytes
 from sumfit.linalg import Array, Matrix, softmax
+from sumfit.model.ledger import SHORT
 from sumfit.model.model import Model
 from sumfit.model.precision import ErrorCounts, fewest_rows
 from sumfit.model.records import Calibration
@@ -26,6 +27,7 @@ from sumfit.readouts.base import Readout, Scores, sharpened
 from sumfit.readouts.scope import trust
 from sumfit.storage.places import PathLike, replacing
 from sumfit.sums.base import Label, label_set
+from sumfit.sums.expansion import Expansion
 
 PREDICT_ROWS = 1024
 """How many rows are embedded and scored at a time."""
@@ -44,8 +46,10 @@ class Predictor:
     log_prior: Array
     multilabel: bool
     calibration: Calibration | None
-    usual_typicality: Sequence[float] | None
+    typicality_scale: Sequence[float] | None
     """The mean and the deviation of in-scope inputs' typicality, if those are known."""
+    corrected: tuple[Expansion, Array] | None
+    """The features that fingerprint an embedding, and the fingerprints of the corrected inputs."""
     encoder: Encoder | None
     device: str | None
     columns: Mapping[str, Any]
@@ -65,7 +69,9 @@ class Predictor:
         if model.adaptation:
             flattered = exposed_share(model)
             readout = readout.softened(model.adaptation.lead, flattered)
-        by_the_sums = None if flattered else (0, 1)  # rows that trained an encoder lie too close
+        standard = None if flattered else (0, 1)  # rows that trained an encoder lie too close
+        prints = np.array([each.fingerprint % SHORT for each in model.metadata.corrections])
+        features = getattr(model.sums, "expansion", None)
         return cls(
             readout=readout,
             classes=label_array(model.classes),
@@ -73,7 +79,8 @@ class Predictor:
             log_prior=class_log_prior(model),
             multilabel=model.multilabel,
             calibration=calibration,
-            usual_typicality=(calibration and calibration.typicality) or by_the_sums,
+            typicality_scale=calibration.typicality if calibration else standard,
+            corrected=(features, prints) if len(prints) and type(features) is Expansion else None,
             encoder=model.encoder,
             device=model.device,
             columns=model.columns,
@@ -113,7 +120,7 @@ class Predictor:
     def answers(self, examples: Examples) -> "Answers":
         """Embed and score inputs."""
         pieces = map(self.embed, examples.pieces(self.piece_rows))
-        return self.answers_from([self.readout.read(x, self.live) for x in pieces], examples.where)
+        return self.answers_from(map(self.scores, pieces), examples.where)
 
     def embed(self, examples: Examples) -> Matrix:
         if self.takes_cells:
@@ -122,24 +129,33 @@ class Predictor:
 
     def answer_vectors(self, x: Matrix, where: Where = "row {}".format) -> "Answers":
         """Score rows that are already embedded."""
-        return self.answers_from([self.readout.read(x, self.live)], where)
+        return self.answers_from([self.scores(x)], where)
 
-    def answers_from(self, parts: Sequence[Scores], where: Where = "row {}".format) -> "Answers":
+    def scores(self, x: Matrix) -> Scores:
+        """Return the readout's scores. An input that was corrected is typical, however odd."""
+        scores = self.readout.read(x, self.live)
+        if self.corrected and scores.typicality is not None:
+            features, prints = self.corrected
+            scores.typicality[np.isin(features.prepare(x)[1] % SHORT, prints)] = 0
+        return scores
+
+    def answers_from(self, pieces: Iterable[Scores], where: Where = "row {}".format) -> "Answers":
         """Adjust the readout's scores for some pieces of rows. ``where`` names a row at fault."""
-        logits = np.concatenate([np.zeros((0, len(self.live))), *(part.logits for part in parts)])
-        familiarity = np.concatenate([[], *(part.familiarity for part in parts)])
-        if not np.isfinite(familiarity).all():
-            place = where(int(np.isfinite(familiarity).argmin()))
-            raise SumfitError(f"The numbers at {place} are too large to score. Correct them.")
-        logits = sharpened(logits, self.sharpening) if self.sharpening else logits
-        logits, typicality = logits + self.log_prior, None
-        by_class = [part.typicality for part in parts if part.typicality is not None]
-        if by_class and self.usual_typicality:
-            centre, spread = self.usual_typicality
-            typicality = (softmax(logits) * np.concatenate(by_class)).sum(axis=1)
-            typicality = (typicality - centre) / spread
+        logits, familiarity, typicality = [np.zeros((0, len(self.live)))], [np.zeros(0)], []
+        for piece in pieces:
+            if not np.isfinite(piece.familiarity).all():
+                place = where(sum(map(len, logits)) + int(np.isfinite(piece.familiarity).argmin()))
+                raise SumfitError(f"The numbers at {place} are too large to score. Correct them.")
+            evidence = sharpened(piece.logits, self.sharpening) if self.sharpening else piece.logits
+            logits.append(evidence + self.log_prior)
+            familiarity.append(piece.familiarity)
+            if piece.typicality is not None and self.typicality_scale:
+                centre, spread = self.typicality_scale
+                among_likely = (softmax(logits[-1]) * piece.typicality).sum(axis=1)
+                typicality.append((among_likely - centre) / spread)
         kind = MultiLabelAnswers if self.multilabel else Answers
-        return kind(self, logits, familiarity, typicality)
+        known = np.concatenate(typicality) if typicality else None
+        return kind(self, np.concatenate(logits), np.concatenate(familiarity), known)
 
     def notes_on(self, examples: Examples, precision: float | None = None) -> list[str]:
         """Return what the user should know of these inputs, and of the precision asked for."""
@@ -155,7 +171,7 @@ class Predictor:
         return notes
 
     def most_doubt(self, precision: float) -> float:
-        """Return one less the confidence that an answer needs to keep this precision."""
+        """Return one less the confidence that this precision needs, or -1 if none is enough."""
         return self._error_counts(precision).most_doubt(precision)
 
     def _error_counts(self, precision: float) -> ErrorCounts:
@@ -165,7 +181,8 @@ class Predictor:
         if not counts or counts.size < needed:
             raise SumfitError(
                 f"A precision of {precision:g} needs a labelled sample of at least {needed:,} "
-                f"rows, and usually of about {10 * needed:,}. {_CALIBRATE}"
+                f"rows, and usually of about {10 * needed:,}. "
+                + (f"Calibrate on more than {counts.size:,}." if counts else _CALIBRATE)
             )
         return counts
 
@@ -182,10 +199,8 @@ class Predictor:
             least = _sigmoid(self.readout.thresholds(self.live))
             about["thresholds"] = json.dumps(least.tolist())
         last = "Sigmoid" if self.multilabel else "Softmax"
-        doubt = self.usual_typicality, self.even_odds
-        data = onnx_bytes(
-            self.readout, self.dim, self.live, self.sharpening, self.log_prior, *doubt, last, about
-        )
+        adjustments = self.sharpening, self.log_prior, self.typicality_scale, self.even_odds
+        data = onnx_bytes(self.readout, self.dim, self.live, *adjustments, last, about)
         with replacing(path) as file:
             file.write(data)
 
@@ -222,15 +237,19 @@ class Answers:
         pairs = zip(map(label_set, labels), self.label_sets(), strict=True)
         return np.array([truth == answer for truth, answer in pairs], bool)
 
+    def trust(self) -> Array:
+        """Return the share of its probabilities that each input keeps, for being typical."""
+        return np.ones(len(self.logits)) if self.typicality is None else trust(self.typicality)
+
     def decisions(self) -> Array:
         """Return the logits of the probabilities. Two classes share one, as in scikit-learn."""
-        logits, is_doubted = self.logits.copy(), self._trust()[:, 0] < 1
-        logits[is_doubted] = np.log(self.probabilities()[is_doubted] + 1e-300)
+        logits, is_evened = self.logits.copy(), self.trust() < 1
+        logits[is_evened] = np.log(self.probabilities()[is_evened] + 1e-300)
         return logits[:, 1] - logits[:, 0] if len(self.classes) == 2 else logits
 
     def probabilities(self) -> Array:
         """Return them by input and class. They even out for an input that is unlike every class."""
-        kept = self._trust()
+        kept = self.trust()[:, None]
         return softmax(self.logits) * kept + (1 - kept) * self.predictor.even_odds
 
     def confidence(self) -> Array:
@@ -323,11 +342,6 @@ class Answers:
             record["out_of_scope"] = -float(self.familiarity[row])
             records.append(record if sets is None else record | {"set": sets[row]})
         return records
-
-    def _trust(self) -> Array:
-        """Return, as a column, the share of its probabilities that each input keeps."""
-        known = np.zeros(len(self.logits)) if self.typicality is None else self.typicality
-        return trust(known)[:, None]
 
     def _answer_fields(self, answer: Any, confidence: float) -> dict[str, Any]:
         """Return the first fields of one input's record."""

@@ -529,7 +529,8 @@ def side_effects(before: Model, after: Model) -> Iterator[str]:
     if before.metadata.calibration and not after.metadata.calibration:
         yield (
             "The model has changed too much for its calibration, which is dropped. Calibrate "
-            "again before asking for prediction sets or a precision."
+            "again. Until then it has no prediction sets or precision, and its confidence and "
+            "abstention go by its rows alone."
         )
     now, earlier = after.metadata.calibration, before.metadata.calibration
     if now and earlier and now.truths and len(now.newer) > len(earlier.newer):

@@ -55,14 +55,20 @@ def _description_rows(model: Model) -> tuple[Matrix, Targets]:
 
 def class_log_prior(model: Model) -> Array:
     """Return what the prior, and the weights of the tasks, add to each class's logit."""
+    sizes, logits = class_sizes(model)
+    return log_prior(model.prior, model.classes, sizes) + logits
+
+
+def class_sizes(model: Model) -> tuple[Array, Array]:
+    """Return each class's rows as a prior counts them, and what its tasks add to its logit."""
     counts, weights = model.class_counts.clip(1), model.weights
     if weights is None:
-        return log_prior(model.prior, model.classes, counts)
+        return counts, np.zeros(len(counts))
     gains, logits = (
         sum_by_label(values, model.tally.labels, model.labels)[model.live]
         for values in weights.class_effects(model.learned.counts_by_task())
     )
-    return log_prior(model.prior, model.classes, counts * gains.clip(1)) + logits
+    return counts * gains.clip(1), logits
 
 
 def estimate(model: Model) -> Estimate:

@@ -18,10 +18,10 @@ from sumfit.model.ledger import ENOUGH_SAMPLED
 from sumfit.model.model import Model
 from sumfit.model.precision import ErrorCounts
 from sumfit.model.records import Calibration, Quantiles
-from sumfit.model.solving import on_present_readout
+from sumfit.model.solving import class_sizes, on_present_readout
 from sumfit.model.tasks import TaskRules, checked_preferences
 from sumfit.readouts.base import PRIORS, Scores, fit_sharpening, log_prior
-from sumfit.sums.base import Label, positions
+from sumfit.sums.base import positions
 
 LEAST_ROWS = 20
 MOST_SEEN = 1 / 4
@@ -33,14 +33,14 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
 
     Raises if the sample is too small, or if the model or its encoder has learned much of it.
     """
-    # Solved afresh, since an updated readout differs in its last digits, and those would be saved.
     earlier = on_present_readout(model).metadata.calibration
+    # Solved afresh, since an updated readout differs in its last digits, and those would be saved.
     plain = replace(model.with_metadata(calibration=None), solved=None)
-    predictor = replace(Predictor.of(plain), usual_typicality=(0, 1))
+    predictor = replace(Predictor.of(plain), typicality_scale=(0, 1))
     scores, prints, labels, trained = [], [], [], 0
     for piece in pieces_of(batches, PREDICT_ROWS):
         x = model.embed(piece)
-        scores.append(predictor.readout.read(x, predictor.live))
+        scores.append(predictor.scores(x))
         prints.append(model.sums.prepare(x)[1])
         trained += int(np.sum(model.exposure(x) == TRAINED))
         labels += [] if piece.labels is None else _checked_labels(model, piece)
@@ -59,12 +59,13 @@ def calibrate(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
     quantiles, usual = Quantiles.of(answers.familiarity), None
     if answers.typicality is not None:  # no narrower than the sums say, or strays would count more
         usual = np.round([answers.typicality.mean(), max(answers.typicality.std(), 1)], 3).tolist()
-    was = model.rows, len(model.classes), model.classes, frozenset[Label]()
-    calibration = Calibration(*was, quantiles, typicality=usual)
+    calibration = Calibration(
+        model.rows, len(model.classes), model.classes, frozenset(), quantiles, typicality=usual
+    )
     if labels:
         calibration = _with_labels(calibration, predictor, scores, labels)
     elif earlier and (earlier.sharpening or earlier.errors):  # what labels showed goes on ageing
-        calibration = replace(earlier, familiarities=quantiles)
+        calibration = replace(earlier, familiarities=quantiles, typicality=usual)
     metadata = replace(model.metadata, calibration=calibration)
     return plain.commit({"calibrated": rows}, notes, undoable=True, metadata=metadata)
 
@@ -79,7 +80,7 @@ def _with_labels(
         true = np.arange(len(places)), places
         powers = fit_sharpening(evidence.T - evidence[true], prior[:, None] - prior[places])
         calibration = replace(calibration, sharpening=np.round(powers, 3).tolist())
-    predictor = replace(predictor, calibration=calibration, usual_typicality=calibration.typicality)
+    predictor = replace(predictor, calibration=calibration, typicality_scale=calibration.typicality)
     answers = predictor.answers_from(scores)
     errors = ErrorCounts.of(answers.confidence(), answers.are_right(labels))
     truths = None if predictor.multilabel else Quantiles.of(answers.probabilities()[true])
@@ -105,7 +106,7 @@ def set_prior(model: Model, prior: Any) -> Outcome[Model]:
             )
         chosen = dict(zip(labels, map(float, prior.values()), strict=True))
         if len(chosen) < len(model.classes):
-            logs = log_prior(model.default_prior, model.classes, model.class_counts.clip(1))
+            logs = log_prior(model.default_prior, model.classes, class_sizes(model)[0])
             usual = zip(model.classes, np.exp(logs).tolist(), strict=True)
             chosen = {label: weight * chosen.get(label, 1) for label, weight in usual}
     elif isinstance(prior, str) and prior in PRIORS:

@@ -3,10 +3,9 @@
 The figure is the mean confidence on them. Most of the work is telling when that would mislead.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from sumfit.data.examples import Examples, pieces_of
 from sumfit.model import solving
@@ -29,28 +28,27 @@ _CALIBRATE = "Calibrate on labelled rows drawn at random from these"
 
 def estimate(model: Model, batches: Iterable[Examples]) -> dict[str, Any]:
     """Return, for JSON, the ``accuracy`` to expect on these inputs, or None and ``why_not``."""
-    predictor, totals = Predictor.of(model), np.zeros(5)
+    predictor, totals = Predictor.of(model), defaultdict[str, float](float)
     for piece in pieces_of(batches, predictor.piece_rows):
         x = model.embed(piece)
-        answers = predictor.answer_vectors(x, piece.where)
-        is_learned = model.ledger.lists(model.sums.prepare(x)[1], model.multilabel)
-        can_abstain = answers.typicality is not None
-        is_lost = answers.out_of_scope(LOSE) if can_abstain else np.zeros(len(piece))
-        figures = answers.confidence(), leads(answers.logits), is_learned, is_lost
-        totals += [len(piece), *map(np.sum, figures)]
-    confidence, lead, learned, lost = (totals[1:] / max(totals[0], 1)).tolist()
-    why_not = _reason_to_doubt(model, int(totals[0]), lead, learned, lost)
-    accuracy = None if why_not else confidence
+        answers, prints = predictor.answer_vectors(x, piece.where), model.sums.prepare(x)[1]
+        is_lost = answers.trust() < 1
+        if predictor.calibration or answers.typicality is not None:
+            is_lost |= answers.out_of_scope(LOSE)
+        totals["inputs"] += len(piece)
+        totals["confidence"] += answers.confidence().sum()
+        totals["lead"] += leads(answers.logits).sum()
+        totals["lost"] += is_lost.sum()
+        totals["checkable"] += model.ledger.covers(prints).sum()
+        totals["learned"] += model.ledger.lists(prints, model.multilabel).sum()
+    why_not = _reason_to_doubt(model, totals)
+    accuracy = None if why_not else float(totals["confidence"] / totals["inputs"])
     return solving.estimate(model)._replace(accuracy=accuracy, why_not=why_not)._asdict()
 
 
-def _reason_to_doubt(
-    model: Model, inputs: int, lead: float, learned: float, lost: float
-) -> str | None:
-    """Return why mean confidence may be far from the accuracy, or None.
-
-    The inputs' answers have this mean ``lead``, and these shares were ``learned`` or are ``lost``.
-    """
+def _reason_to_doubt(model: Model, totals: Mapping[str, float]) -> str | None:
+    """Return why mean confidence may be far from the accuracy, given totals over the inputs."""
+    inputs, learned = totals["inputs"], totals["learned"] / max(totals["checkable"], 1)
     calibration, predictor = model.metadata.calibration, Predictor.of(model)
     if model.multilabel:
         return "it needs one label a row"
@@ -58,15 +56,15 @@ def _reason_to_doubt(
         return f"it needs at least {LEAST_INPUTS} inputs"
     if learned > MOST_SEEN:
         return f"the model has learned {learned:.0%} of these inputs"
-    if lost > MOST_LOST:
+    if (lost := totals["lost"] / inputs) > MOST_LOST:
         return f"{lost:.0%} of these inputs are unlike those that the model knows"
     if calibration and calibration.sharpening:
         return None
     if (model.class_counts <= 1).sum() > MOST_SINGLES * model.rows:
         return "many classes have one row or none, so these inputs may well be of yet others"
     usual = predictor.readout.usual_lead()
-    if why_not := solving.estimate(model).why_not or (usual is None and "it cannot test itself"):
-        return f"{why_not}. {_CALIBRATE}"
-    if usual and lead > MOST_LEAD * usual:
-        return f"the learned rows are much harder than these inputs. {_CALIBRATE}"
+    if usual is None or solving.estimate(model).why_not:
+        return f"this model's sums cannot tell how well its confidence holds. {_CALIBRATE}"
+    if totals["lead"] / inputs > MOST_LEAD * usual:
+        return f"the learned rows seem much harder than these inputs. {_CALIBRATE}"
     return None

@@ -24,11 +24,13 @@ POOL_ROWS = 4096
 MOST_PICKS = POOL_ROWS // 4
 """More picks than this are not clustered, since so many are varied as they come."""
 SHOWN_MEMBERS = 3
+CELL_WEIGHT = 0.1
+"""Beside an embedding, cells do little more than tell apart inputs that have the same one."""
 # The rest were chosen on held-out training rows of six sets of texts.
 CANDIDATES_TO_A_PICK = 10
 """An input weighs ``e`` times less for each so many less sure inputs, times the picks."""
 UNFAMILIAR_SHARE, ATYPICAL, ATYPICAL_GROUP = 0.15, ndtri(0.05), -1.0
-"""Groups are made of this least familiar share of the inputs, and of any under this typicality.
+"""Groups are made of this least familiar share of the pool, and of any under this typicality.
 A group is kept if its mean typicality is under the last."""
 CLUSTER_ROWS, GROUP_SLACK = 25, 0.15
 """A group may vary as k-means clusters of so many inputs do, and this share of the way to all."""
@@ -41,8 +43,9 @@ class Pool(NamedTuple):
     rows: Array
     """Their positions among all the inputs."""
     prints: Array
-    vectors: Array
-    """Their quantised embeddings, or a table's cells."""
+    embeddings: Array
+    cells: Array
+    """Of these two, an input may have no columns of either."""
     names: Array
     """What a report shows of each."""
     priorities: Array
@@ -50,22 +53,22 @@ class Pool(NamedTuple):
     typicality: Array
     guesses: Array
 
-    def merged(self, other: Self, size: int) -> Self:
-        """Return the first ``size`` distinct inputs of the two. Of copies, the earliest stays."""
-        both = type(self)(*map(np.concatenate, zip(self, other, strict=True)))
-        distinct = np.unique(both.prints, return_index=True)[1]
-        return both.take(distinct[np.argsort(both.priorities[distinct], kind="stable")][:size])
+    @classmethod
+    def best_of(cls, pools: list[Self], size: int) -> Self:
+        """Return the ``size`` distinct inputs that matter most. Of copies, the earliest stays."""
+        joined = cls(*map(np.concatenate, zip(*pools, strict=True)))
+        distinct = np.unique(joined.prints, return_index=True)[1]
+        return joined.take(distinct[np.argsort(joined.priorities[distinct], kind="stable")][:size])
 
     def take(self, places: Array) -> Self:
         return type(self)(*(part[places] for part in self))
 
     def points(self) -> Array:
-        """Return the inputs as points to cluster: unit embeddings, or each cell's rank."""
-        if self.vectors.dtype == np.int16:
-            return unit_rows(self.vectors).astype(np.float32)
-        columns = zip(np.sort(self.vectors, axis=0).T, self.vectors.T, strict=True)
+        """Return the inputs as points to cluster: unit embeddings, and each cell's rank."""
+        columns = zip(np.sort(self.cells, axis=0).T, self.cells.T, strict=True)
         ranks = [order.searchsorted(c) + order.searchsorted(c, "right") for order, c in columns]
-        return np.array(ranks, np.float32).T / len(self.rows)
+        scale = CELL_WEIGHT / len(self.rows) / max(len(ranks), 1) ** 0.5
+        return np.column_stack([self.embeddings, *(scale * r for r in ranks)]).astype(np.float32)
 
 
 def worth_labelling(
@@ -81,7 +84,7 @@ def worth_labelling(
         return np.where(answers.withheld(abstain, None), np.inf, answers.margins())
 
     count = whole_number("count", count, 1, 2**62)
-    pool = _pool_of(model, batches, margins, max(POOL_ROWS, count))[0]
+    pool = _pool_of(model, batches, margins, max(POOL_ROWS, count))
     if pool is None or count >= len(pool.rows) or count > MOST_PICKS:
         return {"rows": [] if pool is None else pool.rows[:count].tolist()}
     ranks = np.arange(len(pool.rows)) * _can_be_unsure(model)
@@ -99,13 +102,13 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
     A group's tightness is the share of all the inputs' variance that it lacks.
     """
     count = whole_number("count", count, 1, 2**62)
-    pool, inputs = _pool_of(model, batches, lambda answers: answers.familiarity, POOL_ROWS)
+    pool = _pool_of(model, batches, lambda answers: answers.familiarity, POOL_ROWS)
     if pool is None or len(pool.rows) < LEAST_MEMBERS:
         return {"groups": []}
     points, share = pool.points(), UNFAMILIAR_SHARE if model.classes else 1
     variance, clusters = float(points.var(axis=0, ddof=1).sum()), len(points) // CLUSTER_ROWS + 1
     within = _k_means(points, clusters).inertia_ / (len(points) - clusters)
-    is_stranger = (np.arange(len(points)) < share * inputs) | (pool.typicality < ATYPICAL)
+    is_stranger = (np.arange(len(points)) < share * len(points)) | (pool.typicality < ATYPICAL)
     pool, points, groups = pool.take(is_stranger), points[is_stranger], []
     for members in _linked(points, within + GROUP_SLACK * (variance - within)):
         offsets = np.square(points[members] - points[members].mean(axis=0)).sum(axis=1)
@@ -155,33 +158,37 @@ def _can_be_unsure(model: Model) -> bool:
 
 def _pool_of(
     model: Model, batches: Iterable[Examples], priority: Callable[[Answers], Array], size: int
-) -> tuple[Pool | None, int]:
-    """Return the ``size`` inputs of lowest finite priority, if any, and how many were read.
+) -> Pool | None:
+    """Return the ``size`` inputs of lowest finite priority, or None if there are none.
 
     Ties, as in a model with no classes, go by a hash. That makes a fair sample in any order.
     """
-    pool, inputs = None, 0
+    pool, start = None, 0
     for piece in pieces_of(filter(len, batches), PREDICT_ROWS):
         model = settled_by(model, piece) if model.blank else model
         x, unknown = model.embed(piece), np.full(len(piece), np.nan)
-        prints, vectors = model.sums.prepare(x)[1], _vectors_of(model, x)
+        prints = model.sums.prepare(x)[1]
         priorities, typicality, guesses = np.zeros(len(piece)), unknown, np.full(len(piece), None)
         if model.classes:
             answers = Predictor.of(model).answer_vectors(x, piece.where)
             priorities, guesses = priority(answers), answers.classes[answers.logits.argmax(axis=1)]
             typicality = unknown if answers.typicality is None else answers.typicality
         names = np.array(list(map(piece.shown, range(len(piece)))), object)
-        rows = np.arange(inputs, inputs := inputs + len(piece))
-        new = Pool(rows, prints, vectors, names, priorities, typicality, guesses)
-        new = new.take(np.isfinite(priorities) & ~model.ledger.lists(prints, model.multilabel))
-        pool = (pool or new.take(rows[:0])).merged(new, size)
-    return pool if pool and len(pool.rows) else None, inputs
+        rows, start = start + np.arange(len(piece)), start + len(piece)
+        embeddings, cells = _embeddings_and_cells(model, x)
+        new = Pool(rows, prints, embeddings, cells, names, priorities, typicality, guesses)
+        is_useless = model.ledger.lists(prints, model.multilabel) | np.isinf(priorities)
+        if piece.beside is None:  # a blank text cannot be learned
+            is_useless |= [not name.strip() for name in names]
+        new = new.take(~is_useless)
+        pool = Pool.best_of([pool, new] if pool else [new], size)
+    return pool if pool and len(pool.rows) else None
 
 
-def _vectors_of(model: Model, x: Matrix) -> Array:
-    """Return embedded rows' quantised embeddings or, if they have none, their cells."""
+def _embeddings_and_cells(model: Model, x: Matrix) -> tuple[Array, Array]:
+    """Split embedded rows. Embeddings get unit length, and very wide ones are folded."""
     table = table_of(model.sums)
-    cells = table.dim if table else 0
-    if cells == model.dim:
-        return dense(x)
-    return Expansion(model.dim - cells, 1, 0).quantise(x[:, cells:])
+    cells = dense(x[:, : table.dim if table else 0])
+    if not (dim := model.dim - cells.shape[1]):
+        return cells[:, :0], cells
+    return unit_rows(Expansion(dim, 1, 0).quantise(x[:, -dim:])).astype(np.float16), cells

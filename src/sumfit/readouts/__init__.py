@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from sumfit.linalg import Array, Matrix, unit_rows
+from sumfit.linalg import Array, Matrix, softmax, unit_rows
 from sumfit.readouts import gaussians, multilabel, private, table, wide
 from sumfit.readouts.base import Estimate, Linear, Readout, Scores, centring_loss, sharpened
+from sumfit.readouts.scope import DISTRUSTED
 from sumfit.sums import parts_of
 from sumfit.sums.base import Sums, sum_by_label, union
 from sumfit.sums.compact import ClassFactors, Rotation
@@ -114,7 +115,11 @@ class TextAndTableReadout(Readout):
         logits, familiarity, typicality = self.text.read(embedding, live)
         logits = sharpened(logits, self.text.sharpening) if self.text.sharpening else logits
         if len(filled := np.flatnonzero(~np.isnan(cells).all(axis=1))):
-            logits[filled] += self.table.read(cells[filled], live).logits - self.prior[live]
+            of_table = self.table.read(cells[filled], live).logits - self.prior[live]
+            logits[filled] += of_table
+            if typicality is not None:  # columns that decide vouch for an odd text, or a blank one
+                support = (softmax(of_table) - 1 / len(live)).clip(0) / centring_loss(len(live))
+                typicality[filled] = np.maximum(typicality[filled], DISTRUSTED * (1 - support**2))
         return Scores(logits, familiarity, typicality)
 
     def thresholds(self, live: Array) -> Array:

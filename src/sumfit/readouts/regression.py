@@ -79,12 +79,6 @@ class Inverse(NamedTuple):
         rooted = inner(rows, self.root)
         return np.square(rows) @ self.diagonal + self.sign * np.square(rooted).sum(axis=1)
 
-    def explained_by(self, places: Array, rows: Array) -> Array:
-        """Return how much of each row's squared length goes if it is not known at these places."""
-        part = self.rows(places)
-        pulls = inner(rows, part)
-        return (pulls @ np.linalg.pinv(part[:, places], hermitian=True) * pulls).sum(axis=1)
-
 
 def nystrom(scatter: Array, squares: Array, between: Array) -> tuple[Array, Array]:
     """Return a factor of a scatter from its first rows, and what that leaves of its diagonal.

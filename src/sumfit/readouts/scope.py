@@ -5,8 +5,8 @@ mean cosine between two of its rows, and that between a new row and ``m``, are
 
     r = 1 - trace(S) / ((n - 1) L^2),        usual = r / sqrt(r + (1 - r) / n).
 
-The variance of the second is that of the rows along ``m``, pooled over the classes. An input's
-*typicality* for a class is its cosine's standard score, so about 5% of its rows are under -1.64.
+The variance of the second is that of the rows along ``m``. An input's *typicality*
+for a class is its cosine's standard score, so about 5% of its rows are under -1.64.
 
 A model trusts its answer in full down to one typicality, and hardly at all below another. Its
 probabilities are ``trust p + (1 - trust) / classes``, which keeps the labels in their order.
@@ -27,7 +27,7 @@ GUESSED_RATIO, GUESSED_COSINE = 2, 0.6
 """With no two rows in a class, ``r`` is this many times the cosine between classes, up to a cap."""
 GUESSED_SPREAD, GUESS_ROWS = 0.45, 10
 """Where the scatter is not known, a cosine ``c`` deviates by this times ``c (1 - c)``. That guess
-also counts as this many rows beside those that are known."""
+also counts as this many rows among all classes' rows, and their variance does among one class's."""
 UNSEEN_VARIANCE = 1.5
 """With no scatter by class at all, the guessed variance is this many times larger."""
 LEAST_SPREAD = 0.002
@@ -39,7 +39,7 @@ class Scope(NamedTuple):
 
     unit_means: Array
     usual: Array
-    spread: float
+    spreads: Array
 
     @classmethod
     def of(cls, means: Array, rows: Array, traces: Array, along: Array, unknown: Array) -> Self:
@@ -60,14 +60,19 @@ class Scope(NamedTuple):
         # Two rows are always equally near their mean, so only those after them tell of the spread.
         freedom, guessed = (rows - 2).clip(0), (GUESSED_SPREAD * usual * (1 - usual)) ** 2
         variances = along / lengths * rows / freedom.clip(1) + freedom * unknown * guessed
-        variance = variances.sum() + GUESS_ROWS * np.average(guessed, weights=rows)
-        spread = float(variance / (freedom.sum() + GUESS_ROWS)) ** 0.5
-        return cls(unit_means, usual, max(spread, LEAST_SPREAD))
+        overall = variances.sum() + GUESS_ROWS * np.average(guessed, weights=rows)
+        overall /= freedom.sum() + GUESS_ROWS
+        spreads = np.sqrt((variances + GUESS_ROWS * overall) / (freedom + GUESS_ROWS))
+        return cls(unit_means, usual, spreads.clip(LEAST_SPREAD))
 
     @classmethod
-    def of_means(cls, means: Array, rows: Array, squared_length: float) -> Self:
-        """Work it out with no scatter by class, from the rows' mean squared length."""
-        traces = rows * (squared_length - np.einsum("ij,ij->i", means, means)).clip(0)
+    def of_means(cls, means: Array, rows: Array, squared_length: float, copies: float = 1) -> Self:
+        """Work it out with no scatter by class, from the rows' mean squared length.
+
+        Each distinct row has this many ``copies``, which may hide that much of its class's spread.
+        """
+        rows = 1 + (rows - 1) / copies
+        traces = copies * rows * (squared_length - np.einsum("ij,ij->i", means, means)).clip(0)
         unknown = np.full(len(rows), UNSEEN_VARIANCE)
         return cls.of(means, rows, traces * (rows > 1), np.zeros(len(rows)), unknown)
 
@@ -77,7 +82,7 @@ class Scope(NamedTuple):
 
     def typicality(self, cosines: Array, live: Array) -> Array:
         """Return the standard scores of those cosines."""
-        return (cosines - self.usual[live]) / self.spread
+        return (cosines - self.usual[live]) / self.spreads[live]
 
 
 def trust(typicality: Array) -> Array:

@@ -25,12 +25,12 @@ from sumfit.sums.expansion import PEAK
 from sumfit.sums.table import UNIT, TermSums
 from sumfit.sums.wide_table import TableExpansion, WideTableSums
 
+FAR_RATIOS, FAR_TYPICALITIES = np.log([1, 2.5, 30, 1000]), np.array([0, -1.64, -2, -4])
+"""A row's typicality, by its squared distance from the nearest class over the usual one. In a table
+an extreme value is mostly good evidence, so only a row that is very far loses its confidence."""
 INDICATOR_SCALE = 0.5
 """An indicator is measured in the deviation of a fair coin, so that a rare one gets no more say."""
 FEATURE_SCALE = PEAK / 2
-TAIL_POWER = 3
-"""A table's rows have heavy tails. In nine tables, those at ``r`` times the usual squared distance
-were as rare as a standard score of ``sqrt(3 log r)``."""
 """About the deviation of a ramp, of a wave, or of an indicator that is on half the time."""
 NO_ESTIMATE = "a table's sums do not keep how each class's own rows vary"
 
@@ -233,8 +233,6 @@ class LinearReadout(Readout):
     temperature: Temperature
     precision: Inverse
     """It measures how far a row lies from those learned."""
-    usual_distance: float
-    """A new row's mean squared distance: one for each direction, or more if rows are few."""
 
     @classmethod
     def of(cls, features: TermFeatures, regression: Regression) -> Self:
@@ -242,9 +240,7 @@ class LinearReadout(Readout):
         canonical = CanonicalVariates.of(ridge, regression.counts)
         temperature = Temperature.of(regression, ridge, canonical)
         counts, precision = regression.counts, regression.plain_precision()
-        plain, rows = int(regression.is_plain.sum()), regression.rows
-        usual = max(len(canonical.directions) + plain * rows / max(rows - plain, 1), 1)
-        return cls(features, ridge, counts, canonical, indicators, temperature, precision, usual)
+        return cls(features, ridge, counts, canonical, indicators, temperature, precision)
 
     def weights_and_bias(self, canonical: CanonicalVariates) -> tuple[Array, Array]:
         """Return the linear map from features to logits that these variates give."""
@@ -259,19 +255,18 @@ class LinearReadout(Readout):
     def read(self, x: Matrix, live: Array) -> Scores:
         features, unknown_terms = self.features(x), self.features.unknown_terms(x)
         logits = inner(features, self.with_all_features[0]) + self.with_all_features[1]
-        to_class = self.canonical.distances(features, live)
-        distances = to_class + self.precision.lengths(features) * self.counts.sum()
-        familiarity, alike = -distances, dict[bytes, list[int]]()
+        distances, alike = self.canonical.distances(features, live), dict[bytes, list[int]]()
+        familiarity = -distances - self.precision.lengths(features) * self.counts.sum()
         for row in np.flatnonzero(unknown_terms.any(axis=1)).tolist():
             alike.setdefault(unknown_terms[row].tobytes(), []).append(row)
         for rows in alike.values():
-            unknown, some = np.flatnonzero(unknown_terms[rows[0]]), features[rows]
-            canonical = CanonicalVariates.of(self.ridge.without(unknown), self.counts)
+            ridge = self.ridge.without(np.flatnonzero(unknown_terms[rows[0]]))
+            canonical = CanonicalVariates.of(ridge, self.counts)
             weights, bias = self.weights_and_bias(canonical)
-            logits[rows] = inner(some, weights) + bias
-            distances[rows] += canonical.distances(some, live) - to_class[rows]
-            distances[rows] -= self.precision.explained_by(unknown, some) * self.counts.sum()
-        typicality = -np.sqrt(TAIL_POWER * np.log((distances / self.usual_distance).clip(1)))
+            logits[rows] = inner(features[rows], weights) + bias
+            distances[rows] = canonical.distances(features[rows], live)
+        ratios = np.log1p(distances.clip(0)) - np.log1p(len(self.canonical.directions))
+        typicality = np.interp(ratios, FAR_RATIOS, FAR_TYPICALITIES)
         return Scores(logits[:, live], familiarity, typicality[:, None])
 
     def estimate(self, log_prior: Array) -> Estimate:

@@ -107,6 +107,11 @@ class Overfit(NamedTuple):
         partial = float((kept * penalised_probes).sum()) / PROBES
         return cls(whole, max(partial, 1e-9), max(residual, 0) / max(penalised, 1e-300))
 
+    @property
+    def rank(self) -> float:
+        """About how many directions the rows vary in, under a light ridge."""
+        return (self.whole + self.partial) ** 2 / max(self.whole, 1e-9)
+
     def excess(self, rows: float) -> float:
         """Return the ``t`` of the equations, for this many distinct rows."""
         freedom = self.whole + self.partial
@@ -124,7 +129,7 @@ class Overfit(NamedTuple):
         """
         if self.shortfall(rows) > SHORTFALL_OF_COPIES or self.shortfall(0) > SHORTFALL_OF_FEWEST:
             return rows
-        return min(rows, (self.whole + self.partial) ** 2 / max(self.whole, 1e-9))
+        return min(rows, self.rank)
 
 
 def tuned_penalty(lightest: float, shortfall_at: Callable[[float], float]) -> float:
@@ -154,7 +159,9 @@ def solve(sums: WideSums, device: str | None, earlier: Readout | None) -> "Discr
         lightest, lambda at: whitening_at(at).overfit.shortfall(rows) / tolerated
     )
     chosen = whitening_at(penalty)
-    readout = Discriminant.of(sums, chosen, rows, *_sharpness(chosen, rows), tried)
+    rank, freedom = whitening_at(lightest).overfit.rank, int(counts.sum()) - len(counts)
+    copies = max(freedom / max(rank, 1), 1) if rank < sums.width / 4 else 1  # or it shows nothing
+    readout = Discriminant.of(sums, chosen, copies, *_sharpness(chosen, rows), tried)
     return replace(readout, tail=LongTail.of(chosen))
 
 
@@ -301,22 +308,18 @@ class Discriminant(Readout):
         cls,
         sums: WideSums,
         whitening: Whitening,
-        rows: float,
+        copies: float,
         sharpness: float,
         like_chance: bool,
         tried: Mapping[float, Whitening],
     ) -> Self:
-        """Fold the blend of a whitening's directions into one weight vector for each class.
-
-        ``rows`` are the distinct ones, less one for each class.
-        """
+        """Fold the blend of a whitening's directions into one weight vector for each class."""
         (directions, reach, _), means, counts = whitening.centred, whitening.means, whitening.counts
         scales, bias = blend(reach, counts)
         weights, linear = directions * scales[:, None], slice(sums.expansion.linear)
         bias -= np.einsum("ci,i->c", weights, whitening.origin + means.mean(axis=0))
-        distinct = 1 + (counts - 1) * rows / max((counts - 1).sum(), 1)
         length = sums.diagonal()[linear].sum() / sums.tally.rows
-        scope = Scope.of_means(means[:, linear] + whitening.origin[linear], distinct, length)
+        scope = Scope.of_means(means[:, linear] + whitening.origin[linear], counts, length, copies)
         return cls(sums.expansion, weights, bias, scope, sharpness, like_chance, tried)
 
     @property

@@ -145,7 +145,7 @@ def _solve_as_before(
         whitening = Whitening.of(sums, sums.gram(), penalty, device)
         reach, counts = whitening.centred[1].mean(), whitening.counts
         base = WIDE_BASE + WIDE_BY_REACH * np.log(reach * counts.sum())
-        scores = Discriminant.of(sums, whitening, 0, 1.0, False, {})
+        scores = Discriminant.of(sums, whitening, 1, 1.0, False, {})
         return _SharpenedByRow(scores, base + WIDE_BY_CLASS / np.sqrt(counts), *WIDE_SLOPES)
     if isinstance(sums, ClassFactors):
         counts, first = sums.tally.counts, _FormerGaussians.of_compact(sums)
