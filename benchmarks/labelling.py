@@ -79,7 +79,9 @@ def chosen(pool: Split, choose: Choose, labels: int) -> Array:
 
 
 def pool_of(split: Split, seed: int) -> Split:
-    return split.only(np.random.default_rng(seed).permutation(len(split.y))[:POOL])
+    """Never all the rows, since the same pool gives the same choices in any order."""
+    size = min(POOL, len(split.y) * 2 // 3)
+    return split.only(np.random.default_rng(seed).permutation(len(split.y))[:size])
 
 
 def scores(split: Split, names: Any = None) -> tuple[float, float]:

@@ -5,8 +5,8 @@ mean cosine between two of its rows, and that between a new row and ``m``, are
 
     r = 1 - trace(S) / ((n - 1) L^2),        usual = r / sqrt(r + (1 - r) / n).
 
-The variance of the second is that of the rows along ``m``. An input's *typicality*
-for a class is its cosine's standard score, so about 5% of its rows are under -1.64.
+The variance of the second is that of the rows along ``m``. An input's *typicality* for a class
+is its cosine's standard score, so about 5% of its rows are under -1.64.
 
 A model trusts its answer in full down to one typicality, and hardly at all below another. Its
 probabilities are ``trust p + (1 - trust) / classes``, which keeps the labels in their order.
@@ -26,8 +26,9 @@ POOLED_ROWS = 5
 GUESSED_RATIO, GUESSED_COSINE = 2, 0.6
 """With no two rows in a class, ``r`` is this many times the cosine between classes, up to a cap."""
 GUESSED_SPREAD, GUESS_ROWS = 0.45, 10
-"""Where the scatter is not known, a cosine ``c`` deviates by this times ``c (1 - c)``. That guess
-also counts as this many rows among all classes' rows, and their variance does among one class's."""
+"""Where the scatter is not known, a cosine ``c`` deviates by this times ``c (1 - c)``, and at
+least as it would by even noise. That guess also counts as this many rows among all classes' rows,
+and their variance does among one class's."""
 UNSEEN_VARIANCE = 1.5
 """With no scatter by class at all, the guessed variance is this many times larger."""
 LEAST_SPREAD = 0.002
@@ -45,8 +46,8 @@ class Scope(NamedTuple):
     def of(cls, means: Array, rows: Array, traces: Array, along: Array, unknown: Array) -> Self:
         """Work it out from each class's mean, its distinct rows and the trace of their scatter.
 
-        ``along`` is the known part of that scatter along the mean, and ``unknown`` the share of the
-        trace that is not known.
+        ``along`` is the known part of that scatter along the mean. ``unknown`` is the factor on the
+        guessed variance: the share of the trace that is not known.
         """
         squares = np.einsum("ij,ij->i", means, means, dtype=float).clip(1e-300)
         unit_means, lengths = means / np.sqrt(squares)[:, None], squares + traces / rows
@@ -58,7 +59,8 @@ class Scope(NamedTuple):
         usual = (1 - apart) / np.sqrt(1 - apart + apart / rows)
 
         # Two rows are always equally near their mean, so only those after them tell of the spread.
-        freedom, guessed = (rows - 2).clip(0), (GUESSED_SPREAD * usual * (1 - usual)) ** 2
+        freedom, of_even_noise = (rows - 2).clip(0), (1 - usual**2) / means.shape[1] ** 0.5
+        guessed = np.maximum(GUESSED_SPREAD * usual * (1 - usual), of_even_noise) ** 2
         variances = along / lengths * rows / freedom.clip(1) + freedom * unknown * guessed
         overall = variances.sum() + GUESS_ROWS * np.average(guessed, weights=rows)
         overall /= freedom.sum() + GUESS_ROWS
