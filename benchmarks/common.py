@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import FORMAT_1_TEXT
 from sumfit.encoders.kinds import TEXT
-from sumfit.encoders.networks import FORMAT_1_TEXT
 from sumfit.linalg import Array
 
 DATA = Path(os.environ.get("SUMFIT_DATA", Path(__file__).parents[2] / "shared" / "data"))

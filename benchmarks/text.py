@@ -1,4 +1,4 @@
-"""Text from CSV files through the commands, and the encoder's speed beside others."""
+"""Text from CSV files through the commands."""
 
 import argparse
 import csv
@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from common import DATA, header, row, seconds
+from common import DATA, header, row
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline, make_union
@@ -18,7 +18,6 @@ from sklearn.svm import LinearSVC
 import sumfit
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import TEXT
-from sumfit.encoders.networks import FORMAT_1_TEXT
 
 SETS = {
     "TREC": "texts/trec/train.csv",
@@ -86,30 +85,8 @@ def names(folder: Path) -> None:
         row(name, 100 * alone, *(100 * np.mean(found, axis=0)))
 
 
-def speed(folder: Path) -> None:
-    from sentence_transformers import SentenceTransformer
-
-    texts = rows_of(DATA / "banking77" / "test.csv")[0]
-    encoders = {
-        name: Encoder.of(name, TEXT, None) for name in (TEXT.default_encoder, FORMAT_1_TEXT)
-    }
-    ways = {
-        "the default": lambda own: encoders[TEXT.default_encoder].embed(own, None, str),
-        "float32 on ONNX Runtime": lambda own: encoders[FORMAT_1_TEXT].embed(own, None, str),
-        "sentence-transformers": SentenceTransformer(TEXT.default_encoder, device="cpu").encode,
-    }
-    jobs = [[texts], [[text] for text in texts[::15]]]
-    rounds = [
-        [[seconds(lambda: list(map(way, job))) for job in jobs] for way in ways.values()]  # noqa: B023
-        for _ in range(3)
-    ]
-    header("Encoder", "Texts a second", "One text, ms")
-    for name, (many, one) in zip(ways, np.min(rounds, axis=0), strict=True):
-        row(name, f"{len(texts) / many:.0f}", 1000 * one / len(jobs[1]))
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, names, speed)}
+    parts = {part.__name__: part for part in (accuracy, names)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:

@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sumfit.errors import BudgetError, ModelFileError, NoStreamError, SumfitError, UnavailableError
+from sumfit.errors import (
+    BudgetError,
+    ModelFileError,
+    NoStreamError,
+    ServiceError,
+    SumfitError,
+    UnavailableError,
+)
 
 if TYPE_CHECKING:
     from sumfit.adapting import adapt
@@ -28,6 +35,7 @@ __all__ = [
     "ParetoClassifier",
     "ParetoRegressor",
     "RanPAC",
+    "ServiceError",
     "Squared",
     "Store",
     "SumfitError",

@@ -22,9 +22,9 @@ from sumfit.data.labels import LabelCounter, any_several, labels_of
 from sumfit.display import counted, progress_bar, tracked
 from sumfit.encoders.adapted import Adaptation, TrainingRecord
 from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes
-from sumfit.encoders.hub import weight_files
 from sumfit.encoders.kinds import TEXT, VECTOR
 from sumfit.encoders.networks import forget_loaded
+from sumfit.encoders.preprocessing import Preprocessing
 from sumfit.encoders.texts import fields_of
 from sumfit.errors import SumfitError, quoted, require_extra, whole_number
 from sumfit.hardware import fastest_device
@@ -194,10 +194,15 @@ def _gather_rows(batches: Iterable[Examples]) -> tuple[Examples, list[str]]:
 def _starting_encoder(rows: Examples, backbone: Any, device: str | None) -> Encoder:
     """Return the encoder that the user named or the default, or raise if it cannot be trained."""
     encoder = None if callable(backbone) else rows.new_encoder(backbone, device)
-    if encoder is None or encoder.origin.plain:
+    parts = encoder.origin.halves or [encoder.origin] if encoder else []
+    if encoder is None or encoder.is_service or any(part.plain for part in parts):
         raise SumfitError(
             f"The backbone {quoted(backbone)} has no weights that can be trained. Name a model in "
             "safetensors, or leave it out."
+        )
+    if any(part.preprocessing != Preprocessing.in_folder(part.folder()) for part in parts):
+        raise SumfitError(
+            "An encoder is adapted with its own settings for images. Leave yours out."
         )
     if encoder.adaptation:
         raise SumfitError(
@@ -334,10 +339,11 @@ def _draft_in(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         forget_loaded()
-        weights = weight_files(draft)
+        weights = list(draft.rglob("*.safetensors"))
         for path in weights:  # which safetensors lets only their owner read
             path.chmod(draft.stat().st_mode & 0o666)
-        for path in sorted(draft.iterdir(), key=weights.__contains__):  # it loads only when whole
+        last = {draft / path.relative_to(draft).parts[0] for path in weights}
+        for path in sorted(draft.iterdir(), key=last.__contains__):  # it loads only when whole
             path.rename(folder / path.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -38,6 +38,10 @@ class QuotaError(SumfitError):
     """A write would take a set of streams past its quota."""
 
 
+class ServiceError(SumfitError):
+    """An embedding service failed, or is no longer the one that a model learned from."""
+
+
 class UnavailableError(SumfitError):
     """A store cannot be reached just now. Unlike with other errors, a write may have counted."""
 

@@ -6,6 +6,8 @@ runs is imported, so ``sumfit --help`` needs no NumPy. That module imports what 
 except for what is slow to load and wanted by only some of its commands.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -59,6 +61,8 @@ has its function or, for a group such as ``labels``, a dict of its actions' func
 def main(arguments: list[str] | None = None) -> None:
     """Run a command and exit. A refusal is printed as one line, with the exit status 1."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    gc.set_threshold(10_000)  # or looking for cycles takes a fifth of a short command,
+    atexit.register(gc.freeze)  # first among the imports, and again on the way out
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may be outside the locale
     arguments = _with_default_action(sys.argv[1:] if arguments is None else arguments)

@@ -9,8 +9,9 @@ import numpy as np
 
 from sumfit.data.columns import Asked, cell_kinds, coded_columns, in_column_order, names_in_role
 from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes, encoder_name
+from sumfit.encoders.hub import MULTILINGUAL
 from sumfit.encoders.kinds import ANY, CELLS, TEXT, VECTOR, Kind, check_cell_sizes, check_no_gaps
-from sumfit.encoders.texts import MULTILINGUAL, Languages, count_cut, cut_notes
+from sumfit.encoders.texts import Languages, count_cut, cut_notes
 from sumfit.errors import SumfitError, listed
 from sumfit.linalg import Array, Matrix, blocks, dense
 
@@ -223,7 +224,10 @@ class Examples:
                 f"The rows at {self.where(0)} are plain numbers, and the model reads "
                 f"{listed(coded)} as categories or dates. Give them with their columns' names."
             )
-        if self.encoder not in (None, encoder):
+        is_named_alike = (
+            self.encoder and encoder and self.encoder == Encoder.of_vectors(encoder.name)
+        )
+        if self.encoder not in (None, encoder) and not is_named_alike:
             raise SumfitError(
                 f"The embeddings at {self.where(0)} are by "
                 f"{encoder_name(self.encoder, encoder)}, but the model's encoder is "

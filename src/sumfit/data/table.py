@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -233,6 +233,7 @@ class SheetTable(Table):
     def _rows(self) -> Iterator[Record]:
         """Yield the rows below the header, less repeats of it. Raise if one is reordered."""
         names, width = [folded(name) for name in self.header], len(self.header)
+        fold = lru_cache(4096)(folded)  # the last column is often the label
         for number, cells in self._filled_records():
             if number <= self._last_above_rows:
                 continue
@@ -240,7 +241,7 @@ class SheetTable(Table):
                 cells = self._fit_to_header(number, cells)
             last = cells[-1] if self._has_header_row and width > 1 else None
             is_short_text = isinstance(last, str) and len(last) < NAME_CHARS
-            may_be_header = is_short_text and folded(str(last)) in names
+            may_be_header = is_short_text and fold(last) in names
             texts = [folded(cell_text(cell)) for cell in cells] if may_be_header else None
             if texts is None or sorted(texts) != sorted(names):
                 yield number, cells

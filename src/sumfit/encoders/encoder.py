@@ -1,36 +1,38 @@
 """The record of which encoder a model reads its input through, and the way to run it."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import prod
-from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from sumfit.encoders.adapted import Adaptation
-from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, Kind, Where
-from sumfit.encoders.networks import E5_PROMPT, Network, Origin, find_network, fingerprints
-from sumfit.encoders.texts import MULTILINGUAL, embed_texts
-from sumfit.errors import SumfitError, expect, quoted
+from sumfit.encoders.hub import MULTILINGUAL, fingerprint
+from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, VECTOR, Kind, Where
+from sumfit.encoders.networks import Network, find_network, fingerprints
+from sumfit.encoders.origins import Origin
+from sumfit.encoders.texts import embed_texts
+from sumfit.errors import ServiceError, SumfitError, expect, quoted
 from sumfit.linalg import Array, random_uniform
 
-MAX_NAME_BYTES, MAX_FINGERPRINT_CHARS = 400, 60
+MAX_FINGERPRINT_CHARS = 60
 
 PROBE_TEXTS = ("Where is my order? It was due on 3 May.", "the quick brown fox", "Grüße, 你好!")
 PROBE_NUMBERS = 16
 PROBE_TOLERANCE = 0.02
 """This allows for the rounding of half precision, as when the same weights run on a GPU."""
+SERVICE_TOLERANCE = 0.1
+"""A service's rounding may differ from call to call. This is a cosine of 0.995."""
 BackboneSpec: TypeAlias = str | os.PathLike[str] | Callable[[Any], Any]
 
 
 class Probe(NamedTuple):
-    """A few projections of a function's output on fixed inputs. They stand in for its weights."""
+    """A few projections of a function's or service's output, which stand in for its weights."""
 
     shape: list[int]
     """The shape of each input, if they are arrays. If it is empty, they are texts."""
@@ -42,28 +44,34 @@ class Probe(NamedTuple):
 
         def run() -> Probe:
             arrays = random_uniform(0, "probe", 3, prod(shape)).reshape(3, *shape)
-            flat = np.asarray(function(arrays if shape else list(PROBE_TEXTS)), float).ravel()
-            output = (random_uniform(0, "probed", PROBE_NUMBERS, len(flat)) - 0.5) @ flat
-            return cls(shape, [float(f"{value:.4g}") for value in output])
+            return cls.of_output(function(arrays if shape else list(PROBE_TEXTS)), shape)
 
         with suppress(Exception):  # a user's function may fail in any way on made-up inputs
             probe = run()
             return probe if any(probe.output) and probe.matches(run()) else None
         return None
 
-    def matches(self, other: "Probe") -> bool:
+    @classmethod
+    def of_output(cls, output: Any, shape: list[int]) -> Self:
+        """Return the probe of what was given for fixed inputs of this shape."""
+        flat = np.asarray(output, float).ravel()
+        projected = (random_uniform(0, "probed", PROBE_NUMBERS, len(flat)) - 0.5) @ flat
+        return cls(shape, [float(f"{value:.4g}") for value in projected])
+
+    def matches(self, other: "Probe", tolerance: float = PROBE_TOLERANCE) -> bool:
         """Return whether the two outputs are finite, and equal but for rounding."""
         gap = np.linalg.norm(np.subtract(self.output, other.output))
-        return bool(gap <= PROBE_TOLERANCE * np.linalg.norm(self.output) < np.inf)
+        return bool(gap <= tolerance * np.linalg.norm(self.output) < np.inf)
 
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """A named network or a user's function, as a model records it.
+    """A named network, a user's function or the name of what made vectors, as a model records it.
 
     Two are equal if they read the same kind of input with the same weights and settings.
     A function's weights cannot be seen. Its name serves as its fingerprint, and functions of one
     name are told apart by their probes, or failing those by the objects that they hold.
+    A service too is known by its model's name and its probe.
     """
 
     origin: Origin
@@ -74,6 +82,8 @@ class Encoder:
     english_only: bool = False
     """Whether nobody named it, and it was taken because the first texts were English."""
     adaptation: Adaptation | None = None
+    is_given: bool = False
+    """Whether the user named it, and not only a file. It is not saved."""
 
     @classmethod
     def of(
@@ -87,19 +97,18 @@ class Encoder:
             raise SumfitError(
                 f"The backbone {quoted(spec)} is not a model's name, a folder or a function."
             )
-        name = str(Path(spec).resolve()) if Path(spec).is_dir() else os.fspath(spec)
-        if len(name.encode()) > MAX_NAME_BYTES:
-            raise SumfitError(
-                f"The backbone's name {quoted(name)} is over {MAX_NAME_BYTES} bytes long. "
-                "Move its folder to a shorter path."
-            )
-        origin = like or Origin.of(name)
-        if origin.name != name:
-            origin = origin._replace(name=name, revision=Origin.of(name).revision)
-        network = find_network(origin, device)
+        network = find_network(Origin.of(os.fspath(spec), like), device)
         kind = kind if kind and kind in network.kinds else network.kinds[0]
         adaptation = network.training.adaptation if network.training else None
-        return cls(origin, kind, network.fingerprint, adaptation=adaptation)
+        probe = None
+        if network.origin.addresses:
+            probe = Probe.of_output(network.embed(TEXT, PROBE_TEXTS[:1], str), [])
+        return cls(network.origin, kind, network.fingerprint, None, probe, False, adaptation, True)
+
+    @classmethod
+    def of_vectors(cls, name: str) -> Self:
+        """Return the encoder that a user says made some vectors. It is only a name."""
+        return cls(Origin(name), VECTOR, fingerprint([], name))
 
     @classmethod
     def of_function(cls, function: Callable[[Any], Any], sample: object) -> Self:
@@ -119,9 +128,15 @@ class Encoder:
         return self.origin.name
 
     @property
+    def is_service(self) -> bool:
+        """Whether a service makes any of its numbers, which are then not the same each time."""
+        return self.kind is TEXT and bool(self.origin.addresses)
+
+    @property
     def spec(self) -> BackboneSpec | None:
-        """What a user would pass as the backbone: None for a default, or a function not at hand."""
-        if self.english_only:
+        """What a user would pass as the backbone, or None for a default or what cannot be run."""
+        is_unvouched = "://" in self.name and not self.is_given  # passing it would count as consent
+        if self.english_only or self.kind is VECTOR or is_unvouched:
             return None
         return self.function if self.kind is ANY else self.name
 
@@ -134,7 +149,8 @@ class Encoder:
         if at_hand and self.function == other.function:
             return True
         if self.probe and other.probe and self.probe.shape == other.probe.shape:
-            return self.probe.matches(other.probe)
+            tolerance = SERVICE_TOLERANCE if self.is_service else PROBE_TOLERANCE
+            return self.probe.matches(other.probe, tolerance)
         return not at_hand or _have_same_contents(self.function, other.function)
 
     def record(self) -> dict[str, Any]:
@@ -144,10 +160,8 @@ class Encoder:
             "kind": self.kind.name,
             "fingerprint": self.fingerprint,
         }
-        if self.origin.revision:
-            record["revision"] = self.origin.revision
-        if self.kind is not ANY and not self.origin.plain:
-            record["prompt"] = self.origin.prompt
+        if self.kind.default_encoder:
+            record |= self.origin.record()
         if self.adaptation:
             record["adaptation"] = self.adaptation._asdict()
         if self.probe:
@@ -161,14 +175,10 @@ class Encoder:
         """Return the encoder that a file records, if any, and check each value. Nothing loads."""
         if record is None:
             return None
-        name, fingerprint, revision = record["name"], record["fingerprint"], record.get("revision")
-        expect(type(name) is str and len(name.encode()) <= MAX_NAME_BYTES, "an encoder's name")
+        origin, fingerprint = Origin.from_record(record["name"], record), record["fingerprint"]
         is_short = type(fingerprint) is str and len(fingerprint) <= MAX_FINGERPRINT_CHARS
         expect(is_short, "an encoder's fingerprint")
-        expect(revision is None or re.fullmatch("[0-9a-f]{40}", revision), "a revision")
-        origin = Origin(name, revision, record.get("prompt", ""), plain="prompt" not in record)
-        expect(origin.prompt in ("", E5_PROMPT), "a prompt")
-        kind = {**COLUMN_KINDS, ANY.name: ANY}[record["kind"]]
+        kind = {**COLUMN_KINDS, ANY.name: ANY, VECTOR.name: VECTOR}[record["kind"]]
         probe = adaptation = None
         if "probe" in record:
             shape, output = record["probe"]
@@ -177,7 +187,8 @@ class Encoder:
             probe = Probe(list(shape), output)
         if "adaptation" in record:
             adaptation = Adaptation.from_record(record["adaptation"])
-            expect(kind is not ANY, "no adapted function")
+            expect(kind.default_encoder, "no adapted function")
+        expect(not (kind is TEXT and origin.addresses) or probe, "a service's probe")
         english_only = kind is TEXT and "english_only" in record
         return cls(origin, kind, fingerprint, None, probe, english_only, adaptation)
 
@@ -191,8 +202,9 @@ class Encoder:
         width = self.embed(PROBE_TEXTS[:1], device, str).shape[1]
         if width == dim:
             return self
-        if width == 2 * dim and not (self.origin.plain or self.adaptation):
-            return self.of(self.name, TEXT, device, self.origin._replace(plain=True))
+        is_whole = self.origin.plain or self.origin.halves or self.is_service or self.adaptation
+        if width == 2 * dim and not is_whole:
+            return self.of(self.name, TEXT, device, self.origin._replace(plain=True, is_fine=False))
         raise SumfitError(
             f"A row has {dim:,} numbers, and the encoder {quoted(self.name)} gives {width:,}. Name "
             "the one that made them, or leave the backbone out."
@@ -202,7 +214,7 @@ class Encoder:
         """Return the loaded network. Raise if its files are not those that the model knew."""
         network = self._networks.get(device)
         if network is None:
-            network = find_network(self.origin, device, self.fingerprint)
+            network = find_network(self.origin, device, self.fingerprint, self.is_given)
             if self.fingerprint not in fingerprints(network):
                 raise SumfitError(
                     f"The weights or settings of the encoder {quoted(self.name)} have changed "
@@ -226,10 +238,22 @@ class Encoder:
         if self.kind is ANY:
             return self._call_function(items)
         network = self.network(device)
-        embed = partial(network.embed, self.kind, where=where)
+        embed: Callable[..., Array] = partial(network.embed, self.kind, where=where)
+        if self.is_service:
+            embed = partial(self._embed_and_probe, embed)
         if self.kind is TEXT:
             return embed_texts(items, network, embed, is_adapted=self.adaptation is not None)
         return embed(items)
+
+    def _embed_and_probe(self, embed: Callable[..., Array], windows: list[str]) -> Array:
+        """Return a service's embeddings. Raise if one more, of a fixed text, is not as it was."""
+        vectors = embed([*windows, PROBE_TEXTS[0]])
+        if replace(self, probe=Probe.of_output(vectors[-1], [])) != self:
+            raise ServiceError(
+                f"The service {quoted(self.name)} now gives other embeddings than those that this "
+                "model learned. Restore its model, or learn a new one. Nothing was changed."
+            )
+        return vectors[:-1]
 
     def _call_function(self, items: Any) -> Array:
         """Return what the user's function gives, or raise unless that is a row for each input."""
@@ -256,6 +280,8 @@ def resolve_backbone(
     """
     if backbone is None or (known and backbone == known.spec):
         return known
+    if known and backbone == known.name and (known.is_service or known.kind is VECTOR):
+        return replace(known, is_given=True)
     if callable(backbone):
         sample: object = None
         if known and known.probe:

@@ -7,7 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-ONNX_WEIGHTS = "onnx/model.onnx"
+E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+DINOV2 = "facebook/dinov2-small"
+FORMAT_1_TEXT = "Xenova/all-MiniLM-L6-v2"
+"""The default text encoder of models in format 1."""
+PINNED = {
+    E5: "ffb93f3bd4047442299a41ebb6fa998a38507c52",
+    MINILM: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    MULTILINGUAL: "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+    DINOV2: "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    FORMAT_1_TEXT: "751bff37182d3f1213fa05d7196b954e230abad9",
+}
+"""The revisions of the defaults, so that models made at different times can be merged."""
+
+WEIGHTS, ONNX_WEIGHTS = "model.safetensors", "onnx/model.onnx"
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin", ONNX_WEIGHTS)
 """The files that may hold weights, in order of preference."""
 
@@ -18,8 +32,9 @@ USUAL_FILES = [
     "modules.json",
     "1_Pooling/config.json",
     "sentence_bert_config.json",
-    "config_sentence_transformers.json",
 ]
+PROMPTS_FILE = "config_sentence_transformers.json"
+"""No default has prompts in it, and E5 lacks the file."""
 SETTING_PATTERNS = ("*.json", "*.txt", "*.model")
 
 
@@ -31,8 +46,10 @@ def download(name: str, revision: str | None, as_cached: bool = False) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # The usual case is found without the hub's client, which takes long to import.
+    revision = revision or PINNED.get(name)
+    needed = USUAL_FILES if revision in PINNED.values() else [*USUAL_FILES, PROMPTS_FILE]
     pinned = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots", str(revision))
-    if all((pinned / file).exists() for file in USUAL_FILES):
+    if all((pinned / file).exists() for file in needed):
         return pinned
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
@@ -86,7 +103,7 @@ def settings_in(folder: Path, file: str) -> Any:
 
 def prompt_of(folder: Path, otherwise: str) -> str:
     """Return the words that an encoder's settings put before a text that is to be classified."""
-    settings = settings_in(folder, "config_sentence_transformers.json")
+    settings = settings_in(folder, PROMPTS_FILE)
     prompts = {name.lower(): text for name, text in (settings.get("prompts") or {}).items()}
     names = (str(settings.get("default_prompt_name")).lower(), "classification", "query")
     return next((prompts[name] for name in names if prompts.get(name)), otherwise)

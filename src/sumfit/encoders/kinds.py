@@ -16,10 +16,11 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from sumfit.encoders.hub import DINOV2, E5, MINILM
 from sumfit.encoders.texts import all_fields, fields_of
 from sumfit.errors import SumfitError, quoted
 from sumfit.limits import MAX_COLUMNS, MAX_IMAGE_PIXELS, MAX_TABLE_VALUE
-from sumfit.linalg import Matrix
+from sumfit.linalg import Matrix, random_uniform
 
 Where: TypeAlias = Callable[[int], str]
 """A function that names a row of a batch for a message, as in ``train.csv line 7``."""
@@ -36,6 +37,10 @@ class Kind:
     """The most rows of a file to pass on at a time."""
     is_slow: ClassVar[bool] = False
     """Whether even one input takes long to embed on a CPU."""
+
+    def samples(self) -> list[Any]:
+        """Return some fixed and varied inputs, to try an encoder on. A pair's bits rest on them."""
+        return []
 
     def is_file_name(self, name: object) -> bool:
         """Return whether this names, by its suffix, a file that holds one input of this kind."""
@@ -78,8 +83,17 @@ class Texts(Kind):
     """An input is a string, or a tuple of strings that are its fields."""
 
     name = "text"
-    default_encoder = "sentence-transformers/all-MiniLM-L6-v2"
+    default_encoder = f"{E5}+{MINILM}"
     chunk_rows = 4096
+
+    def samples(self) -> list[Any]:
+        return [
+            *("the river froze in early winter", "please send the signed form", "engine oil"),
+            *("who painted this?", "prices rose again", "a quiet little garden", "senior nurse"),
+            *("my brother plays football", "the file will not open", "boil the rice first"),
+            *("we met at the station", "the court heard both sides", "how far is the moon"),
+            *("turn the music down", "wolves hunt at night", "school starts on monday"),
+        ]
 
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
         for row, item in enumerate(inputs):
@@ -120,7 +134,7 @@ class Images(Kind):
     """An input is a path, a PIL image, an array of pixels, or the bytes of an image file."""
 
     name = "image"
-    default_encoder = "facebook/dinov2-small"
+    default_encoder = DINOV2
     chunk_rows = 128
     is_slow = True
 
@@ -132,6 +146,10 @@ class Images(Kind):
         *(".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".tif", ".tiff"),
         *(".webp", ".avif", ".ppm", ".pgm", ".heic"),
     )
+
+    def samples(self) -> list[Any]:
+        patterns = (random_uniform(n, "image", n, 3 * n) for n in (2, 3, 5, 8, 16, 32))
+        return [(256 * p).astype(np.uint8).reshape(len(p), -1, 3) for p in patterns]
 
     def is_file_name(self, name: object) -> bool:
         return str(name).lower().endswith(self.SUFFIXES)

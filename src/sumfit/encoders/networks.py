@@ -1,36 +1,32 @@
 """What a loaded encoder offers, and loading a named one into the runtime that suits it."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from threading import Lock
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol
 
 from sumfit.encoders import hub
 from sumfit.encoders.adapted import RECORD_FILE, TrainingRecord
-from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
-from sumfit.encoders.texts import MULTILINGUAL, Tokenising
+from sumfit.encoders.kinds import Kind, Where
+from sumfit.encoders.origins import Origin, load_error
+from sumfit.encoders.pair import Pair
+from sumfit.encoders.service import Service, check_may_call
+from sumfit.encoders.texts import Tokenising
 from sumfit.errors import SumfitError, quoted, require_extra
 from sumfit.hardware import check_device, exact_device, uses_torch
-from sumfit.linalg import Array
+from sumfit.linalg import Array, unit_rows
 
-FORMAT_1_TEXT = "Xenova/all-MiniLM-L6-v2"
-"""The default text encoder of models in format 1."""
-
-PINNED = {
-    TEXT.default_encoder: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
-    MULTILINGUAL: "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
-    IMAGE.default_encoder: "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-    FORMAT_1_TEXT: "751bff37182d3f1213fa05d7196b954e230abad9",
-}
-"""The revisions of the defaults, so that models made at different times can be merged."""
-E5_PROMPT = "query: "
+LEAST_AGREEMENT = 0.975
+"""One byte for a number is enough if it leaves the embeddings at this centred cosine to those from
+two. BERT's base size reaches 0.985, and XLM-RoBERTa's has about 0.95."""
 
 
 class Network(Tokenising, Protocol):
     """A loaded encoder, in any runtime."""
 
+    origin: Origin
+    """Its origin, with nothing left for loading to find out."""
     kinds: tuple[Kind, ...]
     """The kinds of input that it reads. The first is taken if nothing shows which is meant."""
     fingerprint: str
@@ -47,54 +43,6 @@ def fingerprints(network: Network) -> set[str]:
     return {network.fingerprint, getattr(network, "fingerprint_with_hidden", network.fingerprint)}
 
 
-class Origin(NamedTuple):
-    """All that it takes to load a network again."""
-
-    name: str
-    """A model on the Hugging Face hub, or a folder."""
-    revision: str | None = None
-    prompt: str = ""
-    """The prompt of a model that needs one, and whose settings give none."""
-    plain: bool = False
-    """Whether it gives the model's own output, with no prompt, windows or middle layer, and is
-    known by its weights alone. That suits vectors made elsewhere, and all models of format 1."""
-
-    @classmethod
-    def of(cls, name: str) -> Self:
-        """Return the origin that a new model records for the encoder of this name."""
-        folder = cls(name).folder()
-        card = folder / "README.md"
-        # The E5 family names its prompt only in prose, and a copy may have another name.
-        is_e5 = re.search(r"(^|[-_])e5([-_]|$)", Path(name).name.lower()) or (
-            card.is_file() and b'start with "query: "' in card.read_bytes()
-        )
-        is_adapted = (folder / RECORD_FILE).is_file()  # then its settings state the prompt
-        prompt = E5_PROMPT if is_e5 and not is_adapted else ""
-        revision = None if Path(name).is_dir() else folder.name
-        return cls(name, revision, prompt, hub.has_only_onnx_weights(folder))
-
-    def folder(self) -> Path:
-        """Return the folder that holds the encoder's files, and download them if need be."""
-        folder = Path(self.name)
-        if folder.is_absolute() and not folder.is_dir():
-            raise SumfitError(
-                f"There is no encoder at {self.name}. If its folder has moved, give that as the "
-                "backbone (backbone=, --backbone)."
-            )
-        try:
-            if not folder.is_dir():
-                folder = hub.download(self.name, self.revision or PINNED.get(self.name), self.plain)
-            if not hub.weight_files(folder):
-                raise FileNotFoundError("the folder has no weights")
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
-            remedy = (
-                "Name a model on huggingface.co, whose first use needs the network, or give a "
-                "folder that holds a copy as the backbone."
-            )
-            raise _load_error(self.name, error, remedy) from error
-        return folder
-
-
 _loading = Lock()
 _source: Callable[[Origin, str | None], Network] | None = None
 
@@ -108,9 +56,18 @@ def take_networks_from(source: Callable[[Origin, str | None], Network]) -> None:
     _source = source
 
 
-def find_network(origin: Origin, device: str | None, fingerprint: str | None = None) -> Network:
-    """Return the network of this origin. By a model's ``fingerprint``, a server may find a copy."""
-    return _source(origin, fingerprint) if _source else local_network(origin, device)
+def find_network(
+    origin: Origin, device: str | None, fingerprint: str | None = None, is_given: bool = True
+) -> Network:
+    """Return the network of this origin. By a model's ``fingerprint``, a server may find a copy.
+
+    Raise if it is a service that only a file names, unless the user or the operator allows it.
+    """
+    if _source:
+        return _source(origin, fingerprint)
+    if not is_given:
+        check_may_call(origin.addresses, origin.name)
+    return local_network(origin, device)
 
 
 def local_network(origin: Origin, device: str | None) -> Network:
@@ -127,37 +84,71 @@ def forget_loaded() -> None:
     _load.cache_clear()
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def _load(origin: Origin, device: str) -> Network:
     """Load a network into the first runtime that can run it."""
-    from sumfit.encoders.bert import Bert, BertSettings
-    from sumfit.encoders.minilm import MiniLM
-
-    folder = origin.folder()
-    network: Any
     try:
-        if hub.has_only_onnx_weights(folder):
-            network = MiniLM(folder)
-        elif not origin.plain and (settings := BertSettings.in_folder(folder, origin.prompt)):
-            network = Bert(folder, settings, exact_device(device))
-        else:
-            needing = f"The encoder {quoted(origin.name)}"
-            require_extra("torch", needing, "torch", "sentence_transformers")
-            from sumfit.encoders.pretrained import load_on_torch
-
-            network = load_on_torch(folder, origin.prompt, origin.plain, device)
-        network.training = TrainingRecord.in_folder(folder)
-        if network.training:  # so that the record cannot be lost unnoticed
-            network.fingerprint = hub.fingerprint([folder / RECORD_FILE], network.fingerprint)
-        return network
+        if origin.halves:
+            halves = [_load(half, device) for half in origin.halves]
+            network: Any = Pair(halves)
+            network.origin = origin._replace(halves=tuple(half.origin for half in halves))
+            return _with_training(network, None if origin.is_joined else Path(origin.name))
+        if origin.addresses:
+            network = Service(origin.name)
+            network.origin = origin
+            return _with_training(network, None)
+        if origin.is_fine is None:
+            return _load_fine_enough(origin, device)
+        return _load_files(origin, device)
     except SumfitError:
         raise
     except Exception as error:  # file and architecture errors have no common base
         remedy = "Copy or download it again, or name another."
-        raise _load_error(origin.name, error, remedy) from error
+        raise load_error(origin.name, error, remedy) from error
 
 
-def _load_error(name: str, cause: Exception, remedy: str) -> SumfitError:
-    """Return the error for an encoder that cannot be loaded, with its cause on one short line."""
-    reason = " ".join(str(cause).split())[:400].rstrip(".") or type(cause).__name__
-    return SumfitError(f"Cannot load the encoder {quoted(name)}: {reason}. {remedy}")
+def _load_fine_enough(origin: Origin, device: str) -> Network:
+    """Load a network with one byte for a number or, if that harms its embeddings, with two."""
+    coarse = _load(origin._replace(is_fine=False), device)
+    if not getattr(coarse, "computes_in_bytes", False):
+        return coarse
+    fine, kind = _load_files(origin._replace(is_fine=True), device), coarse.kinds[0]
+    own = slice(getattr(coarse, "own_width", None))
+    found = (unit_rows(n.embed(kind, kind.samples(), str)[:, own]) for n in (coarse, fine))
+    rough, exact = (unit_rows(x - x.mean(axis=0)) for x in found)
+    return coarse if (rough * exact).sum(axis=1).mean() >= LEAST_AGREEMENT else fine
+
+
+def _load_files(origin: Origin, device: str) -> Network:
+    """Load one network from the hub's cache or from a folder."""
+    from sumfit.encoders.runtime.bert import Bert, BertSettings
+    from sumfit.encoders.runtime.minilm import MiniLM
+    from sumfit.encoders.runtime.transformer import Arithmetic
+    from sumfit.encoders.runtime.vit import Vit
+
+    folder, arithmetic = origin.folder(), Arithmetic(exact_device(device), bool(origin.is_fine))
+    network: Any
+    if hub.has_only_onnx_weights(folder):
+        network = MiniLM(folder)
+    elif origin.preprocessing:
+        network = Vit(folder, origin.preprocessing, arithmetic)
+    elif not origin.plain and (settings := BertSettings.in_folder(folder, origin.prompt)):
+        network = Bert(folder, settings, arithmetic)
+    else:
+        needing = f"The encoder {quoted(origin.name)}"
+        require_extra("torch", needing, "torch", "sentence_transformers")
+        from sumfit.encoders.pretrained import load_on_torch
+
+        network = load_on_torch(folder, origin.prompt, origin.plain, device)
+    if origin.is_fine:
+        network.fingerprint = hub.fingerprint([], ["fine", network.fingerprint])
+    network.origin = origin
+    return _with_training(network, folder)
+
+
+def _with_training(network: Network, folder: Path | None) -> Network:
+    """Return a network with any record of its training that its folder holds."""
+    network.training = TrainingRecord.in_folder(folder) if folder else None
+    if folder and network.training:  # so that the record cannot be lost unnoticed
+        network.fingerprint = hub.fingerprint([folder / RECORD_FILE], network.fingerprint)
+    return network

@@ -14,7 +14,7 @@ from PIL import Image
 
 from sumfit.encoders.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
 from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
-from sumfit.encoders.texts import WINDOW_TOKENS, Token
+from sumfit.encoders.texts import WINDOW_TOKENS
 from sumfit.errors import SumfitError
 from sumfit.hardware import cores
 from sumfit.linalg import Array, blocks
@@ -37,6 +37,8 @@ IDLE_SETTINGS = re.compile(
     r"_.*|.*_version|architectures|(torch_)?dtype|name_or_path|id2label|label2id|.*dropout.*"
 )
 """The names of the settings that have no bearing on an embedding."""
+UNUSED = re.compile(r"pooler\.|mask_token|num_batches_tracked")
+"""The names of the weights that a checkpoint may lack, since no embedding reads them."""
 
 
 def load_on_torch(folder: Path, prompt: str, plain: bool, device: str) -> "Sentences | Vision":
@@ -46,9 +48,9 @@ def load_on_torch(folder: Path, prompt: str, plain: bool, device: str) -> "Sente
     config = settings_in(folder, "config.json")
     if "pretrained_cfg" in config and not plain:
         raise SumfitError(
-            f"The encoder {config.get('architecture')} is in timm's format, which sumfit does not "
-            "read. Name its transformers version, such as microsoft/resnet-50, or in Python give "
-            "a function that runs it as the backbone."
+            f"The encoder {config.get('architecture')} is in timm's format, of which sumfit runs "
+            "only plain ViTs and DINOv2, and trains none. Name its transformers version, such as "
+            "microsoft/resnet-50, or in Python give a function that runs it as the backbone."
         )
     reads_images = any(key in config for key in ("vision_config", "image_size", "num_channels"))
     prompt = "" if plain else prompt_of(folder, prompt)
@@ -57,6 +59,7 @@ def load_on_torch(folder: Path, prompt: str, plain: bool, device: str) -> "Sente
         network, prefix = Vision(folder, device), "pil-"
     else:
         network, prefix = Sentences(folder, prompt, device), ""
+    _check_is_as_saved(network.model, folder)
     if not plain:
         settings = [prompt, _settings_in_use(folder)]
         network.fingerprint = prefix + fingerprint(weight_files(folder), settings)
@@ -67,6 +70,24 @@ def load_on_torch(folder: Path, prompt: str, plain: bool, device: str) -> "Sente
     if visible != found:
         network.fingerprint_with_hidden = prefix + fingerprint(found)
     return network
+
+
+def _check_is_as_saved(model: torch.nn.Module, folder: Path) -> None:
+    """Raise if transformers has built another network than the one that the folder describes.
+
+    It runs no code of a checkpoint's, so it takes its own class of that family. It then ignores
+    settings that it does not know, and makes up any weights that it does not find.
+    """
+    inner = next((m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)), None)
+    if inner is None:
+        return
+    folder = Path(inner.name_or_path) if Path(inner.name_or_path).is_dir() else folder
+    positions = settings_in(folder, "config.json").get("position_embedding_type", "absolute")
+    if positions != getattr(type(inner.config)(), "position_embedding_type", "absolute"):
+        raise ValueError(f"its positions are {positions}, which {type(inner).__name__} lacks")
+    report = type(inner).from_pretrained(folder, dtype="auto", output_loading_info=True)[1]
+    if missing := sorted(name for name in report["missing_keys"] if not UNUSED.search(name)):
+        raise ValueError(f"its weights lack {missing[0]}, so it is another kind of network")
 
 
 def _settings_in_use(folder: Path) -> list[Any]:
@@ -107,13 +128,21 @@ class _OnTorch:
     window_tokens: int | None = None
     _tokenizer: Any
 
-    def tokens(self, text: str) -> list[Token]:
-        """Return a text's tokens, without special ones."""
+    def token_starts(self, text: str) -> list[int]:
+        """Return where each of a text's tokens starts."""
+        return [start for (start, _), _ in self._spans(text)]
+
+    def unknown_words(self, texts: Sequence[str]) -> list[str]:
+        """Return for each text the words that the tokenizer lacks."""
+        unknown = self._tokenizer.unk_token_id
+        return [" ".join(t[a:b] for (a, b), n in self._spans(t) if n == unknown) for t in texts]
+
+    def _spans(self, text: str) -> Iterator[tuple[tuple[int, int], int]]:
+        """Return the span and the number of each of a text's tokens, without special ones."""
         found = self._tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
-        pairs = zip(found["offset_mapping"], found["input_ids"], strict=True)
-        return [Token(start, end, n != self._tokenizer.unk_token_id) for (start, end), n in pairs]
+        return zip(found["offset_mapping"], found["input_ids"], strict=True)
 
     def _set_tokenizer(self, tokenizer: Any, most_tokens: int) -> None:
         """Keep a tokenizer, and size the windows for a model that reads ``most_tokens``."""

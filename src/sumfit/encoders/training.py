@@ -24,7 +24,8 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 from sumfit.encoders.kinds import TEXT, Kind, Where
-from sumfit.encoders.networks import Origin
+from sumfit.encoders.networks import find_network
+from sumfit.encoders.origins import HALF_FOLDERS, Origin
 from sumfit.encoders.pretrained import Sentences, Vision, decoded_batches, load_on_torch
 from sumfit.encoders.texts import Text, fields_of, windows_of
 from sumfit.errors import SumfitError, quoted
@@ -112,6 +113,11 @@ def load_trainee(
 ) -> Trainee:
     """Load a fresh copy of an encoder to train on these inputs, or raise if it cannot be."""
     check_device(device)
+    if origin.halves:
+        first = load_trainee(origin.halves[0], kind, items, where, device, seed)
+        second = load_trainee(origin.halves[1], kind, [], where, "cpu", seed)
+        pair: Any = find_network(origin, None)
+        return PairTrainee(first, pair.offsets[0] if kind is TEXT else np.zeros(1), second)
     network = load_on_torch(origin.folder(), origin.prompt, False, device)
     if isinstance(network, Vision) and kind is not TEXT:
         with torch.random.fork_rng(devices=[]):  # the adapters start at random
@@ -123,6 +129,24 @@ def load_trainee(
         f"The encoder {quoted(origin.name)} cannot be adapted on {kind.name}s. For texts, "
         "name one that reads only text, and for images one in transformers' format."
     )
+
+
+class PairTrainee:
+    """The first half is trained. The second stays as it is, and so keeps what other tasks need."""
+
+    def __init__(self, first: Trainee, offset: Array, second: Trainee) -> None:
+        self._first, self._offset, self._second = first, offset, second
+        self.weights, self.rate = first.weights, first.rate
+
+    def embed(self, rows: Array) -> torch.Tensor:
+        """Embed the rows by the first half, less the offset that the pair takes from it."""
+        vectors = normalize(self._first.embed(rows))
+        return vectors - vectors.new_tensor(self._offset)
+
+    def save(self, folder: Path) -> None:
+        """Write both halves, so that the folder needs nothing else."""
+        for half, name in zip((self._first, self._second), HALF_FOLDERS, strict=True):
+            half.save(folder / name)
 
 
 class TextTrainee:
@@ -142,7 +166,7 @@ class TextTrainee:
         ]
         self._length_groups = {}
         for text in chain(*self._first_windows):
-            tokens = len(network.tokens(text)) if network.window_tokens else len(text) // 4
+            tokens = len(network.token_starts(text)) if network.window_tokens else len(text) // 4
             self._length_groups[text] = int(log(tokens + SPARE_TOKENS, LENGTH_STEP))
 
     def embed(self, rows: Array) -> torch.Tensor:

@@ -16,6 +16,7 @@ from sumfit.data.examples import Examples, pieces_of
 from sumfit.data.labels import labelled
 from sumfit.display import counted
 from sumfit.encoders.adapted import TRAINED
+from sumfit.encoders.kinds import TEXT
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix, blocks
 from sumfit.model import Outcome, still_in_encoder
@@ -157,7 +158,7 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
             entry = labels[row], int(prints[row])
             if task is None:
                 if entry not in corrected:
-                    raise _not_learned(model, piece.where(row), *entry, named[row])
+                    raise _not_learned(model, piece, row, *entry, named[row])
                 corrected.remove(entry)
                 overridden.append((rows[[row]], prints[[row]]))
                 continue
@@ -193,15 +194,18 @@ def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
             f"learned with, to forget{force}."
         )
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
-    found: set[int] = set()
+    found, is_embedded_anew = set[int](), False
     for piece in pieces_of(batches, EMBED_ROWS):
         rows, prints = removal.prepare(model.embed(piece))
+        is_embedded_anew |= piece.kind is TEXT
         undone = [fingerprint for _, fingerprint in removal.remove_corrections(rows, prints)]
         removed = removal.remove_all_copies(rows, prints)
         found.update(undone, removed)
         copies, corrections = copies + len(removed), corrections + len(undone)
         absent += sum(fingerprint not in found for fingerprint in prints.tolist())
-    notes = [*_what_remains(model, False)]
+    notes = [*_what_remains(model, False), *_service_notes(model, is_embedded_anew)]
+    if absent and (why := _service_notes(model, is_embedded_anew)):
+        raise SumfitError(f"Cannot find {absent:,} of the inputs, so none was erased. {why[0]}")
     if absent:
         notes.append(
             f"The model has no trace of {absent:,} of the inputs. Check that they are given "
@@ -336,6 +340,17 @@ def _column_encoder_notes(model: Model) -> Iterator[str]:
         )
 
 
+def _service_notes(model: Model, are_texts: bool) -> list[str]:
+    """Return why rows that are given as texts may not be found, if a service embeds them."""
+    if not (are_texts and model.encoder and model.encoder.is_service):
+        return []
+    return [
+        "A service's embeddings differ a little from call to call, so a text may miss the copies "
+        "of it that were learned. Give the embeddings that were learned, which `sumfit embed` "
+        "keeps, or remove their task."
+    ]
+
+
 def _what_remains(model: Model, copies: bool) -> Iterator[str]:
     """Yield notes on what a removal may leave in the model, such as other ``copies``."""
     if copies:
@@ -354,16 +369,18 @@ def _what_remains(model: Model, copies: bool) -> Iterator[str]:
 
 
 def _not_learned(
-    model: Model, where: str, label: Label, fingerprint: int, task: Label
+    model: Model, rows: Examples, row: int, label: Label, fingerprint: int, task: Label
 ) -> SumfitError:
     """Return the error for forgetting a row that the model has no copy of under this label."""
     ledger = model.ledger if task is None else model.learned.tasks[task].ledger
     copies = ledger.copies(np.array([fingerprint]), model.multilabel)
-    learned = {under for _, under in copies}
+    learned, where = {under for _, under in copies}, rows.where(row)
     if label in learned:
         why = "it is listed more times than it was learned"
     elif learned:
         why = f"it was learned as {listed(sorted(learned))}, not as {quoted(label)}"
+    elif noise := _service_notes(model, rows.kind is TEXT):
+        return SumfitError(f"Cannot find {where}, so nothing was forgotten. {noise[0]}")
     else:
         there = "" if task is None else f" in the task {quoted(task)}"
         why = f"it was never learned{there}, or is already forgotten"

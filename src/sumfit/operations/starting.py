@@ -10,6 +10,7 @@ from sumfit.data.columns import are_embeddings
 from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several
 from sumfit.encoders.kinds import ANY, CELLS, TEXT
+from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.linalg import Array, Matrix, dense, even_sample
@@ -35,7 +36,9 @@ def settled_by(model: Model, first: Examples) -> Model:
         return model
     # Descriptions are kept as text, so they bind the model to neither.
     chooses = first.kind is TEXT and model.encoder and model.encoder.english_only
-    encoder = first.new_encoder(None, model.device) if chooses else model.encoder
+    first.check()
+    is_foreign = chooses and Languages().add(first.inputs).need_multilingual
+    encoder = first.new_encoder(None, model.device) if is_foreign else model.encoder
     if encoder == model.encoder and (model.multilabel or not several):
         return model
     metadata = replace(model.metadata, prior=None, calibration=None)

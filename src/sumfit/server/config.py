@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import FORMAT_1_TEXT, MINILM, MULTILINGUAL
 from sumfit.encoders.kinds import TEXT, Kind
-from sumfit.encoders.networks import FORMAT_1_TEXT, Network, Origin, fingerprints, local_network
-from sumfit.encoders.texts import MULTILINGUAL
+from sumfit.encoders.networks import Network, fingerprints, local_network
+from sumfit.encoders.origins import Origin
 from sumfit.errors import SumfitError, listed, parse_size, quoted, whole_number
 from sumfit.storage.places import Quota
 
@@ -78,7 +79,7 @@ class Encoders:
     """The encoders that a server runs. No request or stream can make it load any other.
 
     Those that are named are loaded at once. With none named it runs the defaults for text, and
-    loads all but the English one on first use.
+    loads all but the English pair on first use.
     """
 
     def __init__(self, names: Sequence[str] | None, device: str | None) -> None:
@@ -88,10 +89,10 @@ class Encoders:
         for encoder in loaded:
             by_kind.setdefault(encoder.kind, []).append(encoder.name)
         if names is None:
-            by_kind[TEXT] += [MULTILINGUAL, FORMAT_1_TEXT]
+            by_kind[TEXT] += [MINILM, MULTILINGUAL, FORMAT_1_TEXT]
         self.offered, self._device = OfferedEncoders(by_kind, names is None), device
         self._names = [name for served in by_kind.values() for name in served]
-        self._origins = [encoder.origin for encoder in loaded]
+        self._origins = [origin for e in loaded for origin in (e.origin, *e.origin.halves)]
         self._networks = {(e.origin, e.fingerprint): e.network(device) for e in loaded}
 
     def network(self, origin: Origin, fingerprint: str | None) -> Network:
@@ -105,14 +106,15 @@ class Encoders:
 
     def _load(self, origin: Origin, fingerprint: str | None) -> Network:
         """Load the served network of this name or fingerprint. Raise if there is none."""
-        if origin.name in self._names:
+        settings = {None, *(served.preprocessing for served in self._origins)}
+        is_offered = all(o.preprocessing in settings for o in origin.halves or [origin])
+        if origin.name in self._names and is_offered:
             return local_network(origin, self._device)
-        copies = [origin._replace(name=o.name, revision=o.revision) for o in self._origins]
-        if self.offered.by_language and origin.plain:
-            copies = [Origin(FORMAT_1_TEXT, plain=True)]
-        for copy in copies:
+        names = [served.name for served in self._origins] if is_offered else []
+        for name in [FORMAT_1_TEXT] if self.offered.by_language and origin.plain else names:
             with suppress(SumfitError):
-                if fingerprint in fingerprints(found := local_network(copy, self._device)):
+                found = local_network(Origin.of(name, like=origin), self._device)
+                if fingerprint in fingerprints(found):
                     return found
         raise SumfitError(
             f"The model's encoder is {quoted(origin.name)}, and this server runs "

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sumfit.data.examples import Examples
-from sumfit.encoders.kinds import TEXT
+from sumfit.encoders.kinds import TEXT, VECTOR
 from sumfit.errors import BusyError, SumfitError, format_size
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQUEST_EXPLANATIONS
 from sumfit.model import Outcome
@@ -262,7 +262,7 @@ def _checked_upload(store: ServedStore, data: bytes) -> Model:
     store.check_budget(model.settings)
     if model.dim > MAX_REQUEST_COLUMNS:
         raise SumfitError(f"The upload has over {MAX_REQUEST_COLUMNS:,} columns. Use the CLI.")
-    if model.encoder:
+    if model.encoder and model.encoder.kind is not VECTOR:
         model.encoder.network(store.device)  # which refuses one that the server does not run
     return model
 
@@ -360,7 +360,8 @@ def _parse_if_small(
     examples = body.examples(predictor.reading)
     chars = sum(map(examples.kind.chars, examples.inputs)) if examples.kind is TEXT else 0
     scores = len(examples) * len(predictor.classes)
-    if examples.kind.is_slow or chars > SMALL_CHARS or scores > SMALL_SCORES:
+    is_remote = examples.kind is TEXT and predictor.encoder and predictor.encoder.is_service
+    if examples.kind.is_slow or is_remote or chars > SMALL_CHARS or scores > SMALL_SCORES:
         return NotAnswered.TOO_LARGE
     return _Prediction(predictor, body, examples)
 

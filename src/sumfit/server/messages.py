@@ -16,7 +16,9 @@ from pydantic.json_schema import models_json_schema
 from sumfit import __version__, limits
 from sumfit.data.arguments import records_of
 from sumfit.data.examples import Examples, Reading
-from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR
+from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR, is_unicode
+from sumfit.encoders.origins import MAX_NAME_BYTES
 from sumfit.errors import SumfitError
 from sumfit.limits import MAX_REQUEST_CELLS, MAX_REQUEST_COLUMNS, MAX_REQUEST_PIXELS
 from sumfit.model.tasks import tasks_of
@@ -96,6 +98,12 @@ class Inputs(Message):
     inputs: Rows[str] | Rows[Vector] | Rows[Fields] = Field(
         description='All texts, vectors, records of named values, or images as {"image": BASE64}.',
     )
+    encoder: str | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_NAME_BYTES // 4,
+        description="For vectors, what made them. A new stream records it, and refuses any other.",
+    )
 
     def examples(self, reading: Reading) -> Examples:
         """Return the rows, with any labels and tasks. A string is never a path or an address."""
@@ -103,6 +111,10 @@ class Inputs(Message):
         tasks = tasks_of(getattr(self, "task", None), len(self.inputs))
         examples = _examples_of(self.inputs, reading)
         examples = replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
+        if self.encoder is not None:
+            if examples.kind is not VECTOR or not is_unicode(self.encoder):
+                raise SumfitError("body.encoder: Only vectors name an encoder, in valid Unicode.")
+            examples = replace(examples, encoder=Encoder.of_vectors(self.encoder))
         examples.check()
         return examples
 

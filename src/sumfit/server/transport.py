@@ -84,7 +84,8 @@ def _status_and_message(error: BaseException) -> tuple[int, str]:
         log.error("%s", error)
         return 503, "The store is not available. Retry, and a write with its idempotency key."
     if isinstance(error, SumfitError):
-        return {errors.NoStreamError: 404, errors.QuotaError: 403}.get(type(error), 422), str(error)
+        statuses = {errors.NoStreamError: 404, errors.QuotaError: 403, errors.ServiceError: 502}
+        return statuses.get(type(error), 422), str(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         log.error("A write failed: the disk is full.")
         return 507, "The server's disk is full, and the stream is unchanged. Retry later."

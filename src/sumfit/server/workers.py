@@ -15,6 +15,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -25,8 +26,8 @@ from threadpoolctl import threadpool_limits
 
 from sumfit.encoders.adapted import TrainingRecord
 from sumfit.encoders.kinds import TEXT, Kind, Where
-from sumfit.encoders.networks import Origin, take_networks_from
-from sumfit.encoders.texts import Token
+from sumfit.encoders.networks import take_networks_from
+from sumfit.encoders.origins import Origin
 from sumfit.errors import SumfitError, format_size, parse_size
 from sumfit.linalg import Array, blocks
 from sumfit.server.config import Config, Encoders, OfferedEncoders
@@ -184,6 +185,7 @@ def _work_for_server(
         os.nice(15)
     threadpool_limits(1, "blas")  # requests are the parallel work here
     take_networks_from(lru_cache(64)(partial(_BorrowedNetwork, pipe)))
+    config = replace(config, device=None)  # only the encoders use it, and those are borrowed
     store, cache = None, parse_size(config.cache) // 4
     with suppress(EOFError, ConnectionError):
         while True:
@@ -206,7 +208,7 @@ def _ask(pipe: Connection, message: Any) -> Any:
 
 
 class _EncoderCall(NamedTuple):
-    """A worker's request for the ``attributes``, ``tokens`` or ``embed`` of a served encoder."""
+    """A worker's request for the ``attributes`` of a served encoder, or for one of its methods."""
 
     origin: Origin
     fingerprint: str | None
@@ -217,12 +219,12 @@ class _EncoderCall(NamedTuple):
         """Make the call in the server's process, and return its result or its error."""
         try:
             network = encoders.network(self.origin, self.fingerprint)
-            if self.name == "tokens":
-                return list(map(tuple, network.tokens(*self.arguments)))
+            if self.name in ("token_starts", "unknown_words"):
+                return getattr(network, self.name)(*self.arguments)
             if self.name == "embed":
                 kind, items, place = self.arguments
                 return network.embed(kind, items, lambda _: place)
-            names = "kinds", "fingerprint", "fingerprint_with_hidden", "window_tokens", "training"
+            names = [*_BorrowedNetwork.__annotations__, "fingerprint_with_hidden"]
             return {name: getattr(network, name) for name in names if hasattr(network, name)}
         except Exception as error:
             return error if isinstance(error, SumfitError) else RuntimeError(type(error))
@@ -231,6 +233,7 @@ class _EncoderCall(NamedTuple):
 class _BorrowedNetwork:
     """A worker's stand-in for an encoder that runs in the server, so that there is one copy."""
 
+    origin: Origin
     kinds: tuple[Kind, ...]
     fingerprint: str
     window_tokens: int | None
@@ -240,9 +243,12 @@ class _BorrowedNetwork:
         self._pipe, self._identity = pipe, (origin, fingerprint)
         vars(self).update(self._call("attributes"))
 
-    def tokens(self, text: str) -> list[Token]:
-        """Return the tokens that the server's encoder cuts a text into."""
-        return list(map(Token._make, self._call("tokens", text)))
+    def token_starts(self, text: str) -> list[int]:
+        return self._call("token_starts", text)
+
+    def unknown_words(self, texts: Sequence[str]) -> list[str]:
+        parts = (texts[some] for some in blocks(len(texts), TEXTS_A_CALL))
+        return [words for part in parts for words in self._call("unknown_words", part)]
 
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
         """Return the embeddings. Images go one at a time, so that a bad one's place is named."""
