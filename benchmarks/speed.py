@@ -18,6 +18,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassif
 
 import sumfit
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import TEXT
 from sumfit.errors import parse_size
 from sumfit.linalg import unit_rows
@@ -85,8 +86,8 @@ def median_ms(job: Callable[[int], object], repeats: int) -> float:
 
 
 def streams(folder: Path) -> None:
-    """Small and middling models of the default encoder's embeddings, and a table."""
-    encoder, rng = Encoder.of(TEXT.default_encoder, TEXT, None), np.random.default_rng(0)
+    """Small and middling models of MiniLM's embeddings, and a table."""
+    encoder, rng = Encoder.of(MINILM, TEXT, None), np.random.default_rng(0)
     (X, y), (fresh, truth) = (
         (encoder.embed(texts, None, str), np.array(labels))
         for texts, labels in map(texts_of, [TRAIN, TRAIN.with_name("test.csv")])
@@ -242,7 +243,7 @@ def adaptive(folder: Path) -> None:
         ([texts[r] for r in rows], [labels[r] for r in rows])
         for rows in np.array_split(np.arange(len(texts)), 7)
     ]
-    own, rival = sumfit.Classifier(), AdaptiveClassifier(TEXT.default_encoder, use_onnx=False)
+    own, rival = sumfit.Classifier(MINILM), AdaptiveClassifier(MINILM, use_onnx=False)
     ours = seconds(lambda: [own.partial_fit(*call) for call in calls][-1].predict(texts[:1]))
     theirs = seconds(lambda: [rival.add_examples(*call) for call in calls])
     row(

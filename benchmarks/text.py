@@ -17,6 +17,7 @@ from sklearn.svm import LinearSVC
 
 import sumfit
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import TEXT
 
 SETS = {
@@ -26,6 +27,7 @@ SETS = {
     "Banking77": "banking77/train.csv",
     "Banking77 10-shot": "banking77/train-10shot.csv",
     "CLINC150 10-shot": "clinc150/train-10shot.csv",
+    "jobs": "texts/jobs/train.csv",
     **{f"SIB {name}": f"texts/sib-{name}/train.csv" for name in ("deu", "zho", "rus")},
 }
 
@@ -44,7 +46,8 @@ def rows_of(path: Path) -> tuple[list[str], list[str]]:
 
 def accuracy(folder: Path) -> None:
     """Each file is embedded once, which gives the model that learning it directly does."""
-    header("%", "sumfit", "its calibration error", "logistic regression", "TF-IDF and an SVM")
+    rivals = "with MiniLM alone", "logistic regression", "TF-IDF and an SVM"
+    header("%", "sumfit", "its calibration error", *rivals)
     for name, file in SETS.items():
         tables = DATA / file, (DATA / file).with_name("test.csv")
         train, test = (folder / f"{table.parent.name}-{table.stem}.npz" for table in tables)
@@ -53,17 +56,22 @@ def accuracy(folder: Path) -> None:
                 command("embed", table, "-o", embedded)
         command("learn", folder / name, train)
         found = json.loads(command("evaluate", folder / name, test, "--json"))
+        fast: object = ""
+        if not name.startswith("SIB"):
+            command("learn", model := folder / f"{name}, fast", tables[0], "--backbone", MINILM)
+            fast = 100 * json.loads(command("evaluate", model, tables[1], "--json"))["accuracy"]
         (X, y), fresh = ((np.load(path)["X"], np.load(path)["y"]) for path in (train, test))
         held = np.random.default_rng(0).permutation(len(y)) < len(y) // 5
-        rivals = (LogisticRegression(C=c, max_iter=300) for c in (1, 10, 100))
-        rival = max(rivals, key=lambda m: m.fit(X[~held], y[~held]).score(X[held], y[held]))
+        tried = (LogisticRegression(C=c, max_iter=300) for c in (1, 10, 100))
+        rival = max(tried, key=lambda m: m.fit(X[~held], y[~held]).score(X[held], y[held]))
         words, letters = (
             TfidfVectorizer(analyzer=unit, ngram_range=sizes, sublinear_tf=True)
             for unit, sizes in [("word", (1, 2)), ("char_wb", (2, 4))]
         )
         svm = make_pipeline(make_union(words, letters), LinearSVC()).fit(*rows_of(tables[0]))
-        figures = found["accuracy"], found["calibration_error"], rival.fit(X, y).score(*fresh)
-        row(name, *(100 * value for value in (*figures, svm.score(*rows_of(tables[1])))))
+        theirs = rival.fit(X, y).score(*fresh), svm.score(*rows_of(tables[1]))
+        ours = found["accuracy"], found["calibration_error"]
+        row(name, *np.multiply(100, ours), fast, *np.multiply(100, theirs))
 
 
 def names(folder: Path) -> None:

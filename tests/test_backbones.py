@@ -15,14 +15,12 @@ import sumfit
 from sumfit import Classifier, SumfitError
 from sumfit.encoders import networks
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import fingerprint
+from sumfit.encoders.hub import DINOV2, FORMAT_1_TEXT, MINILM, fingerprint
 from sumfit.encoders.kinds import IMAGE, TEXT
 from sumfit.linalg import unit_rows
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 transformers = pytest.importorskip("transformers", reason="needs the torch extra")
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def picture(colour, seed=0):
@@ -81,8 +79,9 @@ def embedded(name, items, kind=TEXT, device=None):
 
 
 @pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_available()])
-def test_torchs_kernels_give_the_bits_that_onnx_runtimes_do(device):
-    assert np.array_equal(embedded(MINILM, TEXTS, device=device), embedded(MINILM, TEXTS))
+def test_torchs_kernels_give_the_bits_that_the_cpus_do(device):
+    for name, items, kind in [(MINILM, TEXTS, TEXT), (f"{DINOV2}?size=56", IMAGE.samples(), IMAGE)]:
+        assert np.array_equal(embedded(name, items, kind, device), embedded(name, items, kind))
 
 
 @pytest.mark.parametrize(
@@ -115,6 +114,81 @@ def test_a_sentence_encoder_matches_sentence_transformers(tmp_path, family, pool
         tokens = tokenizer(f"Ask: {TEXTS[0]}", return_tensors="pt")
         middle = network.float().eval()(**tokens, output_hidden_states=True).hidden_states[1]
         assert np.allclose(unit_rows(found[:1, 32:]), unit_rows(middle.mean(1).detach()), atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("settings", "renamed", "why"),
+    [
+        ({"auto_map": {"AutoModel": "own.Model"}}, True, "weights lack encoder.layer.0.inter"),
+        ({}, True, "weights lack encoder.layer.0.inter"),
+        ({"position_embedding_type": "alibi"}, False, "positions are alibi"),
+    ],
+)
+def test_a_checkpoint_of_another_kind_of_network_is_refused(tmp_path, settings, renamed, why):
+    """It would run with random weights, and other ones after each load."""
+    from safetensors.torch import save_file
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    network = transformers.BertModel(transformers.BertConfig(**TINY, vocab_size=len(tokenizer)))
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path)
+    if renamed:
+        weights = {k.replace("intermediate.", "gated."): v for k, v in network.state_dict().items()}
+        save_file(weights, tmp_path / "model.safetensors")
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(SumfitError, match=why):
+        Classifier(tmp_path).fit(["a"], ["a"])
+
+
+def test_a_checkpoint_that_one_byte_would_harm_gets_two(tmp_path):
+    """As in XLM-RoBERTa, one channel dwarfs the others, and says nothing of the text."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    sizes = TINY | {"vocab_size": len(tokenizer), "initializer_range": 0.2}
+    torch.manual_seed(0)
+    network = transformers.BertModel(transformers.BertConfig(**sizes)).requires_grad_(False).eval()
+    network.embeddings.LayerNorm.bias[0] = 300
+    first = network.encoder.layer[0].attention
+    for dense in (first.self.query, first.self.key, first.self.value):
+        dense.weight[:, 0] = 0
+    first.output.dense.bias[0] = -300
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path)
+    texts = [f"{text} again" for text in TEXT.samples()]
+    means = [network(**tokenizer(t, return_tensors="pt"))[0][0].mean(0).numpy() for t in texts]
+    model = reloaded(Classifier(tmp_path).fit(texts, range(len(texts))))
+    chosen = Encoder.of(tmp_path, TEXT, None)
+    coarse = Encoder.of(tmp_path, TEXT, None, chosen.origin._replace(is_fine=False))
+    found = (encoder.embed(texts, None, str)[:, :32] for encoder in (coarse, chosen))
+    assert centred_cosine(next(found), means) < 0.95 < 0.995 < centred_cosine(next(found), means)
+    assert np.array_equal(chosen.embed(texts, "cpu:0", str), chosen.embed(texts, None, str))
+    assert coarse != chosen and not len(model.forget(texts, range(len(texts))).classes_)
+
+
+def centred_cosine(*embeddings):
+    ours, theirs = (
+        unit_rows(x - x.mean(axis=0)) for x in map(unit_rows, map(np.array, embeddings))
+    )
+    return (ours * theirs).sum(axis=1).mean()
+
+
+@pytest.mark.parametrize("name", [DINOV2, "google/vit-base-patch16-224"])
+def test_a_vit_in_bytes_is_close_to_the_float_one(name):
+    from sumfit.encoders.pretrained import load_on_torch
+
+    images = [Image.fromarray(pixels).resize((90, 70)) for pixels in IMAGE.samples()]
+    theirs = load_on_torch(Encoder.of(name, IMAGE, None).origin.folder(), "", False, "cpu")
+    found = embedded(name, images, IMAGE)
+    assert centred_cosine(found, theirs.embed(IMAGE, images, str)) > 0.97
+
+
+def test_an_image_model_of_format_2_stays_on_torch():
+    model = reloaded(sumfit.load(Path(__file__).parent / "saved/2/images/dinov2.sumfit"))
+    images = [picture(colour) for colour in COLOURS.values()]
+    assert model.predict(images).tolist() == list(COLOURS)
+    assert model.merge(Classifier.like(model).fit(images, list(COLOURS))).class_count_.sum() == 6
+    with pytest.raises(SumfitError, match="different encoders"):
+        model.merge(Classifier(budget="64KiB").fit(images, list(COLOURS)))
 
 
 def test_an_encoder_on_torch_reads_long_texts_and_notices_its_settings(clip, tmp_path):
@@ -176,7 +250,7 @@ def test_vectors_from_sentence_transformers_go_with_their_encoders_own_output(ti
     assert model.predict(["I forgot my password"]) == ["login"]
     assert (
         Classifier(MINILM).fit(embedded(MINILM, texts), labels).digest()
-        == Classifier().fit(texts, labels).digest()
+        == Classifier(MINILM).fit(texts, labels).digest()
     )
     with pytest.raises(SumfitError, match=r"has 99 numbers, and .* gives 768"):
         Classifier(MINILM).fit(vectors[:, :99], labels)
@@ -195,9 +269,7 @@ def test_text_models_by_name(cli, tickets, name):
         "learn", "m", tickets / "january.csv", "--backbone", name, "--device", "cpu", "--width", 900
     )
     assert cli.json("predict", "m", "I forgot my password")["predictions"][0]["label"] == "login"
-    refusal = cli.refusal(
-        "learn", "m", tickets / "february.csv", "--backbone", networks.FORMAT_1_TEXT
-    )
+    refusal = cli.refusal("learn", "m", tickets / "february.csv", "--backbone", FORMAT_1_TEXT)
     assert f"encoder is {name}" in refusal
 
 

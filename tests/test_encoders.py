@@ -13,29 +13,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import TICKETS, reloaded, texts_and_labels
-from scipy.special import ndtr, softmax
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.encoders import bert_graph, networks
+from sumfit.encoders import networks
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import E5, FORMAT_1_TEXT, MINILM
 from sumfit.encoders.kinds import TEXT
-from sumfit.hardware import onnx_session
-from sumfit.linalg.onnx_graph import Graph
+from sumfit.linalg import unit_rows
 
-ENGLISH = TEXT.default_encoder
+PAIR = TEXT.default_encoder
 TEXTS = ["Where is my card?", "", "Ça coûte 5 € 👍", "word " * 120, "A long one. " * 300]
 X, Y = texts_and_labels(TICKETS / "january.csv")
 
 
-def embedded(texts, name=ENGLISH, device=None):
+def embedded(texts, name=MINILM, device=None):
     return Encoder.of(name, TEXT, device).embed(texts, device, str)
 
 
 @pytest.fixture
 def copy(tmp_path):
-    """The default encoder as a folder."""
-    source = Encoder.of(ENGLISH, TEXT, None).origin.folder()
+    """MiniLM as a folder."""
+    source = Encoder.of(MINILM, TEXT, None).origin.folder()
     yield shutil.copytree(source, tmp_path / "encoder")
     networks.forget_loaded()
 
@@ -45,20 +44,68 @@ def change(path, **settings):
     networks.forget_loaded()
 
 
-def test_the_bits_are_those_of_every_other_machine_and_release():
+@pytest.mark.parametrize(
+    ("name", "bits"), [(MINILM, "108675949bcc03f3"), (PAIR, "e757e1b2590f6ad4")]
+)
+def test_the_bits_are_those_of_every_other_machine_and_release(name, bits):
     """Saved models' rows can be forgotten only while this holds."""
     counting = "\n\n".join(" ".join(map(str, range(n, 3 * n))) for n in (3, 9, 90, 5, 400))
-    found = hashlib.sha256(embedded([*TEXTS, ("Two", "fields"), counting]).tobytes()).hexdigest()
-    assert found[:16] == "108675949bcc03f3"
+    found = embedded([*TEXTS, ("Two", "fields"), counting], name)
+    assert hashlib.sha256(found.tobytes()).hexdigest()[:16] == bits
 
 
 def test_a_texts_bits_do_not_depend_on_its_batch():
     texts = [*TEXTS, *X]
-    together = embedded(texts)
-    assert np.array_equal(embedded(texts[::-1]), together[::-1])
-    assert all(
-        np.array_equal(embedded([t])[0], row) for t, row in zip(texts, together, strict=True)
-    )
+    together = embedded(texts, PAIR)
+    assert np.array_equal(embedded(texts[::-1], PAIR), together[::-1])
+    assert np.array_equal([embedded([text], PAIR)[0] for text in texts], together)
+
+
+def test_a_pair_is_its_halves_own_outputs_with_a_crowded_one_centred():
+    def own(texts, name):
+        return unit_rows(embedded(texts, name)[:, :384])
+
+    centred = unit_rows(own(X, E5) - own(TEXT.samples(), E5).mean(axis=0))
+    assert np.allclose(embedded(X, PAIR) * 2**0.5, np.hstack([centred, own(X, MINILM)]), atol=1e-6)
+    assert np.mean(centred @ centred.T) < 0.6 < np.mean(own(X, E5) @ own(X, E5).T)
+
+
+def test_any_two_encoders_make_a_pair_that_is_saved_and_can_move(copy, tmp_path):
+    model = Classifier(f"{FORMAT_1_TEXT} + {copy}").fit(X, Y).save(tmp_path / "m")
+    assert sumfit.load(tmp_path / "m").predict(X).tolist() == model.predict(X).tolist() == Y
+    shutil.rmtree(copy)
+    moved = sumfit.load(tmp_path / "m", backbone=f"{FORMAT_1_TEXT}+{MINILM}")
+    assert not len(moved.forget(X, Y).classes_)
+    for other in (MINILM, f"{MINILM}+{FORMAT_1_TEXT}"):
+        with pytest.raises(SumfitError, match="cannot change"):
+            sumfit.load(tmp_path / "m", backbone=other)
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        (f"{PAIR}+{MINILM}", "nor two encoders"),
+        (f"{MINILM}+", "nor two encoders"),
+        (f"{MINILM}+facebook/dinov2-small", "texts, and the other images"),
+        (f"{MINILM}?size=112", "takes no settings"),
+    ],
+)
+def test_a_name_that_makes_no_encoder_is_refused(name, why):
+    with pytest.raises(SumfitError, match=why):
+        Classifier(name).fit(X, Y)
+
+
+def test_a_folder_may_have_a_plus_in_its_name(copy):
+    assert np.array_equal(embedded(X, copy.rename(copy.with_name("c++"))), embedded(X))
+
+
+@pytest.mark.parametrize("name", ["rows", "names"])
+def test_a_text_model_of_format_2_keeps_its_encoder(name):
+    model = sumfit.load(Path(__file__).parent / "saved" / "2" / "texts" / f"{name}.sumfit")
+    if name == "rows":
+        model.forget(X, Y)
+    fresh = Classifier(MINILM, budget="256KiB").fit(X, Y)
+    assert model.partial_fit(X, Y).digest() == fresh.digest()
 
 
 def test_an_encoder_keeps_its_network_only_while_the_cache_does(copy):
@@ -71,35 +118,10 @@ def test_an_encoder_keeps_its_network_only_while_the_cache_does(copy):
 
 
 def test_the_last_layer_is_close_to_the_float_encoders():
-    ours, theirs = embedded(X), embedded(X, networks.FORMAT_1_TEXT)
+    ours, theirs = embedded(X), embedded(X, FORMAT_1_TEXT)
     assert ours.shape == (len(X), 768)
     assert np.allclose(np.linalg.norm(ours.reshape(-1, 384), axis=1), 0.5**0.5)
     assert ((ours[:, :384] * theirs).sum(axis=1) * 2**0.5).min() > 0.985
-
-
-def run(make, x, **more):
-    graph = Graph()
-    result = make(graph.input("x", np.float32))
-    return onnx_session(graph.serialise([result]), 1, optimise=False).run(None, {"x": x, **more})[0]
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_do_not_saturate(sign):
-    """Without VNNI, two products are added in 16 bits."""
-    ones, zeros = np.ones((20, 384), np.float32), np.full(20, 128, np.uint8)
-    found = run(lambda x: bert_graph._product(x, sign * ones), ones, zeros128=zeros)
-    assert np.allclose(found, sign * 384, rtol=1e-6)
-
-
-def test_softmax_and_gelu_are_close_to_the_real_ones():
-    scores = np.random.default_rng(0).normal(size=(50, 100)).astype(np.float32) * 4
-    chances = run(bert_graph._softmax, scores / 32)
-    assert np.allclose(chances, softmax(scores, axis=1), atol=3e-3)
-    assert not (chances * 4096 % 1).any()
-    x = np.linspace(-6, 6, 999)
-    near = x.clip(-bert_graph.GELU_LIMIT, bert_graph.GELU_LIMIT)
-    chance = 0.5 + near * np.polyval(bert_graph.GELU_TERMS[::-1], near**2)
-    assert np.allclose(x * chance, x * ndtr(x), atol=0.01)
 
 
 def test_texts_need_no_torch_and_a_cached_encoder_no_network(tmp_path):
@@ -118,7 +140,7 @@ main(sys.argv[1:])
 
 
 def test_a_folder_copy_stands_in_for_the_hubs(copy, tmp_path):
-    model = Classifier().fit(X, Y).save(tmp_path / "m")
+    model = Classifier(MINILM).fit(X, Y).save(tmp_path / "m")
     for stray in ["._model.safetensors", "checkpoint/model.safetensors", "notes.json"]:
         (copy / stray).parent.mkdir(exist_ok=True)
         (copy / stray).write_text("{}")

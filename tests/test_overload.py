@@ -20,8 +20,8 @@ from servers import Server
 
 import sumfit
 from sumfit import Classifier
+from sumfit.encoders.hub import MULTILINGUAL
 from sumfit.encoders.kinds import TEXT
-from sumfit.encoders.texts import MULTILINGUAL
 
 X, Y = blobs(100)
 ROWS = {"inputs": X.tolist(), "labels": Y.tolist()}

@@ -452,3 +452,34 @@ def test_a_wrong_path_or_method_is_explained(http):
     assert (reply.status_code, reply.headers["Allow"]) == (405, "GET, PUT, HEAD")
     assert (http.head("/health").status_code, http.head("/health").content) == (200, b"")
     assert "streams" in http.get("/streams/", follow_redirects=True).json()
+
+
+def test_posted_vectors_can_name_their_encoder(http):
+    post(http, "named/learn", **ROWS, encoder="maker/small")
+    file, inputs = http.get("/streams/named/model").content, ROWS["inputs"]
+    assert http.put("/streams/copy/model", content=file).is_success
+    for stream in ("named", "copy"):
+        assert "notes" not in post(http, f"{stream}/predict", inputs=inputs, encoder="maker/small")
+        for route, body in [("learn", ROWS), ("predict", {"inputs": inputs})]:
+            reply = http.post(f"/streams/{stream}/{route}", json=body | {"encoder": "maker/large"})
+            assert reply.status_code == 422 and "model's encoder is maker/small" in reply.text
+    found = post(http, "named/predict", inputs=X[:, ::-1].tolist())
+    assert "unlike every class" in found["notes"][0]
+    assert np.mean([answer["confidence"] for answer in found["predictions"]]) < 0.3
+    assert http.post("/streams/named/predict", json={"inputs": ["a text"]}).status_code == 422
+
+
+def test_a_default_server_answers_for_models_of_the_former_default(http, folder):
+    old = Path(__file__).parent / "saved" / "2" / "texts" / "rows.sumfit"
+    (folder / "former.sumfit").write_bytes(old.read_bytes())
+    (answer,) = post(http, "former/predict", inputs=["I forgot my password"])["predictions"]
+    assert answer["label"] == "login"
+
+
+def test_workers_do_not_load_torch_for_the_servers_device(tmp_path):
+    """Importing it would be charged to the request."""
+    pytest.importorskip("torch", reason="needs the torch extra")
+    flags = "--device", "cpu:0", "--request-memory", "64MiB", "--budget", "1MiB"
+    with Server(tmp_path, *flags) as running, running.client() as http:
+        assert post(http, "a/learn", inputs=["late parcel", "bill"], labels=[0, 1])["rows"] == 2
+        assert post(http, "a/predict", inputs=["my parcel"])["predictions"][0]["label"] == 0

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from sumfit import Classifier, ParetoRegressor, SumfitError
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import MULTILINGUAL
 from sumfit.encoders.kinds import TEXT
-from sumfit.encoders.texts import MULTILINGUAL, WINDOW_TOKENS, Languages, windows_of
+from sumfit.encoders.texts import WINDOW_TOKENS, Languages, windows_of
 
 X, Y = texts_and_labels(TICKETS / "january.csv")
 DISCLAIMER = " ".join(

@@ -89,7 +89,10 @@ class DataFlags:
     """The flags that say how to read and embed data. A command takes them all as ``flags``."""
 
     backbone: Annotated[
-        str | None, Option(metavar="NAME", help="The encoder's name or folder.")
+        str | None,
+        Option(
+            metavar="NAME", help="The encoder: a name, a folder, A+B, or a service's URL#MODEL."
+        ),
     ] = None
     device: Device = None
     text: Annotated[

@@ -93,6 +93,11 @@ class Texts(Kind):
             *("my brother plays football", "the file will not open", "boil the rice first"),
             *("we met at the station", "the court heard both sides", "how far is the moon"),
             *("turn the music down", "wolves hunt at night", "school starts on monday"),
+            *("a long and bitter war", "wool socks, size nine", "she laughed and left", "thanks"),
+            *("take two tablets a day", "the bridge is closed", "votes were counted twice"),
+            *("cells divide and grow", "an old song about rain", "can we move the meeting?"),
+            *("prime numbers", "the hotel has a pool", "he never wrote back", "copper wire"),
+            *("farmers fear a dry summer", "this chapter covers verbs"),
         ]
 
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:

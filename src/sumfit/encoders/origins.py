@@ -78,7 +78,7 @@ class Origin(NamedTuple):
             revision=None if Path(bare_name).is_dir() else folder.name,
             prompt=E5_PROMPT if is_e5 and not is_adapted else "",
             plain=hub.has_only_onnx_weights(folder),
-            is_fine=False if bare_name in hub.PINNED else None,
+            is_fine=False if name in hub.PINNED else None,
             preprocessing=Preprocessing.in_folder(folder),
         )
 

@@ -92,8 +92,9 @@ class Classifier(IncrementalClassifier):
     """Learns classes as they come, from running sums, and keeps no example.
 
     Args:
-        backbone: The encoder for texts or images: a model's name, a folder, or a function from a
-            list of inputs to rows of numbers. None picks the default for the input.
+        backbone: The encoder for texts or images: a model's name, a folder, a service as
+            ``"http://host/v1#model"``, two of those as ``"a+b"``, or a function from a list of
+            inputs to rows of numbers. None picks the default for the input.
         budget: The most that the saved file may take, in bytes or as text such as ``"1MiB"``.
         width: Fixes how much is kept of the rows. The budget then does not apply.
         memory: ``"exact"`` merges and forgets to the byte. So does ``"wide"``, which learns curved

@@ -25,7 +25,7 @@ def load(
 
     Args:
         path: A file that ``save`` or a command wrote.
-        backbone: The model's encoder, if that is a function or a folder that has since moved.
+        backbone: The model's encoder, if that is a function, a service or a folder that has moved.
         device: Where torch does its work, such as ``"cuda"``.
         basis: A Pareto model's transformer, if it is not of a kind that a file can hold.
         loss: A Pareto model's own loss, if it is to learn more.

@@ -33,6 +33,8 @@ PREDICT_ROWS = 1024
 """How many rows are embedded and scored at a time."""
 PIECE_SCORES = 2**20
 """Fewer are, if that keeps the rows times the classes to this."""
+STRANGE_INPUTS, STRANGE_SHARE = 5, 0.9
+"""So many strangers among the inputs, and such a share of them, are worth a remark."""
 _CALIBRATE = "Give one to calibrate first, and again after the model has changed much."
 
 
@@ -240,6 +242,16 @@ class Answers:
     def trust(self) -> Array:
         """Return the share of its probabilities that each input keeps, for being typical."""
         return np.ones(len(self.logits)) if self.typicality is None else trust(self.typicality)
+
+    def notes_on_vectors(self) -> list[str]:
+        """Return a remark if embeddings are so strange that another encoder may have made them."""
+        strange = np.count_nonzero(self.trust() < 0.5)
+        if strange < max(STRANGE_INPUTS, STRANGE_SHARE * len(self.logits)):
+            return []
+        return [
+            f"{strange:,} of these {len(self.logits):,} vectors are unlike every class. Check that "
+            "they are by the encoder that made those learned."
+        ]
 
     def decisions(self) -> Array:
         """Return the logits of the probabilities. Two classes share one, as in scikit-learn."""

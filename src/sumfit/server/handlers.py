@@ -309,6 +309,8 @@ class _Prediction:
                 records = [record | {"explanation": why} for record, why in explained]
             parts.append(as_json(records)[1:-1])  # without the brackets of the list
         notes = self.predictor.notes_on(self.examples, body.precision)
+        if parts and self.examples.kind is VECTOR and not self.predictor.takes_cells:
+            notes += answers.notes_on_vectors()  # of the last piece
         ending = b',"notes":%s}' % as_json(notes) if notes else b"}"
         text = b'{"predictions":[%s]%s' % (b",".join(parts), ending)
         return Reply(text, inputs=len(self.examples))
