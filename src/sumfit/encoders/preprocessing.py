@@ -65,6 +65,7 @@ class Preprocessing(NamedTuple):
     def _of_transformers(cls, config: Any, given: Any) -> Self | None:
         usual = {"hidden_act": "gelu", "qkv_bias": True, "num_channels": 3, "use_swiglu_ffn": False}
         usual |= {"auto_map": None, "do_resize": True, "do_rescale": True, "do_normalize": True}
+        usual |= {"rescale_factor": 1 / 255}
         if any((config | given).get(name, value) != value for name, value in usual.items()):
             return None
         size, crop = given["size"], None

@@ -1,8 +1,9 @@
 """ViT and DINOv2, in transformers' or timm's format. An image's embedding is its class token."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,32 +18,51 @@ from sumfit.encoders.runtime.transformer import (
     LayerWeights,
     Transformer,
 )
+from sumfit.errors import SumfitError
 from sumfit.hardware import cores, in_threads
 from sumfit.linalg import Array, blocks
 
 DEVICE_BATCH_TOKENS = 16384
-MOST_PATCHES = 37**2
-"""DINOv2 was trained on this many. Attention's memory grows with the square."""
+MOST_SIDE = 37
+"""DINOv2 was trained on this many patches to a side. Attention's time grows with its 4th power."""
 TIMM_HEAD_SIZE, TIMM_EPSILON = 64, 1e-6
 
-_ATTENTION = "attention.attention.query attention.attention.key attention.attention.value"
-_EMBEDDINGS = "embeddings.patch_embeddings.projection", "embeddings.cls_token"
-_OUTER = (*_EMBEDDINGS, "embeddings.position_embeddings", "layernorm", "encoder.layer")
-OUTER_NAMES = {
-    "vit": _OUTER,
-    "dinov2": _OUTER,
-    "timm": ("patch_embed.proj", "cls_token", "pos_embed", "norm", "blocks"),
-}
-"""By format: the patches' projection, the class token, the positions, the last norm, the layers."""
-LAYER_NAMES = {
-    "vit": (
-        *("layernorm_before", _ATTENTION, "attention.output.dense"),
+
+class Names(NamedTuple):
+    """What a format calls its weights. ``in_layer`` has the modules of each of ``LayerWeights``."""
+
+    patches: str
+    class_token: str
+    positions: str
+    last_norm: str
+    layer: str
+    in_layer: tuple[str, ...]
+    layer_scale: str
+
+
+_PROJECTIONS = "attention.attention.query attention.attention.key attention.attention.value"
+_VIT = Names(
+    "embeddings.patch_embeddings.projection",
+    "embeddings.cls_token",
+    "embeddings.position_embeddings",
+    "layernorm",
+    "encoder.layer.{}.",
+    (
+        *("layernorm_before", _PROJECTIONS, "attention.output.dense"),
         *("layernorm_after", "intermediate.dense", "output.dense"),
     ),
-    "dinov2": ("norm1", _ATTENTION, "attention.output.dense", "norm2", "mlp.fc1", "mlp.fc2"),
-    "timm": ("norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.fc2"),
+    "layer_scale{}.lambda1",
+)
+_FEED_FORWARD = "norm2", "mlp.fc1", "mlp.fc2"
+FORMATS = {
+    "vit": _VIT,
+    "dinov2": _VIT._replace(in_layer=("norm1", *_VIT.in_layer[1:3], *_FEED_FORWARD)),
+    "timm": Names(
+        *("patch_embed.proj", "cls_token", "pos_embed", "norm", "blocks.{}."),
+        in_layer=("norm1", "attn.qkv", "attn.proj", *_FEED_FORWARD),
+        layer_scale="ls{}.weight",
+    ),
 }
-"""By format: the modules of a layer, in the order of ``LayerWeights``."""
 
 
 class Vit:
@@ -54,49 +74,29 @@ class Vit:
 
     def __init__(self, folder: Path, preprocessing: Preprocessing, arithmetic: Arithmetic) -> None:
         config, file = settings_in(folder, "config.json"), Checkpoint(folder / WEIGHTS)
-        form = config.get("model_type", "timm")
-        patches, class_token, positions, last_norm, at = OUTER_NAMES[form]
+        names = FORMATS[config.get("model_type", "timm")]
         self._preprocessing, self._arithmetic = preprocessing, arithmetic
-
-        # The projection takes the pixels' scaling, so it is given their bytes less 128.
-        weights, bias = file.affine(patches)
-        width, _, self._patch, _ = weights.shape
-        self._side = preprocessing.size // self._patch
-        if preprocessing.size % self._patch or self._side**2 > MOST_PATCHES:
-            most = self._patch * int(MOST_PATCHES**0.5)
-            raise ValueError(
-                f"the size of its images must be a multiple of {self._patch}, up to {most}"
+        patches = file.affine(names.patches)
+        width, _, self._patch, _ = patches.weight.shape
+        self._side, rest = divmod(preprocessing.size, self._patch)
+        if rest or self._side > MOST_SIDE:
+            raise SumfitError(
+                f"This encoder cannot read images of the size {preprocessing.size}. Give a "
+                f"multiple of {self._patch}, up to {self._patch * MOST_SIDE}."
             )
-        mean, deviation = (
-            np.reshape(n, (3, 1, 1)) for n in (preprocessing.mean, preprocessing.std)
-        )
-        bias += (weights * ((128 / 255 - mean) / deviation)).reshape(width, -1).sum(axis=1)
-        weights = (weights / (255 * deviation)).astype(np.float32).reshape(width, -1)
-        self._projection = Dense(Affine(weights, bias), arithmetic._replace(is_fine=True))
-        stored = file.weight(positions).reshape(-1, width)
-        first = stored[0] + file.weight(class_token, 1, 1, width).ravel() - bias
+        patches = _for_bytes(patches, preprocessing)
+        self._projection = Dense(patches, arithmetic._replace(is_fine=True))
+        stored = file.weight(names.positions).reshape(-1, width)
+        first = stored[0] + file.weight(names.class_token, 1, 1, width).ravel() - patches.bias
         self._positions = np.vstack([first, _resized(stored[1:], self._side)])
 
-        def weights_of(layer: int) -> LayerWeights:
-            prefix = f"{at}.{layer}."
-            found = [file.affine(*(prefix + n for n in ns.split())) for ns in LAYER_NAMES[form]]
-            for n, output in [(1, found[2]), (2, found[5])]:  # which take DINOv2's layer scales
-                for name in {f"{prefix}layer_scale{n}.lambda1", f"{prefix}ls{n}.weight"}:
-                    if name in file.tensors:
-                        output.weight[:] *= file.weight(name)[:, None]
-                        output.bias[:] *= file.weight(name)
-            return LayerWeights(*found)
-
-        layers = len(
-            {name.removeprefix(at).split(".")[1] for name in file.tensors if name.startswith(at)}
-        )
+        # A config of timm's leaves these to the architecture's name.
+        stored_layers = sum(name.endswith("attn.qkv.weight") for name in file.tensors)
+        layers = config.get("num_hidden_layers", stored_layers)
         heads = config.get("num_attention_heads", width // TIMM_HEAD_SIZE)
-        shape = (
-            config.get("num_hidden_layers", layers),
-            heads,
-            config.get("layer_norm_eps", TIMM_EPSILON),
-        )
-        self._transformer = Transformer(weights_of, file.affine(last_norm), *shape, arithmetic)
+        shape = layers, heads, config.get("layer_norm_eps", TIMM_EPSILON)
+        weights_of, last_norm = partial(_layer_weights, file, names), file.affine(names.last_norm)
+        self._transformer = Transformer(weights_of, last_norm, *shape, arithmetic)
         self.fingerprint = fingerprint([folder / WEIGHTS], [shape, preprocessing])
 
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
@@ -119,6 +119,27 @@ class Vit:
         size = 1 if on_cpu else DEVICE_BATCH_TOKENS // len(self._positions)
         batches = [range(len(items))[rows] for rows in blocks(len(items), size)]
         return np.concatenate(in_threads(embed_batch, batches, cores() if on_cpu else 1))
+
+
+def _for_bytes(patches: Affine, preprocessing: Preprocessing) -> Affine:
+    """Return the patches' projection with the pixels' scaling in it, to take bytes less 128."""
+    mean, std = np.reshape([preprocessing.mean, preprocessing.std], (2, 3, 1, 1))
+    weights, width = patches.weight, len(patches.bias)
+    bias = patches.bias + (weights * ((128 / 255 - mean) / std)).reshape(width, -1).sum(axis=1)
+    scaled = (weights / (255 * std)).reshape(width, -1)
+    return Affine(scaled.astype(np.float32), bias.astype(np.float32))
+
+
+def _layer_weights(file: Checkpoint, names: Names, layer: int) -> LayerWeights:
+    """Return a layer's weights. Each block's last ones take its layer scale, as DINOv2 has."""
+    at = names.layer.format(layer)
+    parts = (file.affine(*(at + name for name in modules.split())) for modules in names.in_layer)
+    weights = LayerWeights(*parts)
+    for block, last in enumerate([weights.attention_output, weights.contraction], 1):
+        if (scale := at + names.layer_scale.format(block)) in file.tensors:
+            last.weight[:] *= file.weight(scale)[:, None]
+            last.bias[:] *= file.weight(scale)
+    return weights
 
 
 def _resized(positions: Array, side: int) -> Array:
