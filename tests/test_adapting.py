@@ -18,6 +18,7 @@ from sumfit import Classifier, SumfitError, display
 from sumfit.adapting import Split
 from sumfit.encoders import networks
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import IMAGE, TEXT
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
@@ -52,7 +53,7 @@ FRESH, TRUTH = riddles(600, 2)
 @pytest.fixture(scope="module")
 def adapted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted") / "encoder"
-    return folder, sumfit.adapt(X, Y, folder)
+    return folder, sumfit.adapt(X, Y, folder, backbone=MINILM)
 
 
 @pytest.fixture(scope="module")
@@ -68,14 +69,14 @@ def vectors(folder):
 @pytest.fixture(scope="module")
 def sides():
     """The positions of the rows that were trained on, and of those held out."""
-    return Split.of(Encoder.of(TEXT.default_encoder, TEXT, None).embed(X, None, str), Y, 0)
+    return Split.of(Encoder.of(MINILM, TEXT, None).embed(X, None, str), Y, 0)
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     """A text encoder that trains in a moment."""
     folder = tmp_path_factory.mktemp("tiny")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT.default_encoder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = transformers.BertConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
@@ -105,10 +106,10 @@ def test_it_gains_on_new_rows_and_the_folder_needs_no_torch(adapted, monkeypatch
     for module in ("torch", "sentence_transformers"):
         monkeypatch.setitem(sys.modules, module, None)
     own, frozen = (
-        Classifier(backbone).fit(X, Y).score(FRESH, TRUTH) for backbone in (folder, None)
+        Classifier(backbone).fit(X, Y).score(FRESH, TRUTH) for backbone in (folder, MINILM)
     )
     assert own > frozen + 0.05
-    modes = {path.stat().st_mode for path in folder.iterdir() if path.is_file()}
+    modes = {path.stat().st_mode for path in folder.rglob("*") if path.is_file()}
     assert len(modes) == 1 and not list(folder.glob(".*"))
 
 
@@ -124,6 +125,24 @@ def test_confidence_and_the_estimate_stay_honest(folder, vectors, sides, memory)
     if memory == "exact":
         assert abs(told.estimate()["accuracy"] - accuracy) < 0.1
         assert untold.estimate()["accuracy"] > accuracy + 0.1
+
+
+def test_of_a_pair_only_the_first_half_is_trained_and_the_folder_holds_both(tiny, tmp_path):
+    pair, folder = f"{MINILM}+{tiny}", tmp_path / "encoder"
+    assert sumfit.adapt(X, Y, folder, backbone=pair)["adapted"]
+    before, after = (
+        Encoder.of(name, TEXT, None).embed(FRESH, None, str) for name in (pair, folder)
+    )
+    assert np.array_equal(before[:, 384:], after[:, 384:]) and not np.allclose(before, after)
+    Classifier(folder).fit(X, Y).save(tmp_path / "m")
+    moved = sumfit.load(tmp_path / "m", backbone=folder.rename(tmp_path / "moved"))
+    assert moved.score(FRESH, TRUTH) > 0.7 and IN_WEIGHTS in notes_of(lambda: moved.forget(X, Y))
+
+
+def test_an_adapted_encoder_is_no_half_of_a_pair(folder, tiny):
+    """The pair would not know which rows are in its weights."""
+    with pytest.raises(SumfitError, match="only a whole pair may be"):
+        Classifier(f"{folder}+{tiny}").fit(X, Y)
 
 
 def test_a_stream_of_other_rows_keeps_its_own_confidence(folder, tickets):

@@ -186,7 +186,12 @@ def test_an_image_model_of_format_2_stays_on_torch():
     model = reloaded(sumfit.load(Path(__file__).parent / "saved/2/images/dinov2.sumfit"))
     images = [picture(colour) for colour in COLOURS.values()]
     assert model.predict(images).tolist() == list(COLOURS)
-    assert model.merge(Classifier.like(model).fit(images, list(COLOURS))).class_count_.sum() == 6
+    assert (
+        model.merge(
+            Classifier.like(model).fit(images, list(COLOURS)), force=True
+        ).class_count_.sum()
+        == 6
+    )
     with pytest.raises(SumfitError, match="different encoders"):
         model.merge(Classifier(budget="64KiB").fit(images, list(COLOURS)))
 

@@ -48,7 +48,7 @@ def test_the_command_gives_the_file_of_one_process(cli, client, tickets):
     assert "already learned every row" in cli.refusal("learn", "many", paths[0], *flags)
     shutil.copy(paths[0], "copy.csv")
     assert "every row of copy.csv" in cli.refusal("learn", "new", paths[0], "copy.csv", *flags)
-    Path("bad.csv").write_text("text,topic\n,login\n")
+    Path("bad.csv").write_text("text,topic\nlocked out,login,extra\n")
     assert "bad.csv line 2" in cli.refusal("learn", "many", paths[0], "bad.csv", "--force", *flags)
     assert Path("many").read_bytes() == Path("one").read_bytes()
 
@@ -176,3 +176,11 @@ def test_tasks_on_a_cluster_are_those_of_one_process(client, tmp_path, keep):
         assert model.digest() == expected
     learn_on_cluster(model, dd.from_pandas(table[:90], 2), client, task="extra")
     assert list(model.tasks_.items())[-1] == ("extra", 90)
+
+
+def test_a_local_cluster_leaves_the_callers_environment_as_it_was(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("MKL_NUM_THREADS", "7")
+    with connected("local"):
+        pass
+    assert (os.environ.get("OMP_NUM_THREADS"), os.environ["MKL_NUM_THREADS"]) == (None, "7")

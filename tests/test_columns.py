@@ -81,7 +81,7 @@ def test_the_sums_are_those_of_exact_arithmetic(seed, budget):
     model = Classifier(budget=budget).fit(X, y).model_
     sums = model.sums
     cells = model.embed(examples_of(X, model.reading))
-    matrix = Terms.of(cells, sums.plan.resolution).matrix(sums.plan, sums.keys)
+    matrix = Terms.of(cells, sums.plan).matrix(sums.plan, sums.keys)
     units = np.where(term_of(sums.keys) == Term.VALUE, float(UNIT), 1)
     rows = np.frompyfunc(int, 1, 1)(matrix * units)
     assert (sums.products == (rows.T @ rows)[: len(sums.products)]).all()
@@ -243,7 +243,9 @@ def tickets():
 def test_a_text_is_learned_with_the_columns_beside_it(cli, memory):
     table = tickets()
     table.assign(label_name=table.label.str.upper()).to_csv("t.csv", index=False)
-    said = cli.run("learn", "m", "t.csv", "--memory", memory, "--budget", "4MiB").err
+    said = cli.run(
+        "learn", "m", "t.csv", "--memory", memory, "--budget", "4MiB", "--category", "tier"
+    ).err
     for line in [
         "text from 'body'",
         "categories from 'tier'",
@@ -274,7 +276,7 @@ def test_flags_override_how_columns_are_read(cli):
 
     assert "beside" not in columns("--text", "body")
     assert columns("--text", "body", "--features", "tier")["beside"] == ["tier"]
-    assert columns("--ignore", "body", "--category", "priority")["kinds"] == ["category"] * 2
+    assert columns("--ignore", "body", "--category", "priority,tier")["kinds"] == ["category"] * 2
     assert "cannot change" in cli.refusal("learn", "m", "t.csv", "--number", "priority")
     assert "no column 'absent'" in cli.refusal("learn", "new", "t.csv", "--ignore", "absent")
 

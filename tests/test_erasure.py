@@ -79,7 +79,7 @@ class OverHttp:
         route, keys, more = {
             "partial_fit": ("learn", ["inputs", "labels"], {}),
             "forget": ("forget", ["inputs", "labels"], {"force": force}),
-            "erase": ("erase", ["inputs"], {}),
+            "erase": ("erase", ["inputs"], {"force": force}),
             "correct": ("correct", ["inputs", "labels"], {}),
             "undo_correction": ("correct", ["inputs", "labels"], {"undo": True}),
             "merge": ("merge", [], {}),
@@ -202,7 +202,7 @@ class Oracle:
 
     def erase(self, row, label, x):
         try:
-            count = self.run("erase", x)
+            count = self.run("erase", x, force=True)
         except SumfitError:
             assert self.force
             raise
@@ -309,7 +309,7 @@ def test_erasing_rows_with_several_labels_or_none(dim):
     rows = X[rng.integers(20, size=100), :dim]
     labels = [names[rng.random(5) < 0.4].tolist() for _ in rows]
     model, kept = Classifier(width=99).fit(rows, labels), ~np.isin(rows[:, 0], X[:8, 0])
-    assert model.erase(X[:8, :dim]) == (~kept).sum()
+    assert model.erase(X[:8, :dim], force=True) == (~kept).sum()
     rest = [own for own, stays in zip(labels, kept, strict=True) if stays]
     assert saved(model) == saved(Classifier(width=99).fit(rows[kept], rest))
 

@@ -118,7 +118,7 @@ def test_numbers_in_any_notation_give_the_clean_result(cli):
         ("", "t.csv is empty"),
         ("text,label\n", "t.csv has no rows"),
         ("text,label\nhi,\nbye,\n", "t.csv has no labelled rows"),
-        ('text,label\n"two\nlines",a\n,b\n', "text at t.csv line 4 is blank"),
+        ('text,label\n"two\nlines",a\nthree,b,c\n', "t.csv line 4 has 3 cells"),
         ("text,label\nhi,a\nwell, bye,b\nso,c\n", "t.csv line 3 has 3 cells"),
         ('text,label\nhi,a\n"bye,b\nso,c\n', "row at t.csv line 3"),
         ("text,label\nhi,a\nLabel,Text\nb,bye\n", "line 3 repeats the header in another order"),
@@ -379,12 +379,14 @@ def test_a_table_as_r_writes_it(cli):
 
 def test_a_large_file_is_judged_by_rows_from_all_over_it(cli):
     """Every second or fourth row would show one shade, and the first rows no note."""
-    rows = [[n, "ab"[n % 2], "late" * (n > 19_000), "xy"[n % 2]] for n in range(20_000)]
+    rows = [
+        [n, "ab"[n % 2], "late" * (n > 19_000), "xy"[n % 2 ^ (n % 11 == 0)]] for n in range(20_000)
+    ]
     Path("t.csv").write_text(written([["n", "shade", "note", "label"], *rows]))
     cli("learn", "m", "t.csv", "--memory", "wide", "--budget", "128KiB")
     columns = cli.json("info", "m")["columns"]
     assert (columns["ignored"], columns["kinds"]) == (["n"], ["category"] * 2)
-    assert cli.json("evaluate", "m", "t.csv")["accuracy"] == 1
+    assert cli.json("evaluate", "m", "t.csv")["accuracy"] > 0.9
 
 
 def test_a_late_row_with_several_labels_starts_such_a_model_or_is_named(cli):

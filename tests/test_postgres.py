@@ -1,5 +1,8 @@
 """What is particular to a store in PostgreSQL. test_store.py has what it shares with a folder."""
 
+import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -119,3 +122,64 @@ def test_locked_tables_are_not_waited_for_without_end(database):
         with pytest.raises(UnavailableError, match="lock timeout"):
             len(store)
     assert len(store) == 0
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "host=127.0.0.1 port={} password=hunter2",
+        "jdbc:postgresql://127.0.0.1:{}/db?user=me&password=hunter2",
+        "postgresql://me:a@hunter2@127.0.0.1:{}/db",
+        "postgresql://me:a?hunter2@127.0.0.1:{}/db",
+        "postgresql://me:hunter2/a@127.0.0.1:{}/db",
+        "postgresql://me:1/hunter2@127.0.0.1:{}/db",
+        "postgresql+psycopg://me:hunter2@127.0.0.1:{}/db",
+        "Host=127.0.0.1;Port={};Password=hunter2",
+        "host=127.0.0.1;port={};password=hunter2",
+        "host=127.0.0.1 password=a#hunter2 port={}",
+    ],
+)
+def test_no_way_to_write_an_address_shows_its_password_or_makes_a_folder(cli, tmp_path, address):
+    Store("streams")["s"].partial_fit(X[:9], Y[:9])
+    address = address.format(free_port())
+    for command in (["copy", "streams", address], ["info", f"{address}#s"], ["info", address]):
+        assert "hunter2" not in cli.refusal(*command)
+    assert [path.name for path in tmp_path.iterdir()] == ["streams"]
+
+
+def test_libpqs_keywords_and_a_jdbc_address_name_a_store(cli, database):
+    Store("user=42")["s"].partial_fit(X[:9], Y[:9])  # which is only a folder
+    name = database.new_store().rpartition("/")[2]
+    keywords = f"host=127.0.0.1 port={database.port} dbname={name} user=sumfit password=hunter2"
+    assert f"to postgresql://127.0.0.1:{database.port}/{name}" in cli("copy", "user=42", keywords)
+    assert cli.json("info", f"jdbc:{database.url(name)}#s")["rows"] == 9
+
+
+def test_settings_last_for_one_transaction_and_give_way_to_libpqs(database, monkeypatch):
+    monkeypatch.setenv("PGAPPNAME", "theirs")
+    url = database.new_store()
+    for setting in ("statement_timeout", "idle_in_transaction_session_timeout"):
+        run(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET {setting} = '1s'")
+    place = Store(url).place
+    place.edit("s", lambda: (time.sleep(1.5) or b"a slow write" * 9, None))
+    assert place.names() == ["s"]
+    (connection,) = place._idle[os.getpid()]
+    names = "lock_timeout", "statement_timeout", "application_name"
+    assert [connection.execute(f"SHOW {n}").fetchone()[0] for n in names] == ["0", "1s", "theirs"]
+
+
+def test_a_connection_that_has_turned_read_only_or_hung_is_given_up(database, monkeypatch):
+    store = Store(database.new_store())
+    idle = store.place._idle[os.getpid()]
+    idle[0].execute("SET default_transaction_read_only = on")
+    with pytest.raises(UnavailableError, match="read-only"):
+        store["s"].partial_fit(X[:9], Y[:9])
+    store["s"].partial_fit(X[:9], Y[:9])
+    monkeypatch.setattr("sumfit.storage.postgres.SILENT_SECONDS", 0.5)
+    os.kill(backend := idle[-1].info.backend_pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(UnavailableError, match="has not answered"):
+            len(store)
+    finally:
+        os.kill(backend, signal.SIGCONT)
+    assert len(store) == 1

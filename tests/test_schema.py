@@ -35,7 +35,7 @@ X = pd.DataFrame(
         "note": None,
     }
 )
-Y = np.array(["left", "stayed"])[ROWS % 2]
+Y = np.array(["left", "stayed"])[ROWS % 7 % 2]
 TABLE = X.assign(label=Y)
 RECORDS = X.to_dict("records")
 

@@ -241,6 +241,7 @@ def test_keys_workers_and_a_full_disk(tmp_path):
     keys.write_text(
         '[[keys]]\nkey = "team-key"\nstreams = ["team-*"]\n'
         '[[keys]]\nkey = "read-key"\nread_only = true\n'
+        '[[keys]]\nkey = "backup-key"\nread_only = true\ndownload = true\n'
     )
     flags = "--keys", keys, "--api-key", "root-key", "--backbone", "none", "--workers", 2
 
@@ -264,6 +265,8 @@ def test_keys_workers_and_a_full_disk(tmp_path):
             assert status(key, "POST", f"/streams/{name}/learn", json=small).status_code == code
         assert status("team-key", "GET", "/streams").json() == {"streams": ["team-a"]}
         assert status("team-key", "GET", "/streams/x/model").status_code == 403
+        for key, code in [("read-key", 403), ("backup-key", 200), ("root-key", 200)]:
+            assert status(key, "GET", "/streams/x/model").status_code == code
         assert status("read-key", "DELETE", "/streams/x").status_code == 403
         assert (
             status(

@@ -78,7 +78,7 @@ def test_first_rows_that_are_not_english_get_a_multilingual_encoder(cli):
 def test_an_english_model_refuses_to_learn_other_languages():
     model, german = reloaded(Classifier().fit(X, Y)), (list(GERMAN), list(GERMAN.values()))
     before = model.digest()
-    with pytest.raises(SumfitError, match=f"not English .* German.* backbone {MULTILINGUAL}"):
+    with pytest.raises(SumfitError, match=f"not English .* 'de'.* backbone {MULTILINGUAL}"):
         model.partial_fit(*german)
     for change in (lambda: model.correct(*german), lambda: model.describe({"a": " ".join(GERMAN)})):
         with pytest.raises(SumfitError, match="not English"):
@@ -99,7 +99,7 @@ def test_windows_cover_a_text_or_else_its_start_and_end(paragraphs):
     passages, is_cut = windows_of(text, reader)
     windows = [window for passage in passages for window in passage]
     assert is_cut == (sum(count for count, _ in paragraphs) >= 1024)
-    assert all(0 < len(reader.tokens(window)) <= WINDOW_TOKENS for window in windows)
+    assert all(0 < len(reader.token_starts(window)) <= WINDOW_TOKENS for window in windows)
     assert text.startswith("".join(windows[:-1])) and text.endswith(windows[-1])
     assert is_cut or "".join(windows) == text
 

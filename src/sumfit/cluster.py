@@ -170,6 +170,11 @@ def connected(cluster: Any) -> Iterator[Any]:
     if isinstance(cluster, Client):
         yield cluster
     elif cluster == "local":
+        import dask
+
+        # Dask sets these for its workers, such as OMP_NUM_THREADS, by setting them in this process.
+        names = dask.config.get("distributed.nanny.pre-spawn-environ")
+        before = {name: os.environ[name] for name in names if name in os.environ}
         # Whoever reaches a scheduler can run code on it, and its web ports default to any address.
         local = LocalCluster(
             threads_per_worker=1,
@@ -179,8 +184,13 @@ def connected(cluster: Any) -> Iterator[Any]:
             scheduler_kwargs={"dashboard": False},
             silence_logs="CRITICAL",
         )
-        with local, Client(local) as client:
-            yield client
+        try:
+            with local, Client(local) as client:
+                yield client
+        finally:
+            for name in names:
+                os.environ.pop(name, None)
+            os.environ.update(before)
     else:
         try:
             client = Client(cluster, timeout=15)

@@ -11,6 +11,7 @@ from math import asinh, log, sqrt
 import numpy as np
 
 from sumfit.errors import SumfitError
+from sumfit.limits import MAX_TABLE_VALUE
 from sumfit.linalg import Array, unit_rows
 from sumfit.linalg.onnx_graph import Graph, Value
 from sumfit.readouts import gaussians, scope, table
@@ -132,7 +133,7 @@ def features_of(features: FeatureMap, x: Value) -> Value:
         case Projection():
             return (x @ features.weights.T).op("Max", 0) if features.law else x
         case table.TermFeatures():
-            return (_terms(features.keys, x) - features.origin) / features.scale
+            return (_terms(features, x) - features.origin) / features.scale
         case table.CentredFeatures():
             return (
                 _wide_table_features(features.expansion, x) - features.origin
@@ -166,9 +167,9 @@ def _projections(features: Expansion, x: Value) -> Value:
     return quantised.cast(np.float32) @ features.weights.T
 
 
-def _terms(keys: Array, x: Value) -> Value:
-    """Return the terms of a table that have these keys. Raise for categories and dates."""
-    terms = term_of(keys)
+def _terms(features: table.TermFeatures, x: Value) -> Value:
+    """Return the terms of a table. Raise for categories and dates."""
+    keys, terms = features.keys, term_of(features.keys)
     if np.isin(terms, [Term.CATEGORY, Term.CALENDAR]).any():
         raise SumfitError(NOT_EXPORTED)
     values = x.columns(cells.column_of(keys))
@@ -177,7 +178,8 @@ def _terms(keys: Array, x: Value) -> Value:
     logs = ((exponents + sizes / sizes.like(2).op("Pow", exponents) - 1) * cells.LOG_STEPS).round()
     wholes = values.equals(cells.which_of(keys) - cells.LARGEST_WHOLE)
     measures = values * (terms == Term.VALUE) + logs * (terms == Term.LOG)
-    return measures + wholes * (terms == Term.WHOLE)
+    squares = (values * values).clip(0, MAX_TABLE_VALUE)
+    return measures + wholes * (terms == Term.WHOLE) - squares * features.slopes
 
 
 def _wide_table_features(features: wide_table.TableExpansion, x: Value) -> Value:

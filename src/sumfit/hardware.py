@@ -25,7 +25,15 @@ def cores() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked):
         return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _cores_on_offer()
+
+
+@cache
+def _cores_on_offer() -> int:
+    """Return the cores that this process may use, within a container's quota too."""
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def thread_pool(threads: int) -> ThreadPoolExecutor:

@@ -354,9 +354,11 @@ class Stream(ClassifierMethods):
 def _with_idempotency_key(method: Callable[..., Any]) -> Callable[..., Any]:
     """Return a stream's method that also takes ``idempotency_key=``.
 
-    A retry is known by the method's name and by its arguments, in the order of its signature.
+    A retry is known by the method's name and by its arguments, in the order of its signature. A
+    keyword-only one counts only if it is set, so a method can gain one and still know its retries.
     """
     signature = inspect.signature(method)
+    flags = [name for name, p in signature.parameters.items() if p.kind is p.KEYWORD_ONLY]
 
     @wraps(method)
     def call(self: Stream, *given: Any, idempotency_key: Any = None, **named: Any) -> Any:
@@ -366,7 +368,7 @@ def _with_idempotency_key(method: Callable[..., Any]) -> Callable[..., Any]:
         bound.apply_defaults()
         for name, value in bound.arguments.items():  # hashing must not use an iterator up
             bound.arguments[name] = list(value) if isinstance(value, Iterator) else value
-        _, *values = bound.arguments.values()
+        _, *values = (v for name, v in bound.arguments.items() if name not in flags or v)
         request = KeyedRequest(str(idempotency_key), _content_hash([method.__name__, *values]))
         keyed = replace(self, request=request)
         result = method(keyed, *bound.args[1:], **bound.kwargs)

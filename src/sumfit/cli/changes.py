@@ -193,6 +193,9 @@ def erase(
         Argument(metavar="[INPUT]...", help="Texts, paths of images, or data files."),
     ] = None,
     file: options.InputFile = None,
+    force: Annotated[
+        bool, Option("--force", help="Go on if more of a table's rows match than are given.")
+    ] = False,
 ) -> Report:
     """Remove every trace of some inputs, under whatever label."""
     file, inputs = files.input_file(inputs, file), inputs or []
@@ -204,7 +207,7 @@ def erase(
         if not paths:
             return erasure.erase(before, [files.typed_inputs(before, inputs)])
         rows = open_data(paths, flags, before, labelled=False)
-        return erasure.erase(before, with_progress(rows, "Erasing"))
+        return erasure.erase(before, with_progress(rows, "Erasing"), force=force)
 
     done = change_model(model, operation, flags)
     rows, corrections = done.facts["copies"], done.facts["corrections"]

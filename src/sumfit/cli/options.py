@@ -104,7 +104,8 @@ class DataFlags:
         Option(metavar="COL,COL", help="The only columns to read, besides any --text."),
     ] = None
     number: Annotated[
-        list[str] | None, Option(metavar="COL,COL", help="Read these as numbers.")
+        list[str] | None,
+        Option(metavar="COL[=UNIT]", help="Read this as numbers. With =?, odd cells are gaps."),
     ] = None
     category: Annotated[
         list[str] | None, Option(metavar="COL,COL", help="Read these as categories.")
@@ -152,11 +153,11 @@ class DataFlags:
 
     def column_kinds(self) -> dict[str, str]:
         """Return the kind that the flags give each column. Raise if they give one two kinds."""
-        given = {"number": self.number, "category": self.category, "ignore": self.ignore}
+        given = {"category": self.category, "ignore": self.ignore}
         pairs = [(name, kind) for kind, names in given.items() for name in split_names(names)]
-        for value in self.date or []:
-            names, _, form = value.partition("=")
-            pairs += [(name, f"date:{form}" if form else "date") for name in split_names([names])]
+        for kind, values in [("number", self.number), ("date", self.date)]:
+            for names, _, form in (value.partition("=") for value in values or []):
+                pairs += [(n, f"{kind}:{form}" if form else kind) for n in split_names([names])]
         kinds = dict(pairs)
         for name, kind in pairs:
             if kinds[name] != kind:

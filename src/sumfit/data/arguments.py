@@ -70,8 +70,9 @@ def column_names(table: Any) -> list[str]:
 def _table_examples(table: Mapping[str, Any], reading: Reading, **rules: Any) -> Examples:
     """Return a batch from each column's values. ``rules`` are passed to ``infer_schema``."""
     from sumfit.data.parsing import column_from  # Arrow is slow to import, and only tables need it
-    from sumfit.data.schema import infer_schema
+    from sumfit.data.schema import check_column_count, infer_schema
 
+    check_column_count(len(table), "X")
     where = "row {}".format
     frame = {name: column_from(values, where) for name, values in table.items()}
     return infer_schema(frame, reading, **rules).read_inputs(frame, where)

@@ -20,13 +20,13 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.errors import SumfitError, expect, listed, quoted
-from sumfit.linalg import Matrix
+from sumfit.linalg import Array, Matrix, unit_rows
 
 NUMBER, CATEGORY, DATE = "number", "category", "date"
 TEXT_FIELD, EMBEDDING, IGNORE = "text", "embedding", "ignore"
 NOT_CELLS = (TEXT_FIELD, EMBEDDING, IGNORE)
 KINDS = (NUMBER, CATEGORY, DATE, *NOT_CELLS)
-"""What a column may be read as. A date's format may follow a colon."""
+"""What a column may be read as. A date's format, or a number's unit, may follow a colon."""
 EMPTY = "empty"
 """The kind of a column that has had nothing but gaps. The first rows that fill it settle it."""
 RAW, EMBEDDINGS = "raw", "embeddings"
@@ -42,6 +42,9 @@ FEWEST_EMBEDDED, FEWEST_OF_UNIT_LENGTH = 65, 16  # shorter rows lose nothing as 
 MOST_IN_LEVEL = 0.7  # the share of the rows' squared size that their means may account for
 DROWNED_SPREAD = 0.1  # a column is drowned if it varies by less than this part of a usual number
 MOST_DROWNED, MOST_DROWNED_IN_FEW_ROWS, FEW_ROWS = 0.02, 0.3, 16  # as shares of the columns
+# And those of ``size_tells_classes``. Its gaps are in the logarithm of a length.
+FEWEST_ERRORS, LEAST_ERROR_SHARE = 8, 0.05
+CLEAR_GAP, LEAST_GAP = 2, 0.01  # in rows' usual gaps from their class; and above any rounding
 
 
 def unix_seconds(times: Any) -> Any:
@@ -60,7 +63,7 @@ def names_in_role(names: Any) -> list[Any]:
 
 
 def base_kind(kind: str) -> str:
-    """Return a column's kind without any date format."""
+    """Return a column's kind without any format or unit."""
     return kind.partition(":")[0]
 
 
@@ -73,7 +76,7 @@ def cell_kinds(columns: Mapping[str, Any]) -> dict[str, str]:
 def coded_columns(columns: Mapping[str, Any]) -> list[str]:
     """Return the names of the columns of categories and dates, whose cells hold codes."""
     kinds = cell_kinds(columns) if "kinds" in columns else {}
-    return [name for name, kind in kinds.items() if kind not in (NUMBER, EMPTY)]
+    return [name for name, kind in kinds.items() if base_kind(kind) not in (NUMBER, EMPTY)]
 
 
 def all_kinds(columns: Mapping[str, Any]) -> dict[str, str]:
@@ -94,7 +97,8 @@ def joined_columns(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
     """Return a model's record with what a batch or a shard adds. Raise if their kinds differ."""
     kinds, others = cell_kinds(mine), cell_kinds(theirs)
     for name in kinds.keys() & others.keys():
-        if len({base_kind(kinds[name]), base_kind(others[name])} - {EMPTY}) > 1:
+        both = {DATE if base_kind(k) == DATE else k for k in (kinds[name], others[name])} - {EMPTY}
+        if len(both) > 1:
             raise SumfitError(
                 f"The model reads the column {quoted(name)} as a {kinds[name]}, and that cannot "
                 f"change to a {others[name]}. Leave that kind out, or start a new model."
@@ -112,7 +116,7 @@ def require_valid_columns(asked: Any) -> Asked:
     if asked is None or (isinstance(asked, str) and asked in (RAW, EMBEDDINGS)):
         return asked
     if isinstance(asked, Mapping) and all(
-        kind in KINDS or str(kind).startswith(f"{DATE}:") for kind in asked.values()
+        kind in KINDS or str(kind).startswith((f"{DATE}:", f"{NUMBER}:")) for kind in asked.values()
     ):
         return dict(asked)
     raise SumfitError(
@@ -146,6 +150,29 @@ def are_embeddings(x: Matrix) -> bool:
         spreads = np.sqrt(np.square(x).mean(axis=0)) if are_few else x.std(axis=0)
         drowned = spreads[spreads > 0] < DROWNED_SPREAD * np.sqrt(np.square(x).mean())
         return bool(drowned.mean() < (MOST_DROWNED_IN_FEW_ROWS if are_few else MOST_DROWNED))
+
+
+def size_tells_classes(x: Array, classes: Array) -> bool:
+    """Return whether rows' lengths would mend most of the errors that their directions make.
+
+    Every other row of a class is answered by the nearest mean of the rest. An error is mended if
+    the row's length is much nearer that of its own class than that of the answer.
+    """
+    lengths, unit = np.log(np.linalg.norm(x, axis=1) + 1e-300), unit_rows(x)
+    order = np.argsort(classes, kind="stable")
+    known, held = order[::2], order[1::2]
+    held = held[np.isin(classes[held], present := np.unique(classes[known]))]
+    classes = np.searchsorted(present, classes)
+    member = np.equal.outer(np.arange(len(present)), classes[known])
+    shares = member / member.sum(axis=1, keepdims=True)
+    means, usual = shares @ unit[known], shares @ lengths[known]
+    answers = (unit[held] @ means.T - np.square(means).sum(axis=1) / 2).argmax(axis=1)
+    errors = np.count_nonzero(answers != classes[held])
+    if errors < max(FEWEST_ERRORS, LEAST_ERROR_SHARE * len(held)):
+        return False
+    own, other = (np.abs(lengths[held] - usual[k]) for k in (classes[held], answers))
+    margin = max(CLEAR_GAP * np.median(own), LEAST_GAP)
+    return bool(2 * np.count_nonzero(other > own + margin) > errors)
 
 
 def in_column_order(x: Matrix, given: Sequence[str] | None, known: Sequence[str] | None) -> Matrix:

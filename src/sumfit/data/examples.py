@@ -98,6 +98,8 @@ class Examples:
         for name, part in parts.items():
             if isinstance(rows, slice) or isinstance(part, np.ndarray):
                 parts[name] = part[rows]
+            elif name == "whole_rows":
+                parts[name] = part.take(np.array(rows, int))
             else:
                 parts[name] = [part[row] for row in rows]
         return replace(self, **parts)

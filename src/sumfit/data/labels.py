@@ -54,9 +54,6 @@ def labels_of(y: Any) -> list[Any]:
     y = as_rows(y, "y")
     shape = np.shape(y[:0] if isinstance(y, list | tuple) else y)
     if len(shape) == 1 and any_several(y):
-        # A list of labels has no repeats, so three or more of 0 and 1 are something else.
-        if all(is_several(row) and len(row) > 2 and all(v in (0, 1) for v in row) for row in y):
-            raise SumfitError(f"y looks like a matrix of 0 and 1. {_GIVE_LISTS}")
         return list(y)
     if shape[1:] not in [(), (1,)]:
         raise SumfitError(f"y has the shape {np.shape(y)}. {_GIVE_LISTS}")
@@ -139,6 +136,14 @@ def labelled(examples: Examples, known: Sequence[Label], multilabel: bool = Fals
     if not multilabel:
         return replace(examples, labels=as_labels(values, known, typed, examples.where))
     groups = [list(value) if is_several(value) else [value] for value in values]
+    # Of the labels 0 and 1, a list has each once, and is taken to have them in order.
+    are_flags = all(
+        len(g) > 1 and all(type(v) is not str and v in (0, 1) for v in g) for g in groups
+    )
+    if are_flags and any(
+        g != [0, 1] and not isinstance(v, Set) for g, v in zip(groups, values, strict=True)
+    ):
+        raise SumfitError(f"The labels look like a matrix of 0 and 1. {_GIVE_LISTS}")
     owners = [row for row, group in enumerate(groups) for _ in group]
     labels = iter(as_labels([*chain(*groups)], known, typed, lambda n: examples.where(owners[n])))
     return replace(examples, labels=[tuple(sorted(set(islice(labels, len(g))))) for g in groups])
@@ -185,10 +190,15 @@ def lookalikes(known: Collection[Label], new: Collection[Label]) -> list[Label]:
     """Return a group of labels that look like one typed in several ways, one of them new."""
     spellings: dict[str, list[Label]] = {}
     for label in sorted({*known, *new}) if new else []:
-        spelling = re.sub(r"^(-?\d+)[.,]0+$", r"\1", folded(str(label)))
+        spelling = whole_number_text(folded(str(label)))
         spellings.setdefault(spelling.replace(" ", "").rstrip("."), []).append(label)
     twins = (group for group in spellings.values() if len(group) > 1)
     return next((group for group in twins if any(label in new for label in group)), [])
+
+
+def whole_number_text(label: str) -> str:
+    """Return ``1`` for ``1.0``, and any other label as it is."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
 
 
 def check_spelling(twins: list[Label], as_typed: bool, where: str = "") -> list[str]:

@@ -1,11 +1,11 @@
 """The paths that a user names are unpacked, opened by their format, and checked in full."""
 
 import atexit
-import bz2
 import gzip
 import lzma
 import re
 import shutil
+import signal
 import sys
 import zlib
 from collections import Counter
@@ -23,9 +23,17 @@ import pyarrow as pa
 
 from sumfit.data import sheets
 from sumfit.data.examples import Examples
-from sumfit.data.labels import LabelCounter, any_several, folded, is_several, label_text
+from sumfit.data.exports import FASTTEXT_LABEL
+from sumfit.data.labels import (
+    LabelCounter,
+    any_several,
+    folded,
+    is_several,
+    label_text,
+    whole_number_text,
+)
 from sumfit.data.recognition import HEADER_NAMES
-from sumfit.data.sheets import FASTTEXT_LABEL, Sheet, TextFile
+from sumfit.data.sheets import Sheet, TextFile
 from sumfit.data.source import (
     FolderSource,
     LinesSource,
@@ -45,6 +53,7 @@ from sumfit.sums.base import Label
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 _ZIP_START = b"PK\x03\x04"
 _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*[\[{]\s*$')
+_OTHER_FORMAT = re.compile(r"(?:%.*\n|\s)*+@relation |[-+.,\d]+(?: \d+:[-+.e\d]+){2,}\s", re.I)
 
 ID_ROWS, ID_SHARE = 100, 0.95  # labels look like IDs if over this share differ, in so many rows
 
@@ -78,11 +87,12 @@ class Dataset:
                 say(remark)
             options = options.after(source)
         self.rows, multilabel = 0, False
+        self._by_number = {} if as_typed else {whole_number_text(str(k)): k for k in known}
         counter = LabelCounter(Counter(dict.fromkeys(known, 0)), as_typed)
         doubts_labels = options.split == "train" and not as_typed
         for source in self.sources:
             before = self.rows
-            for batch in source:
+            for batch in map(self._with_known_numbers, source):
                 self.rows += len(batch)
                 batch.check()
                 batch.kind.check_files(batch.inputs, batch.where)
@@ -90,12 +100,18 @@ class Dataset:
                     multilabel = multilabel or any_several(batch.labels)
                     counter.add(batch, multilabel)
                 if doubts_labels:
-                    _check_labels_are_not_ids(source, len(counter.counts) - len(known), self.rows)
+                    _check_labels_are_not_ids(
+                        source, len(counter.counts) - len(known), counter.counts.total()
+                    )
+            if self.rows == before and source.blank:
+                raise SumfitError(f"Every text in {source.name} is blank. Name another column.")
             if self.rows == before:
                 kind = "labelled rows" if source.unlabelled else "rows"
                 raise SumfitError(f"{source.name} has no {kind}. Add some, or leave it out.")
             if source.unlabelled:
                 say(f"{source.name}: passed over {counted(source.unlabelled, 'row')} with no label")
+            if source.blank:
+                say(f"{source.name}: passed over {counted(source.blank, 'row')} with no text")
             if doubts_labels:
                 _check_labels_are_not_joined(source, counter.counts, known)
         self._starts_multilabel = multilabel and not known
@@ -103,11 +119,20 @@ class Dataset:
         self.coming = None if options.columns.keys() & {"task", "time"} else self.labels
 
     def __iter__(self) -> Iterator[Examples]:
-        for batch in chain(*self.sources):
+        for batch in map(self._with_known_numbers, chain(*self.sources)):
             # A new model goes by its first batch, so if any row has several labels, all are lists.
             if self._starts_multilabel and batch.labels:
                 batch = replace(batch, labels=[k if is_several(k) else [k] for k in batch.labels])
             yield batch
+
+    def _with_known_numbers(self, batch: Examples) -> Examples:
+        """Return a batch with the model's label 1 for ``1.0``, as pandas writes it beside a gap."""
+        if not (self._by_number and batch.labels) or any_several(batch.labels):
+            return batch
+        known = set(self._by_number.values())
+        twins = {k: whole_number_text(str(k)) for k in set(batch.labels) - known}
+        spelled = {k: self._by_number.get(number, k) for k, number in twins.items()}
+        return replace(batch, labels=[spelled.get(label, label) for label in batch.labels])
 
 
 def check_distinct(paths: Sequence[Path | Location]) -> None:
@@ -121,6 +146,7 @@ def check_distinct(paths: Sequence[Path | Location]) -> None:
 
 
 def _check_labels_are_not_ids(source: Source, new_labels: int, rows: int) -> None:
+    """Raise if nearly every label is given only once. A row counts once for each that it has."""
     if rows >= ID_ROWS and new_labels > ID_SHARE * rows:
         raise SumfitError(
             f"{source.name} has {new_labels:,} different labels in {rows:,} rows, so they look "
@@ -133,7 +159,7 @@ def _check_labels_are_not_joined(
 ) -> None:
     """Raise if a new label is other labels with a mark between them."""
     for label in (new for new in labels.keys() - set(known) if isinstance(new, str)):
-        for mark in ",;|":
+        for mark in ",;|#":
             if mark in label and all(part.strip() in labels for part in label.split(mark)):
                 raise SumfitError(
                     f"The label {quoted(label)} in {source.name} looks like several of the others. "
@@ -143,9 +169,7 @@ def _check_labels_are_not_joined(
 
 def read_label_file(path: Path) -> list[str]:
     """Return the labels in a text file that has one on each line."""
-    with path.open("rb") as file:
-        lines = TextFile(path, str(path), file, None).lines()
-    return [label_text(line) for line in lines if line.strip()]
+    return [label_text(line) for line in sheets.read_text(path).splitlines() if line.strip()]
 
 
 def open_source(given: Path, options: ReadOptions) -> Source:
@@ -210,7 +234,12 @@ def _text_sheets(file: TextFile, suffix: str, options: ReadOptions) -> list[Shee
     """Return the ways to read a text file as rows, the likeliest first."""
     first = next(filter(str.strip, file.lines()), "")
     if suffix in {".jsonl", ".ndjson", ".json"} or _JSON_START.match(first):
-        return [sheets.json_sheet(file)]
+        return [sheets.json_sheet(file, options.labelled and options.columns.get("label"))]
+    if suffix in {".arff", ".libsvm", ".svm"} or _OTHER_FORMAT.match("".join(file.head[:99])):
+        raise SumfitError(
+            f"{file.name} is ARFF or LIBSVM, which sumfit does not read. Save it as CSV, or in "
+            "Python load it with scipy.io.arff or sklearn.datasets.load_svmlight_file."
+        )
     if suffix in {".yml", ".yaml"}:
         return [sheets.rasa_sheet(file)]
     if FASTTEXT_LABEL.search(first) and suffix != ".csv":
@@ -247,10 +276,18 @@ def _open_only_member(path: Path) -> IO[bytes]:
     return archive.open(names[0])
 
 
+def _open_xz(path: Path) -> IO[bytes]:
+    """Open an xz file so that, as in ``xz -t``, every one of its streams must be whole."""
+    file = lzma.open(path)  # noqa: SIM115
+    file._buffer.raw._trailing_error = ()  # type: ignore[attr-defined]
+    return file
+
+
 _UNPACKERS: dict[str, Any] = {
     ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
+    # Python's bz2 and lzma take a damaged stream after the first for junk, and end without a word.
+    ".bz2": partial(pa.input_stream, compression="bz2"),
+    ".xz": _open_xz,
     ".zst": partial(pa.input_stream, compression="zstd"),
     ".zip": _open_only_member,
 }
@@ -276,6 +313,9 @@ def _temporary_copy(stream: IO[bytes], suffix: str = "") -> Path:
     """Copy a stream to a file that is removed when the program ends."""
     path = Path(mkdtemp(prefix="sumfit-"), f"input{suffix}")
     atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
+    with suppress(ValueError):  # which a thread gets. By default, SIGTERM would skip the removal.
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with path.open("wb") as sink, stream:
         shutil.copyfileobj(stream, sink)
     return path

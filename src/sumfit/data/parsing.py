@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeAlias
 from unicodedata import normalize
 
@@ -25,6 +26,12 @@ Frame: TypeAlias = Mapping[str, Column]
 GAP_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "missing", "unknown"}
 GAP_WORDS |= {"?", "-", "--", ".", "\u2013", "\u2014", "\\n"}
 """If ``NA`` is North America, nothing is lost: among categories, a gap is one more of them."""
+ANSWER_WORDS = {"none", "missing", "unknown"}
+"""Among other words these are answers, and differ from each other and from no answer."""
+NO_VALUE = GAP_WORDS | {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+"""What is a gap among numbers or dates, with a spreadsheet's errors."""
+ANY_WORD = "?"
+"""As a column of numbers' unit, this makes a gap of any cell that is not a number."""
 
 _GROUPERS, _CURRENCY = " \u00a0\u202f'\u2019", "[$€£¥₹]"
 
@@ -62,10 +69,10 @@ def cell_text(value: Any) -> str:
 
 def column_from(values: Any, where: Where) -> Column:
     """Return values as an Arrow array. Those of one type keep it, and a mixture becomes texts."""
-    if isinstance(values, pa.ChunkedArray):
-        return whole_column(values)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return _checked_times(whole_column(values), where)
     with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
-        return whole_column(pa.array(values, from_pandas=True))
+        return _checked_times(whole_column(pa.array(values, from_pandas=True)), where)
     texts = list(map(cell_text, values))
     if wrong := [row for row, text in enumerate(texts) if not is_unicode(text)]:
         raise SumfitError(f"A text at {where(wrong[0])} is not valid Unicode. Correct it.")
@@ -73,8 +80,37 @@ def column_from(values: Any, where: Where) -> Column:
 
 
 def whole_column(column: Any) -> Column:
-    """Return an Arrow array in one piece, if it is in chunks."""
+    """Return an Arrow array in one piece, and with no views of strings, which few kernels take."""
+    if (plain := _without_views(column.type)) != column.type:
+        column = column.cast(plain)
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def _without_views(kind: Any) -> Any:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(kind.value_field.with_type(_without_views(kind.value_type)))
+    if pa.types.is_struct(kind):
+        return pa.struct([part.with_type(_without_views(part.type)) for part in kind])
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
+        kind, kind
+    )
+
+
+def _checked_times(column: Column, where: Where) -> Column:
+    """Return a column, or raise if it has a time that Python cannot hold."""
+    if pa.types.is_temporal(column.type) and column.type.bit_width <= 64 and len(column):
+        ticks = column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
+        ticks = ticks.fill_null(0).to_numpy()
+        for row in (int(ticks.argmin()), int(ticks.argmax())):
+            try:
+                column[row].as_py()
+            except (OverflowError, ValueError):
+                raise SumfitError(
+                    f"The time at {where(row)} is outside the years 1 to 9999. Correct it."
+                ) from None
+    return column
 
 
 def map_texts(column: Column, read: Callable[[list[str]], Any], dtype: type = object) -> Array:
@@ -90,8 +126,7 @@ def texts_of(column: Column) -> list[str]:
 
 
 def has_string_type(column: Column) -> bool:
-    tests = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view)
-    return any(test(column.type) for test in tests)
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
 def has_numeric_type(column: Column) -> bool:
@@ -148,17 +183,20 @@ def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) 
 
 def cell_column(column: Column, kind: str, decimal: str, where: Where) -> Array:
     """Return a column of this kind as the floats that ``sums.cells`` describes. A gap is NaN."""
-    if kind == CATEGORY:
-        return map_texts(column, _category_codes, float)
-    if kind.startswith(DATE):
-        return _date_column(column, kind.partition(":")[2], where)
-    return number_column(column, decimal, where)
+    kind, _, form = kind.partition(":")
+    if kind == CATEGORY:  # which has a form only if it is from a model of format 2
+        gaps = GAP_WORDS if form else GAP_WORDS - ANSWER_WORDS
+        return map_texts(column, partial(_category_codes, gaps), float)
+    if kind == DATE:
+        return _date_column(column, form, where)
+    return number_column(column, decimal, where, form)
 
 
-def number_column(column: Column, decimal: str, where: Where) -> Array:
+def number_column(column: Column, decimal: str, where: Where, unit: str = "") -> Array:
     """Return a column as floats, given its ``decimal`` mark. Raise if a cell is a word.
 
-    A gap is NaN, Booleans are 0 and 1, and durations and times of day are in seconds.
+    A number may have this ``unit`` after it. A gap is NaN, Booleans are 0 and 1, and durations and
+    times of day are in seconds.
     """
     if pa.types.is_time(column.type):
         column = column.cast(pa.time64("ns")).cast(pa.int64()).cast(pa.duration("ns"))
@@ -167,32 +205,35 @@ def number_column(column: Column, decimal: str, where: Where) -> Array:
     if has_numeric_type(column) and not pa.types.is_decimal(column.type):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     texts, places = _distinct_texts(column)
+    if unit not in ("", ANY_WORD):
+        texts = pc.replace_substring_regex(texts, rf"(?i)\s*\Q{unit}\E$", "")
     plain = pc.if_else(pc.match_substring_regex(texts, _NUMBER_PATTERNS[decimal]), texts, None)
     plain = pc.replace_substring_regex(plain, f"[^0-9eE%{decimal}\u2212-]", "")
     for written, usual in [(",", "."), ("\u2212", "-"), ("%", "e-2")]:
         plain = pc.replace_substring(plain, written, usual)
     numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-    words = {"true": 1, "false": 0} | dict.fromkeys(GAP_WORDS, np.nan)
+    words = {"true": 1, "false": 0} | dict.fromkeys(NO_VALUE, np.nan)
     for place in np.intersect1d(np.flatnonzero(np.isnan(numbers)), places):
         text = texts[place].as_py()
-        if text.casefold() not in words:
+        if text.casefold() not in words and unit != ANY_WORD:
             fault = (
                 f"but the decimal mark elsewhere is {decimal!r}. Write all numbers one way"
                 if decimal_marks_fitting(text)
-                else "not a number. Correct it or empty it. A new model can also read the column "
-                "as categories, or ignore it (--category, --ignore; columns=)"
+                else "not a number. Correct it or empty it. A new model can also take such cells "
+                "for gaps (--number 'COL=?'; in columns=, 'number:?'), read the column as "
+                "categories, or ignore it (--category, --ignore)"
             )
             row = int((places == place).argmax())
             raise SumfitError(f"{where(row)} is {quoted(text)}, {fault}.")
-        numbers[place] = words[text.casefold()]
+        numbers[place] = words.get(text.casefold(), np.nan)
     return numbers[places]
 
 
-def _category_codes(texts: list[str]) -> Array:
+def _category_codes(gaps: set[str], texts: list[str]) -> Array:
     """Return each category's code. Case, outer spaces and a number's leading zeros do not count."""
     names = [normalize("NFKC", text).strip().casefold() for text in texts]
     plain = (re.sub(r"^0*([0-9]+)(?:\.0+)?$", r"\1", name) for name in names)
-    return np.where([name in GAP_WORDS for name in names], np.nan, category_cells(plain))
+    return np.where([name in gaps for name in names], np.nan, category_cells(plain))
 
 
 def _date_column(column: Column, form: str, where: Where) -> Array:
@@ -203,7 +244,7 @@ def _date_column(column: Column, form: str, where: Where) -> Array:
     texts, places = _distinct_texts(column)
     seconds = seconds_of(texts, form)
     for place in np.intersect1d(np.flatnonzero(np.isnan(seconds)), places):
-        if (text := texts[place].as_py()).casefold() not in GAP_WORDS:
+        if (text := texts[place].as_py()).casefold() not in NO_VALUE:
             raise SumfitError(
                 f"{where(int((places == place).argmax()))} is {quoted(text)}, not a date like "
                 f"{form or '2026-03-31'}. Correct it, or give the column's format, as in --date "
@@ -276,6 +317,8 @@ def label_column(column: Column, separator: str | None, is_one_hot: bool) -> Arr
     """Return each cell's label, or its labels if there is a separator or it is a printed list."""
 
     def labels_in(cell: str) -> str | list[str]:
+        if choices := re.fullmatch(r'\{"choices": (\[.*\])\}', cell.strip()):  # Label Studio's CSV
+            return _one_or_list([label_text(str(c)) for c in printed_list(choices[1]) or []]) or ""
         items = printed_list(cell.strip())
         if items is not None and is_one_hot:
             return _one_or_list([str(place) for place, item in enumerate(items) if item])

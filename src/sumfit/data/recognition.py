@@ -10,7 +10,16 @@ import pyarrow as pa
 from sumfit.data import columns, parsing
 from sumfit.data.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
 from sumfit.data.labels import folded
-from sumfit.data.parsing import GAP_WORDS, Column, Frame, decimal_marks_fitting, mostly, texts_of
+from sumfit.data.leaks import gives_label_away
+from sumfit.data.parsing import (
+    ANSWER_WORDS,
+    NO_VALUE,
+    Column,
+    Frame,
+    decimal_marks_fitting,
+    mostly,
+    texts_of,
+)
 from sumfit.encoders.kinds import kind_of_file
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import even_sample
@@ -41,7 +50,9 @@ _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 _PERSON = re.compile(r"[^,\d]{1,40}, [A-Z][^\d]{1,70}|(?:[A-Z][^\s\d]{0,30} ?){1,3}")
 _WORD_AND_MORE = re.compile(r"[^\W\d]{4} ")
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
-_DATE_LIKE = re.compile(r"(?=.{6,40}$).*\d.*[-/. ].*\d\d.*")
+_DATE_LIKE = re.compile(r"(?=.{6,40}$).*\d.*[-/. T].*\d\d.*")
+_MEASURE = re.compile(r"(\S*\d) ?([^\W\d_](?:[^\W\d]|[/.]){0,9}[23]?)")  # such as "1200 CC"
+_POSTCODE_NAME = re.compile(r"(.* )?(zip|zip ?code|post ?code|postal code|plz)")
 _VECTOR = re.compile(r"\[\s*(?:[-+.\deE]++[,\s]*+){2,}\]")
 
 _NUMBERED_DAYS = ("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y", "%Y/%m/%d")
@@ -51,11 +62,10 @@ _DATE_FORMATS = [  # besides ISO 8601, which is always understood
     for year in ("%Y", "%y")
     for day in (*_NUMBERED_DAYS, "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
     if not (year == "%y" and day.startswith("%Y"))
-]
+] + ["%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"]
 
 ENOUGH_ROWS = 10  # in fewer, that codes all differ or count the rows says nothing
 MANY_ROWS = 100  # in fewer, that words or numbers all differ says nothing
-TWIN_ROWS = 50  # in fewer, a column may match the label by chance
 COUNTING_ROWS = 50  # how many first rows show that a column counts them
 JUDGED_CELLS = 2000  # how many cells show what a column holds
 COUNTED_CELLS = 100_000  # how many show how often its values repeat
@@ -77,9 +87,10 @@ def recognise(frame: Frame, declared: Mapping[str, str], counts_rows: bool) -> d
         if name in declared:
             continue
         may_count = counts_rows and at == 0 and len(frame) > 1
+        is_code = _is_key_name(name) or _POSTCODE_NAME.fullmatch(_words_in(name))
         if (may_count and _is_row_number(column)) or _is_id(name, column, kind):
             kinds[name] = IGNORE
-        elif kind == NUMBER and _is_key_name(name) and _has_no_fractions(column):
+        elif kind == NUMBER and is_code and _has_no_fractions(column):
             kinds[name] = CATEGORY  # such as a shop's ID, which many rows share
     if all(kind == IGNORE for kind in kinds.values()):
         raise SumfitError(
@@ -98,13 +109,17 @@ def kind_of_column(name: str, column: Column, declared: str | None = None) -> st
     if parsing.has_numeric_type(column) and not declared:
         return NUMBER if column.null_count < len(column) else EMPTY
     texts = _sampled_texts(column)
-    distinct = [text for text in dict.fromkeys(texts) if text.casefold() not in GAP_WORDS]
+    distinct = [text for text in dict.fromkeys(texts) if text.casefold() not in NO_VALUE]
+    if not (declared or distinct) and ANSWER_WORDS.intersection(map(str.casefold, texts)):
+        return CATEGORY  # and not empty, or these cells would change once other words came
     if declared or not distinct:
         return _date_kind(name, distinct) or declared or EMPTY
     if mostly(distinct, _VECTOR.fullmatch):
         return EMBEDDING
     if pa.types.is_nested(column.type):
         return IGNORE  # such as a list of tags or spans
+    if unit := _common_unit(distinct):
+        return f"{NUMBER}:{unit}"
     if _is_text(name, texts):
         return _date_kind(name, distinct) or TEXT_FIELD
     if _are_numbers(distinct):
@@ -147,6 +162,7 @@ def find_label(frame: Frame) -> str | list[str] | None:
     repeating = [name for name, texts in cells.items() if 2 * len(set(texts)) <= len(texts)]
     flags = [name for name, texts in cells.items() if set(texts) == {"0", "1"}]
     found = [name for name in repeating if name in worded or len(frame) <= 2]
+    found = [name for name in found if len(set(cells[name])) > 1] or found
     has_text = any(kind_of_column(name, frame[name]) == TEXT_FIELD for name in worded)
     if has_text and len(flags) > 1 and set(repeating) <= set(flags):
         return flags
@@ -155,15 +171,21 @@ def find_label(frame: Frame) -> str | list[str] | None:
     return found[0] if is_clear and are_names else None
 
 
-def repeats_label(name: str, column: Column, labels: LabelTexts) -> bool:
-    """Return whether a column is both named like the label and matches it row for row."""
-    return _is_named_like_label(name, labels) and _matches_label(texts_of(column), labels)
+def gives_away(column: Column, kind: str, labels: LabelTexts) -> bool:
+    """Return whether a column gives away any of the labels, in the rows that have that one."""
+    cells = parsing.cell_column(column, CATEGORY, ".", str)
+    if kind != CATEGORY:  # only which values are equal, gaps or zero counts, so any notation does
+        ranks = np.unique(cells, return_inverse=True)[1] + 1.0
+        is_zero = cells == parsing.cell_column(pa.array(["0"]), CATEGORY, ".", str)
+        cells = np.where(np.isnan(cells), np.nan, ranks * ~is_zero)
+    known = (np.array(texts, object) for texts in labels.values())
+    return any(gives_label_away(cells[k != ""], k[k != ""]) for k in known)
 
 
 def adds_to_text(name: str, column: Column, labels: LabelTexts) -> bool:
     """Return whether a column is worth learning beside a text.
 
-    It is not if it never varies, is the label in another form or a flag beside a label that is one,
+    It is not if it never varies, is named like the label or a flag beside a label that is one,
     comes from a labelling tool, or is a time, which only tells when each class came into use.
     """
     texts, flag = texts_of(column), {"0", "1"}
@@ -171,7 +193,7 @@ def adds_to_text(name: str, column: Column, labels: LabelTexts) -> bool:
         texts, columns.UNIX_TIME.fullmatch
     )
     is_sibling = set(texts) == flag and flag in map(set, labels.values())
-    is_label = _is_named_like_label(name, labels) or _matches_label(texts, labels) or is_sibling
+    is_label = _is_named_like_label(name, labels) or is_sibling
     is_from_tool = _words_in(name) in _LABELLING_TOOL_NAMES
     return len(set(texts)) > 1 and not (is_time or is_label or is_from_tool)
 
@@ -181,14 +203,6 @@ def _is_named_like_label(name: str, labels: LabelTexts) -> bool:
     words = _words_in(name).split()
     is_general = not set().union(*_LABEL_NAMES).isdisjoint(words[:1])
     return is_general or any(set(_words_in(label).split()) < set(words) for label in labels)
-
-
-def _matches_label(texts: list[str], labels: LabelTexts) -> bool:
-    """Return whether a column's values pair off one to one with those of a label column."""
-    return len(texts) >= TWIN_ROWS and any(
-        len(set(zip(texts, label, strict=True))) == len(set(texts)) == len(set(label))
-        for label in labels.values()
-    )
 
 
 def _words_in(name: str) -> str:
@@ -238,6 +252,13 @@ def _are_numbers(distinct: list[str]) -> bool:
     words = [text for text in not_numbers if text.casefold() not in ("true", "false")]
     has_fractions = any(re.search(r"[.,]\d*[1-9]", t) for t in set(distinct).difference(words))
     return 10 * len(words) < len(distinct) or (has_fractions and 3 * len(words) <= len(distinct))
+
+
+def _common_unit(distinct: list[str]) -> str | None:
+    """Return the unit, if there are many texts and each is a number with that one after it."""
+    measures = list(map(_MEASURE.fullmatch, distinct))
+    units = {m[2].casefold() if m and decimal_marks_fitting(m[1]) else None for m in measures}
+    return units.pop() if len(units) == 1 and len(distinct) > ENOUGH_ROWS else None
 
 
 def _date_kind(name: str, distinct: list[str]) -> str | None:

@@ -1,6 +1,6 @@
 """The schema of a table: the kind and role of each column, inferred alike for every front end."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,6 +15,7 @@ from sumfit.data.labels import folded
 from sumfit.data.parsing import Frame, in_column
 from sumfit.encoders.kinds import CELLS, COLUMN_KINDS, TEXT, VECTOR, Where, check_cell_sizes
 from sumfit.errors import SumfitError, listed, quoted
+from sumfit.limits import MAX_TABLE_COLUMNS
 
 _TARGET_ROLES = ("label", "values", "task", "time")
 _IMAGE = "image"  # the kind of a column of image paths, which is read with no other
@@ -43,7 +44,7 @@ class Schema:
             if name in frame:
                 cells[:, at] = parsing.cell_column(frame[name], kind, mark, in_column(where, name))
         if "kinds" in columns or "beside" in columns:  # where a huge number would pass for a code
-            are_numbers = [kind == NUMBER for kind in kinds.values()]
+            are_numbers = [record.base_kind(kind) == NUMBER for kind in kinds.values()]
             check_cell_sizes(np.where(are_numbers, cells, 0), where, list(kinds))
         shared: dict[str, Any] = {"beside": cells if "beside" in columns else None, **vars(self)}
         if "embedding" in columns:
@@ -72,6 +73,8 @@ class FileRules:
     """Raises that no column obviously has a role, given that role and the flags that name one."""
     check_header: Callable[[str], None]
     """Raises if the name of the answers' column suggests that the first row is data."""
+    repeated: Collection[str]
+    """The names that several of its columns have."""
 
 
 def infer_schema(
@@ -96,7 +99,7 @@ def infer_schema(
         has_names: False if the frame's names are made up, as for a list of rows.
         may_lack_columns: True for records, where a field that no row has is a column of gaps.
     """
-    declared, roles, left_out = _declared_kinds(frame, reading), dict[str, Any](), []
+    declared, roles, notes = _declared_kinds(frame, reading), dict[str, Any](), []
     if file:
         roles = _target_roles(frame, reading, declared, file)
     else:
@@ -109,19 +112,35 @@ def infer_schema(
         kinds = {name: IGNORE if name in ignored else TEXT_FIELD for name in frame}
     elif file:
         kinds = _picked_kinds(frame, reading, declared, roles, file)
+        if leaks := _leaking_columns(frame, _without(kinds, declared), roles):
+            rest = {kind for name, kind in kinds.items() if name not in leaks} - {IGNORE, EMPTY}
+            kinds |= dict.fromkeys(leaks if rest else (), IGNORE)
+            remedy = "Left out; to keep one, name its kind" if rest else "There is no other input"
+            notes.append(f"{listed(leaks)} would give the label away. {remedy}.")
     else:
         kinds = recognition.recognise(frame, declared, reading.counts_rows and has_names)
         if not (has_names or reading.asked) and _are_words_beside_text(kinds):
             kinds = dict.fromkeys(kinds, TEXT_FIELD)
-        left_out = [name for name in _names_of_kind(kinds, IGNORE) if name not in declared]
+        if left_out := listed(_names_of_kind(_without(kinds, declared), IGNORE)):
+            notes.append(
+                f"Left out as IDs or lists: {left_out}. To use one, give its kind in columns."
+            )
 
     columns = roles | _record_of(kinds)
     if declared:
         record.joined_columns(reading.columns, columns)  # raises if a cell would change its kind
     # Commands name a text or an embedding by its role, so no front end counts those as declared.
     given = [n for n in declared if n in kinds and kinds[n] not in (TEXT_FIELD, EMBEDDING)]
-    note = f"Left out as IDs or lists: {listed(left_out)}. To use one, give its kind in columns."
-    return Schema(columns, tuple(sorted(given)), [note] if left_out else [])
+    return Schema(columns, tuple(sorted(given)), notes)
+
+
+def check_column_count(count: int, table: str) -> None:
+    """Raise if a table is too wide, before each of its columns is looked at."""
+    if count > MAX_TABLE_COLUMNS + len(_TARGET_ROLES):
+        raise SumfitError(
+            f"{table} has {count:,} columns, and the limit is {MAX_TABLE_COLUMNS:,}. Use fewer, or "
+            "give embeddings as an array or an .npz."
+        )
 
 
 def _declared_kinds(frame: Frame, reading: Reading) -> dict[str, str]:
@@ -228,15 +247,21 @@ def _picked_kinds(
         return {images[0]: _IMAGE}
     kinds = _with_one_main_input(kinds, declared, file)
     has_main_input = TEXT_FIELD in kinds.values() or EMBEDDING in kinds.values()
-    for name, column in frame.items():
-        if name in declared or kinds[name] in NOT_CELLS:
-            continue
-        if has_main_input:
-            is_used = file.uses_extra_columns and recognition.adds_to_text(name, column, labels)
-        else:
-            is_used = not recognition.repeats_label(name, column, labels)
-        kinds[name] = kinds[name] if is_used else IGNORE
+    if set(kinds.values()) <= {IGNORE, EMPTY} and not declared:
+        file.refuse_unclear("input, since all are empty or IDs", _INPUT_FLAGS)
+    for name, column in frame.items() if has_main_input else ():
+        if name not in declared and kinds[name] not in NOT_CELLS:
+            may_add = file.uses_extra_columns and name not in file.repeated
+            if not (may_add and recognition.adds_to_text(name, column, labels)):
+                kinds[name] = IGNORE
     return kinds
+
+
+def _leaking_columns(frame: Frame, kinds: Mapping[str, str], roles: Mapping[str, Any]) -> list[str]:
+    """Return those of these columns that are read as cells, and give the label away."""
+    labels = {n: parsing.texts_of(frame[n]) for n in record.names_in_role(roles.get("label", []))}
+    cells = (name for name, kind in kinds.items() if labels and kind not in (*NOT_CELLS, _IMAGE))
+    return [name for name in cells if recognition.gives_away(frame[name], kinds[name], labels)]
 
 
 def _with_one_main_input(

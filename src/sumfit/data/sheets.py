@@ -4,29 +4,31 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, takewhile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from sumfit.data import exports
 from sumfit.errors import SumfitError, listed
 
 Record: TypeAlias = tuple[int, list[Any]]  # a row's number in its file, and its cells
 Objects: TypeAlias = Iterable[tuple[int, Mapping[str, Any]]]  # numbered rows with cells by name
 
-DELIMITERS = [",", ";", "\t", "|"]
+DELIMITERS = ["\t", ";", ",", "|"]  # of two that fit alike, the first is taken
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 ENCODINGS += ["cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5"]
 MOST_CELL_CHARS = 2**27
 HEAD_CHARS = 2**18  # how much of a file's start is kept in memory
-JUDGED_LINES, JUDGED_CHARS = 100, 2000  # what shows the delimiter: this much of so many lines
-
-FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
-_RASA_ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{.*?\}\])")
+JUDGED_ROWS = 100  # how many show the delimiter and the quotes
+MOST_DEPTH = 32  # of lists and objects within each other
+MOST_SPARSE_FIELDS, SPARSE = 1000, 0.01  # past this many, fields in so few rows may be left out
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Sheet:
     delimiter: str = ""
     encoding: str = "utf"
     header: list[str] | None = None  # if the format itself names the columns
+    notes: tuple[str, ...] = ()
 
 
 class QuotingError(SumfitError):
@@ -69,15 +72,15 @@ class TextFile:
         self._path, self.name, self.encoding = path, name, encoding or _detect_encoding(file)
         file.seek(0)
         with self._check_decoding(), io.TextIOWrapper(file, self.encoding, newline="") as text:
-            self._head = text.readlines(HEAD_CHARS)
+            self.head = text.readlines(HEAD_CHARS)
             self._is_whole = not text.read(1)
 
     def lines(self) -> Iterator[str]:
-        yield from self._head
+        yield from self.head
         if not self._is_whole:
             file = self._path.open(encoding=self.encoding, newline="")
             with self._check_decoding(), file:
-                yield from islice(file, len(self._head), None)
+                yield from islice(file, len(self.head), None)
 
     @contextmanager
     def _check_decoding(self) -> Iterator[None]:
@@ -95,6 +98,12 @@ class TextFile:
             ) from None
 
 
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return all of a text file."""
+    with path.open("rb") as file:
+        return "".join(TextFile(path, str(path), file, encoding).lines())
+
+
 def _detect_encoding(file: BinaryIO) -> str:
     """Return the encoding that fits the lines that are not plain ASCII, wherever they are."""
     import chardet
@@ -107,25 +116,46 @@ def _detect_encoding(file: BinaryIO) -> str:
 
 def delimited_sheets(file: TextFile, delimiter: str | None, has_quotes: bool) -> list[Sheet]:
     """Return a sheet for each way in which a CSV or TSV may be quoted, the likeliest first."""
-    from clevercsv import Detector
-
     if delimiter is not None:
         delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter, delimiter)
         if len(delimiter) != 1 or delimiter in '"\r\n':
             raise SumfitError(
                 f"The delimiter is {delimiter!r}. Give one character, 'tab' or 'space'."
             )
-    head = [line[:JUDGED_CHARS] for line in islice(file.lines(), JUDGED_LINES)]
-    delimiter = delimiter or (" " if _is_split_by_spaces(head) else None)
-    among = [delimiter] if delimiter else DELIMITERS
-    dialect = Detector().detect("".join(head).replace("\0", ""), delimiters=among)
-    delimiter = delimiter or (dialect and dialect.delimiter) or ","
-    quotes = ["'", '"'] if dialect and dialect.quotechar == "'" else ['"']
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
+    head = file.head[:JUDGED_ROWS]
+    among = [delimiter] if delimiter else [" "] if _is_split_by_spaces(head) else DELIMITERS
+    fits = {(mark, quote): _regularity(file, mark, quote) for quote in "\"'" for mark in among}
+    best = max(fits, key=fits.__getitem__)
+    delimiter, text = best[0] if any(fits.values()) else delimiter or ",", "".join(head)
+    edge = re.escape(delimiter)
+    single, double = (
+        len(re.findall(rf"(?:^|{edge} *){q}.*?{q}(?={edge}|\r?$)", text, re.M)) for q in "'\""
+    )
+    quotes = (
+        ["'", '"'] if single > double and fits[delimiter, "'"] >= fits[delimiter, '"'] else ['"']
+    )
     if delimiter == "\t":  # many programs write TSV with no quoting
         quotes.append("")
     sheet = partial(Sheet, f"{file.name} line", delimiter=delimiter, encoding=file.encoding)
     quotes = quotes if has_quotes else [""]
     return [sheet(partial(_delimited_records, file, delimiter, quote)) for quote in quotes]
+
+
+def _regularity(file: TextFile, delimiter: str, quote: str) -> float:
+    """Return the share of the first rows that have the usual number of cells, if that is several.
+
+    A first row that has that number counts for as much again, since it is likely the header.
+    """
+    widths: list[int] = []
+    with suppress(csv.Error):  # then the rows so far must do
+        rows = csv.reader(file.head, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
+        widths += islice(filter(None, map(len, rows)), JUDGED_ROWS)
+    usual, count = max(
+        Counter(n for n in widths if n > 1).items(), key=itemgetter(1), default=(0, 0)
+    )
+    is_usual = usual == widths[0] if widths else False
+    return count / len(widths) + is_usual if is_usual or 2 * count > len(widths) else 0
 
 
 def _is_split_by_spaces(lines: list[str]) -> bool:
@@ -140,7 +170,6 @@ def _is_split_by_spaces(lines: list[str]) -> bool:
 
 def _delimited_records(file: TextFile, delimiter: str, quote: str) -> Iterator[Record]:
     """Yield each row with the number of its first line. Raise if a quote is out of place."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
     lines = file.lines()
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
@@ -174,16 +203,22 @@ def workbook_sheets(file: BinaryIO, name: str) -> list[Sheet]:
         book = CalamineWorkbook.from_filelike(file)
         sheets = [book.get_sheet_by_name(title) for title in book.sheet_names]
     filled = {sheet.name: _workbook_rows(sheet) for sheet in sheets if sheet.height}
-    return [Sheet(f"{name} sheet {t!r} row", partial(enumerate, filled[t], 1), t) for t in filled]
+    return [Sheet(f"{name} sheet {t!r} row", rows.__iter__, t) for t, rows in filled.items()]
 
 
-def _workbook_rows(sheet: Any) -> list[list[Any]]:
-    """Return a sheet's rows. Cells merged down a column all get its value, unlike a title's."""
-    rows = [list(map(_workbook_cell, row)) for row in sheet.to_python(skip_empty_area=False)]
+def _workbook_rows(sheet: Any) -> list[Record]:
+    """Return a sheet's filled rows. Cells merged down a column all get its value, unlike a title's.
+
+    A stray cell far away makes a sheet huge, and nearly all blank.
+    """
+    blank, numbered = [""] * sheet.width, enumerate(sheet.iter_rows())
+    rows = {n: list(map(_workbook_cell, row)) for n, row in numbered if row != blank}
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
-        for row in rows[top : bottom + 1]:
-            row[left : left + 1] = rows[top][left : left + 1]
-    return rows
+        column = slice(left - sheet.start[1], left - sheet.start[1] + 1)
+        for n in rows.keys() & range(top, bottom + 1) if top in rows else ():
+            rows[n][column] = rows[top][column]
+    margin = [None] * sheet.start[1]  # so that columns keep their numbers
+    return [(n + 1, margin + cells) for n, cells in rows.items()]
 
 
 def _workbook_cell(value: Any) -> Any:
@@ -193,12 +228,15 @@ def _workbook_cell(value: Any) -> Any:
     return None if value == "" else value
 
 
-def json_sheet(file: TextFile) -> Sheet:
-    """Return the rows of a file with an object on each line, or of a document that holds them."""
+def json_sheet(file: TextFile, label: Any) -> Sheet:
+    """Return the rows of a file with an object on each line, or of a document that holds them.
+
+    ``label`` is the name that the user gave the labels' column, or False if none is needed.
+    """
     lines = list(islice(filter(str.strip, file.lines()), 2))
     first = _json_or_none(lines[0]) if lines else {}
     if isinstance(first, dict) and (len(lines) != 1 or not _lists_of_rows(first)):
-        return _sheet_of_objects(f"{file.name} line", lambda: _json_lines(file))
+        return _sheet_of_json(f"{file.name} line", lambda: _json_lines(file), file.name, label)
     with unreadable(file.name, "JSON", ValueError, RecursionError):
         found = _lists_of_rows(json.loads("".join(file.lines())))
     if len(found) != 1:
@@ -207,51 +245,71 @@ def json_sheet(file: TextFile) -> Sheet:
             'one array of objects, such as [{"text": "...", "label": "..."}].'
         )
     (rows,) = found.values()
-    return _sheet_of_objects(f"{file.name} item", lambda: enumerate(rows, 1))
+    return _sheet_of_json(f"{file.name} item", lambda: enumerate(rows, 1), file.name, label)
+
+
+def _sheet_of_json(place: str, objects: Callable[[], Objects], file: str, label: Any) -> Sheet:
+    """Return the sheet of JSON objects. Label Studio's tasks give their data and one answer."""
+    tasks = takewhile(exports.is_label_studio_task, (row for _, row in objects()))
+    with unreadable(file, "Label Studio", AttributeError, TypeError):
+        questions = list({name: None for t in tasks for name in exports.label_studio_answers(t)})
+    question = "" if label is False else exports.label_studio_question(questions, label, file)
+
+    def flat_objects() -> Objects:
+        for number, row in objects():
+            if _is_too_deep(row):
+                raise SumfitError(f"{place} {number} is nested over {MOST_DEPTH} deep. Flatten it.")
+            if exports.is_label_studio_task(row):
+                choices = exports.label_studio_answers(row).get(question)
+                name = question if len(questions) > 1 or question == label else "label"
+                row = {**row["data"], name or "label": exports.label_cell(choices)}
+            yield number, exports.flat_fields(row)
+
+    return _sheet_of_objects(place, flat_objects)
+
+
+def _is_too_deep(row: Any) -> bool:
+    level = [row]
+    for _ in range(MOST_DEPTH):
+        inner = chain(*(part.values() if isinstance(part, dict) else part for part in level))
+        if not (level := [value for value in inner if type(value) in (dict, list)]):
+            return False
+    return True
 
 
 def fasttext_sheet(file: TextFile) -> Sheet:
-    """Return the texts and labels of lines such as ``__label__billing I was charged twice``."""
+    """Return the rows of a file with labels and a text on each line."""
 
     def objects() -> Objects:
-        for number, line in enumerate(file.lines(), 1):
-            labels, text = FASTTEXT_LABEL.findall(line), FASTTEXT_LABEL.sub("", line).strip()
-            if text or labels:
-                yield number, {"text": text, "label": _label_cell(labels)}
+        filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
+        return ((n, exports.fasttext_row(line, f"{file.name} line {n}")) for n, line in filled)
 
     return _sheet_of_objects(f"{file.name} line", objects)
 
 
 def rasa_sheet(file: TextFile) -> Sheet:
-    """Return the examples of each intent in Rasa's YAML, less their entity marks."""
+    """Return the examples of the intents in Rasa's YAML."""
     import yaml
 
     with unreadable(file.name, "Rasa YAML", yaml.YAMLError, KeyError, TypeError, RecursionError):
-        document = yaml.load("".join(file.lines()), yaml.BaseLoader)  # where "no" stays a word
-        rows = [
-            {"text": _RASA_ENTITY.sub(r"\1", text).strip(), "intent": entry["intent"]}
-            for entry in document["nlu"]
-            if "intent" in entry
-            for text in _rasa_examples(entry["examples"])
-        ]
+        source = "".join(file.lines())
+        document = yaml.load(source, yaml.BaseLoader)  # where "no" stays a word
+        rows = list(exports.rasa_rows(document, source, file.name))
     return _sheet_of_objects(f"{file.name} example", lambda: enumerate(rows, 1))
 
 
-def _rasa_examples(examples: Any) -> list[str]:
-    """Return an intent's texts, from a block of dashed lines or from a list."""
-    if isinstance(examples, str):
-        return re.findall(r"^\s*- +(.+)", examples, re.MULTILINE)
-    return [example if isinstance(example, str) else example["text"] for example in examples]
-
-
 def _sheet_of_objects(place: str, objects: Callable[[], Objects]) -> Sheet:
-    """Return a sheet with a column for each field that any of the objects has."""
-    keys = list({key: None for _, row in objects() for key in _flat_fields(row)})
+    """Return a sheet with a column for each field of the objects, unless most are hardly used."""
+    uses = Counter(key for _, row in objects() for key in row)
+    keys, notes, least = list(uses), list[str](), SPARSE * max(uses.values(), default=0)
+    if len(keys) > MOST_SPARSE_FIELDS and uses.total() < least * len(keys):
+        keys, rare = ([key for key in uses if (uses[key] >= least) == keep] for keep in (1, 0))
+        notes.append(f"left out {len(rare):,} fields that hardly any row has: {listed(rare)}")
 
     def records() -> Iterator[Record]:
-        return ((number, list(map(_flat_fields(row).get, keys))) for number, row in objects())
+        return ((number, list(map(row.get, keys))) for number, row in objects())
 
-    return Sheet(place, records, header=keys)
+    return Sheet(place, records, header=keys, notes=tuple(notes))
 
 
 def _json_or_none(text: str) -> Any:
@@ -300,29 +358,3 @@ def _rows_of_columns(value: dict[str, Any]) -> list[Any]:
             return []  # several sets of rows
         names, rows = list(value), list(zip(*columns, strict=True))
     return [dict(zip(map(str, names), row, strict=False)) for row in rows]
-
-
-def _flat_fields(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return an object's values by name. An inner object's are named as in ``meta.source``."""
-    if isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list):
-        return {**row["data"], "label": _label_studio_choice(row["annotations"])}
-    fields: dict[str, Any] = {}
-    for key, value in row.items():
-        if isinstance(value, dict):
-            fields |= {f"{key}.{name}": inner for name, inner in value.items()}
-        else:
-            fields[key] = value
-    return fields
-
-
-def _label_studio_choice(annotations: list[Any]) -> Any:
-    """Return the label or labels of the last annotation that was not skipped."""
-    with unreadable("The file", "Label Studio", AttributeError, TypeError):
-        done = [entry.get("result") for entry in annotations if not entry.get("was_cancelled")]
-        results: list[Any] = next(filter(None, reversed(done)), [])
-        return _label_cell([c for r in results for c in r.get("value", {}).get("choices", [])])
-
-
-def _label_cell(labels: list[Any]) -> Any:
-    """Return one label by itself, several as a list, and none as a gap."""
-    return labels[0] if len(labels) == 1 else labels or None

@@ -21,7 +21,7 @@ from numpy.lib import format as npy
 from sumfit.data.columns import EMPTY, INPUT_ROLES, cell_kinds, check_saved_columns, names_in_role
 from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several, label_text
-from sumfit.data.sheets import TextFile, unreadable
+from sumfit.data.sheets import TextFile, read_text, unreadable
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR
 from sumfit.errors import SumfitError, listed, quoted
@@ -158,6 +158,7 @@ class Source(ABC):
     roles: Mapping[str, Any] = {}  # a table's record of columns
     declared: tuple[str, ...] = ()  # as in ``Examples``
     unlabelled = 0  # how many rows the latest pass left out for want of a label
+    blank = 0  # and for want of a text
     has_test_rows = False  # whether it holds a second split, to test on
 
     @abstractmethod
@@ -178,17 +179,19 @@ class LinesSource(Source):
 
 
 class FolderSource(Source):
-    """Images in a folder for each class. A folder with only images in it is one class."""
+    """Images, or else ``.txt`` files, in a folder for each class. A flat folder is one class."""
 
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         self.name, self.notes, self._folder = str(folder), [], folder
-        self._labelled = options.labelled
+        self._labelled, self._encoding = options.labelled, options.encoding
+        self._has_images = any(map(IMAGE.is_file_name, _visible_files(folder)))
+        inputs = "images" if self._has_images else "texts"
         if options.columns.keys() & {"task", "time"}:
             raise SumfitError(f"{folder} has no column of tasks. Name its task with --task.")
         strays, classes, loose, is_nested = Counter[str](), set(), [], False
         for path in _visible_files(folder):
             parts = path.relative_to(folder).parts
-            if not IMAGE.is_file_name(path):
+            if not self._is_input(path):
                 strays[path.suffix.lower() or path.name] += 1
             elif len(parts) == 1:
                 loose.append(path)
@@ -197,11 +200,11 @@ class FolderSource(Source):
                 is_nested |= len(parts) > 2
         if not classes and not loose:
             raise SumfitError(
-                f"{folder} holds no images. Name a folder of them, or a table's file."
+                f"{folder} holds no images or .txt files. Name a folder of them, or a table's file."
             )
         if strays:
             count = strays.total()
-            self.notes.append(f"{folder}: passed over {count:,} not images: {listed(strays)}")
+            self.notes.append(f"{folder}: passed over {count:,} not {inputs}: {listed(strays)}")
         if not options.labelled:
             return
         if classes and loose:
@@ -212,18 +215,22 @@ class FolderSource(Source):
             )
         if loose:
             label = self._label_of(loose[0])
-            self.notes.append(f"{folder}: all images are of the class {quoted(label)}")
+            self.notes.append(f"{folder}: all {inputs} are of the class {quoted(label)}")
 
     def __iter__(self) -> Iterator[Examples]:
-        images = filter(IMAGE.is_file_name, _visible_files(self._folder))
-        for paths in chunked(images, IMAGE.chunk_rows):
+        kind = IMAGE if self._has_images else TEXT
+        for paths in chunked(filter(self._is_input, _visible_files(self._folder)), kind.chunk_rows):
+            inputs = paths if self._has_images else [read_text(p, self._encoding) for p in paths]
             labels = list(map(self._label_of, paths)) if self._labelled else None
             yield Examples(
-                IMAGE, paths, labels, typed=False, file=self.name, source="file", numbers=paths
+                kind, inputs, labels, typed=False, file=self.name, source="file", numbers=paths
             )
 
+    def _is_input(self, path: Path) -> bool:
+        return IMAGE.is_file_name(path) if self._has_images else path.suffix.lower() == ".txt"
+
     def _label_of(self, path: Path) -> str:
-        """Return the name of the top subfolder that holds an image, or else of the folder."""
+        """Return the name of the top subfolder that holds a file, or else of the folder."""
         parts = path.relative_to(self._folder).parts
         return label_text(parts[0] if len(parts) > 1 else Path(os.path.abspath(path.parent)).name)  # noqa: PTH100
 

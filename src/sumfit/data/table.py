@@ -19,9 +19,11 @@ from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import folded, label_text
 from sumfit.data.parsing import Column, Frame, cell_text, in_column, texts_of
 from sumfit.data.recognition import COUNTING_ROWS, HEADER_NAMES, kind_of_column
-from sumfit.data.schema import FileRules, infer_schema
+from sumfit.data.schema import FileRules, check_column_count, infer_schema
 from sumfit.data.sheets import Record, Sheet, unreadable
 from sumfit.data.source import ReadOptions, Source, required_columns
+from sumfit.encoders.kinds import TEXT, is_unicode
+from sumfit.encoders.texts import fields_of
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, sampling_keys
 
@@ -148,6 +150,7 @@ class ArrowTable(Table):
             self.header = (self._open().schema_arrow if is_parquet else self._open().schema).names
         if not self.header:
             raise SumfitError(f"{name} is empty. It needs columns and at least one row.")
+        check_column_count(len(self.header), name)
 
     def chunks(self) -> Iterator[Chunk]:
         size, start = self.rows_within(CHUNK_CELLS, CHUNK_ROWS), 1
@@ -159,7 +162,11 @@ class ArrowTable(Table):
             else:
                 batches = map(file.get_batch, range(file.num_record_batches))
             for piece in (b.slice(at, size) for b in batches for at in range(0, len(b), size)):
-                yield Chunk(f"{self.name} row", start + np.arange(len(piece)), piece.columns)
+                chunk = Chunk(f"{self.name} row", start + np.arange(len(piece)), [])
+                for name, column in zip(self.header, piece.columns, strict=True):
+                    column.validate(full=True)  # or a damaged offset would kill the process
+                    chunk.columns.append(parsing.column_from(column, in_column(chunk.where, name)))
+                yield chunk
                 start += len(piece)
 
 
@@ -169,6 +176,7 @@ class SheetTable(Table):
     def __init__(self, sheet: Sheet, name: str, options: ReadOptions) -> None:
         self._sheet, self.name, self.delimiter = sheet, name, sheet.delimiter
         self._last_above_rows, self._has_header_row, self._is_ragged = 0, False, False
+        check_column_count(len(sheet.header or next(self._filled_records(), (0, []))[1]), name)
         named, has_header = required_columns(options.columns, options.labelled), options.has_header
         if has_header is None:  # a model's later files are like its first, unless plainly not
             first: list[Any] = next((cells for _, cells in sheet.records() if cells), [])
@@ -177,7 +185,9 @@ class SheetTable(Table):
         if not head:
             raise SumfitError(f"{name} is empty. It needs a header and at least one row.")
         if sheet.header:
-            self.header = sheet.header
+            self.header, self.notes = sheet.header, [f"{name}: {note}" for note in sheet.notes]
+            if not all(map(is_unicode, self.header)):
+                raise SumfitError(f"A field's name in {name} is not valid Unicode. Correct it.")
         elif has_header:
             self._take_header(head, set(map(folded, named)))
         else:
@@ -291,8 +301,13 @@ class TableSource(Source):
         sample = table.sample()
         frame, reading = self._spelled_alike(sample, options)
         check_header = partial(self._check_header, sample, options)
+        repeated = {name for name in frame if len(table.find(name)) > 1}
         rules = FileRules(
-            options.labelled, options.uses_extra_columns, table.refuse_unclear, check_header
+            options.labelled,
+            options.uses_extra_columns,
+            table.refuse_unclear,
+            check_header,
+            repeated,
         )
         schema = infer_schema(frame, reading, file=rules)
         self.roles = roles = schema.columns
@@ -308,7 +323,7 @@ class TableSource(Source):
         self._mark = mark or options.usual_decimal or "."
         notation = {"separator": options.separator, "decimal": "," if mark == "," else None}
         columns = roles | {key: value for key, value in notation.items() if value}
-        self._schema = replace(schema, columns=columns, declared=self.declared)
+        self._schema = replace(schema, columns=columns, declared=self.declared, notes=())
         self._is_one_hot = len(self._labels) == 1 and parsing.is_one_hot(frame[self._labels[0]])
         self._time_format, self._sample = "", None
         if time := roles.get("time"):
@@ -316,7 +331,11 @@ class TableSource(Source):
             self._time_format = kind.partition(":")[2]
         if record.cell_kinds(roles):
             self._sample = self._labelled_inputs(sample, self._read_labels(sample))
-        self.notes = [*self._remarks(options), *table.notes]
+        self.notes = [
+            *self._remarks(options),
+            *(f"{self.name}: {n}" for n in schema.notes),
+            *table.notes,
+        ]
 
     def _spelled_alike(self, sample: Chunk, options: ReadOptions) -> tuple[Frame, Reading]:
         """Return the sample and what is known of its columns, with one spelling of each name.
@@ -341,8 +360,13 @@ class TableSource(Source):
             )
         known = {n: found[0] for n in record.all_kinds(roles) if (found := table.find(n))}
         names = dict(enumerate(table.header)) | {at: n for n, at in (known | required).items()}
+
+        def position(name: str, kind: str) -> int:  # one name may leave out several columns
+            found = table.find(name) if kind == IGNORE else []
+            return found[0] if found else table.require_column(name, f"--{record.base_kind(kind)}")
+
         declared = {
-            names[table.require_column(name, f"--{record.base_kind(kind)}")]: kind
+            names[position(name, kind)]: kind
             for name, kind in options.kinds.items()
             if name != roles.get("time")  # which --date only gives a format
         }
@@ -369,7 +393,8 @@ class TableSource(Source):
         """Return the mark that was given or that the sample's numbers need, if there is one."""
         if options.decimal:
             return options.decimal
-        names = [name for name, kind in record.cell_kinds(self.roles).items() if kind == NUMBER]
+        kinds = record.cell_kinds(self.roles)
+        names = [name for name in kinds if record.base_kind(kinds[name]) == NUMBER]
         numbers = {name: frame[name] for name in [*names, *self._values] if name in frame}
         delimiter = self._table.delimiter
         return parsing.decimal_mark(numbers, sample.where, delimiter, options.usual_decimal)
@@ -393,7 +418,7 @@ class TableSource(Source):
             yield f"{self.name}: each list of 0 and 1 gives the labels at its positions, from 0"
 
     def __iter__(self) -> Iterator[Examples]:
-        self.unlabelled = 0
+        self.unlabelled = self.blank = 0
         for chunk in self._table.chunks():
             frame = self._frame(chunk)
             values = parsing.number_matrix(frame, self._values, self._mark, chunk.where)
@@ -416,6 +441,10 @@ class TableSource(Source):
                 values=values[known],
                 tasks=self._read_tasks(chunk),
             )
+            if examples.kind is TEXT and examples.beside is None and labels is not None:
+                filled = [n for n, item in enumerate(examples.inputs) if fields_of(item)[0].strip()]
+                self.blank += len(examples) - len(filled)
+                examples = examples if len(filled) == len(examples) else examples.take(filled)
             yield from examples.pieces(examples.kind.chunk_rows)
 
     def _frame(self, chunk: Chunk) -> Frame:

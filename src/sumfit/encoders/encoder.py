@@ -127,7 +127,7 @@ class Encoder:
     def name(self) -> str:
         return self.origin.name
 
-    @property
+    @cached_property
     def is_service(self) -> bool:
         """Whether a service makes any of its numbers, which are then not the same each time."""
         return self.kind is TEXT and bool(self.origin.addresses)

@@ -125,21 +125,22 @@ class ClassifierMethods:
         self._write("forget", X, y, task, force=force)
         return self
 
-    def erase(self, X: Any) -> int | None:
+    def erase(self, X: Any, *, force: bool = False) -> int | None:
         """Remove every copy and correction of these inputs, under whatever label.
 
         Args:
             X: The inputs, exactly as they were learned. It warns of any that it does not find.
+            force: Go on if more of a table's rows match than are given, as other people's may.
 
         Returns:
             How many copies and corrections there were. None for a retry in a store.
 
         >>> from sumfit import Classifier
         >>> clf = Classifier().fit([[1.0], [1.0], [2.0], [9.0]], ["low", "high", "low", "high"])
-        >>> clf.erase([[1.0]]), clf.class_count_.tolist()
+        >>> clf.erase([[1.0]], force=True), clf.class_count_.tolist()
         (2, [1, 1])
         """
-        return self._write("erase", X).get("erased")
+        return self._write("erase", X, force=force).get("erased")
 
     def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
         """Unlearn all the rows of another model, which undoes ``merge``.

@@ -138,7 +138,7 @@ class ColumnRecord:
 def notation_of(roles: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of a batch's roles that says how its file was written."""
     kinds = cell_kinds(roles) if "kinds" in roles else {}
-    formats = {_FORMAT_OF + name: kind for name, kind in kinds.items() if ":" in kind}
+    formats = {_FORMAT_OF + name: kind for name, kind in kinds.items() if f"{DATE}:" in kind}
     return formats | {role: roles[role] for role in (*LASTING_ROLES, "decimal") if role in roles}
 
 

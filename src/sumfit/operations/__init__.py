@@ -226,6 +226,7 @@ OPERATIONS = {
         "POST /erase",
         "Remove every copy and correction of these inputs.",
         Data.INPUTS,
+        {"force": Argument(bool, False, "Go on if more of a table's rows match than are given.")},
     ),
     "correct": Operation(
         revisions.correct,

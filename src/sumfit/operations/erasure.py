@@ -180,42 +180,54 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
     return removal.commit(facts, [*notes, *_what_remains(model, left > 0)])
 
 
-def erase(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
+def erase(model: Model, batches: Iterable[Examples], *, force: bool = False) -> Outcome[Model]:
     """Remove every copy and correction of these inputs, under whatever label.
 
-    Raises if the model lacks the fingerprints to find them.
+    Raises if the model lacks the fingerprints to find them, or the inputs lack what finds them.
+
+    Args:
+        force: Go on if more of a table's rows match than are given. They may be other people's.
     """
     require_forgetting(model, "erase inputs")
     if not model.finds_inputs:
-        force = "" if model.lists_every_row else " with force=True (--force)"
+        how = "" if model.lists_every_row else " with force=True (--force)"
         raise SumfitError(
             "Cannot find these inputs: the model has too many rows to tell apart by what it "
             "keeps of their fingerprints. Give each copy, with the label that it was "
-            f"learned with, to forget{force}."
+            f"learned with, to forget{how}."
         )
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
-    found, is_embedded_anew = set[int](), False
+    found, given, is_embedded_anew, lacks_cells = set[int](), Counter[int](), False, False
     for piece in pieces_of(batches, EMBED_ROWS):
         rows, prints = removal.prepare(model.embed(piece))
         is_embedded_anew |= piece.kind is TEXT
         undone = [fingerprint for _, fingerprint in removal.remove_corrections(rows, prints)]
         removed = removal.remove_all_copies(rows, prints)
         found.update(undone, removed)
+        given.update(prints.tolist())
+        given.subtract(removed)
+        lacks_cells |= piece.beside is None or bool(np.isnan(piece.beside).all(axis=0).any())
         copies, corrections = copies + len(removed), corrections + len(undone)
         absent += sum(fingerprint not in found for fingerprint in prints.tolist())
     notes = [*_what_remains(model, False), *_service_notes(model, is_embedded_anew)]
     if absent and (why := _service_notes(model, is_embedded_anew)):
         raise SumfitError(f"Cannot find {absent:,} of the inputs, so none was erased. {why[0]}")
+    beside = listed(model.columns.get("beside", []))
+    if absent and beside and lacks_cells:
+        raise SumfitError(
+            f"Cannot find {absent:,} of the inputs, so none was erased. This model knows a text by "
+            f"its columns too. Give each with its {beside}, as it was learned."
+        )
+    if model.takes_cells and not model.encoder and not force and (others := (-given).total()):
+        raise SumfitError(
+            f"These inputs match {counted(others, 'more row')} than were given. Rows with the same "
+            "cells are copies to this model, whatever their IDs, so those may be other people's. "
+            "To remove one row for each, use forget. To erase all, pass force=True (--force)."
+        )
     if absent:
         notes.append(
             f"The model has no trace of {absent:,} of the inputs. Check that they are given "
-            "as they were learned"
-            + (f", with {listed(model.columns['beside'])}." if "beside" in model.columns else ".")
-        )
-    if "ignored" in model.columns and model.takes_cells and copies > len(found):
-        notes.append(
-            f"Rows that differ only in {listed(model.columns['ignored'])} are copies to this "
-            "model, and all are erased. To remove one row for each that is given, use forget."
+            f"as they were learned{beside and f', with {beside}'}."
         )
     facts = {"copies": copies, "corrections": corrections, "not_found": absent}
     return removal.commit({"erased": copies + corrections, **facts}, notes)

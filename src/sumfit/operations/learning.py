@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sumfit.data.columns import cell_kinds
 from sumfit.data.examples import Examples
 from sumfit.data.labels import LabelCounter
 from sumfit.display import counted
@@ -23,9 +24,11 @@ from sumfit.model.model import Model, expiry_notes
 from sumfit.model.solving import estimate
 from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks, spelled_as_known
 from sumfit.operations import monitoring
-from sumfit.operations.starting import settled_by
-from sumfit.sums import column_encoder_hash
+from sumfit.operations.starting import leak_notes, settled_by
+from sumfit.sums import column_encoder_hash, table_of
 from sumfit.sums.base import Label, Tally, Targets, positions
+from sumfit.sums.cells import Counts
+from sumfit.sums.table import TermSums
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
@@ -61,6 +64,7 @@ def learn(
         for batch in group:
             if intake is None and not model.rows:
                 model = settled_by(model, batch)
+                notes += leak_notes(model, batch)
             model = model.with_columns(batch)
             intake = intake or Intake(model)
             batch.check_language(model.encoder, languages)
@@ -264,6 +268,11 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
             f"Wide memory has fixed where it cuts each column from only {rows} rows. It learns "
             f"finer boundaries if its first batch has {LEAST_FROZEN} or more, like those to come."
         )
+    if names := _blurred_columns(outcome.model) - _blurred_columns(before):
+        notes.append(
+            f"The budget cannot tell all the categories of {listed(sorted(names))} apart, so some "
+            "now count as one. A new model with a larger budget, or fewer tasks, would."
+        )
     notes += _task_notes(before, outcome.model, outcome.facts["tasks_learned"])
     # Judging the labels takes a solve, so it is done only when the rows have doubled.
     doubled = rows >= LEAST_JUDGED and rows.bit_length() > before.rows.bit_length()
@@ -275,6 +284,20 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
             "in how columns combine, try wide memory."
         )
     return replace(outcome, notes=notes)
+
+
+def _blurred_columns(model: Model) -> set[str]:
+    """Return the names of the columns whose categories are folded, and not also counted."""
+    tables = (
+        (table_of(task.sums) for task in model.timeline.tasks.values()) if model.timeline else ()
+    )
+    plans = (t.plan for t in tables if isinstance(t, TermSums) and t.plan.counts != Counts.KEPT)
+    places = {place for plan in plans for place in plan.folded}
+    return (
+        {name for place, name in enumerate(cell_kinds(model.columns)) if place in places}
+        if places
+        else set()
+    )
 
 
 def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Iterator[str]:

@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy import sparse
 
-from sumfit.data.columns import are_embeddings
+from sumfit.data.columns import are_embeddings, cell_kinds, numbered_names, size_tells_classes
 from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several
+from sumfit.data.leaks import gives_label_away
 from sumfit.encoders.kinds import ANY, CELLS, TEXT
 from sumfit.encoders.texts import Languages
-from sumfit.errors import SumfitError
+from sumfit.errors import SumfitError, listed
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.linalg import Array, Matrix, dense, even_sample
 from sumfit.model.metadata import Metadata
@@ -63,7 +65,33 @@ def _started_for(blank: Model, first: Examples) -> Model:
     rows = x if first.kind is ANY else sample.inputs
     if blank.asked_columns or first.kind is CELLS or not are_embeddings(rows[_sampled_rows(rows)]):
         return started(blank, 0, _table_sample(rows, sample))
+    if not sparse.issparse(rows) and size_tells_classes(*(table := _table_sample(rows, sample))):
+        return started(blank, 0, table)
     return started(blank, x.shape[1])
+
+
+def leak_notes(model: Model, first: Examples) -> list[str]:
+    """Return a warning of the columns that give the label away, among those that a caller chose."""
+    cells = first.inputs if first.beside is None else first.beside
+    if (
+        first.file
+        or not model.takes_cells
+        or not isinstance(cells, np.ndarray)
+        or first.kind is ANY
+    ):
+        return []
+    table, names = _table_sample(cells, first), list(cell_kinds(first.columns))
+    leaks = [
+        name
+        for name, column in zip(names or numbered_names(cells.shape[1]), table.cells.T, strict=True)
+        if name not in first.declared and gives_label_away(column, table.classes)
+    ]
+    if not leaks or model.dim == 1:
+        return []
+    return [
+        f"The label all but follows from {listed(leaks)}. If that is filled in only once the label "
+        "is known, leave it out, or the model will fail on new rows."
+    ]
 
 
 def _sampled_rows(rows: Matrix) -> Array:

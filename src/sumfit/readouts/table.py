@@ -9,18 +9,30 @@ They are kept above zero by their error, and ``logit = power log(e) - log(share 
 power grows with how much of the labels they explain, since a ridge pulls sure cases to the middle.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property, partial
 from math import exp, log
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from sumfit.limits import MAX_TABLE_VALUE
 from sumfit.linalg import Array, Matrix, dense, inner
 from sumfit.readouts.base import Estimate, FeatureMap, Linear, Readout, Scores
+from sumfit.readouts.categories import WithCounts
 from sumfit.readouts.multilabel import LabelProbabilities, above_zero
 from sumfit.readouts.regression import CanonicalVariates, Inverse, Regression, Ridge, nystrom
-from sumfit.sums.cells import Indicators, Plan, Term, Terms, column_of, find_keys, term_of
+from sumfit.sums.cells import (
+    Indicators,
+    Plan,
+    Term,
+    Terms,
+    are_squares,
+    column_of,
+    find_keys,
+    term_of,
+)
 from sumfit.sums.expansion import PEAK
 from sumfit.sums.table import UNIT, TermSums
 from sumfit.sums.wide_table import TableExpansion, WideTableSums
@@ -33,6 +45,10 @@ INDICATOR_SCALE = 0.5
 FEATURE_SCALE = PEAK / 2
 """About the deviation of a ramp, of a wave, or of an indicator that is on half the time."""
 NO_ESTIMATE = "a table's sums do not keep how each class's own rows vary"
+LEAST_SKEW, SWAMPED_SHARE = 3, Fraction(9, 10)
+"""A column is swamped if it is this skewed, and its square explains this much of its variance."""
+LEAST_LEFT = UNIT**2 >> 80
+"""What the square leaves is rounding alone if its deviation is under about 1e-12."""
 
 # The rest were chosen on held-out training rows of a dozen tables.
 SOFTENING, MOST_GAINED = 1.2, 0.5
@@ -54,7 +70,15 @@ LEAST_UNEXPLAINED = 0.01
 
 
 def solve_linear(sums: TermSums, several_labels: bool) -> Readout:
-    """Solve the default memory. Each of several labels gets the logit that it would alone."""
+    """Solve the default memory: its terms, and any categories that it keeps as counts."""
+    readout = _solve_terms(sums, several_labels)
+    if not len(sums.counted.keys):
+        return readout
+    return WithCounts.of(readout, sums.counted, sums.copies, several_labels)
+
+
+def _solve_terms(sums: TermSums, several_labels: bool) -> Readout:
+    """Solve a table's terms. Each of several labels gets the logit that it would alone."""
     features, regression = term_regression(sums)
     if not several_labels:
         return LinearReadout.of(features, regression)
@@ -87,8 +111,10 @@ def solve_curved(sums: WideTableSums, several_labels: bool) -> Readout:
 
 def term_regression(sums: TermSums) -> tuple["TermFeatures", Regression]:
     """Standardise a table's terms. Centring is in integers, so an offset costs no digits."""
-    keys = sums.informative_terms()
-    used = sums.with_gaps_filled().in_terms(sums.plan, keys)
+    keys, filled = sums.informative_terms(), sums.with_gaps_filled()
+    slopes = {key: slope for key, slope in _swamped_values(filled).items() if key - 1 in keys}
+    keys = np.union1d(keys[~sums.plan.counted(keys)], np.array([*slopes], np.int64))
+    used = _with_far_values_aside(filled.in_terms(sums.plan, keys), slopes)
     tally, terms, paired = used.tally, term_of(keys), len(used.products)
     rows, total, counts = tally.rows, tally.total, tally.counts.astype(object)[:, None]
     squares = (used.squares * rows - total**2).astype(float) / rows
@@ -102,9 +128,47 @@ def term_regression(sums: TermSums) -> tuple["TermFeatures", Regression]:
         between, diagonal = means * np.sqrt(sizes)[:, None], squares / scale**2 / sums.copies
         invert = partial(Inverse.of_factor, *nystrom(scatter, diagonal, between))
     units = np.where(terms == Term.VALUE, float(UNIT), 1)
-    features = TermFeatures(sums.plan, keys, total.astype(float) / rows / units, scale / units)
+    origin, by_key = total.astype(float) / rows / units, [slopes.get(k, 0) for k in keys.tolist()]
+    features = TermFeatures(sums.plan, keys, origin, scale / units, np.array(by_key, float))
     groups, is_plain = keys >> 32, terms == Term.VALUE
     return features, Regression(invert, means, sizes, rows / sums.copies, groups, terms, is_plain)
+
+
+def _swamped_values(sums: TermSums) -> dict[int, Fraction]:
+    """Return, by its square's key, the slope on that square of each value that one cell swamps.
+
+    Beside a far-off value, such as the date 9999-12-31, all a column's others are as good as equal.
+    But the square then marks those rows, and what it leaves of the value is the value of the rest.
+    """
+    slopes, rows, total = {}, sums.tally.rows, sums.tally.total
+    for s in np.flatnonzero(are_squares(sums.keys[1:]) & (np.diff(sums.keys) == 1)) + 1:
+        xx, xs, ss = (
+            sums.products[a, b] * rows - total[a] * total[b]
+            for a, b in [(s - 1, s - 1), (s - 1, s), (s, s)]
+        )
+        if xx * ss - xs * xs <= ss * rows**2 * LEAST_LEFT:  # it has two values, or one
+            continue
+        # These are the products of the square about the mean, with the value and with itself.
+        twice_mean = Fraction(2 * total[s - 1], rows * UNIT)
+        third, fourth = xs - twice_mean * xx, ss - 2 * twice_mean * xs + twice_mean**2 * xx
+        is_skewed = (third * rows * UNIT) ** 2 > LEAST_SKEW**2 * xx**3
+        is_clipped = sums.squares[s] >= (int(MAX_TABLE_VALUE) * UNIT) ** 2  # which spoils those
+        if is_clipped or (is_skewed and third**2 > SWAMPED_SHARE * xx * fourth):
+            slopes[int(sums.keys[s])] = Fraction(xs, ss)
+    return slopes
+
+
+def _with_far_values_aside(sums: TermSums, slopes: dict[int, Fraction]) -> TermSums:
+    """Return the sums with each square ``s`` replaced by ``x - slope s``, for its value ``x``."""
+    if not slopes:
+        return sums
+    products, squares = sums.products.copy(), sums.squares.copy()
+    tally = replace(sums.tally, sums=sums.tally.sums.copy(), total=sums.tally.total.copy())
+    for s, slope in zip(np.searchsorted(sums.keys, [*slopes]), slopes.values(), strict=True):
+        for table in (products, products.T, tally.sums, tally.total[None]):
+            table[:, s] = table[:, s - 1] - table[:, s] * slope.numerator // slope.denominator
+        squares[s] = products[s, s]
+    return replace(sums, products=products, squares=squares, tally=tally)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,10 +179,13 @@ class TermFeatures:
     keys: Array
     origin: Array
     scale: Array
+    slopes: Array | float = 0
+    """For the key of a square ``s``, its term is ``x - slope s``."""
 
     def __call__(self, x: Matrix) -> Array:
-        cells = dense(x)
-        terms = Terms.of(cells, self.plan.resolution).matrix(self.plan, self.keys)
+        cells, at = dense(x), np.flatnonzero(self.slopes)
+        terms = Terms.of(cells, self.plan).matrix(self.plan, self.keys)
+        terms[:, at] = terms[:, at - 1] - np.take(self.slopes, at) * terms[:, at]
         is_measure = np.isin(term_of(self.keys), [Term.VALUE, Term.LOG])
         gaps = np.isnan(cells)[:, column_of(self.keys)] & is_measure
         return np.where(gaps, 0, (terms - self.origin) / self.scale)

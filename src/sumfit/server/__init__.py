@@ -159,6 +159,8 @@ def _checked_job(request: Request, grant: Grant, stream: str, body: bytes) -> Jo
         raise HttpError(403, "This key is not for that stream. Use one that is.")
     if grant.read_only and READS not in access:
         raise HttpError(403, "This key may only read. Use one that may write.")
+    if request.route == "download" and not grant.download:
+        raise HttpError(403, "This key may not download models. Use one with download = true.")
     check_stream_name(stream)
     if WRITES in access and key is not None and not 0 < len(key) <= MAX_KEY_CHARS:
         raise SumfitError(f"Give an idempotency key of 1 to {MAX_KEY_CHARS} characters.")

@@ -134,6 +134,8 @@ class Grant:
     read_only: bool = False
     max_streams: int | None = None
     max_bytes: int | None = None
+    download: bool = True
+    """Whether it may fetch a model's file, which is as sensitive as its rows."""
 
     @classmethod
     def of(
@@ -143,20 +145,23 @@ class Grant:
         read_only: object = False,
         max_streams: object = None,
         max_bytes: object = None,
+        download: object = None,
     ) -> Self:
         """Check a key and its limits as the user wrote them, and return their grant."""
         if not (isinstance(key, str) and len(key) >= MIN_API_KEY_CHARS and key.isascii()):
             raise SumfitError(f"An API key must be {MIN_API_KEY_CHARS} or more ASCII characters.")
         if not (isinstance(streams, list | tuple) and all(isinstance(s, str) for s in streams)):
             raise SumfitError('A key\'s streams must be a list, such as ["acme", "team-*"].')
-        if not isinstance(read_only, bool):
-            raise SumfitError("A key's read_only must be true or false.")
+        download = not read_only if download is None else download
+        if not (isinstance(read_only, bool) and isinstance(download, bool)):
+            raise SumfitError("A key's read_only and download must be true or false.")
         return cls(
             hash_of_key(key),
             streams,
             read_only,
             None if max_streams is None else whole_number("max_streams", max_streams, 0, 2**62),
             None if max_bytes is None else parse_size(max_bytes),
+            download,
         )
 
     @property
@@ -185,6 +190,6 @@ def read_grants(path: Path) -> list[Grant]:
     if not grants:
         raise SumfitError(
             f"{path} is not a list of keys. Write TOML with a [[keys]] table for each, holding key "
-            "and, if wanted, streams, read_only, max_streams and max_bytes."
+            "and, if wanted, streams, read_only, download, max_streams and max_bytes."
         )
     return grants

@@ -12,31 +12,45 @@ from sumfit.errors import ModelFileError, SumfitError, listed, quoted, require_e
 from sumfit.storage.format import decode, version_of
 from sumfit.storage.places import Files, Folder, PathLike, Place
 
+_DATABASE = re.compile(
+    r"\s*(?:(?:jdbc:)?postgres(?:ql)?://"  # a URL
+    r"|\w+\s*=\S*\s+\w+\s*=|(?:host|dbname|service)=[^/\\]*$"  # libpq's keywords
+    r"|.*\b(?:password|pwd)\s*=)",  # or anything else that must not become a folder's name
+    re.IGNORECASE | re.DOTALL,
+)
+
 
 def is_database(address: PathLike) -> bool:
-    """Return whether an address is that of a PostgreSQL database."""
-    return os.fspath(address).startswith(("postgresql://", "postgres://"))
+    """Return whether an address is meant for PostgreSQL. Raise if it is some other URL."""
+    if _DATABASE.match(text := os.fspath(address)):
+        require_extra("postgres", "A store in PostgreSQL", "psycopg")
+        return True
+    if scheme := re.match(r"[\w+:]{2,}://|postgres(ql)?:/", text):
+        raise SumfitError(
+            f"A model cannot be kept at {quoted(scheme[0])}. Give a folder or a file, or a text "
+            "that starts with postgresql://."
+        )
+    return False
 
 
 def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> Place:
     """Open a database or a folder, which is made if need be. ``waiting`` is as in ``Files``."""
-    if is_database(address):
-        require_extra("postgres", "A store in PostgreSQL", "psycopg")
-        from sumfit.storage.postgres import Postgres
+    if not is_database(address):
+        return Folder(address, waiting)
+    from sumfit.storage.postgres import Postgres
 
-        return Postgres(os.fspath(address), waiting)
-    if scheme := re.match(r"[\w+]{2,}://|postgres(ql)?:/", os.fspath(address)):
-        raise SumfitError(
-            f"A store cannot be at {quoted(scheme[0])}. Give a folder, or a text that starts with "
-            "postgresql://."
-        )
-    return Folder(address, waiting)
+    return Postgres(os.fspath(address), waiting)
 
 
 def redacted_address(address: PathLike) -> str:
     """Return an address that is safe to show: without any user, password or options."""
-    text = os.fspath(address)
-    return re.sub("://.*@", "://", re.sub(r"\?\w+=.*", "", text)) if is_database(text) else text
+    if not is_database(address):
+        return os.fspath(address)
+    from sumfit.storage.postgres import settings_in
+
+    given = settings_in(os.fspath(address))
+    host = ":".join(given[key] for key in ("host", "port") if key in given)
+    return f"postgresql://{host}/{given.get('dbname', '')}"
 
 
 class Location(NamedTuple):
@@ -50,8 +64,12 @@ class Location(NamedTuple):
         """Parse what a user typed. It is a file unless a database or a folder stands before a #."""
         store, mark, name = text.partition("#")
         if is_database(text):
-            if "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3)):
-                raise SumfitError("The database's password has a # in it. Write that as %23.")
+            is_cut = "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3))
+            if is_cut or re.search(r"[\s&]\w+=", name) or not is_database(store):
+                raise SumfitError(
+                    "The database's password has a # in it. Write that as %23 in a URL, or give "
+                    "the password in PGPASSWORD."
+                )
             if not name:
                 raise SumfitError(f"Name the stream too, as in {redacted_address(store)}#acme.")
             return cls(unquote(name), store)

@@ -5,7 +5,7 @@ that was calibrated on a former readout is marked with one of ``FORMER_SOLVERS``
 that until its calibration is replaced or dropped. Those readouts' constants can never change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
@@ -28,7 +28,8 @@ from sumfit.readouts.table import TermFeatures
 from sumfit.readouts.tuning import distance_shrinkage
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
-from sumfit.sums.cells import Plan, Term, term_keys
+from sumfit.sums.categories import CategoryCounts
+from sumfit.sums.cells import Plan, Term, column_of, term_keys, term_of
 from sumfit.sums.compact import ClassFactors, Rotation
 from sumfit.sums.exact import ClassSums
 from sumfit.sums.table import UNIT, TermSums, from_bytes
@@ -37,7 +38,8 @@ from sumfit.sums.wide import WideSums
 Json = dict[str, Any]
 
 MOST_PLAIN_COLUMNS = 64
-VALUES_ONLY = Plan(5)
+FORMER_CATEGORY = "category:none is a gap"
+VALUES_ONLY = Plan(5, has_squares=False)
 """The widest plan of a table that needs no sums of logarithms or of whole numbers."""
 # The constants of format 1's readouts.
 LABEL_THRESHOLD, LABEL_SHARPNESS = 0.39, 14.0
@@ -52,6 +54,10 @@ POWER_RANGE = (0.5, 4.0)
 
 def upgrade(state: State, version: int) -> State:
     """Return the state of a file of this format version, as the present format would hold it."""
+    if state.fields.get("learner") == "pareto" and version == 2:
+        names = from_json(state.arrays["names"])
+        _mark_former_categories(names["columns"], state.arrays, names.get("notations", ()))
+        return State(state.fields, {**state.arrays, "names": to_json(names)})
     if state.fields.get("learner") != "classifier":
         return state
     saved = from_json(state.arrays["annex"], compressed=True)
@@ -62,6 +68,9 @@ def upgrade(state: State, version: int) -> State:
         _upgrade_plain_columns(fields, arrays, metadata)
     if version == 2:
         _upgrade_small_classes(fields, arrays)
+        if "columns" in metadata:
+            metadata["columns"] = dict(metadata["columns"])  # a copy, so that a change shows
+            _mark_former_categories(metadata["columns"], arrays, ())
     if metadata != saved:
         arrays["annex"] = to_json(metadata, compressed=True)
     return State(fields, arrays)
@@ -98,6 +107,21 @@ def _upgrade_small_classes(fields: Json, arrays: dict[str, Array]) -> None:
             arrays |= {prefix + name: array for name, array in small.items()}
 
 
+def _mark_former_categories(columns: Json, arrays: Mapping[str, Array], notations: Any) -> None:
+    """Mark, in place, the columns of categories that may have taken such words as "none" for gaps.
+
+    Sums of terms show which columns have had any gap. Of other forms, all are marked.
+    """
+    terms = [keys for name, keys in arrays.items() if name.rpartition(".")[2] == "terms"]
+    gaps = {column for k in terms for column in column_of(k[term_of(k) == Term.GAP]).tolist()}
+    if "kinds" in columns:
+        kinds = enumerate(columns["kinds"])
+        is_marked = ((kind, kind == "category" and (at in gaps or not terms)) for at, kind in kinds)
+        columns["kinds"] = [FORMER_CATEGORY if marked else kind for kind, marked in is_marked]
+    for kinds, _ in notations:
+        kinds |= {name: FORMER_CATEGORY for name, kind in kinds.items() if kind == "category"}
+
+
 def _upgrade_plain_columns(fields: Json, arrays: dict[str, Array], metadata: Json) -> None:
     """Convert, in place, exact sums of a few raw columns to the table form with values as terms."""
     state, saved = State(fields, arrays), fields["summary"]
@@ -115,7 +139,9 @@ def _upgrade_plain_columns(fields: Json, arrays: dict[str, Array], metadata: Jso
     products, upper = np.zeros((dim, dim), object), np.triu_indices(dim)
     products[upper] = products.T[upper] = integers("products", triangle_size(dim))
     keys = term_keys(np.arange(dim), Term.VALUE)
-    sums = TermSums(dim, VALUES_ONLY, keys, tally, products, products.diagonal()).check_possible()
+    counted = CategoryCounts.among(keys, tally, np.zeros(dim, bool))
+    sums = TermSums(dim, VALUES_ONLY, keys, tally, products, products.diagonal(), counted)
+    sums.check_possible()
     table = sums.in_terms(VALUES_ONLY, keys[sums.squares != 0]).state()
     del arrays["sums"], arrays["total"], arrays["products"]
     arrays |= table.arrays

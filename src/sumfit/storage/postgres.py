@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from sumfit.errors import SumfitError, UnavailableError
@@ -45,40 +47,78 @@ LEAST_PIECE, MOST_PIECE = 2**11, 2**16
 DEFAULTS = {
     "connect_timeout": "5",
     "application_name": "sumfit",
-    "client_encoding": "utf8",
     "target_session_attrs": "read-write",  # a standby could answer from before a write
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "tcp_user_timeout": "30000",
 }
+"""These give way to the address, and to libpq's variables."""
+SILENT_SECONDS = 30
+"""A server that says nothing for this long has hung. No lock is waited for as long at a time."""
 
+# Each setting is for one transaction, since behind a pooler the next may be another client's.
+_TABLE_PATIENCE = "SELECT set_config('lock_timeout', '5s', true)"
+"""Tables that something else has locked for longer count as not available."""
 _BEGIN = """
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 5;
+    SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0;
+    SELECT set_config('transaction_timeout', '0', true)
+    WHERE current_setting('transaction_timeout', true) IS NOT NULL;
     SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') = 'off'
 """
-"""The locks of a host that vanishes are soon let go, and a write is on disk when it is answered."""
-_TABLE_PATIENCE = "SET lock_timeout = '5s'"
-"""Tables that something else has locked for longer count as not available."""
+"""The locks of a host that vanishes are soon let go, a write may take as long as its rows do, and
+it is on disk when it is answered."""
 _LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('sumfit/' || %s, 0))"
 _SCHEMA_LOCK, _QUOTA_LOCK = "/schema", "/quotas"  # no stream has a / in its name
+
+
+def settings_in(address: str) -> dict[str, Any]:
+    """Return what libpq reads in an address. Raise if any of a password may be in another part."""
+    with suppress(psycopg.Error, UnicodeError):  # whose message may quote the password
+        given: dict[str, Any] = conninfo_to_dict(address.strip().removeprefix("jdbc:"))
+        shown = given.get("host", "") + given.get("dbname", "")
+        if not set(shown) & set("@;=") and set(given.get("port", "")) <= set("0123456789,"):
+            return given
+    raise SumfitError(
+        "Cannot read the database's address. Write it as "
+        "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %XX for special characters."
+    )
+
+
+class _Connection(psycopg.Connection[Any]):
+    """A connection that gives up on a server that has hung, though its host still answers."""
+
+    def wait(self, gen: PQGen[T], *arguments: Any, **keywords: Any) -> T:
+        def watched() -> PQGen[T]:
+            ready, heard = None, time.monotonic()
+            while time.monotonic() - heard < SILENT_SECONDS:
+                try:
+                    ready = yield gen.send(ready)  # type: ignore[arg-type]
+                except StopIteration as done:
+                    return done.value
+                heard = time.monotonic() if ready else heard
+            self.close()
+            raise psycopg.OperationalError(f"it has not answered for {SILENT_SECONDS} seconds")
+
+        return super().wait(watched(), *arguments, **keywords)
 
 
 class Postgres:
     """A place for models. ``waiting`` is as in ``Files``. The tables are made on first use."""
 
     def __init__(self, url: str, waiting: Callable[[], None] = lambda: None) -> None:
-        try:
-            self._settings: dict[str, Any] = DEFAULTS | conninfo_to_dict(url)
-        except psycopg.Error:  # whose message may quote the password
-            raise SumfitError(
-                "Cannot read the database's address. Write it as "
-                "postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with %XX for special characters."
-            ) from None
+        chosen = {
+            o.keyword.decode() for o in psycopg.pq.Conninfo.get_defaults() if o.val != o.compiled
+        }
+        self._settings: dict[str, Any] = {
+            key: value for key, value in DEFAULTS.items() if key not in chosen
+        }
+        self._settings |= settings_in(url) | {"client_encoding": "utf8"}
         self._waiting, self._writing = waiting, threading.local()
         self._quotas = QuotaChecker(2**62)  # a transaction may add any number of bytes
-        self._idle: dict[int, list[psycopg.Connection]] = {}
+        self._idle: dict[int, list[_Connection]] = {}
         """By process, since one that is forked must not use its parent's."""
 
         weakref.finalize(self, _close, self._idle)
@@ -180,18 +220,26 @@ class Postgres:
         """Return the rows of a statement, run in this thread's transaction if it has one."""
         if connection := getattr(self._writing, "connection", None):
             return connection.execute(statement, values, binary=True).fetchall()
-        with self._started(statement, values, binary=True) as cursor:
+
+        def fetch(connection: _Connection) -> list[Any]:
+            with connection.pipeline():  # which makes one transaction of them, in one round trip
+                connection.execute(_TABLE_PATIENCE)
+                cursor = connection.execute(statement, values, binary=True)
             return cursor.fetchall()
+
+        with self._started(fetch) as rows:
+            return rows
 
     @contextmanager
     def _transaction(self, lock: str, waiting: Callable[[], None]) -> Iterator[psycopg.Connection]:
         """Run a transaction under the named lock. Call ``waiting`` if that takes over a second."""
-        with self._started(_BEGIN) as cursor:
+        with self._started(lambda connection: connection.execute(_BEGIN)) as cursor:
             connection = self._writing.connection = cursor.connection
             try:
                 if not _try_to_lock(connection, lock, "1s"):
                     waiting()
-                    _try_to_lock(connection, lock, "0")  # with no limit
+                    while not _try_to_lock(connection, lock, "20s"):
+                        pass
                 yield connection
                 connection.execute("COMMIT")
             except BaseException:
@@ -202,35 +250,36 @@ class Postgres:
                 self._writing.connection = None
 
     @contextmanager
-    def _started(
-        self, statement: str, values: Sequence[Any] | None = None, binary: bool = False
-    ) -> Iterator[psycopg.Cursor]:
-        """Borrow a connection and run a first statement. Connect anew if the idle ones are dead."""
-        idle, cursor = self._idle.setdefault(os.getpid(), []), None
+    def _started(self, start: Callable[[_Connection], T]) -> Iterator[T]:
+        """Borrow a connection, and yield what ``start`` gives on it. Pass over dead idle ones.
+
+        After any other failure all are closed, as their server may have hung or turned read-only.
+        """
+        idle, connection = self._idle.setdefault(os.getpid(), []), None
         try:
-            while cursor is None:
+            while True:
                 is_new, connection = self._connection(idle)
                 try:
-                    cursor = connection.execute(statement, values, binary=binary)
+                    started = start(connection)
+                    break
                 except psycopg.Error:
-                    is_stale = connection.broken and not is_new
-                    connection.close()
-                    if not is_stale:
+                    if is_new or not connection.broken:
                         raise
-            yield cursor
+            yield started
         except psycopg.Error as error:
+            if connection:
+                connection.close()
+            _close(self._idle)
             raise _explained(error) from None
         finally:
-            if cursor is not None and not cursor.connection.info.transaction_status:
-                idle.append(cursor.connection)
+            if connection and not connection.info.transaction_status:
+                idle.append(connection)
 
-    def _connection(self, idle: list[psycopg.Connection]) -> tuple[bool, psycopg.Connection]:
+    def _connection(self, idle: list[_Connection]) -> tuple[bool, _Connection]:
         """Take an idle connection or make one. Return whether it is new, and the connection."""
         with suppress(IndexError):
             return False, idle.pop()
-        new = psycopg.connect(autocommit=True, prepare_threshold=None, **self._settings)
-        new.execute(_TABLE_PATIENCE)
-        return True, new
+        return True, _Connection.connect(autocommit=True, prepare_threshold=None, **self._settings)
 
 
 def _try_to_lock(connection: psycopg.Connection, lock: str, patience: str) -> bool:
@@ -279,7 +328,8 @@ def _explained(error: psycopg.Error) -> Exception:
     )
 
 
-def _close(idle: dict[int, list[psycopg.Connection]]) -> None:
+def _close(idle: dict[int, list[_Connection]]) -> None:
     """Close the idle connections that this process made."""
-    for connection in idle.get(os.getpid(), []):
-        connection.close()
+    with suppress(KeyError, IndexError):
+        while True:  # other threads may take some meanwhile
+            idle[os.getpid()].pop().close()

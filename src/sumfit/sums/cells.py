@@ -3,16 +3,17 @@
 Each cell says what it is, so no term depends on any other row. A number is itself and a gap is NaN.
 A category or a date is a code far beyond the largest number allowed: above it, or below.
 
-    a number x  ->  the measures x and 16 log2 |x|, and an indicator if it is a small whole number
+    a number x  ->  the measures x, x^2 and 16 log2 |x|, and an indicator if it is small and whole
     a category  ->  an indicator
-    a date      ->  the measure of its seconds, and indicators of its month, weekday and hour
+    a date      ->  the measures of its seconds and their square, and indicators of its month,
+                    weekday and hour
     a gap       ->  an indicator
 
 A term is named by the integer key ``column << 35 | kind << 32 | which``.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from hashlib import blake2b
 from typing import NamedTuple, Self
@@ -20,7 +21,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sumfit.errors import expect
-from sumfit.limits import MAX_TABLE_COLUMNS
+from sumfit.limits import MAX_TABLE_COLUMNS, MAX_TABLE_VALUE
 from sumfit.linalg import Array
 
 _CODE = 2.0**200
@@ -32,6 +33,8 @@ CALENDAR_TERMS = 12 + 7 + 24
 
 LOG_STEPS = 16
 """A logarithm is a whole number of these to each doubling."""
+SQUARED_COLUMNS = 256
+"""This many first columns have their squares, which serve to set a far-off value aside."""
 
 
 class Sample(NamedTuple):
@@ -89,6 +92,11 @@ def term_of(keys: Array) -> Array:
 def which_of(keys: Array) -> Array:
     """Return what tells a column's terms of one kind apart, such as a category's hash."""
     return keys % 2**32
+
+
+def are_squares(keys: Array) -> Array:
+    """Return a mask of the keys of squares, each of which follows its value's."""
+    return (term_of(keys) == Term.VALUE) & (which_of(keys) == 1)
 
 
 def check_saved_keys(keys: Array, columns: int) -> None:
@@ -166,6 +174,16 @@ RESOLUTIONS = (
 """The steps by which a model is narrowed. Each follows exactly from the sums of the one before."""
 VALUE_BYTES, SMALL_BYTES = 12, 3
 """What a term adds to the size of its products: a float's value, and any other term."""
+COUNTS_SHARE = 0.25
+"""The share of the room that is set aside for the counts of folded columns' categories."""
+
+
+class Counts(IntEnum):
+    """What has become of those counts. A file that was folded with none keeps no room for them."""
+
+    KEPT = 0
+    OUTGROWN = 1
+    NEVER_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -175,6 +193,9 @@ class Plan:
     step: int = 0
     folded: tuple[int, ...] = ()
     """The columns whose categories share indicators."""
+    counts: Counts = Counts.KEPT
+    has_squares: bool = True
+    """Whether it keeps squares, for as long as it keeps logarithms."""
 
     @property
     def resolution(self) -> Resolution:
@@ -182,7 +203,19 @@ class Plan:
 
     def joined(self, other: Self) -> Self:
         """Return the widest plan that is no wider than either."""
-        return type(self)(max(self.step, other.step), tuple(sorted({*self.folded, *other.folded})))
+        step, folded = max(self.step, other.step), tuple(sorted({*self.folded, *other.folded}))
+        has_squares = self.has_squares and other.has_squares and RESOLUTIONS[step].logs
+        return type(self)(step, folded, max(self.counts, other.counts), has_squares)
+
+    def holding(self, counts_bytes: int, room: int) -> Self:
+        """Return it without its counts, if they take more than their share of the room."""
+        is_over = self.counts == Counts.KEPT and counts_bytes > COUNTS_SHARE * room
+        return replace(self, counts=Counts.OUTGROWN) if is_over else self
+
+    def counted(self, keys: Array) -> Array:
+        """Return a mask of the categories that are counted singly, beside their folded terms."""
+        columns = self.folded if self.counts == Counts.KEPT else ()
+        return (term_of(keys) == Term.CATEGORY) & np.isin(column_of(keys), columns)
 
     def fitting(self, keys: Array, classes: int, room: int) -> Self:
         """Return the widest plan from here on that holds these terms in the room, or the last."""
@@ -197,13 +230,16 @@ class Plan:
 
     def apply(self, keys: Array) -> Array:
         """Return the key of the term that each of these is summed in, or ``DROPPED``."""
-        if self.resolution.wholes and not self.folded:  # then it has logarithms too
+        if (
+            self.resolution.wholes and self.has_squares and not self.folded
+        ):  # then it has logarithms too
             return keys
         resolution, terms, which = self.resolution, term_of(keys), which_of(keys)
         folds = (terms == Term.CATEGORY) & np.isin(column_of(keys), self.folded)
         keys = np.where(folds, keys - which + which % resolution.categories, keys)
         dropped = (terms == Term.WHOLE) & (not resolution.wholes)
         dropped |= (terms == Term.LOG) & (not resolution.logs)
+        dropped |= are_squares(keys) & (not self.has_squares)
         return np.where(dropped, DROPPED, keys)
 
     def kept(self, keys: Array) -> Array:
@@ -222,10 +258,12 @@ class Plan:
             keys = np.append(keys, term_keys(np.array(self.folded)[:, None], Term.CATEGORY, every))
         keys = self.kept(keys)
         sizes = np.where(term_of(keys) == Term.VALUE, VALUE_BYTES, SMALL_BYTES)
+        sizes += SMALL_BYTES * are_squares(keys)
         paired = self.paired(keys)
         products = (len(keys) + 1) * sizes[:paired].sum() + (paired + 2) * sizes[paired:].sum()
         class_sums = (classes + 1) * (sizes + SMALL_BYTES).sum()
-        return int(products + class_sums + 8 * (len(keys) + classes + 32))
+        share = 1 - COUNTS_SHARE * (bool(self.folded) and self.counts != Counts.NEVER_KEPT)
+        return int((products + class_sums + 8 * (len(keys) + classes + 32)) / share)
 
 
 class Terms(NamedTuple):
@@ -236,15 +274,18 @@ class Terms(NamedTuple):
     indicators: Indicators
 
     @classmethod
-    def of(cls, cells: Array, resolution: Resolution) -> Self:
+    def of(cls, cells: Array, plan: Plan) -> Self:
         """Make the terms of cells. A gap's measures are zero."""
         values, columns = np.nan_to_num(values_in(cells), copy=False), np.arange(cells.shape[1])
         parts = [(term_keys(columns, Term.VALUE), values)]
-        if resolution.logs:  # of numbers, and not of dates
+        if plan.has_squares:
+            squares = np.square(values[:, :SQUARED_COLUMNS]).clip(0, MAX_TABLE_VALUE)
+            parts.append((term_keys(columns[:SQUARED_COLUMNS], Term.VALUE, 1), squares))
+        if plan.resolution.logs:  # of numbers, and not of dates
             parts.append((term_keys(columns, Term.LOG), logarithms(values * (values == cells))))
         keys, measures = map(np.hstack, zip(*parts, strict=True))
         used = measures.any(axis=0)
-        return cls(keys[used], measures[:, used], Indicators.of(cells, resolution.wholes))
+        return cls(keys[used], measures[:, used], Indicators.of(cells, plan.resolution.wholes))
 
     def matrix(self, plan: Plan, keys: Array) -> Array:
         """Return a matrix of shape (rows, keys), with a column for each of a model's terms."""

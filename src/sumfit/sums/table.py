@@ -27,7 +27,18 @@ from sumfit.linalg import Array, Matrix, blocks, dense
 from sumfit.linalg.state import State
 from sumfit.sums import base, cells
 from sumfit.sums.base import EXACT_LAWS, UNLIMITED, Label, Options, Room, Sums, Tally, Targets
-from sumfit.sums.cells import Plan, Term, Terms, column_of, find_keys, term_keys, term_of
+from sumfit.sums.categories import CategoryCounts
+from sumfit.sums.cells import (
+    Counts,
+    Indicators,
+    Plan,
+    Term,
+    Terms,
+    column_of,
+    find_keys,
+    term_keys,
+    term_of,
+)
 
 MOST_BYTES = 24 * 2**20
 """The sums stop growing here whatever the budget, at about 2,800 terms, to keep solving quick."""
@@ -76,13 +87,16 @@ class TermSums(TableSums):
     products: Array
     """The products of each term that the plan pairs with every term."""
     squares: Array
+    counted: CategoryCounts
     copies: float = 1.0
     """How many times a row of weight 1 is counted, in a ``weighted_sum``."""
 
     @classmethod
     def empty(cls, dim: int, options: Options, room: Room) -> Self:
+        keys, tally = np.zeros(0, np.int64), Tally.empty(0, object)
         products, squares = np.zeros((0, 0), object), np.zeros(0, object)
-        return cls(dim, Plan(), np.zeros(0, np.int64), Tally.empty(0, object), products, squares)
+        counted = CategoryCounts(keys, Tally.empty(0, np.int64))
+        return cls(dim, Plan(), keys, tally, products, squares, counted)
 
     @classmethod
     def weighted_sum(cls, tasks: Sequence[Self], weights: Array) -> Self:
@@ -119,14 +133,20 @@ class TermSums(TableSums):
 
     def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
         def sums_of(block: slice) -> Any:
-            terms = Terms.of(rows[block], self.plan.resolution)
+            terms = Terms.of(rows[block], self.plan)
             keys = np.union1d(terms.measure_keys, np.unique(terms.indicators.keys))
             plan = self.plan.fitting(keys, len(targets.labels), MOST_BYTES)
             members, keys = Targets(targets.labels, targets.member[block]), plan.kept(keys)
             sums, products, squares = exact_sums(terms, plan, keys, members)
             # Adding to an empty tally drops the classes that this block lacks.
             tally = Tally.empty(len(keys), object).plus(Tally.of(members, sums))
-            return type(self)(self.dim, plan, keys, tally, products, squares)
+            is_counted = plan.counted(terms.indicators.keys)
+            if is_counted.any():
+                on = Indicators(*(part[is_counted] for part in terms.indicators))
+                counted = CategoryCounts.of(on, members)
+            else:
+                counted = CategoryCounts.among(keys, tally, np.zeros(len(keys), bool))
+            return type(self)(self.dim, plan, keys, tally, products, squares, counted)
 
         parts = list(blocks(targets.rows, self.batch_rows // THREADS))
         shards = in_threads(sums_of, parts, min(cores(), THREADS))
@@ -145,12 +165,15 @@ class TermSums(TableSums):
         sums = np.zeros((len(theirs.tally.labels) + 1, len(squares)), object)
         sums[:, places] = np.vstack([theirs.tally.sums, theirs.tally.total])
         tally = mine.tally.plus(replace(theirs.tally, sums=sums[:-1], total=sums[-1]), weight)
-        total = replace(mine, tally=tally, products=products, squares=squares)
+        counted = mine.counted.plus(theirs.counted, weight)
+        total = replace(mine, tally=tally, products=products, squares=squares, counted=counted)
         total = total.check_possible() if weight < 0 else total
+        plan = plan.holding(counted.planned_bytes, MOST_BYTES)
         return total.in_terms(plan, total.keys[squares != 0])
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
-        return replace(self, tally=self.tally.relabel(names))
+        counted = replace(self.counted, tally=self.counted.tally.relabel(names))
+        return replace(self, tally=self.tally.relabel(names), counted=counted)
 
     def truncate(self, room: Room) -> Self:
         if room.size >= UNLIMITED or room.awaits_rows(self.tally):  # whose terms are not yet known
@@ -158,8 +181,10 @@ class TermSums(TableSums):
         plan = self.plan.fitting(self.keys, len(self.tally.labels), room.size)
         room.require(plan.planned_bytes(self.keys, len(self.tally.labels)))
         fitted = self.in_terms(plan, plan.kept(self.keys))
+        fitted = fitted.in_terms(plan.holding(fitted.counted.planned_bytes, room.size), fitted.keys)
         # Values that span more than was planned for may not fit, unless there is room for any.
         most = (fitted.products.size + (len(self.tally.labels) + 4) * self.width) * MOST_BITS // 6
+        most += 3 * fitted.counted.planned_bytes
         return fitted if most + 8 * self.dim < room.size else Sums.truncate(fitted, room)
 
     def state(self) -> State:
@@ -175,7 +200,14 @@ class TermSums(TableSums):
             "counts": self.tally.arrays()["counts"],
             "folded": np.array(self.plan.folded, np.int64),
         }
-        return State({"dim": self.dim, "step": self.plan.step}, arrays)
+        fields: dict[str, Any] = {"dim": self.dim, "step": self.plan.step}
+        if self.plan.has_squares:
+            fields["squares"] = True
+        if self.plan.folded and self.plan.counts != Counts.NEVER_KEPT:
+            fields["counts"], counted = int(self.plan.counts), self.counted.tally
+            arrays["counted_keys"] = self.counted.keys
+            arrays["counted"] = np.vstack([counted.sums, counted.total])
+        return State(fields, arrays)
 
     @classmethod
     def from_state(cls, state: State, labels: tuple[Label, ...], options: Options) -> Self:
@@ -188,7 +220,9 @@ class TermSums(TableSums):
         base.check_counts(counts[:-1], int(counts[-1]))
         expect((np.diff(folded, prepend=-1, append=dim) > 0).all(), "folded columns")
         step = whole_number("step", state.fields["step"], 0, len(cells.RESOLUTIONS) - 1)
-        plan = Plan(step, tuple(folded.tolist()))
+        kept = Counts(state.fields.get("counts", Counts.NEVER_KEPT) if len(folded) else Counts.KEPT)
+        plan = Plan(step, tuple(folded.tolist()), kept, "squares" in state.fields)
+        expect(plan.joined(plan) == plan, "squares only beside logarithms")
         expect(np.array_equal(plan.kept(keys), keys), "terms in order")
         expect(((keys >= 0) & (column_of(keys) < dim)).all(), "terms of its columns")
         paired = plan.paired(keys)
@@ -201,7 +235,15 @@ class TermSums(TableSums):
         square[:] = np.where(saved[:paired, :paired], square, square.T)
         table[paired, :paired] = products.diagonal()
         tally = Tally(labels, counts[:-1], table[paired + 1 : -1], int(counts[-1]), table[-1])
-        return cls(dim, plan, keys, tally, products, table[paired]).check_possible()
+        counted = CategoryCounts.among(keys, tally, np.zeros(len(keys), bool))
+        if "counts" in state.fields:
+            found = state.array("counted_keys", int, None).astype(np.int64)
+            cells.check_saved_keys(found, dim)
+            expect(plan.counted(found).all(), "counts of folded categories")
+            rows = state.array("counted", int, len(labels) + 1, len(found)).astype(np.int64)
+            counted = CategoryCounts(found, replace(tally, sums=rows[:-1], total=rows[-1]))
+        sums = cls(dim, plan, keys, tally, products, table[paired], counted.check_possible())
+        return sums.check_possible()
 
     def in_terms(self, plan: Plan, keys: Array) -> Self:
         """Return the same sums under a plan that is no wider, with only the terms of these keys."""
@@ -219,7 +261,12 @@ class TermSums(TableSums):
 
         tally = replace(self.tally, sums=moved(self.tally.sums.T).T, total=moved(self.tally.total))
         products = moved(moved(self.products, paired).T).T
-        return type(self)(self.dim, plan, keys, tally, products, moved(self.squares))
+        counted = self.counted
+        if (plan.folded, plan.counts) != (self.plan.folded, self.plan.counts):
+            folds_now = plan.counted(self.keys) & ~self.plan.counted(self.keys)
+            counted = counted.among(counted.keys, counted.tally, plan.counted(counted.keys))
+            counted = counted.beside(counted.among(self.keys, self.tally, folds_now))
+        return type(self)(self.dim, plan, keys, tally, products, moved(self.squares), counted)
 
     def check_possible(self) -> Self:
         """Return the sums, or raise if a term has a negative variance or an impossible count."""
@@ -252,7 +299,7 @@ class TermSums(TableSums):
         """Return the keys of the terms that vary, and are worth solving for.
 
         Whole numbers that a column of fractions hits by chance are left out, and so is the value of
-        a flag, which its indicators give.
+        a flag, which its indicators give, and a square.
         """
         keys, tally, terms = self.keys, self.tally, term_of(self.keys)
         fractional = column_of(keys[(terms == Term.VALUE) & (self.squares % UNIT**2 != 0)])
@@ -260,7 +307,8 @@ class TermSums(TableSums):
         by_chance &= cells.which_of(keys) != cells.LARGEST_WHOLE  # zero often means "none"
         is_flag = (terms == Term.VALUE) & (self.squares == tally.total * UNIT)
         is_flag &= self.plan.resolution.wholes
-        return keys[(self.squares * tally.rows > tally.total**2) & ~by_chance & ~is_flag]
+        varies = self.squares * tally.rows > tally.total**2
+        return keys[varies & ~by_chance & ~is_flag & ~cells.are_squares(keys)]
 
 
 def _saved_entries(keys: Array, paired: int, classes: int) -> tuple[Array, Array]:
@@ -330,6 +378,7 @@ def _digits_of_terms(terms: Terms, plan: Plan, keys: Array) -> list[_Digits]:
     is_value = term_of(terms.measure_keys) == Term.VALUE
     parts = [_Digits(indicators, dense(marks) if is_crowded else marks, 0)]
     parts.append(_Digits(places, terms.measures, 0).only(kept & ~is_value))
+    is_value &= kept
     for bits, digits in _digits_of_values(terms.measures[:, is_value]).items():
         used = np.einsum("ij,ij->j", digits, digits) > 0
         parts.append(_Digits(places[is_value], digits, bits).only(used))
