@@ -27,7 +27,6 @@ SETS = {
     "Banking77": "banking77/train.csv",
     "Banking77 10-shot": "banking77/train-10shot.csv",
     "CLINC150 10-shot": "clinc150/train-10shot.csv",
-    "jobs": "texts/jobs/train.csv",
     **{f"SIB {name}": f"texts/sib-{name}/train.csv" for name in ("deu", "zho", "rus")},
 }
 
