@@ -51,6 +51,14 @@ def test_prose_does_not_outvote_a_plain_header(delimiter, prose):
     assert read(as_csv([("text", "label"), *rows], delimiter=delimiter)) == rows
 
 
+def test_commas_split_cells_unless_they_are_decimal_marks():
+    tags = "".join(f"{'ab'[n % 2]},tag{n};tag9\n" for n in range(20))
+    found = read("rows.csv", tags, has_header=False, columns={"label": "1", "text": "2"})
+    assert found[:2] == [("tag0;tag9", "a"), ("tag1;tag9", "b")]
+    numbers = "Sales, March\nx;label\n" + "".join(f"{n},5;{'ab'[n % 2]}\n" for n in range(20))
+    assert [x[0] for x, _ in read("rows.csv", numbers)] == [n + 0.5 for n in range(20)]
+
+
 def test_single_quotes_beside_plain_double_ones():
     long = 'he said "no"; and left. ' * 200 + "The end"
     content = f"label;text\na;'{long}'\nb;\"Premium\"-plan prices fall\na;the club won again\n"

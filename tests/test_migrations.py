@@ -40,7 +40,7 @@ def test_small_classes_of_format_2_shrink_in_tasks_and_beside_columns():
     path = SAVED / "2" / "beside" / "small_tasks.sumfit"
     model, rng = sumfit.load(path), np.random.default_rng(0)
     X = [{"embedding": rng.normal(size=80).tolist(), "shop": shop} for shop in "ab" * 6]
-    twin = Classifier().fit(X, list("xxyy" * 3), task=[1] * 6 + [2] * 6)
+    twin = Classifier.like(model).partial_fit(X, list("xxyy" * 3), task=[1] * 6 + [2] * 6)
     twin.merge(model, force=True).subtract(model, force=True)  # which drops its table's squares
     assert model.digest() == twin.digest()
     assert len(saved(model)) == pytest.approx(len(saved(twin)), abs=64)  # but for its history

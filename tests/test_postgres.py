@@ -134,6 +134,7 @@ def test_locked_tables_are_not_waited_for_without_end(database):
         "postgresql://me:hunter2/a@127.0.0.1:{}/db",
         "postgresql://me:1/hunter2@127.0.0.1:{}/db",
         "postgresql+psycopg://me:hunter2@127.0.0.1:{}/db",
+        "me:hunter2@127.0.0.1:{}/db",
         "Host=127.0.0.1;Port={};Password=hunter2",
         "host=127.0.0.1;port={};password=hunter2",
         "host=127.0.0.1 password=a#hunter2 port={}",
@@ -148,10 +149,12 @@ def test_no_way_to_write_an_address_shows_its_password_or_makes_a_folder(cli, tm
 
 
 def test_libpqs_keywords_and_a_jdbc_address_name_a_store(cli, database):
-    Store("user=42")["s"].partial_fit(X[:9], Y[:9])  # which is only a folder
+    Store("user=42 seed=3")["s"].partial_fit(X[:9], Y[:9])  # which is only a folder
     name = database.new_store().rpartition("/")[2]
     keywords = f"host=127.0.0.1 port={database.port} dbname={name} user=sumfit password=hunter2"
-    assert f"to postgresql://127.0.0.1:{database.port}/{name}" in cli("copy", "user=42", keywords)
+    assert f"to postgresql://127.0.0.1:{database.port}/{name}" in cli(
+        "copy", "user=42 seed=3", keywords
+    )
     assert cli.json("info", f"jdbc:{database.url(name)}#s")["rows"] == 9
 
 

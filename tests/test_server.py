@@ -466,6 +466,8 @@ def test_posted_vectors_can_name_their_encoder(http):
         for route, body in [("learn", ROWS), ("predict", {"inputs": inputs})]:
             reply = http.post(f"/streams/{stream}/{route}", json=body | {"encoder": "maker/large"})
             assert reply.status_code == 422 and "model's encoder is maker/small" in reply.text
+    post(http, "unnamed/learn", **ROWS)
+    post(http, "unnamed/predict", inputs=inputs, encoder="maker/small")
     found = post(http, "named/predict", inputs=X[:, ::-1].tolist())
     assert "unlike every class" in found["notes"][0]
     assert np.mean([answer["confidence"] for answer in found["predictions"]]) < 0.3

@@ -127,8 +127,16 @@ def test_openais_own_key_goes_to_no_other_service(service, monkeypatch):
     monkeypatch.delenv("SUMFIT_SERVICE_KEY")
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}")
     Classifier(service.name).fit(X, Y)
     assert KEY not in str(service.requests)
+
+
+@pytest.mark.parametrize("key", [f"Bearer {KEY}", f"{KEY}\nmore", f"{KEY}\u200b"])
+def test_a_badly_pasted_key_is_refused_unseen(service, monkeypatch, key):
+    monkeypatch.setenv("SUMFIT_SERVICE_KEY", key)
+    with pytest.raises(ServiceError, match=r"^The service's key has a space[^-]*$"):
+        Classifier(service.name).fit(X, Y)
 
 
 @pytest.mark.parametrize("form", ["http://me:{}@HOST#m", "http://HOST?key={}#m", "http://HOST/{}"])
@@ -159,7 +167,8 @@ def test_an_address_in_a_file_is_not_called_unless_it_is_given(service, cli, mon
         Classifier.like(sumfit.load("m")).fit(X, Y)
     assert sumfit.load("m").backbone is None and not service.requests
     answer = cli("predict", "m", X[0], "--backbone", name)
-    monkeypatch.setenv("SUMFIT_SERVICES", f"http://127.0.0.1:1/v1, {service.address}/")
+    monkeypatch.setenv("SUMFIT_SERVICES", f"http://127.0.0.1:1/v1, {service.address}/embeddings")
+    assert sumfit.load("m").backbone == name
     assert cli("predict", "m", X[0]) == answer and Y[0] in answer
 
 

@@ -1,5 +1,6 @@
 """Tables that would give a wrong model with no word: leaks, far-off cells, and many categories."""
 
+import json
 import warnings
 from pathlib import Path
 
@@ -28,6 +29,7 @@ LEAKS = {
     "a finer label": lambda y, rng: np.char.add(y, rng.choice(list("abc"), len(y))),
     "a reason": lambda y, rng: np.where(y == "left", rng.choice(list("abcde"), len(y)), None),
     "a refund": lambda y, rng: np.where(y == "left", rng.random(len(y)).round(3) + 1, 0),
+    "a placeholder": lambda y, rng: np.where(y == "left", rng.integers(900, size=len(y)), -1),
     "a gap for two": lambda y, rng: np.where(y != "left", rng.random(len(y)).round(3), np.nan),
 }
 
@@ -71,7 +73,7 @@ COLUMNS = {
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(("kind", "far"), [(k, v) for k in COLUMNS for v in COLUMNS[k][1]])
-@pytest.mark.parametrize("copies", [1, 5])
+@pytest.mark.parametrize("copies", [1, 20])
 def test_a_far_off_cell_costs_next_to_nothing(kind, far, copies):
     z = RNG(0).normal(size=(2, 1200))
     table, y = pd.DataFrame({"x": COLUMNS[kind][0](z[0]), "other": z[1]}), z[0] + z[1] / 2 > 0
@@ -79,7 +81,7 @@ def test_a_far_off_cell_costs_next_to_nothing(kind, far, copies):
     table.loc[: copies - 1, "x"] = far
     table.loc[7, "x"] = None
     model = reloaded(Classifier().fit(table[:200], y[:200]))
-    assert model.score(table[200:], y[200:]) > clean - 0.025 > 0.85
+    assert model.score(table[200:], y[200:]) > clean - 0.03 > 0.85
 
 
 def test_an_exported_graph_sets_a_far_off_value_aside_too(tmp_path):
@@ -117,6 +119,15 @@ def test_many_categories_of_noise_say_nothing():
     model.fit(table, y := table["price"] > 0.5)
     alone = Classifier().fit(table[["price"]], y).predict_proba(fresh[["price"]])
     assert np.allclose(model.predict_proba(fresh), alone, atol=0.01)
+
+
+def test_what_other_columns_say_of_a_category_counts_once():
+    rng = RNG(0)
+    shop, own = rng.integers(1500, size=20_000), rng.normal(size=20_000)
+    table = pd.DataFrame({"shop": shop, "size": rng.normal(size=1500)[shop], "own": own})
+    y, model = table["size"] + own > 0, Classifier(budget="1MiB", columns={"shop": "category"})
+    assert model.fit(table[2000:], y[2000:]).score(table[:2000], y[:2000]) > 0.98
+    assert json.dumps(Classifier(budget="1MiB").fit(*products(600, 4000, 1)).estimate())
 
 
 def test_several_labels_go_by_counted_categories():

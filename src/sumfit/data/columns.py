@@ -100,8 +100,9 @@ def joined_columns(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
         both = {DATE if base_kind(k) == DATE else k for k in (kinds[name], others[name])} - {EMPTY}
         if len(both) > 1:
             raise SumfitError(
-                f"The model reads the column {quoted(name)} as a {kinds[name]}, and that cannot "
-                f"change to a {others[name]}. Leave that kind out, or start a new model."
+                f"The model reads the column {quoted(name)} as {quoted(kinds[name])}, and that "
+                f"cannot change to {quoted(others[name])}. Leave that kind out, start a shard "
+                "with --like, or start a new model."
             )
         if kinds[name] in (EMPTY, DATE) and others[name] != EMPTY:
             kinds[name] = others[name]

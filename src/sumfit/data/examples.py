@@ -226,10 +226,7 @@ class Examples:
                 f"The rows at {self.where(0)} are plain numbers, and the model reads "
                 f"{listed(coded)} as categories or dates. Give them with their columns' names."
             )
-        is_named_alike = (
-            self.encoder and encoder and self.encoder == Encoder.of_vectors(encoder.name)
-        )
-        if self.encoder not in (None, encoder) and not is_named_alike:
+        if self.encoder and not self.encoder.suits(encoder):
             raise SumfitError(
                 f"The embeddings at {self.where(0)} are by "
                 f"{encoder_name(self.encoder, encoder)}, but the model's encoder is "
@@ -242,9 +239,12 @@ class Examples:
     ) -> Matrix:
         """Return the encoder's embeddings of the inputs. Raise if the model reads other input."""
         if encoder is None or encoder.kind not in (self.kind, ANY):
+            reads = (
+                encoder.kind.name if encoder and encoder.kind is not VECTOR else "rows of numbers"
+            )
             raise SumfitError(
                 f"The input at {self.where(0)} is {self.kind.name}, but this model reads "
-                f"{encoder.kind.name if encoder else 'rows of numbers'}. Give it such input."
+                f"{reads}. Give it such input."
             )
         # A further field, such as an ID, must not be read as text. In a file, flags name them.
         known = names_in_role(columns.get("text", []))

@@ -25,9 +25,10 @@ def gives_label_away(cells: Array, labels: Array) -> bool:
     if len(classes) < FEWEST_ROWS or not classes.any():
         return False
     sizes, codes = np.bincount(classes), np.unique(cells, return_inverse=True)[1]
-    is_number, is_blank = np.isfinite(values_in(cells)).any(), np.isnan(cells)
-    # A measure may be 0 where it does not apply.
-    if any(_decides(classes, 1 * blank) for blank in (is_blank, is_blank | (cells == 0))):
+    is_number = np.isfinite(values_in(cells)).any()
+    # Where a column does not apply it has a gap, or else one value such as 0, -1 or "none".
+    blanks = np.isnan(cells), np.isnan(cells) | (codes == np.bincount(codes).argmax())
+    if any(_decides(classes, 1 * blank) for blank in blanks):
         return True
     if codes.max() >= len(sizes) * (1 if is_number else MOST_VALUES_A_CLASS):
         return False

@@ -174,10 +174,8 @@ def find_label(frame: Frame) -> str | list[str] | None:
 def gives_away(column: Column, kind: str, labels: LabelTexts) -> bool:
     """Return whether a column gives away any of the labels, in the rows that have that one."""
     cells = parsing.cell_column(column, CATEGORY, ".", str)
-    if kind != CATEGORY:  # only which values are equal, gaps or zero counts, so any notation does
-        ranks = np.unique(cells, return_inverse=True)[1] + 1.0
-        is_zero = cells == parsing.cell_column(pa.array(["0"]), CATEGORY, ".", str)
-        cells = np.where(np.isnan(cells), np.nan, ranks * ~is_zero)
+    if kind != CATEGORY:  # only which values are equal counts, so any numbers will do
+        cells = np.where(np.isnan(cells), np.nan, np.unique(cells, return_inverse=True)[1])
     known = (np.array(texts, object) for texts in labels.values())
     return any(gives_label_away(cells[k != ""], k[k != ""]) for k in known)
 

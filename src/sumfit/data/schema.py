@@ -114,8 +114,13 @@ def infer_schema(
         kinds = _picked_kinds(frame, reading, declared, roles, file)
         if leaks := _leaking_columns(frame, _without(kinds, declared), roles):
             rest = {kind for name, kind in kinds.items() if name not in leaks} - {IGNORE, EMPTY}
+            flag = f"--{record.base_kind(kinds[leaks[0]])} {quoted(leaks[0])}"
             kinds |= dict.fromkeys(leaks if rest else (), IGNORE)
-            remedy = "Left out; to keep one, name its kind" if rest else "There is no other input"
+            remedy = (
+                f"Left out. If one is honest, keep it as with {flag}"
+                if rest
+                else "There is no other input"
+            )
             notes.append(f"{listed(leaks)} would give the label away. {remedy}.")
     else:
         kinds = recognition.recognise(frame, declared, reading.counts_rows and has_names)

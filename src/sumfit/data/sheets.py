@@ -21,7 +21,7 @@ from sumfit.errors import SumfitError, listed
 Record: TypeAlias = tuple[int, list[Any]]  # a row's number in its file, and its cells
 Objects: TypeAlias = Iterable[tuple[int, Mapping[str, Any]]]  # numbered rows with cells by name
 
-DELIMITERS = ["\t", ";", ",", "|"]  # of two that fit alike, the first is taken
+DELIMITERS = ["\t", ",", ";", "|"]  # of two that fit alike, the first is taken
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 ENCODINGS += ["cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5"]
 MOST_CELL_CHARS = 2**27
@@ -126,7 +126,9 @@ def delimited_sheets(file: TextFile, delimiter: str | None, has_quotes: bool) ->
     head = file.head[:JUDGED_ROWS]
     among = [delimiter] if delimiter else [" "] if _is_split_by_spaces(head) else DELIMITERS
     fits = {(mark, quote): _regularity(file, mark, quote) for quote in "\"'" for mark in among}
-    best = max(fits, key=fits.__getitem__)
+    others = {way: fit for way, fit in fits.items() if fit and way[0] != ","}
+    likely = others if others and _has_decimal_commas("".join(head)) else fits
+    best = max(likely, key=likely.__getitem__)
     delimiter, text = best[0] if any(fits.values()) else delimiter or ",", "".join(head)
     edge = re.escape(delimiter)
     single, double = (
@@ -140,6 +142,11 @@ def delimited_sheets(file: TextFile, delimiter: str | None, has_quotes: bool) ->
     sheet = partial(Sheet, f"{file.name} line", delimiter=delimiter, encoding=file.encoding)
     quotes = quotes if has_quotes else [""]
     return [sheet(partial(_delimited_records, file, delimiter, quote)) for quote in quotes]
+
+
+def _has_decimal_commas(text: str) -> bool:
+    """Return whether nearly all of a text's commas stand alone between digits."""
+    return len(re.findall(r"(?<![\d,])\d+,\d+(?![\d,])", text)) > 0.9 * text.count(",")
 
 
 def _regularity(file: TextFile, delimiter: str, quote: str) -> float:

@@ -1,6 +1,7 @@
 """The record of which encoder a model reads its input through, and the way to run it."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from sumfit.encoders.hub import MULTILINGUAL, fingerprint
 from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, VECTOR, Kind, Where
 from sumfit.encoders.networks import Network, find_network, fingerprints
 from sumfit.encoders.origins import Origin
+from sumfit.encoders.service import are_listed
 from sumfit.encoders.texts import embed_texts
 from sumfit.errors import ServiceError, SumfitError, expect, quoted
 from sumfit.linalg import Array, random_uniform
@@ -103,7 +105,8 @@ class Encoder:
         probe = None
         if network.origin.addresses:
             probe = Probe.of_output(network.embed(TEXT, PROBE_TEXTS[:1], str), [])
-        return cls(network.origin, kind, network.fingerprint, None, probe, False, adaptation, True)
+        found = cls(network.origin, kind, network.fingerprint, probe=probe, adaptation=adaptation)
+        return replace(found, is_given=True)
 
     @classmethod
     def of_vectors(cls, name: str) -> Self:
@@ -135,8 +138,11 @@ class Encoder:
     @property
     def spec(self) -> BackboneSpec | None:
         """What a user would pass as the backbone, or None for a default or what cannot be run."""
-        is_unvouched = "://" in self.name and not self.is_given  # passing it would count as consent
-        if self.english_only or self.kind is VECTOR or is_unvouched:
+        # Passing an address counts as consent, wherever in a file's name for an encoder it stands.
+        is_allowed = self.is_given or (
+            self.is_service and are_listed(re.findall(r"\w+://[^+]*", self.name))
+        )
+        if self.english_only or self.kind is VECTOR or ("://" in self.name and not is_allowed):
             return None
         return self.function if self.kind is ANY else self.name
 
@@ -152,6 +158,12 @@ class Encoder:
             tolerance = SERVICE_TOLERANCE if self.is_service else PROBE_TOLERANCE
             return self.probe.matches(other.probe, tolerance)
         return not at_hand or _have_same_contents(self.function, other.function)
+
+    def suits(self, known: "Encoder | None") -> bool:
+        """Return whether its vectors may go into a model of that encoder, as far as is known."""
+        if known is None:
+            return self.kind is VECTOR
+        return self.name == known.name if VECTOR in (self.kind, known.kind) else self == known
 
     def record(self) -> dict[str, Any]:
         """Return what a file keeps of the encoder, ready for JSON."""
@@ -287,6 +299,8 @@ def resolve_backbone(
         if known and known.probe:
             sample = np.zeros(known.probe.shape) if known.probe.shape else ""
         named = Encoder.of_function(backbone, sample)
+    elif known and known.kind is VECTOR:
+        named = Encoder.of_vectors(str(backbone))
     elif known:
         named = Encoder.of(backbone, known.kind, device, like=known.origin)
     else:

@@ -137,7 +137,8 @@ class Origin(NamedTuple):
         expect(revision is None or re.fullmatch("[0-9a-f]{40}", revision), "a revision")
         expect(prompt in ("", E5_PROMPT), "a prompt")
         pixels = Preprocessing.of(*record["pixels"]) if "pixels" in record else None
-        return cls(name, revision, prompt, "prompt" not in record, "fine" in record, pixels)
+        plain, is_fine = "prompt" not in record, "fine" in record
+        return cls(name, revision, prompt, plain, is_fine, pixels)
 
 
 def _full_names(given: str) -> tuple[str, list[str]]:
@@ -158,7 +159,7 @@ def _full_names(given: str) -> tuple[str, list[str]]:
             )
     else:
         name = given
-        if is_service(name):
+        if is_service(name) or "#" in name:
             address_and_model(name)  # which checks it, before any message can show it
     if max(len(n.encode()) for n in (name, *halves)) > MAX_NAME_BYTES:
         raise SumfitError(
@@ -170,8 +171,8 @@ def _full_names(given: str) -> tuple[str, list[str]]:
 
 def _without_options(name: str) -> tuple[str, str]:
     """Split a name from the settings at its end, such as ``?size=112``."""
-    found = re.fullmatch(r"(.+)\?([^?/\\+]*=[^?/\\+]*)", name)
-    return (found[1], found[2]) if found else (name, "")
+    found = re.fullmatch(r"(.+)\?([^?/\\+]+)", name)
+    return (found[1], found[2]) if found and not Path(name).is_dir() else (name, "")
 
 
 def _half_folders(name: str) -> list[str]:

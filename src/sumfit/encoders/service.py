@@ -35,18 +35,29 @@ def is_service(name: str) -> bool:
 def address_and_model(name: str) -> tuple[str, str]:
     """Split a service's name. Raise, without showing it, if it could hold a secret."""
     address, _, model = name.partition("#")
-    if not (model and re.fullmatch(r"https?://[^/@?\s]+[^@?\s]*", address, re.I)):
+    if not (
+        model and re.fullmatch(r"https?://(\[[\w:]+\]|[\w.-]+)(:\d+)?(/[^@?\s]*)?", address, re.I)
+    ):
         raise SumfitError(
             "Name a service by its address and its model, as in http://localhost:8080/v1#model, "
             f"with no password or query. A key goes in the environment variable {KEY_VARIABLE}."
         )
-    return address.rstrip("/").removesuffix("/embeddings"), unquote(model)
+    return _plain_address(address), unquote(model)
+
+
+def _plain_address(address: str) -> str:
+    return address.partition("#")[0].rstrip("/").removesuffix("/embeddings")
+
+
+def are_listed(addresses: Sequence[str]) -> bool:
+    """Return whether the user's environment lists these addresses."""
+    entries = re.split(r"[\s,]+", os.environ.get(ADDRESSES_VARIABLE, ""))
+    return set(map(_plain_address, addresses)) <= set(map(_plain_address, entries))
 
 
 def check_may_call(addresses: Sequence[str], name: str) -> None:
     """Raise unless the user's environment lists these addresses, which come from a file."""
-    listed = re.split(r"[\s,]+", os.environ.get(ADDRESSES_VARIABLE, ""))
-    if not set(addresses) <= {entry.partition("#")[0].rstrip("/") for entry in listed}:
+    if not are_listed(addresses):
         raise SumfitError(
             f"This model sends its texts to the service {name!r}, and an address in a file is not "
             "called unless you give it too. If you trust it, give that as the backbone "
@@ -74,6 +85,7 @@ class Service:
         )
         if self._address != OPENAI:  # the client takes these from the environment
             self._client.organization = self._client.project = None
+            self._client._custom_headers = {}
 
     def token_starts(self, text: str) -> list[int]:
         return [piece.start() for piece in _PIECE.finditer(text)]
@@ -85,6 +97,7 @@ class Service:
         """Return each window's embedding. A batch that is refused is halved, down to one text."""
         import openai
 
+        self._key()  # which raises here, where the client cannot swallow that
         texts = [" ".join(text.split()) or "-" for text in items]  # the API takes no blank text
         vectors, size = list[Any](), BATCH_TEXTS
         while batch := texts[len(vectors) : len(vectors) + size]:
@@ -113,8 +126,12 @@ class Service:
         raise self._error("did not answer with an embedding for each text")
 
     def _key(self) -> str:
+        """Return the key, if there is one. Raise unless it is one word, which can be hidden."""
         fallback = os.environ.get("OPENAI_API_KEY", "") if self._address == OPENAI else ""
-        return (os.environ.get(KEY_VARIABLE) or fallback).strip()
+        key = (os.environ.get(KEY_VARIABLE) or fallback).strip()
+        if not re.fullmatch("[!-~]*", key):
+            raise ServiceError("The service's key has a space or a hidden character. Remove that.")
+        return key
 
     def _error(self, what: str, detail: Any = "") -> ServiceError:
         """Return the error for what the service did. Its own words may repeat the key."""

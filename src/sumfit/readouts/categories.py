@@ -8,6 +8,7 @@ A column's ``a`` is the one under which each row's class is likeliest when that 
 a column of noise gets a large one, and says nothing.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -33,8 +34,18 @@ class WithCounts(Readout):
     """How much of the labels the categories explain, over all the rows."""
 
     @classmethod
-    def of(cls, of_terms: Readout, counts: CategoryCounts, copies: float, several: bool) -> Self:
-        """Work it out. Each of ``several`` labels is weighed against its own absence."""
+    def of(
+        cls,
+        of_terms: Readout,
+        counts: CategoryCounts,
+        copies: float,
+        novelties: Mapping[int, float],
+        several: bool,
+    ) -> Self:
+        """Work it out. Each of ``several`` labels is weighed against its own absence.
+
+        A column's evidence is scaled by its novelty, so that what the terms say counts only once.
+        """
         tally = counts.tally
         table, shares = tally.sums.T[:, None] / copies, tally.counts[None] / tally.rows
         if several:
@@ -46,7 +57,8 @@ class WithCounts(Readout):
         )
         evidence = np.concatenate(parts)
         evidence = evidence[..., 1] - evidence[..., 0] if several else evidence[:, 0]
-        return cls(of_terms, counts.keys, evidence.astype(np.float32), sum(nats))
+        evidence *= [[novelties.get(column, 1)] for column in column_of(counts.keys).tolist()]
+        return cls(of_terms, counts.keys, evidence.astype(np.float32), float(sum(nats)))
 
     def read(self, x: Matrix, live: Array) -> Scores:
         scores, (rows, keys) = self.of_terms.read(x, live), Indicators.of(dense(x), False)

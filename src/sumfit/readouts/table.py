@@ -45,8 +45,8 @@ INDICATOR_SCALE = 0.5
 FEATURE_SCALE = PEAK / 2
 """About the deviation of a ramp, of a wave, or of an indicator that is on half the time."""
 NO_ESTIMATE = "a table's sums do not keep how each class's own rows vary"
-LEAST_SKEW, SWAMPED_SHARE = 3, Fraction(9, 10)
-"""A column is swamped if it is this skewed, and its square explains this much of its variance."""
+MOST_BETWEEN = Fraction(1, 9)
+"""A column is swamped if it is this near to having two levels. Uniform values are at 0.8."""
 LEAST_LEFT = UNIT**2 >> 80
 """What the square leaves is rounding alone if its deviation is under about 1e-12."""
 
@@ -71,15 +71,45 @@ LEAST_UNEXPLAINED = 0.01
 
 def solve_linear(sums: TermSums, several_labels: bool) -> Readout:
     """Solve the default memory: its terms, and any categories that it keeps as counts."""
-    readout = _solve_terms(sums, several_labels)
+    keys = sums.informative_terms()
+    readout = _solve_terms(*term_regression(sums, keys[~sums.plan.counted(keys)]), several_labels)
     if not len(sums.counted.keys):
         return readout
-    return WithCounts.of(readout, sums.counted, sums.copies, several_labels)
+    novelties = _novelties(sums, keys)
+    return WithCounts.of(readout, sums.counted, sums.copies, novelties, several_labels)
 
 
-def _solve_terms(sums: TermSums, several_labels: bool) -> Readout:
+def _novelties(sums: TermSums, keys: Array) -> dict[int, float]:
+    """Return, by counted column, the share of its evidence that the other terms do not have.
+
+    A folded term pools some of the column's categories at random, and has its products with the
+    others. So it shows how much of a category's effect is left once those are regressed out.
+    """
+    terms = _Standardised.of(sums, keys)
+    is_counted = sums.plan.counted(terms.features.keys)
+    if len(terms.scatter) < len(is_counted):  # not all those products are kept
+        return {}
+    others, shares = np.flatnonzero(~is_counted), sums.tally.counts / sums.tally.rows
+    targets, scatter = terms.means * terms.sizes[:, None], terms.scatter
+    weights = np.linalg.solve(
+        scatter[np.ix_(others, others)] + np.eye(len(others)), targets[:, others].T
+    ).T
+    left, variance = targets - weights @ scatter[others], shares @ (1 - shares)
+    unexplained = variance - (weights * targets[:, others]).sum() * sums.copies / sums.tally.rows
+    found, columns = {}, column_of(terms.features.keys)
+    for column in np.unique(columns[is_counted]).tolist():
+        at = is_counted & (columns == column)
+        # Each effect is less what sampling alone would give, and over the variance that it acts on.
+        after, before = (
+            ((part * targets)[:, at].sum(axis=0) / scatter.diagonal()[at]).mean() / max(noise, 1e-9)
+            for part, noise in [(left, unexplained), (targets, variance)]
+        )
+        found[column] = float(np.clip((after - 1) / max(before - 1, 1e-9), 0, 1))
+    return found
+
+
+def _solve_terms(features: "TermFeatures", regression: Regression, several_labels: bool) -> Readout:
     """Solve a table's terms. Each of several labels gets the logit that it would alone."""
-    features, regression = term_regression(sums)
     if not several_labels:
         return LinearReadout.of(features, regression)
     weights, biases = [], []
@@ -109,33 +139,51 @@ def solve_curved(sums: WideTableSums, several_labels: bool) -> Readout:
     return LabelProbabilities(Linear(features, weights, shares), errors, powers, halves)
 
 
-def term_regression(sums: TermSums) -> tuple["TermFeatures", Regression]:
-    """Standardise a table's terms. Centring is in integers, so an offset costs no digits."""
-    keys, filled = sums.informative_terms(), sums.with_gaps_filled()
-    slopes = {key: slope for key, slope in _swamped_values(filled).items() if key - 1 in keys}
-    keys = np.union1d(keys[~sums.plan.counted(keys)], np.array([*slopes], np.int64))
-    used = _with_far_values_aside(filled.in_terms(sums.plan, keys), slopes)
-    tally, terms, paired = used.tally, term_of(keys), len(used.products)
-    rows, total, counts = tally.rows, tally.total, tally.counts.astype(object)[:, None]
-    squares = (used.squares * rows - total**2).astype(float) / rows
-    scale = np.where(terms < Term.GAP, np.sqrt(squares.clip(1) / rows), INDICATOR_SCALE)
-    scatter = (used.products * rows - np.outer(total[:paired], total)).astype(float) / rows
-    scatter /= np.outer(scale[:paired], scale) * sums.copies
-    offsets = (tally.sums * rows - total * counts).astype(float)
-    means = offsets / np.outer(tally.counts, rows * scale)
-    invert, sizes = partial(Inverse.of_square, scatter), tally.counts / sums.copies
-    if paired < len(keys):
-        between, diagonal = means * np.sqrt(sizes)[:, None], squares / scale**2 / sums.copies
+class _Standardised(NamedTuple):
+    """Some of a table's terms, centred and scaled. Centring in integers costs no digits."""
+
+    features: "TermFeatures"
+    scatter: Array
+    """It has a row for each term that the plan pairs."""
+    diagonal: Array
+    means: Array
+    sizes: Array
+
+    @classmethod
+    def of(cls, sums: TermSums, keys: Array) -> Self:
+        """Work them out for these keys, and for the squares that set far-off values aside."""
+        filled = sums.with_gaps_filled()
+        slopes = {key: slope for key, slope in _swamped_values(filled).items() if key - 1 in keys}
+        keys = np.union1d(keys, np.array([*slopes], np.int64))
+        used = _with_far_values_aside(filled.in_terms(sums.plan, keys), slopes)
+        tally, terms, paired = used.tally, term_of(keys), len(used.products)
+        rows, total, counts = tally.rows, tally.total, tally.counts.astype(object)[:, None]
+        squares = (used.squares * rows - total**2).astype(float) / rows
+        scale = np.where(terms < Term.GAP, np.sqrt(squares.clip(1) / rows), INDICATOR_SCALE)
+        scatter = (used.products * rows - np.outer(total[:paired], total)).astype(float) / rows
+        scatter /= np.outer(scale[:paired], scale) * sums.copies
+        offsets = (tally.sums * rows - total * counts).astype(float)
+        means = offsets / np.outer(tally.counts, rows * scale)
+        units = np.where(terms == Term.VALUE, float(UNIT), 1)
+        origin, by_key = total.astype(float) / rows / units, [slopes.get(k, 0) for k in keys]
+        features = TermFeatures(sums.plan, keys, origin, scale / units, np.array(by_key, float))
+        diagonal = squares / scale**2 / sums.copies
+        return cls(features, scatter, diagonal, means, tally.counts / sums.copies)
+
+
+def term_regression(sums: TermSums, keys: Array) -> tuple["TermFeatures", Regression]:
+    """Return the features of the terms with these keys, and the classes' regression on them."""
+    features, scatter, diagonal, means, sizes = _Standardised.of(sums, keys)
+    invert, terms = partial(Inverse.of_square, scatter), term_of(features.keys)
+    if len(scatter) < len(terms):
+        between = means * np.sqrt(sizes)[:, None]
         invert = partial(Inverse.of_factor, *nystrom(scatter, diagonal, between))
-    units = np.where(terms == Term.VALUE, float(UNIT), 1)
-    origin, by_key = total.astype(float) / rows / units, [slopes.get(k, 0) for k in keys.tolist()]
-    features = TermFeatures(sums.plan, keys, origin, scale / units, np.array(by_key, float))
-    groups, is_plain = keys >> 32, terms == Term.VALUE
-    return features, Regression(invert, means, sizes, rows / sums.copies, groups, terms, is_plain)
+    rows, groups = sums.tally.rows / sums.copies, features.keys >> 32
+    return features, Regression(invert, means, sizes, rows, groups, terms, terms == Term.VALUE)
 
 
 def _swamped_values(sums: TermSums) -> dict[int, Fraction]:
-    """Return, by its square's key, the slope on that square of each value that one cell swamps.
+    """Return, by its square's key, the slope on that square of each value that a far one swamps.
 
     Beside a far-off value, such as the date 9999-12-31, all a column's others are as good as equal.
     But the square then marks those rows, and what it leaves of the value is the value of the rest.
@@ -146,14 +194,14 @@ def _swamped_values(sums: TermSums) -> dict[int, Fraction]:
             sums.products[a, b] * rows - total[a] * total[b]
             for a, b in [(s - 1, s - 1), (s - 1, s), (s, s)]
         )
-        if xx * ss - xs * xs <= ss * rows**2 * LEAST_LEFT:  # it has two values, or one
+        left, unit = xx * ss - xs * xs, rows * UNIT
+        if left <= ss * rows**2 * LEAST_LEFT:  # it has two values, or one
             continue
-        # These are the products of the square about the mean, with the value and with itself.
-        twice_mean = Fraction(2 * total[s - 1], rows * UNIT)
-        third, fourth = xs - twice_mean * xx, ss - 2 * twice_mean * xs + twice_mean**2 * xx
-        is_skewed = (third * rows * UNIT) ** 2 > LEAST_SKEW**2 * xx**3
+        # kurtosis - 1 - skew^2 is zero for just two values, and is `left unit^2 / xx^3`.
+        squared_skew = Fraction((xs * unit - 2 * total[s - 1] * xx) ** 2, xx**3)
+        has_two_levels = Fraction(left * unit**2, xx**3) < MOST_BETWEEN * (1 + squared_skew)
         is_clipped = sums.squares[s] >= (int(MAX_TABLE_VALUE) * UNIT) ** 2  # which spoils those
-        if is_clipped or (is_skewed and third**2 > SWAMPED_SHARE * xx * fourth):
+        if has_two_levels or is_clipped:
             slopes[int(sums.keys[s])] = Fraction(xs, ss)
     return slopes
 

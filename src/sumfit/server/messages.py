@@ -268,6 +268,7 @@ _ERRORS = {
     413: "The request is too large, or would take too much memory.",
     422: "The input is refused, or an idempotency key was used for another request.",
     429: "Too many requests wait for this key or stream. See Retry-After.",
+    502: "An embedding service failed or has changed, and the stream is unchanged.",
     503: "The server is overloaded, or cannot reach its store. See Retry-After.",
     507: "The disk is full, and the stream is unchanged.",
 }

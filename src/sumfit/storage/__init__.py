@@ -14,7 +14,9 @@ from sumfit.storage.places import Files, Folder, PathLike, Place
 
 _DATABASE = re.compile(
     r"\s*(?:(?:jdbc:)?postgres(?:ql)?://"  # a URL
-    r"|\w+\s*=\S*\s+\w+\s*=|(?:host|dbname|service)=[^/\\]*$"  # libpq's keywords
+    r"|(?:\w+\s*=\s*\S+\s+)*(?:host|hostaddr|dbname|service)\s*="  # libpq's keywords,
+    r"(?:[^/\\]*$|\s*\S+\s+\w+\s*=)"  # unless that is one part of a path
+    r"|[\w.-]{2,}:[^/\\]+@"  # a URL that lacks its scheme
     r"|.*\b(?:password|pwd)\s*=)",  # or anything else that must not become a folder's name
     re.IGNORECASE | re.DOTALL,
 )

@@ -5,7 +5,7 @@ that was calibrated on a former readout is marked with one of ``FORMER_SOLVERS``
 that until its calibration is replaced or dropped. Those readouts' constants can never change.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import sqrt
@@ -29,7 +29,7 @@ from sumfit.readouts.tuning import distance_shrinkage
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
 from sumfit.sums.categories import CategoryCounts
-from sumfit.sums.cells import Plan, Term, column_of, term_keys, term_of
+from sumfit.sums.cells import Plan, Term, term_keys
 from sumfit.sums.compact import ClassFactors, Rotation
 from sumfit.sums.exact import ClassSums
 from sumfit.sums.table import UNIT, TermSums, from_bytes
@@ -56,7 +56,7 @@ def upgrade(state: State, version: int) -> State:
     """Return the state of a file of this format version, as the present format would hold it."""
     if state.fields.get("learner") == "pareto" and version == 2:
         names = from_json(state.arrays["names"])
-        _mark_former_categories(names["columns"], state.arrays, names.get("notations", ()))
+        _mark_former_categories(names["columns"], names.get("notations", ()))
         return State(state.fields, {**state.arrays, "names": to_json(names)})
     if state.fields.get("learner") != "classifier":
         return state
@@ -70,7 +70,7 @@ def upgrade(state: State, version: int) -> State:
         _upgrade_small_classes(fields, arrays)
         if "columns" in metadata:
             metadata["columns"] = dict(metadata["columns"])  # a copy, so that a change shows
-            _mark_former_categories(metadata["columns"], arrays, ())
+            _mark_former_categories(metadata["columns"])
     if metadata != saved:
         arrays["annex"] = to_json(metadata, compressed=True)
     return State(fields, arrays)
@@ -107,17 +107,10 @@ def _upgrade_small_classes(fields: Json, arrays: dict[str, Array]) -> None:
             arrays |= {prefix + name: array for name, array in small.items()}
 
 
-def _mark_former_categories(columns: Json, arrays: Mapping[str, Array], notations: Any) -> None:
-    """Mark, in place, the columns of categories that may have taken such words as "none" for gaps.
-
-    Sums of terms show which columns have had any gap. Of other forms, all are marked.
-    """
-    terms = [keys for name, keys in arrays.items() if name.rpartition(".")[2] == "terms"]
-    gaps = {column for k in terms for column in column_of(k[term_of(k) == Term.GAP]).tolist()}
+def _mark_former_categories(columns: Json, notations: Any = ()) -> None:
+    """Mark, in place, the columns of categories as ones that take such words as "none" for gaps."""
     if "kinds" in columns:
-        kinds = enumerate(columns["kinds"])
-        is_marked = ((kind, kind == "category" and (at in gaps or not terms)) for at, kind in kinds)
-        columns["kinds"] = [FORMER_CATEGORY if marked else kind for kind, marked in is_marked]
+        columns["kinds"] = [FORMER_CATEGORY if k == "category" else k for k in columns["kinds"]]
     for kinds, _ in notations:
         kinds |= {name: FORMER_CATEGORY for name, kind in kinds.items() if kind == "category"}
 
