@@ -292,7 +292,10 @@ def test_a_mistake_in_a_table_is_named_and_changes_nothing(tmp_path):
         (lambda: model.predict(X.drop(columns="plan")), "Missing: 'plan'"),
         (lambda: model.predict(X.iloc[0]), "Pass even one as"),
         (lambda: model.predict([{"plna": "basic"}]), "Unknown: 'plna'"),
-        (lambda: model.merge(Classifier(columns={"calls": "category"}).fit(X, y)), "'calls' as a"),
+        (
+            lambda: model.merge(Classifier(columns={"calls": "category"}).fit(X, y)),
+            "'calls' as 'number'",
+        ),
         (lambda: model.export(tmp_path / "m.onnx"), "takes only numbers"),
         (lambda: Classifier(columns={"plan": "colour"}).fit(X, y), "one of 'number'"),
         (lambda: ACIL(width=20).fit(X, y), "columns 'plan', 'shop', 'joined'"),

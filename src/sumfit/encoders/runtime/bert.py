@@ -24,7 +24,7 @@ from sumfit.encoders.texts import WINDOW_TOKENS
 from sumfit.hardware import cores, in_threads
 from sumfit.linalg import Array, unit_rows
 
-BATCH_TOKENS, DEVICE_BATCH_TOKENS = 256, 16384
+BATCH_TOKENS, DEVICE_BATCH_TOKENS = 384, 16384
 MOST_TOKENS = 512
 IDLE_TOKENIZER_SETTINGS = {"version", "padding", "truncation", "decoder"}
 """These have no bearing on an embedding."""
@@ -119,9 +119,13 @@ class Bert:
             spans = zip(found.offsets, found.ids, strict=True)
             return " ".join(text[start:end] for (start, end), n in spans if n == self._unknown_id)
 
-        encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        pairs = zip(texts, encoded, strict=True)
-        return [words(text) if self._unknown_id in found.ids else "" for text, found in pairs]
+        # No token spans a space, and a batch has far fewer distinct words than words.
+        distinct = list(set(" ".join(texts).split(" ")))
+        encoded = self._tokenizer.encode_batch_fast(distinct, add_special_tokens=False)
+        odd = {
+            w for w, found in zip(distinct, encoded, strict=True) if self._unknown_id in found.ids
+        }
+        return ["" if odd.isdisjoint(text.split(" ")) else words(text) for text in texts]
 
     def embed(self, kind: Kind, items: Sequence[str], where: Where) -> Array:
         """Return each window's embedding. Windows of like length are batched together.
