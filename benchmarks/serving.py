@@ -23,6 +23,7 @@ from servers import Database, Server, write_through_kills
 
 import sumfit
 from sumfit.encoders.encoder import Encoder
+from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import TEXT
 
 
@@ -65,10 +66,12 @@ def load(folder: Path) -> None:
     rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty]
     store = sumfit.Store(folder)
     for memory, copies in [("compact", 200), ("exact", 20)]:
-        sumfit.Classifier(memory=memory).fit(*zip(*rows, strict=True)).save(store.path(memory))
+        sumfit.Classifier(MINILM, memory=memory).fit(*zip(*rows, strict=True)).save(
+            store.path(memory)
+        )
         for copy in range(copies):
             shutil.copy(store.path(memory), store.path(f"{memory}{copy}"))
-    encoder = Encoder.of(TEXT.default_encoder, TEXT, None)
+    encoder = Encoder.of(MINILM, TEXT, None)
     bare = seconds(lambda: encoder.embed(queries, None, str), 2)
     print(f"The bare encoder does {len(queries) / bare:.0f} texts a second.\n")
     header(

@@ -13,12 +13,8 @@ _RASA_ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]*\)|\{[^{}]*\}|\[\{.*?\}\])"
 
 def flat_fields(row: Row) -> Row:
     """Return a JSON object's values by name. An inner object's are named as in ``meta.source``."""
-    if "_task_hash" in row and "answer" in row:  # Prodigy's, where only what is accepted holds
-        label = label_cell(row["accept"]) if "accept" in row else row.get("label")
-        its_own = ("accept", "answer", "options", "score", "config")
-        row = {
-            key: value for key, value in row.items() if key[:1] != "_" and key not in its_own
-        } | {"label": label if row["answer"] == "accept" else None}
+    if "_task_hash" in row and "answer" in row:
+        row = _prodigy_row(row)
     elif isinstance(row.get("Comments"), list) and isinstance(row.get("label"), list):  # doccano's
         row = {**row, "label": label_cell(row["label"])}
     fields: dict[str, Any] = {}
@@ -32,6 +28,14 @@ def flat_fields(row: Row) -> Row:
     return fields
 
 
+def _prodigy_row(task: Row) -> Row:
+    """Return a task's own fields, with its label or chosen options if it was accepted."""
+    label = label_cell(task["accept"]) if "accept" in task else task.get("label")
+    of_the_tool = ("accept", "answer", "options", "score", "config")
+    row = {key: value for key, value in task.items() if key[:1] != "_" and key not in of_the_tool}
+    return row | {"label": label if task["answer"] == "accept" else None}
+
+
 def is_label_studio_task(row: Row) -> bool:
     return isinstance(row.get("data"), dict) and isinstance(row.get("annotations"), list)
 
@@ -39,12 +43,8 @@ def is_label_studio_task(row: Row) -> bool:
 def label_studio_answers(task: Row) -> dict[str, list[Any]]:
     """Return the choices by question: of the ground truth, or else of the latest annotation."""
     done = [a for a in task["annotations"] if a.get("result") and not a.get("was_cancelled")]
-    done.sort(
-        key=lambda a: (
-            bool(a.get("ground_truth")),
-            a.get("updated_at") or a.get("created_at") or "",
-        )
-    )
+    done.sort(key=lambda a: a.get("updated_at") or a.get("created_at") or "")
+    done.sort(key=lambda a: bool(a.get("ground_truth")))
     answers: dict[str, list[Any]] = {}
     for result in done[-1]["result"] if done else []:
         if choices := result.get("value", {}).get("choices"):

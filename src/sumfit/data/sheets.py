@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from datetime import date, time, timedelta
 from functools import partial
 from itertools import chain, islice, takewhile
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -29,6 +28,8 @@ HEAD_CHARS = 2**18  # how much of a file's start is kept in memory
 JUDGED_ROWS = 100  # how many show the delimiter and the quotes
 MOST_DEPTH = 32  # of lists and objects within each other
 MOST_SPARSE_FIELDS, SPARSE = 1000, 0.01  # past this many, fields in so few rows may be left out
+
+_DECIMAL_COMMA = re.compile(r"(?<![\d,])\d++,\d++(?!,)")
 
 
 @dataclass(frozen=True)
@@ -123,20 +124,8 @@ def delimited_sheets(file: TextFile, delimiter: str | None, has_quotes: bool) ->
                 f"The delimiter is {delimiter!r}. Give one character, 'tab' or 'space'."
             )
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CELL_CHARS))
-    head = file.head[:JUDGED_ROWS]
-    among = [delimiter] if delimiter else [" "] if _is_split_by_spaces(head) else DELIMITERS
-    fits = {(mark, quote): _regularity(file, mark, quote) for quote in "\"'" for mark in among}
-    others = {way: fit for way, fit in fits.items() if fit and way[0] != ","}
-    likely = others if others and _has_decimal_commas("".join(head)) else fits
-    best = max(likely, key=likely.__getitem__)
-    delimiter, text = best[0] if any(fits.values()) else delimiter or ",", "".join(head)
-    edge = re.escape(delimiter)
-    single, double = (
-        len(re.findall(rf"(?:^|{edge} *){q}.*?{q}(?={edge}|\r?$)", text, re.M)) for q in "'\""
-    )
-    quotes = (
-        ["'", '"'] if single > double and fits[delimiter, "'"] >= fits[delimiter, '"'] else ['"']
-    )
+    delimiter = delimiter or _likeliest_delimiter(file)
+    quotes = ["'", '"'] if _has_single_quotes(file, delimiter) else ['"']
     if delimiter == "\t":  # many programs write TSV with no quoting
         quotes.append("")
     sheet = partial(Sheet, f"{file.name} line", delimiter=delimiter, encoding=file.encoding)
@@ -144,9 +133,25 @@ def delimited_sheets(file: TextFile, delimiter: str | None, has_quotes: bool) ->
     return [sheet(partial(_delimited_records, file, delimiter, quote)) for quote in quotes]
 
 
-def _has_decimal_commas(text: str) -> bool:
-    """Return whether nearly all of a text's commas stand alone between digits."""
-    return len(re.findall(r"(?<![\d,])\d+,\d+(?![\d,])", text)) > 0.9 * text.count(",")
+def _likeliest_delimiter(file: TextFile) -> str:
+    """Return the delimiter that gives the most regular rows, or a comma if there is one column."""
+    if _is_split_by_spaces(head := file.head[:JUDGED_ROWS]):
+        return " "
+    fits = {mark: max(_regularity(file, mark, quote) for quote in "\"'") for mark in DELIMITERS}
+    text = "".join(head)
+    if len(_DECIMAL_COMMA.findall(text)) > 0.9 * text.count(","):
+        fits[","] = 0
+    return max(fits, key=fits.__getitem__) if any(fits.values()) else ","
+
+
+def _has_single_quotes(file: TextFile, delimiter: str) -> bool:
+    """Return whether more cells stand in single quotes than in double, in rows as regular."""
+    edge, text = re.escape(delimiter), "".join(file.head[:JUDGED_ROWS])
+    cells = (rf"(?:^|{edge} *+){q}(?:[^{q}]|{q}{q})*+{q}(?={edge}|\r?$)" for q in "'\"")
+    single, double = (len(re.findall(cell, text, re.MULTILINE)) for cell in cells)
+    return single > double and _regularity(file, delimiter, "'") >= _regularity(
+        file, delimiter, '"'
+    )
 
 
 def _regularity(file: TextFile, delimiter: str, quote: str) -> float:
@@ -158,11 +163,11 @@ def _regularity(file: TextFile, delimiter: str, quote: str) -> float:
     with suppress(csv.Error):  # then the rows so far must do
         rows = csv.reader(file.head, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
         widths += islice(filter(None, map(len, rows)), JUDGED_ROWS)
-    usual, count = max(
-        Counter(n for n in widths if n > 1).items(), key=itemgetter(1), default=(0, 0)
-    )
-    is_usual = usual == widths[0] if widths else False
-    return count / len(widths) + is_usual if is_usual or 2 * count > len(widths) else 0
+    if not (several := Counter(width for width in widths if width > 1)):
+        return 0
+    usual, count = several.most_common(1)[0]
+    has_header = usual == widths[0]
+    return count / len(widths) + has_header if has_header or 2 * count > len(widths) else 0
 
 
 def _is_split_by_spaces(lines: list[str]) -> bool:

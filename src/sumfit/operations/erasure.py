@@ -209,9 +209,10 @@ def erase(model: Model, batches: Iterable[Examples], *, force: bool = False) -> 
         lacks_cells |= piece.beside is None or bool(np.isnan(piece.beside).all(axis=0).any())
         copies, corrections = copies + len(removed), corrections + len(undone)
         absent += sum(fingerprint not in found for fingerprint in prints.tolist())
-    notes = [*_what_remains(model, False), *_service_notes(model, is_embedded_anew)]
-    if absent and (why := _service_notes(model, is_embedded_anew)):
-        raise SumfitError(f"Cannot find {absent:,} of the inputs, so none was erased. {why[0]}")
+    noise = _service_notes(model, is_embedded_anew)
+    if absent and noise:
+        raise SumfitError(f"Cannot find {absent:,} of the inputs, so none was erased. {noise[0]}")
+    notes = [*_what_remains(model, False), *noise]
     beside = listed(model.columns.get("beside", []))
     if absent and beside and lacks_cells:
         raise SumfitError(

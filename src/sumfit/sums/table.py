@@ -50,7 +50,7 @@ DIGIT_BITS = 20
 FRACTION_DIGITS = 8
 UNIT = 1 << (DIGIT_BITS * FRACTION_DIGITS)
 """The integer that stands for 1. What lies below 1 / UNIT, about 1e-48, is dropped."""
-BLOCK_ROWS = 1024
+BLOCK_ROWS = 256
 """A float64 adds up 8,192 products of two digits exactly. With fewer, a narrow product stays in the
 cache, and is too small for BLAS to start threads of its own beside ours."""
 FEW_ROWS = 4
