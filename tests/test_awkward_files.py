@@ -194,6 +194,9 @@ def test_the_label_1_may_come_back_as_a_float(cli):
     as_csv([("x", "label"), (1.5, 0.0), (8.5, 1.0)])
     assert cli.json("evaluate", "m", "rows.csv")["accuracy"] == 1
     assert cli.json("learn", "m", "rows.csv")["classes"] == {"0": 3, "1": 3}
+    cli("learn", "m", as_csv([("x", "label"), (20, 1.0)]), "--labels-as-typed")
+    found = cli.json("learn", "m", as_csv([("x", "label"), (21, 1.0), (7, 1)]))
+    assert found["classes"] == {"0": 3, "1": 4, "1.0": 2}
 
 
 def aliases(use):

@@ -87,7 +87,7 @@ class Dataset:
                 say(remark)
             options = options.after(source)
         self.rows, multilabel = 0, False
-        self._by_number = {} if as_typed else {whole_number_text(str(k)): k for k in known}
+        self._known = set() if as_typed else set(known)
         counter = LabelCounter(Counter(dict.fromkeys(known, 0)), as_typed)
         doubts_labels = options.split == "train" and not as_typed
         for source in self.sources:
@@ -127,11 +127,11 @@ class Dataset:
 
     def _with_known_numbers(self, batch: Examples) -> Examples:
         """Return a batch with the model's label 1 for ``1.0``, as pandas writes it beside a gap."""
-        if not (self._by_number and batch.labels) or any_several(batch.labels):
+        if not (self._known and batch.labels) or any_several(batch.labels):
             return batch
-        known = set(self._by_number.values())
-        twins = {k: whole_number_text(str(k)) for k in set(batch.labels) - known}
-        spelled = {k: self._by_number.get(number, k) for k, number in twins.items()}
+        new = {label: whole_number_text(str(label)) for label in set(batch.labels) - self._known}
+        by_number = {whole_number_text(str(label)): label for label in self._known} if new else {}
+        spelled = {label: by_number.get(number, label) for label, number in new.items()}
         return replace(batch, labels=[spelled.get(label, label) for label in batch.labels])
 
 

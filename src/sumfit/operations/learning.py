@@ -288,16 +288,12 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
 
 def _blurred_columns(model: Model) -> set[str]:
     """Return the names of the columns whose categories are folded, and not also counted."""
-    tables = (
-        (table_of(task.sums) for task in model.timeline.tasks.values()) if model.timeline else ()
-    )
+    if model.blank or not model.takes_cells:
+        return set()
+    tables = (table_of(task.sums) for task in model.learned.tasks.values())
     plans = (t.plan for t in tables if isinstance(t, TermSums) and t.plan.counts != Counts.KEPT)
     places = {place for plan in plans for place in plan.folded}
-    return (
-        {name for place, name in enumerate(cell_kinds(model.columns)) if place in places}
-        if places
-        else set()
-    )
+    return {name for place, name in enumerate(cell_kinds(model.columns)) if place in places}
 
 
 def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Iterator[str]:

@@ -73,12 +73,8 @@ def _started_for(blank: Model, first: Examples) -> Model:
 def leak_notes(model: Model, first: Examples) -> list[str]:
     """Return a warning of the columns that give the label away, among those that a caller chose."""
     cells = first.inputs if first.beside is None else first.beside
-    if (
-        first.file
-        or not model.takes_cells
-        or not isinstance(cells, np.ndarray)
-        or first.kind is ANY
-    ):
+    is_chosen = not first.file and first.kind is not ANY
+    if not (is_chosen and model.takes_cells and isinstance(cells, np.ndarray)):
         return []
     table, names = _table_sample(cells, first), list(cell_kinds(first.columns))
     leaks = [
