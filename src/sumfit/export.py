@@ -19,6 +19,7 @@ from sumfit.readouts.base import CLEAR_LEAD, FeatureMap, Linear, Readout, Soften
 from sumfit.readouts.gaussians import Gaussians
 from sumfit.readouts.multilabel import LabelProbabilities
 from sumfit.readouts.regression import CanonicalVariates
+from sumfit.readouts.terms import TermFeatures
 from sumfit.readouts.wide import Discriminant
 from sumfit.sums import cells, expansion, wide_table
 from sumfit.sums.cells import Term, term_of
@@ -132,7 +133,7 @@ def features_of(features: FeatureMap, x: Value) -> Value:
             return _projections(features.expansion, x) * features.scale
         case Projection():
             return (x @ features.weights.T).op("Max", 0) if features.law else x
-        case table.TermFeatures():
+        case TermFeatures():
             return (_terms(features, x) - features.origin) / features.scale
         case table.CentredFeatures():
             return (
@@ -167,7 +168,7 @@ def _projections(features: Expansion, x: Value) -> Value:
     return quantised.cast(np.float32) @ features.weights.T
 
 
-def _terms(features: table.TermFeatures, x: Value) -> Value:
+def _terms(features: TermFeatures, x: Value) -> Value:
     """Return the terms of a table. Raise for categories and dates."""
     keys, terms = features.keys, term_of(features.keys)
     if np.isin(terms, [Term.CATEGORY, Term.CALENDAR]).any():

@@ -87,6 +87,7 @@ def whole_column(column: Any) -> Column:
 
 
 def _without_views(kind: Any) -> Any:
+    """Return an Arrow type with each string or binary view in it replaced by the plain type."""
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
     if pa.types.is_large_list(kind):

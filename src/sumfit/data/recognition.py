@@ -171,7 +171,7 @@ def find_label(frame: Frame) -> str | list[str] | None:
     return found[0] if is_clear and are_names else None
 
 
-def gives_away(column: Column, kind: str, labels: LabelTexts) -> bool:
+def gives_any_label_away(column: Column, kind: str, labels: LabelTexts) -> bool:
     """Return whether a column gives away any of the labels, in the rows that have that one."""
     cells = parsing.cell_column(column, CATEGORY, ".", str)
     if kind != CATEGORY:  # only which values are equal counts, so any numbers will do

@@ -266,7 +266,9 @@ def _leaking_columns(frame: Frame, kinds: Mapping[str, str], roles: Mapping[str,
     """Return those of these columns that are read as cells, and give the label away."""
     labels = {n: parsing.texts_of(frame[n]) for n in record.names_in_role(roles.get("label", []))}
     cells = (name for name, kind in kinds.items() if labels and kind not in (*NOT_CELLS, _IMAGE))
-    return [name for name in cells if recognition.gives_away(frame[name], kinds[name], labels)]
+    return [
+        name for name in cells if recognition.gives_any_label_away(frame[name], kinds[name], labels)
+    ]
 
 
 def _with_one_main_input(

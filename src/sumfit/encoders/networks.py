@@ -10,7 +10,7 @@ from sumfit.encoders import hub
 from sumfit.encoders.adapted import RECORD_FILE, TrainingRecord
 from sumfit.encoders.kinds import Kind, Where
 from sumfit.encoders.origins import Origin, load_error
-from sumfit.encoders.pair import Pair
+from sumfit.encoders.pair import Pair, own_output
 from sumfit.encoders.service import Service, check_may_call
 from sumfit.encoders.texts import Tokenising
 from sumfit.errors import SumfitError, quoted, require_extra
@@ -113,8 +113,7 @@ def _load_fine_enough(origin: Origin, device: str) -> Network:
     if not getattr(coarse, "computes_in_bytes", False):
         return coarse
     fine, kind = _load_files(origin._replace(is_fine=True), device), coarse.kinds[0]
-    own = slice(getattr(coarse, "own_width", None))
-    found = (unit_rows(n.embed(kind, kind.samples(), str)[:, own]) for n in (coarse, fine))
+    found = (own_output(network, kind, kind.samples(), str) for network in (coarse, fine))
     rough, exact = (unit_rows(x - x.mean(axis=0)) for x in found)
     return coarse if (rough * exact).sum(axis=1).mean() >= LEAST_AGREEMENT else fine
 

@@ -41,17 +41,17 @@ class Pair:
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
         """Return the embedding of each window or image."""
         offsets = self.offsets if kind is TEXT else (0, 0)
-        parts = (_own_output(half, kind, items, where) for half in self._halves)
+        parts = (own_output(half, kind, items, where) for half in self._halves)
         halves = [unit_rows(part - offset) for part, offset in zip(parts, offsets, strict=True)]
         return (np.hstack(halves) * 0.5**0.5).astype(np.float32)
 
     @cached_property
     def offsets(self) -> list[Array]:
         """What is taken from each half's unit vectors of texts."""
-        means = [_own_output(h, TEXT, TEXT.samples(), str).mean(axis=0) for h in self._halves]
+        means = [own_output(h, TEXT, TEXT.samples(), str).mean(axis=0) for h in self._halves]
         return [mean * (np.square(mean).sum() > CROWDED) for mean in means]
 
 
-def _own_output(network: Any, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+def own_output(network: Any, kind: Kind, items: Sequence[Any], where: Where) -> Array:
     """Return a network's embeddings at unit length, without any middle layer that it adds."""
     return unit_rows(network.embed(kind, items, where)[:, : getattr(network, "own_width", None)])

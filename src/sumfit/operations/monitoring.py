@@ -24,7 +24,7 @@ from sumfit.model.model import Model
 from sumfit.model.records import Scorecard
 from sumfit.model.tasks import Timeline
 from sumfit.readouts import solves_tasks
-from sumfit.readouts.table import INDICATOR_SCALE
+from sumfit.readouts.terms import INDICATOR_SCALE
 from sumfit.sums import parts_of
 from sumfit.sums.base import Label, label_set, positions
 from sumfit.sums.cells import Term, term_of

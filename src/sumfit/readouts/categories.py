@@ -42,7 +42,7 @@ class WithCounts(Readout):
         novelties: Mapping[int, float],
         several: bool,
     ) -> Self:
-        """Work it out. Each of ``several`` labels is weighed against its own absence.
+        """Weigh the counts as evidence. Each of ``several`` labels is set against its own absence.
 
         A column's evidence is scaled by its novelty, so that what the terms say counts only once.
         """

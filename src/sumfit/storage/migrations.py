@@ -24,7 +24,7 @@ from sumfit.readouts import multilabel, pooled, solve
 from sumfit.readouts.base import Linear, Readout, Scores
 from sumfit.readouts.covariance import SharedCovariance
 from sumfit.readouts.gaussians import ClassAxes, Gaussians, joint_distances
-from sumfit.readouts.table import TermFeatures
+from sumfit.readouts.terms import TermFeatures
 from sumfit.readouts.tuning import distance_shrinkage
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
@@ -132,7 +132,7 @@ def _upgrade_plain_columns(fields: Json, arrays: dict[str, Array], metadata: Jso
     products, upper = np.zeros((dim, dim), object), np.triu_indices(dim)
     products[upper] = products.T[upper] = integers("products", triangle_size(dim))
     keys = term_keys(np.arange(dim), Term.VALUE)
-    counted = CategoryCounts.among(keys, tally, np.zeros(dim, bool))
+    counted = CategoryCounts.empty(tally)
     sums = TermSums(dim, VALUES_ONLY, keys, tally, products, products.diagonal(), counted)
     sums.check_possible()
     table = sums.in_terms(VALUES_ONLY, keys[sums.squares != 0]).state()

@@ -1,7 +1,7 @@
 """How many rows of each class have each category, for columns that have too many to be terms.
 
 A term takes room for its product with every other, and a count only for its classes. So a budget
-that holds 2,000 categories as terms holds 100,000 as counts.
+that holds 2,000 categories as terms holds tens of thousands as counts.
 """
 
 from dataclasses import dataclass, replace
@@ -36,6 +36,12 @@ class CategoryCounts:
         """Take the counts that a Boolean mask chooses from a tally of terms."""
         sums, total = (part[..., chosen].astype(np.int64) for part in (tally.sums, tally.total))
         return cls(keys[chosen], replace(tally, sums=sums, total=total))
+
+    @classmethod
+    def empty(cls, tally: Tally) -> Self:
+        """Return counts of no category, for the rows and classes of a tally of terms."""
+        no_terms = np.zeros(len(tally.total), bool)
+        return cls.among(np.zeros(len(no_terms), np.int64), tally, no_terms)
 
     @property
     def planned_bytes(self) -> int:

@@ -179,7 +179,11 @@ COUNTS_SHARE = 0.25
 
 
 class Counts(IntEnum):
-    """What has become of those counts. A file that was folded with none keeps no room for them."""
+    """Whether a plan counts each category of its folded columns, beside their folded terms.
+
+    Counts are dropped once they outgrow their share of the budget. A file that was folded with
+    none keeps no room for them.
+    """
 
     KEPT = 0
     OUTGROWN = 1
@@ -207,7 +211,7 @@ class Plan:
         has_squares = self.has_squares and other.has_squares and RESOLUTIONS[step].logs
         return type(self)(step, folded, max(self.counts, other.counts), has_squares)
 
-    def holding(self, counts_bytes: int, room: int) -> Self:
+    def with_counts_that_fit(self, counts_bytes: int, room: int) -> Self:
         """Return it without its counts, if they take more than their share of the room."""
         is_over = self.counts == Counts.KEPT and counts_bytes > COUNTS_SHARE * room
         return replace(self, counts=Counts.OUTGROWN) if is_over else self

@@ -145,7 +145,7 @@ class TermSums(TableSums):
                 on = Indicators(*(part[is_counted] for part in terms.indicators))
                 counted = CategoryCounts.of(on, members)
             else:
-                counted = CategoryCounts.among(keys, tally, np.zeros(len(keys), bool))
+                counted = CategoryCounts.empty(tally)
             return type(self)(self.dim, plan, keys, tally, products, squares, counted)
 
         parts = list(blocks(targets.rows, self.batch_rows // THREADS))
@@ -168,7 +168,7 @@ class TermSums(TableSums):
         counted = mine.counted.plus(theirs.counted, weight)
         total = replace(mine, tally=tally, products=products, squares=squares, counted=counted)
         total = total.check_possible() if weight < 0 else total
-        plan = plan.holding(counted.planned_bytes, MOST_BYTES)
+        plan = plan.with_counts_that_fit(counted.planned_bytes, MOST_BYTES)
         return total.in_terms(plan, total.keys[squares != 0])
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
@@ -181,7 +181,9 @@ class TermSums(TableSums):
         plan = self.plan.fitting(self.keys, len(self.tally.labels), room.size)
         room.require(plan.planned_bytes(self.keys, len(self.tally.labels)))
         fitted = self.in_terms(plan, plan.kept(self.keys))
-        fitted = fitted.in_terms(plan.holding(fitted.counted.planned_bytes, room.size), fitted.keys)
+        fitted = fitted.in_terms(
+            plan.with_counts_that_fit(fitted.counted.planned_bytes, room.size), fitted.keys
+        )
         # Values that span more than was planned for may not fit, unless there is room for any.
         most = (fitted.products.size + (len(self.tally.labels) + 4) * self.width) * MOST_BITS // 6
         most += 3 * fitted.counted.planned_bytes
@@ -235,7 +237,7 @@ class TermSums(TableSums):
         square[:] = np.where(saved[:paired, :paired], square, square.T)
         table[paired, :paired] = products.diagonal()
         tally = Tally(labels, counts[:-1], table[paired + 1 : -1], int(counts[-1]), table[-1])
-        counted = CategoryCounts.among(keys, tally, np.zeros(len(keys), bool))
+        counted = CategoryCounts.empty(tally)
         if "counts" in state.fields:
             found = state.array("counted_keys", int, None).astype(np.int64)
             cells.check_saved_keys(found, dim)
