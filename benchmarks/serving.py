@@ -132,7 +132,7 @@ def writes(folder: Path) -> None:
             return int(log.execute("SELECT pg_current_wal_lsn() - '0/0'").fetchall()[0][0])
 
         for name, X, y in [("embeddings", data.X, data.y), ("texts", texts, labels)]:
-            model = sumfit.Classifier().fit(X[30:], y[30:])
+            model = sumfit.Classifier(MINILM if name == "texts" else None).fit(X[30:], y[30:])
             for title, store in [
                 ("folder", sumfit.Store(folder)),
                 ("PostgreSQL", sumfit.Store(url)),
@@ -166,7 +166,7 @@ def sizing(folder: Path) -> None:
     ]
     memories = {"exact": {}, "compact in 256KiB": {"memory": "compact", "budget": "256KiB"}}
     models = {
-        title: sumfit.Classifier(**own).fit(*zip(*rows, strict=True))
+        title: sumfit.Classifier(MINILM, **own).fit(*zip(*rows, strict=True))
         for title, own in memories.items()
     }
     header(
