@@ -124,6 +124,7 @@ def test_fasttexts_commas_and_many_tags():
 def test_rasa_loses_no_example():
     content = "nlu:\n- intent: greet\n  examples: |\n    - hello\n    -good day\n"
     assert read("nlu.yml", content) == [("hello", "greet"), ("good day", "greet")]
+    assert len(read("nlu.yml", content + "- intent: not_written_yet\n")) == 2
     with pytest.raises(SumfitError, match="line 6 is no example"):
         read("nlu.yml", content + "    hi there\n")
 

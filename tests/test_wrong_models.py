@@ -28,6 +28,9 @@ LEAKS = {
     "one class's mark": lambda y, rng: np.where(y == "left", "no", "yes"),
     "a finer label": lambda y, rng: np.char.add(y, rng.choice(list("abc"), len(y))),
     "a reason": lambda y, rng: np.where(y == "left", rng.choice(list("abcde"), len(y)), None),
+    "a reason mostly": lambda y, rng: np.where(
+        (y == "left") & (rng.random(len(y)) < 0.93), "a", None
+    ),
     "a refund": lambda y, rng: np.where(y == "left", rng.random(len(y)).round(3) + 1, 0),
     "a placeholder": lambda y, rng: np.where(y == "left", rng.integers(900, size=len(y)), -1),
     "a gap for two": lambda y, rng: np.where(y != "left", rng.random(len(y)).round(3), np.nan),
@@ -82,6 +85,35 @@ def test_a_far_off_cell_costs_next_to_nothing(kind, far, copies):
     table.loc[7, "x"] = None
     model = reloaded(Classifier().fit(table[:200], y[:200]))
     assert model.score(table[200:], y[200:]) > clean - 0.03 > 0.85
+
+
+DROWNED = {
+    "two far values": (Classifier, 2, 0, [1e6, -1e9]),
+    "a late column": (Classifier, 300, 299, [1e6]),
+    "a Pareto classifier": (sumfit.ParetoClassifier, 2, 0, [1e6]),
+    "a regression": (sumfit.ParetoRegressor, 2, 0, [1e6]),
+}
+
+
+@pytest.mark.parametrize(("learner", "width", "place", "far"), DROWNED.values(), ids=DROWNED)
+def test_a_far_off_cell_that_cannot_be_set_aside_is_refused_if_it_matters(
+    learner, width, place, far
+):
+    X = pd.DataFrame(RNG(0).normal(size=(200, width)) * np.geomspace(1, 99, width)).add_prefix("x")
+    y, other = (1 * (X.iloc[:, n] > 0) for n in (place, 1))
+    X.iloc[7 : 7 + len(far), place] = far
+    with pytest.raises(SumfitError, match=f"'x{place}' at row 7 is so far"):
+        learner().fit(X, y)
+    learner().fit(X, other)
+    learner(columns={f"x{place}": "number"}).fit(X, y)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_heavy_tail_and_a_far_point_on_the_line_are_not_refused(seed):
+    tail = RNG(seed).pareto(1, (500, 1))
+    assert Classifier().fit(tail, tail[:, 0] > 1).score(tail, tail[:, 0] > 1) > 0.9
+    x = np.append(RNG(seed).normal(size=99), 1e6)[:, None]
+    assert sumfit.ParetoRegressor().fit(x, 2 * x[:, 0]).predict([[1]]) == pytest.approx(2)
 
 
 def test_an_exported_graph_sets_a_far_off_value_aside_too(tmp_path):
@@ -186,6 +218,22 @@ def test_wide_rows_whose_size_tells_the_class_are_not_taken_for_embeddings():
         overlapping.digest()
         == Classifier(columns="embeddings").fit(*blobs(600, 70, noise=6)).digest()
     )
+
+
+def test_sizes_that_only_a_later_batch_shows_are_pointed_out():
+    y = np.arange(600) % 3
+    X = RNG(0).normal(size=(600, 70)) * 2.0 ** y[:, None]
+    model = Classifier().fit(X[y == 0], y[y == 0])
+    with pytest.warns(match="size of these rows tells their class"):
+        model.partial_fit(X[y > 0], y[y > 0])
+
+
+def test_wide_memory_says_when_categories_share_indicators():
+    y = np.arange(2000) % 2
+    with pytest.warns(match="cannot tell all the categories of 'shop' apart"):
+        Classifier(memory="wide").fit([{"shop": f"s{'x' * (n % 400)}"} for n in range(2000)], y)
+    with warnings.catch_warnings(action="error"):
+        Classifier(memory="wide").fit([{"shop": f"s{n % 20}"} for n in range(2000)], y)
 
 
 def test_erasing_a_stranger_does_not_take_the_rows_that_look_like_theirs(cli):

@@ -31,7 +31,7 @@ def flat_fields(row: Row) -> Row:
 def _prodigy_row(task: Row) -> Row:
     """Return a task's own fields, with its label or chosen options if it was accepted."""
     label = label_cell(task["accept"]) if "accept" in task else task.get("label")
-    of_the_tool = ("accept", "answer", "options", "score", "config")
+    of_the_tool = ("accept", "answer", "options", "score", "priority", "spans", "config")
     row = {key: value for key, value in task.items() if key[:1] != "_" and key not in of_the_tool}
     return row | {"label": label if task["answer"] == "accept" else None}
 
@@ -75,14 +75,14 @@ def rasa_rows(document: Any, source: str, file: str) -> Iterator[Row]:
     """Yield each intent's examples, less their entity marks. Raise if a line lacks its dash."""
     left = 10 * len(source)  # an alias repeats what it names, and aliases of aliases do so fast
     for entry in (entry for entry in document["nlu"] if "intent" in entry):
-        examples, intent = entry["examples"], str.strip(entry["intent"])
+        examples, intent = entry.get("examples", ""), str.strip(entry["intent"])
         if isinstance(examples, str):
             lines = list(filter(None, map(str.strip, examples.splitlines())))
             if stray := next((line for line in lines if line[0] != "-"), None):
                 number = source.count("\n", 0, max(source.find(stray), 0)) + 1
                 raise SumfitError(f"{file} line {number} is no example. Begin it with a dash.")
             examples = [line[1:] for line in lines]
-        for example in examples:
+        for example in filter(None, examples):
             text = example if isinstance(example, str) else example["text"]
             if (left := left - len(text) - 1) < 0:
                 raise SumfitError(f"{file} repeats its examples by aliases. Give each one once.")

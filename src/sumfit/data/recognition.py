@@ -10,7 +10,7 @@ import pyarrow as pa
 from sumfit.data import columns, parsing
 from sumfit.data.columns import CATEGORY, DATE, EMBEDDING, EMPTY, IGNORE, NUMBER, TEXT_FIELD
 from sumfit.data.labels import folded
-from sumfit.data.leaks import gives_label_away
+from sumfit.data.misleading import gives_label_away
 from sumfit.data.parsing import (
     ANSWER_WORDS,
     NO_VALUE,

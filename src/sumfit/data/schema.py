@@ -99,7 +99,7 @@ def infer_schema(
         has_names: False if the frame's names are made up, as for a list of rows.
         may_lack_columns: True for records, where a field that no row has is a column of gaps.
     """
-    declared, roles, notes = _declared_kinds(frame, reading), dict[str, Any](), []
+    declared, roles, notes = _declared_kinds(frame, reading), dict[str, Any](), list[str]()
     if file:
         roles = _target_roles(frame, reading, declared, file)
     else:
@@ -111,17 +111,11 @@ def infer_schema(
         ignored = reading.columns.get("ignored", [])
         kinds = {name: IGNORE if name in ignored else TEXT_FIELD for name in frame}
     elif file:
-        kinds = _picked_kinds(frame, reading, declared, roles, file)
-        if leaks := _leaking_columns(frame, _without(kinds, declared), roles):
-            rest = {kind for name, kind in kinds.items() if name not in leaks} - {IGNORE, EMPTY}
-            flag = f"--{record.base_kind(kinds[leaks[0]])} {quoted(leaks[0])}"
-            kinds |= dict.fromkeys(leaks if rest else (), IGNORE)
-            remedy = (
-                f"Left out. If one is honest, keep it as with {flag}"
-                if rest
-                else "There is no other input"
-            )
-            notes.append(f"{listed(leaks)} would give the label away. {remedy}.")
+        labels = {
+            n: parsing.texts_of(frame[n]) for n in record.names_in_role(roles.get("label", []))
+        }
+        kinds = _picked_kinds(frame, reading, declared, roles, labels, file)
+        kinds, notes = _without_leaks(frame, kinds, declared, labels)
     else:
         kinds = recognition.recognise(frame, declared, reading.counts_rows and has_names)
         if not (has_names or reading.asked) and _are_words_beside_text(kinds):
@@ -233,11 +227,10 @@ def _picked_kinds(
     reading: Reading,
     declared: Mapping[str, str],
     roles: Mapping[str, Any],
+    labels: recognition.LabelTexts,
     file: FileRules,
 ) -> dict[str, str]:
     """Return the kinds of the columns with none of these roles, ignoring any that would mislead."""
-    label_names = record.names_in_role(roles.get("label", []))
-    labels = {name: parsing.texts_of(frame[name]) for name in label_names}
     frame = _without(frame, [n for names in roles.values() for n in record.names_in_role(names)])
     if not roles.keys() & {"label", "values"}:  # rows to predict may still have their labels
         frame = _without(frame, [recognition.find_named_label(_without(frame, declared))])
@@ -262,13 +255,24 @@ def _picked_kinds(
     return kinds
 
 
-def _leaking_columns(frame: Frame, kinds: Mapping[str, str], roles: Mapping[str, Any]) -> list[str]:
-    """Return those of these columns that are read as cells, and give the label away."""
-    labels = {n: parsing.texts_of(frame[n]) for n in record.names_in_role(roles.get("label", []))}
-    cells = (name for name, kind in kinds.items() if labels and kind not in (*NOT_CELLS, _IMAGE))
-    return [
-        name for name in cells if recognition.gives_any_label_away(frame[name], kinds[name], labels)
+def _without_leaks(
+    frame: Frame, kinds: dict[str, str], declared: Collection[str], labels: recognition.LabelTexts
+) -> tuple[dict[str, str], list[str]]:
+    """Return the kinds with the columns that give the label away ignored, and a note of those."""
+    leaks = [
+        name
+        for name, kind in kinds.items()
+        if labels and name not in declared and kind not in (*NOT_CELLS, _IMAGE)
+        if recognition.gives_any_label_away(frame[name], kind, labels)
     ]
+    if not leaks:
+        return kinds, []
+    found = f"{listed(leaks)} would give the label away."
+    if {kind for name, kind in kinds.items() if name not in leaks} <= {IGNORE, EMPTY}:
+        return kinds, [f"{found} There is no other input."]
+    flag = f"--{record.base_kind(kinds[leaks[0]])} {quoted(leaks[0])}"
+    remedy = f"Left out. If one is honest, keep it as with {flag}."
+    return kinds | dict.fromkeys(leaks, IGNORE), [f"{found} {remedy}"]
 
 
 def _with_one_main_input(

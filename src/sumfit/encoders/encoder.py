@@ -292,7 +292,7 @@ def resolve_backbone(
     """
     if backbone is None or (known and backbone == known.spec):
         return known
-    if known and backbone == known.name and (known.is_service or known.kind is VECTOR):
+    if known and known.is_service and backbone == known.name:
         return replace(known, is_given=True)
     if callable(backbone):
         sample: object = None
@@ -300,7 +300,7 @@ def resolve_backbone(
             sample = np.zeros(known.probe.shape) if known.probe.shape else ""
         named = Encoder.of_function(backbone, sample)
     elif known and known.kind is VECTOR:
-        named = Encoder.of_vectors(str(backbone))
+        named = replace(Encoder.of_vectors(str(backbone)), is_given=True)
     elif known:
         named = Encoder.of(backbone, known.kind, device, like=known.origin)
     else:

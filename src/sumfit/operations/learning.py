@@ -24,11 +24,9 @@ from sumfit.model.model import Model, expiry_notes
 from sumfit.model.solving import estimate
 from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks, spelled_as_known
 from sumfit.operations import monitoring
-from sumfit.operations.starting import leak_notes, settled_by
+from sumfit.operations.starting import check_cells, leak_notes, settled_by, size_notes
 from sumfit.sums import column_encoder_hash, table_of
 from sumfit.sums.base import Label, Tally, Targets, positions
-from sumfit.sums.cells import Counts
-from sumfit.sums.table import TermSums
 
 EMBED_ROWS = 8192
 """How many rows are embedded at a time."""
@@ -65,6 +63,8 @@ def learn(
             if intake is None and not model.rows:
                 model = settled_by(model, batch)
                 notes += leak_notes(model, batch)
+            elif intake is None and len(batch) >= max(model.rows / 4, LEAST_JUDGED):
+                notes += size_notes(model, batch)
             model = model.with_columns(batch)
             intake = intake or Intake(model)
             batch.check_language(model.encoder, languages)
@@ -81,7 +81,8 @@ def learn(
             columns = model.metadata.columns.with_notation(notation, counts, before.rows > 0)
             model = model.with_metadata(columns=columns)
             for piece in batch.pieces(EMBED_ROWS):
-                intake.add(model.embed(piece), piece.labels or [], piece.tasks or [])
+                check_cells(model, piece, x := model.embed(piece))
+                intake.add(x, piece.labels or [], piece.tasks or [])
                 cut += piece.count_cut(model.encoder, model.device)
         if intake:
             earlier, new = intake.end_file()
@@ -269,9 +270,11 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
             f"finer boundaries if its first batch has {LEAST_FROZEN} or more, like those to come."
         )
     if names := _blurred_columns(outcome.model) - _blurred_columns(before):
+        is_wide = column_encoder_hash(outcome.model.sums)
+        remedy = "the default memory" if is_wide else "a larger budget, or fewer tasks,"
         notes.append(
-            f"The budget cannot tell all the categories of {listed(sorted(names))} apart, so some "
-            "now count as one. A new model with a larger budget, or fewer tasks, would."
+            f"The model cannot tell all the categories of {listed(sorted(names))} apart, so some "
+            f"now count as one. A new one with {remedy} would."
         )
     notes += _task_notes(before, outcome.model, outcome.facts["tasks_learned"])
     # Judging the labels takes a solve, so it is done only when the rows have doubled.
@@ -287,12 +290,11 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
 
 
 def _blurred_columns(model: Model) -> set[str]:
-    """Return the names of the columns whose categories are folded, and not also counted."""
+    """Return the names of the columns some of whose categories count as one."""
     if model.blank or not model.takes_cells:
         return set()
-    tables = (table_of(task.sums) for task in model.learned.tasks.values())
-    plans = (t.plan for t in tables if isinstance(t, TermSums) and t.plan.counts != Counts.KEPT)
-    places = {place for plan in plans for place in plan.folded}
+    tables = filter(None, map(table_of, model.learned.sums))
+    places = {place for table in tables for place in table.blurred_columns()}
     return {name for place, name in enumerate(cell_kinds(model.columns)) if place in places}
 
 

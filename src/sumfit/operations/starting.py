@@ -10,7 +10,7 @@ from scipy import sparse
 from sumfit.data.columns import are_embeddings, cell_kinds, numbered_names, size_tells_classes
 from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several
-from sumfit.data.leaks import gives_label_away
+from sumfit.data.misleading import check_not_drowned, gives_label_away
 from sumfit.encoders.kinds import ANY, CELLS, TEXT
 from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, listed
@@ -20,8 +20,10 @@ from sumfit.model.metadata import Metadata
 from sumfit.model.model import Model
 from sumfit.model.tasks import UNNAMED, Timeline
 from sumfit.readouts import solves_several_labels
+from sumfit.sums import table_of
 from sumfit.sums.base import Room, Sums, Tally
-from sumfit.sums.cells import Sample
+from sumfit.sums.cells import SQUARED_COLUMNS, Sample
+from sumfit.sums.table import TermSums
 
 SAMPLED_CELLS, SAMPLED_CALLS = 2**20, 64
 """How much of the first batch shows what its rows hold: of numbers, and through a function."""
@@ -88,6 +90,27 @@ def leak_notes(model: Model, first: Examples) -> list[str]:
         f"The label all but follows from {listed(leaks)}. If that is filled in only once the label "
         "is known, leave it out, or the model will fail on new rows."
     ]
+
+
+def check_cells(model: Model, batch: Examples, x: Matrix) -> None:
+    """Raise if the embedded rows have far-off values that the model cannot set aside."""
+    table = table_of(model.sums)
+    if isinstance(table, TermSums) and isinstance(x, np.ndarray):  # wide memory goes by ranks
+        spared = SQUARED_COLUMNS * table.plan.has_squares
+        labels = np.fromiter(map(hash, batch.labels or []), int)
+        check_not_drowned(batch, dense(x[:, : table.dim]), model.columns, labels, spared)
+
+
+def size_notes(model: Model, batch: Examples) -> list[str]:
+    """Return a warning if a later batch shows that rows taken for embeddings were a table's."""
+    is_guess = not (model.encoder or model.asked_columns or model.takes_cells)
+    can_tell = model.settings.takes_tables and isinstance(batch.inputs, np.ndarray)
+    if is_guess and can_tell and size_tells_classes(*_table_sample(batch.inputs, batch)):
+        return [
+            "The size of these rows tells their class, and this model took its first rows for "
+            "embeddings, whose size does not count. Start a new one with --raw (columns='raw')."
+        ]
+    return []
 
 
 def _sampled_rows(rows: Matrix) -> Array:

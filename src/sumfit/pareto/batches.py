@@ -12,6 +12,7 @@ import numpy as np
 from sumfit.data.columns import EMPTY, cell_kinds, in_column_order, joined_columns, numbered_names
 from sumfit.data.examples import Examples, in_groups
 from sumfit.data.labels import as_labels, check_class_count, labelled
+from sumfit.data.misleading import check_not_drowned, far_off
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, dense
 from sumfit.model.tasks import check_task_count
@@ -146,6 +147,8 @@ def prepare_batch(
     targets = _targets_of(model.space, examples)
     _check_weights(weights, examples)
     x = dense(model.embed(examples)) if x is None else x
+    if not (model.space.basis.name or model.encoder):
+        _check_not_drowned(model, examples, x, targets)
     space = replace(model.space, columns=columns_after(model, examples.columns))
     if not space.basis.name and (space.is_coded or np.isnan(x).any()):
         dummies = space.dummies.covering(x, space.is_coded, model.usual_values())
@@ -211,6 +214,14 @@ def _notation_of(examples: Examples, x: Array, kinds: Mapping[str, str]) -> Nota
     empty = {(list(kinds) or numbered_names(place + 1))[place] for place in places}
     undecided = dict.fromkeys(sorted(empty.difference(examples.declared)), EMPTY)
     return Notation.of({**kinds, **undecided}, examples.columns)
+
+
+def _check_not_drowned(model: ParetoModel, examples: Examples, x: Array, targets: Array) -> None:
+    """Raise if far-off values drown a column, unless the targets have some that may follow them."""
+    if not far_off(targets).any():
+        is_high = targets > targets.mean(axis=0)
+        classes = is_high.argmax(axis=1) + is_high.any(axis=1)
+        check_not_drowned(examples, x, model.columns, classes, spared_columns=0)
 
 
 def _check_weights(weights: Array, examples: Examples) -> None:

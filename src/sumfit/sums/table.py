@@ -72,6 +72,10 @@ class TableSums(Sums):
     def empty_columns(self) -> Array:
         """Return the positions of the columns that are known to be a gap in every row."""
 
+    @abstractmethod
+    def blurred_columns(self) -> list[int]:
+        """Return the positions of the columns some of whose categories count as one."""
+
 
 @dataclass(frozen=True, eq=False)
 class TermSums(TableSums):
@@ -130,6 +134,9 @@ class TermSums(TableSums):
             return np.arange(self.dim)
         gaps = term_of(self.keys) == Term.GAP
         return column_of(self.keys[gaps][self.tally.total[gaps] == self.tally.rows])
+
+    def blurred_columns(self) -> list[int]:
+        return [] if self.plan.counts == Counts.KEPT else list(self.plan.folded)
 
     def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
         def sums_of(block: slice) -> Any:

@@ -275,11 +275,22 @@ class WideTableSums(TableSums, WideSums):
         return self.empty_over(self.expansion, options, room)
 
     def empty_columns(self) -> Array:
+        keys, totals = self._indicator_totals()
+        return column_of(keys[(term_of(keys) == Term.GAP) & (totals == PEAK * self.tally.rows)])
+
+    def blurred_columns(self) -> list[int]:
+        """Return those with rows in several spare indicators, where categories meet by chance."""
+        keys, totals = self._indicator_totals()
+        is_spare = (term_of(keys) == Term.CATEGORY) & (which_of(keys) < SPARE_INDICATORS)
+        used = np.bincount(column_of(keys[is_spare & (totals > 0)]))
+        return np.flatnonzero(used > 1).tolist()
+
+    def _indicator_totals(self) -> tuple[Array, Array]:
+        """Return the keys of the indicators among its features, and the sum of each."""
         encoder = self.expansion.encoder
         order = self.expansion.order - len(encoder.owners)
         is_indicator = (order >= 0) & (order < len(encoder.keys))
-        keys, totals = encoder.keys[order[is_indicator]], self.tally.total[is_indicator]
-        return column_of(keys[(term_of(keys) == Term.GAP) & (totals == PEAK * self.tally.rows)])
+        return encoder.keys[order[is_indicator]], self.tally.total[is_indicator]
 
     def state(self) -> State:
         fields, arrays = super().state()
