@@ -7,6 +7,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -23,7 +25,6 @@ from servers import Database, Server, write_through_kills
 
 import sumfit
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import TEXT
 
 
@@ -66,12 +67,10 @@ def load(folder: Path) -> None:
     rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty]
     store = sumfit.Store(folder)
     for memory, copies in [("compact", 200), ("exact", 20)]:
-        sumfit.Classifier(MINILM, memory=memory).fit(*zip(*rows, strict=True)).save(
-            store.path(memory)
-        )
+        sumfit.Classifier(memory=memory).fit(*zip(*rows, strict=True)).save(store.path(memory))
         for copy in range(copies):
             shutil.copy(store.path(memory), store.path(f"{memory}{copy}"))
-    encoder = Encoder.of(MINILM, TEXT, None)
+    encoder = Encoder.of(TEXT.default_encoder, TEXT, None)
     bare = seconds(lambda: encoder.embed(queries, None, str), 2)
     print(f"The bare encoder does {len(queries) / bare:.0f} texts a second.\n")
     header(
@@ -128,17 +127,14 @@ def writes(folder: Path) -> None:
         url = database.new_store()
         log = psycopg.connect(url, autocommit=True)
 
-        def logged() -> int:
-            return int(log.execute("SELECT pg_current_wal_lsn() - '0/0'").fetchall()[0][0])
-
         for name, X, y in [("embeddings", data.X, data.y), ("texts", texts, labels)]:
-            model = sumfit.Classifier(MINILM if name == "texts" else None).fit(X[30:], y[30:])
+            model = sumfit.Classifier().fit(X[30:], y[30:])
             for title, store in [
                 ("folder", sumfit.Store(folder)),
                 ("PostgreSQL", sumfit.Store(url)),
             ]:
                 stream, times = store[name].merge(model), []
-                start = logged()
+                start = logged_bytes(log)
                 for n in range(30):
                     own = X[n : n + 1], y[n : n + 1]
                     steps = (
@@ -147,7 +143,9 @@ def writes(folder: Path) -> None:
                     )
                     times.append(np.cumsum(list(map(seconds, steps))))
                 size = len(store.read(name))
-                share = f"{(logged() - start) / 30 / size:.1%}" if title != "folder" else ""
+                share = (
+                    f"{(logged_bytes(log) - start) / 30 / size:.1%}" if title != "folder" else ""
+                )
                 row(
                     name,
                     title,
@@ -155,6 +153,56 @@ def writes(folder: Path) -> None:
                     share,
                     *(round(1000 * t) for t in np.median(times, axis=0)),
                 )
+
+
+def ids(folder: Path) -> None:
+    """100,000 texts, each a query of Banking77 with two more words, and then a changed file."""
+    (texts, labels), rng, count = banking("train"), np.random.default_rng(0), 100_000
+    words = [word for text in texts for word in text.split()]
+
+    def made_up(number: int) -> list[Any]:
+        at, more = rng.integers(len(texts)), rng.integers(len(words), size=2)
+        return [f"T-{number}", " ".join([texts[at], *(words[n] for n in more)]), labels[at]]
+
+    def learn(model: str, rows: list[list[Any]], *flags: str) -> tuple[float, int]:
+        """Seconds, and the peak of memory in MiB."""
+        with (folder / "rows.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([["ticket", "text", "label"], *rows])
+        command = [sys.executable, "-m", "sumfit", "learn", model, "rows.csv", *flags]
+        start, child = perf_counter(), subprocess.Popen(command, cwd=folder, stdout=sys.stderr)
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        return perf_counter() - start, usage.ru_maxrss // 1024
+
+    folder.mkdir()
+    rows = list(map(made_up, range(count)))
+    changed = [*map(made_up, range(250)), *([*r[:2], labels[0]] for r in rows[250:500])]
+    changed += [*rows[750:], *map(made_up, range(count, count + 250))]
+    header("100,000 texts", "Seconds", "Peak MiB", "File, MiB")
+    for title, name, *how in [
+        ("without IDs", "plain", rows),
+        ("with IDs", "model", rows, "--id", "ticket"),
+        ("again, with 1% changed", "model", changed, "--mirror"),
+    ]:
+        row(title, *learn(name, *how), (folder / name).stat().st_size / 2**20)
+    with (
+        Database() as database,
+        psycopg.connect(url := database.new_store(), autocommit=True) as log,
+    ):
+        stream = sumfit.Store(url)["s"].merge(sumfit.load(folder / "model"))
+        for _ in range(3):  # so that each erasure also logs whole pages
+            log.execute("CHECKPOINT")
+            before = logged_bytes(log)
+            took = seconds(partial(stream.erase, ids=[changed.pop()[0]]))
+            share = (logged_bytes(log) - before) / len(stream.store.read("s"))
+            print(
+                f"Erasing one ID in PostgreSQL: {took:.2f} s, and {share:.1%} of the bytes logged."
+            )
+
+
+def logged_bytes(database: psycopg.Connection) -> int:
+    """How much has gone to the write-ahead log so far."""
+    return int(database.execute("SELECT pg_current_wal_lsn() - '0/0'").fetchall()[0][0])
 
 
 def sizing(folder: Path) -> None:
@@ -166,7 +214,7 @@ def sizing(folder: Path) -> None:
     ]
     memories = {"exact": {}, "compact in 256KiB": {"memory": "compact", "budget": "256KiB"}}
     models = {
-        title: sumfit.Classifier(MINILM, **own).fit(*zip(*rows, strict=True))
+        title: sumfit.Classifier(**own).fit(*zip(*rows, strict=True))
         for title, own in memories.items()
     }
     header(
@@ -227,7 +275,7 @@ def timings(http: httpx.Client, address: Path | str, stem: str, model: Any, text
 
 
 if __name__ == "__main__":
-    parts = {"load": load, "kills": kills, "writes": writes, "sizing": sizing}
+    parts = {"load": load, "kills": kills, "writes": writes, "ids": ids, "sizing": sizing}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with TemporaryDirectory() as scratch:

@@ -172,9 +172,9 @@ def test_a_file_is_not_learned_twice_unless_that_is_meant(cli, memory, rows):
     before = Path("m").read_bytes()
     assert "every row of a.npz" in cli.refusal("learn", "m", "a.npz")
     assert Path("m").read_bytes() == before
-    assert cli.json("learn", "m", "a.npz", "--force")["rows"] == rows + half
     np.savez("grown.npz", X=np.vstack([X, X[:half] + 1]), y=[*y, *y[:half]])
-    assert "were already learned" in cli.run("learn", "m", "grown.npz").err
+    assert "% of the inputs of grown.npz" in cli.refusal("learn", "m", "grown.npz")
+    assert cli.json("learn", "m", "a.npz", "--force")["rows"] == rows + half
 
 
 def test_a_run_leaves_only_the_model(tmp_path, tickets):

@@ -280,7 +280,7 @@ def test_erase_finds_every_correction_or_is_refused():
     emptied = reloaded(model)
     assert emptied.erase(X[100:190]) == 90
     assert saved(emptied) == before
-    with pytest.warns(UserWarning, match="erase is refused"):
+    with pytest.warns(UserWarning, match="erase takes only IDs"):
         for row in range(190, 230):
             model.correct(X[[row]], [Y[row]])
     assert len(saved(model)) <= 64 * 1024

@@ -139,7 +139,7 @@ def test_the_life_of_a_model_on_the_command_line(cli, year):
     assert cli.json("evaluate", "m", "july.csv")["accuracy"] > 0.9
     july.assign(label="junk").drop(columns="made").to_csv("junk.csv", index=False)
     assert "--task" in cli.refusal("learn", "m", "junk.csv")
-    cli("learn", "m", "junk.csv", "--task", "import")
+    cli("learn", "m", "junk.csv", "--task", "import", "--force")
     assert cli.json("tasks", "prefer", "m", "import=1")["preferences"]["import"] == 1
     assert cli.json("tasks", "remove", "m", "import")["removed"] == len(july)
     assert cli.json("info", "m")["digest"] == good

@@ -179,7 +179,7 @@ def test_fingerprints_last_to_a_million_rows_at_the_default_budget(make):
         model.forget(X[:1], y[:1])
     assert model.erase(X[1:2]) == 1024
     more = blobs(60_000, 70, seed=1)
-    with pytest.warns(UserWarning, match="erase is refused. Use forget"):
+    with pytest.warns(UserWarning, match="erase takes only IDs. For other rows"):
         model.partial_fit(*more)
     with pytest.raises(SumfitError, match=r"Cannot find these inputs.*to forget\."):
         model.erase(X[2:3])
@@ -195,7 +195,7 @@ def test_a_shard_does_not_cost_a_model_its_fingerprints_unless_by_force():
     with pytest.raises(SumfitError, match="erase would be refused"):
         model.merge(shard)
     assert info(model.model_)["can_erase"]
-    with pytest.warns(UserWarning, match="erase is refused"):
+    with pytest.warns(UserWarning, match="erase takes only IDs"):
         assert not info(model.merge(shard, force=True).model_)["can_erase"]
 
 

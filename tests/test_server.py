@@ -216,8 +216,8 @@ def test_a_bad_request_is_explained_and_leaves_nothing(http, folder, body, why):
 
 
 def test_requests_are_capped(http):
-    assert http.post("/streams/s/merge", content=bytes(600_000)).status_code == 413
-    assert http.post("/streams/s/merge", content=iter([bytes(300_000)] * 2)).status_code == 413
+    assert http.post("/streams/s/merge", content=bytes(3_000_000)).status_code == 413
+    assert http.post("/streams/s/merge", content=iter([bytes(300_000)] * 10)).status_code == 413
     assert http.post("/streams/s/predict", json={"inputs": ["a"] * 10_001}).status_code == 422
 
 

@@ -20,8 +20,18 @@ import sumfit
 from sumfit import Classifier, ModelFileError, ParetoRegressor, SumfitError
 from sumfit.linalg.state import State, pack, unpack
 from sumfit.storage import places
+from sumfit.storage.format import encode
 
 X, Y = blobs()
+
+
+def test_a_file_has_the_bytes_that_the_safetensors_library_writes():
+    arrays = {"b": np.ones((2, 3)).T, "a": np.arange(3, dtype="u1"), "é": np.ones(0, ">f4")}
+    data = encode(State({"name": 'a "é"\n'}, arrays))
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+    tensors = safetensors.numpy.load(data)
+    assert all(np.array_equal(tensors[name], array) for name, array in arrays.items())
+    assert data == safetensors.numpy.save(tensors, metadata)
 
 
 @settings(max_examples=60)

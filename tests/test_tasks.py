@@ -186,7 +186,9 @@ def test_numbers_that_start_again_lose_no_rows():
 def test_what_outlives_an_expired_task_is_told_and_nothing_comes_back():
     (X, y), tasks = blobs(), [f"2026-0{n % 6 + 1}" for n in range(200)]
     model = Classifier(keep=6, half_life=1, memory="wide", width=100).fit(X, y, tasks)
-    model.correct(X[:1], ["other"]).retire_label("c0").partial_fit(X, y, task="2025-01")
+    model.correct(X[:1], ["other"], task="2026-06").retire_label("c0").partial_fit(
+        X, y, task="2025-01"
+    )
     assert "c0" not in model.classes_
     with pytest.warns(UserWarning, match="corrected in a later one"):
         model.partial_fit(X[1:2], y[1:2], task="2026-07")

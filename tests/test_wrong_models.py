@@ -87,6 +87,12 @@ def test_a_far_off_cell_costs_next_to_nothing(kind, far, copies):
     assert model.score(table[200:], y[200:]) > clean - 0.03 > 0.85
 
 
+def test_a_far_off_value_beside_a_column_of_one_value_and_gaps():
+    x = np.append(RNG(0).normal(size=99), 1e6)
+    table = pd.DataFrame({"x": x, "fee": np.where(np.arange(100) % 3, 2.5, np.nan)})
+    assert Classifier().fit(table, x > 0).score(table, x > 0) > 0.9
+
+
 DROWNED = {
     "two far values": (Classifier, 2, 0, [1e6, -1e9]),
     "a late column": (Classifier, 300, 299, [1e6]),

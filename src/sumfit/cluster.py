@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import chain
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,10 +20,14 @@ from sumfit.data.source import ReadOptions, choose_columns, task_columns
 from sumfit.encoders.kinds import COLUMN_KINDS
 from sumfit.errors import SumfitError, listed, quoted, require_extra
 from sumfit.model import Outcome
+from sumfit.model.ids import ids_of
+from sumfit.model.ids.differences import Differences, Listing
+from sumfit.model.ledger import Ledger
 from sumfit.model.model import Model
 from sumfit.model.tasks import tasks_of
 from sumfit.operations import learning, merging
 from sumfit.operations.starting import settled_by, without_rows
+from sumfit.operations.syncing import Choices, NewRows, learn_by_id, nothing_learned, unless_empty
 
 if TYPE_CHECKING:
     from sumfit.estimators.classifiers import IncrementalClassifier
@@ -44,6 +49,9 @@ def learn_on_cluster(
     task: Any = None,
     task_column: str | None = None,
     time_column: str | None = None,
+    id_column: str | None = None,
+    mirror: bool = False,
+    only_new: bool = False,
     labels_as_typed: bool = False,
     force: bool = False,
 ) -> Estimator:
@@ -60,8 +68,12 @@ def learn_on_cluster(
         label: The column of labels, which a data frame needs.
         task, task_column, time_column: The task of all the rows, or the column of each row's task
             or time.
+        id_column: The column of IDs. A row replaces the one that has its ID. By default it is the
+            one that the model last had.
+        mirror: Also remove the rows whose IDs are not in the data.
+        only_new: With no IDs, pass over the inputs that the model has.
         labels_as_typed: In files, accept labels that look like IDs or differ only in case.
-        force: Learn a file even if the model already has all its rows.
+        force: Learn a file even if the model has most of its rows, or let a mirror remove most.
 
     Returns:
         The estimator.
@@ -72,15 +84,15 @@ def learn_on_cluster(
             model.columns, label=label, text=text, image=image, features=features
         )
         columns |= task_columns(model.columns, task, task_column, time_column)
+        ids = id_column or model.columns.get("id")
+        choices = Choices(task, labels_as_typed, force, mirror, only_new)
         if hasattr(data, "to_delayed"):
-            return _learn_frame(model, data, columns, cluster, learning.default_task(model, task))
+            columns |= {"id": ids} if ids else {}
+            return _learn_frame(model, data, columns, cluster, replace(choices, as_typed=True))
         paths = [Path(data)] if isinstance(data, str | os.PathLike) else list(map(Path, data))
         kinds = model.asked_columns if isinstance(model.asked_columns, Mapping) else {}
-        options = ReadOptions(columns, kinds, model.blank, model.uses_extra_columns)
-        options = options.as_recorded(model.columns)
-        return learn_files(
-            model, paths, options, cluster, task=task, as_typed=labels_as_typed, force=force
-        )
+        options = ReadOptions(columns, kinds, model.blank, model.uses_extra_columns, id_column=ids)
+        return learn_files(model, paths, options.as_recorded(model.columns), cluster, choices)
 
     estimator._change(operation, creates=True)
     return estimator
@@ -91,13 +103,10 @@ def learn_files(
     paths: list[Path],
     options: ReadOptions,
     cluster: Any,
-    *,
-    task: Any = None,
-    as_typed: bool = False,
-    force: bool = False,
+    choices: Choices,
     advance: Callable[[int], None] = lambda files: None,
 ) -> Outcome[Model]:
-    """Learn each file on a worker, as ``learning.learn`` would. Call ``advance`` as each ends."""
+    """Learn each file on a worker, as ``syncing.learn`` would. Call ``advance`` as each ends."""
     if not paths or Path("-") in paths:
         raise SumfitError("A cluster learns from files that its workers can open. Name some.")
     check_distinct(paths)
@@ -107,26 +116,20 @@ def learn_files(
         options = submit(itemgetter(0), first).result()
         if model.blank:
             blank = _start_on_worker(client, blank, [submit(itemgetter(1), first)]).model
-        shared = blank, options, model.labels, as_typed, learning.default_task(model, task)
-        shards = [submit(_learn_file, path.absolute(), *shared) for path in paths]
-        file_ledgers = client.map(attrgetter("model.ledger"), shards, pure=False)
-        total, ledger, notes = _merge_in_tree(client, shards), model.ledger, []
-        ledger_bytes = model.budget_plan(model.tasks).ledger_bytes()
-        for path in paths:
-            file_ledger = file_ledgers.pop(0).result()
-            notes += learning.check_not_learned(ledger, file_ledger, str(path), force)
-            ledger = ledger.plus(file_ledger).thinned(ledger_bytes, len(model.labels))
-            advance(1)
-        outcome = merging.learn_shard(model, total.result(), as_typed=as_typed)
-    return replace(outcome, notes=[*notes, *outcome.notes])
+        opened = options, model.labels, choices.as_typed
+        files = {str(path): partial(Dataset, [path.absolute()], *opened) for path in paths}
+        job = _Job(client, blank, files, choices, advance)
+        return job.learn(model, has_ids=options.id_column is not None)
 
 
 def _learn_frame(
-    model: Model, frame: Any, columns: dict[str, Any], cluster: Any, task: Any
+    model: Model, frame: Any, columns: dict[str, Any], cluster: Any, choices: Choices
 ) -> Outcome[Model]:
     """Learn each partition of a Dask data frame on a worker. ``columns`` are those chosen."""
     label = columns.get("label")
-    targets: dict[str, Any] = {role: columns[role] for role in ("task", "time") if role in columns}
+    targets: dict[str, Any] = {
+        role: columns[role] for role in ("id", "task", "time") if role in columns
+    }
     targets["label"] = label
     inputs = used_columns(columns) or [n for n in frame.columns if n not in targets.values()]
     if missing := [name for name in [*inputs, *targets.values()] if name not in frame.columns]:
@@ -149,16 +152,65 @@ def _learn_frame(
             blank = replace(start.model, multilabel=any(lists))
             has_names = all(isinstance(name, str) for name in inputs)
             start = _start_on_worker(client, blank, read_parts(blank, columns if has_names else {}))
-        shards = [
-            submit(_learn_shard, start.model, [batch], task)
-            for batch in read_parts(start.model, start.model.columns)
-        ]
+        batches = dict(enumerate(read_parts(start.model, start.model.columns)))
         parts.clear()  # so that each partition is freed once it is summed
-        total = _merge_in_tree(client, shards).result()
-    if total is None:
-        raise SumfitError("The data has no rows. Give some.")
-    outcome = merging.learn_shard(model, total, as_typed=True)
+        if start.model.blank:
+            raise SumfitError("The data has no rows. Give some.")
+        outcome = _Job(client, start.model, batches, choices).learn(model, "id" in targets)
     return replace(outcome, notes=[*start.notes, *outcome.notes])
+
+
+@dataclass
+class _Job:
+    """Rows on the workers, and the model with no rows from which each one's shard starts."""
+
+    client: Any
+    blank: Model
+    sources: dict[Any, Any]
+    """By a file's name, the function that opens it. Or by number, the future of a partition."""
+    choices: Choices
+    advance: Callable[[int], None] = lambda files: None
+
+    def learn(self, model: Model, has_ids: bool) -> Outcome[Model]:
+        """Learn the rows, or with IDs those that differ from the model's."""
+        settled = self.blank if model.blank else model
+        self.choices.check(settled, has_ids)
+        if not has_ids:
+            done = self._summed(model, model.ledger if self.choices.only_new else None)
+            return replace(done, is_dry_run=self.choices.dry_run)
+        submit, shared = partial(self.client.submit, pure=False), (self.blank, model.labels[:1])
+        listings = self.client.gather([submit(_list, s, *shared) for s in self.sources.values()])
+        if not any(listings):
+            raise SumfitError("The data has no rows. Give some.")
+        return learn_by_id(model, settled, [*chain(*listings)], self._summed, self.choices)
+
+    def _summed(self, model: Model, choice: Differences | Ledger | None) -> Outcome[Model]:
+        """Sum the chosen rows of each source into a shard, and add all those to the model."""
+        submit, names = partial(self.client.submit, pure=False), list(self.sources)
+        task = learning.default_task(model, self.choices.task)
+        shared = self.blank, task, choice and self.client.scatter([choice], hash=False)[0]
+        shards = [submit(_learn_shard, self.sources.pop(name), *shared) for name in names]
+        file_ledgers = {
+            name: submit(attrgetter("model.ledger"), shard)
+            for name, shard in zip(names, shards, strict=True)
+            if isinstance(name, str)
+        }
+        total, ledger = _merge_in_tree(self.client, shards), Ledger() if choice else model.ledger
+        ledger_bytes = model.budget_plan(model.tasks).ledger_bytes()
+        for name in list(file_ledgers):
+            file_ledger = file_ledgers.pop(name).result()
+            if not (self.choices.force or isinstance(choice, Differences)):
+                learning.check_not_learned(ledger, file_ledger, name)
+            ledger = ledger.plus(file_ledger).thinned(ledger_bytes, len(model.labels))
+            self.advance(1)
+        if (summed := total.result()).model.rows:
+            done = merging.learn_shard(model, summed, as_typed=self.choices.as_typed)
+        elif summed.facts["unchanged"]:
+            done = nothing_learned(model)
+        else:
+            raise SumfitError("The data has no rows. Give some.")
+        passed = {"unchanged": summed.facts["unchanged"]} if isinstance(choice, Ledger) else {}
+        return replace(done, facts=done.facts | passed)
 
 
 @contextmanager
@@ -237,12 +289,14 @@ def _open_first_file(path: Path, options: ReadOptions) -> tuple[ReadOptions, Exa
     return options.after(rows.sources[0]), next(iter(rows))
 
 
-def _learn_file(
-    path: Path, blank: Model, options: ReadOptions, labels: Any, as_typed: bool, task: Any
-) -> Outcome[Model] | None:
-    """Return a shard of one file's rows. ``labels`` are those that the model has already."""
-    rows = Dataset([path], options, labels, as_typed)
-    return _learn_shard(blank, rows, task, coming=rows.coming)
+def _batches_in(source: Any) -> Iterable[Examples]:
+    """Return the batches of a file, given the function that opens it, or of a partition."""
+    return source() if callable(source) else [source] if source else []
+
+
+def _list(source: Any, blank: Model, labels: Sequence[Any]) -> list[Listing]:
+    """Return what is compared of a source's rows, for a model with labels like these."""
+    return [Listing.of(blank, batch, labels) for batch in _batches_in(source)]
 
 
 def _read_partition(
@@ -253,7 +307,7 @@ def _read_partition(
         return None
     examples = examples_of(part.iloc[:, : -len(targets)], reading)
     labels, source = labels_of(part.iloc[:, -1]), f"partition {number} row"
-    tasks = part.iloc[:, -2] if len(targets) > 1 else None
+    tasks = part.iloc[:, -2] if targets.keys() & {"task", "time"} else None
     if "time" in targets:
         where = f"{source} {{}}".format
         tasks = days_of(column_from(tasks, where), "", where)
@@ -261,6 +315,7 @@ def _read_partition(
         examples,
         labels=list(map(_original_label, labels)) if multilabel else labels,
         tasks=tasks_of(tasks, len(part)),
+        ids=ids_of(part.iloc[:, -len(targets)]) if "id" in targets else None,
         columns={**examples.columns, **{role: str(name) for role, name in targets.items()}},
         source=source,
     )
@@ -284,22 +339,30 @@ def _original_label(label: Any) -> Any:
     return label if items is None else items
 
 
-def _learn_shard(blank: Model, batches: Any, task: Any, **more: Any) -> Outcome[Model] | None:
-    """Return a shard of the batches' rows, or None for an empty partition.
+def _learn_shard(
+    source: Any, blank: Model, task: Any, choice: Differences | Ledger | None
+) -> Outcome[Model]:
+    """Return a shard of a source's rows: all, or the wanted ones, or those that a ledger lacks.
 
     A backbone that is a function is left out: it need not travel, nor be compared with its copies.
     """
-    if batches == [None]:
-        return None
-    done = learning.learn(replace(blank, is_shard=True), batches, as_typed=True, task=task, **more)
-    encoder = done.model.encoder and replace(done.model.encoder, function=None)
-    return replace(done, model=replace(done.model, encoder=encoder, backbone=None))
+    rows: Any = _batches_in(source)
+    if isinstance(choice, Differences):
+        rows = choice.rows_to_learn(blank, rows)
+    elif choice:
+        rows = NewRows(blank, choice, rows)
+    shard, cut = replace(blank, is_shard=True), 0
+    if batches := unless_empty(rows):
+        coming = getattr(rows, "coming", None)
+        done = learning.learn(shard, batches, as_typed=True, task=task, coming=coming)
+        shard, cut = done.model, done.facts["cut"]
+    encoder = shard.encoder and replace(shard.encoder, function=None)
+    facts = {"cut": cut, "unchanged": getattr(rows, "passed", 0)}
+    return Outcome(replace(shard, encoder=encoder, backbone=None), facts)
 
 
-def _merge(*shards: Outcome[Model] | None) -> Outcome[Model] | None:
-    """Return the sum of the shards that have rows, or None if none has."""
-    present = [shard for shard in shards if shard]
-    if not present:
-        return None
-    total = reduce(lambda a, b: merging.merge(a, b, force=True).model, (s.model for s in present))
-    return Outcome(total, {"cut": sum(shard.facts["cut"] for shard in present)})
+def _merge(*shards: Outcome[Model]) -> Outcome[Model]:
+    """Return the sum of the shards, and of their counts."""
+    models = [shard.model for shard in shards if shard.model.rows] or [shards[0].model]
+    total = reduce(lambda a, b: merging.merge(a, b, force=True).model, models)
+    return Outcome(total, {name: sum(s.facts[name] for s in shards) for name in shards[0].facts})

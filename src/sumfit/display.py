@@ -24,6 +24,8 @@ class Report:
     facts: dict[str, Any]
     words: str | Iterable[str]
     """One line or several. A generator is run only if the words are wanted."""
+    failed: bool = False
+    """Whether part of what was asked could not be done, so that the exit status is 1."""
 
     def show(self, as_json: bool) -> None:
         """Print the facts or the words to standard output."""
@@ -31,6 +33,8 @@ class Report:
             print(json.dumps(self.facts))
         else:
             say(self.words)
+        if self.failed:
+            sys.exit(1)
 
 
 def say(lines: str | Iterable[str]) -> None:

@@ -5,29 +5,23 @@ with any that waited beside it, under the lock of the place where the stream's b
 """
 
 import inspect
-import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
 from functools import wraps
 from hashlib import sha256
-from pathlib import Path, PurePath
+from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
-import numpy as np
-from scipy import sparse
-
 from sumfit import errors
-from sumfit.data.arguments import column_names
 from sumfit.data.columns import Asked, require_valid_columns
 from sumfit.encoders.encoder import BackboneSpec
-from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import NoStreamError, SumfitError, parse_size, quoted
 from sumfit.estimators.methods import ClassifierMethods
 from sumfit.model import Outcome, warn_of
 from sumfit.model.answers import Predictor
+from sumfit.model.ids import content_hash
 from sumfit.model.model import Model
 from sumfit.model.tasks import TaskRules
 from sumfit.operations import OPERATIONS, WRITES, reports
@@ -219,7 +213,7 @@ class Store:
             for change in changes:
                 try:
                     done = change.applied_to(latest or self._model_to_change(name, change))
-                    latest = latest if done.facts["replayed"] else done.model
+                    latest = latest if done.facts["replayed"] or done.is_dry_run else done.model
                     results.append(done)
                 except errors.UnavailableError:
                     raise
@@ -368,8 +362,13 @@ def _with_idempotency_key(method: Callable[..., Any]) -> Callable[..., Any]:
         bound.apply_defaults()
         for name, value in bound.arguments.items():  # hashing must not use an iterator up
             bound.arguments[name] = list(value) if isinstance(value, Iterator) else value
-        _, *values = (v for name, v in bound.arguments.items() if name not in flags or v)
-        request = KeyedRequest(str(idempotency_key), _content_hash([method.__name__, *values]))
+        _, *arguments = bound.arguments.items()
+        values = (
+            value.digest() if isinstance(value, ClassifierMethods) else value
+            for name, value in arguments
+            if name not in flags or not (value is None or value is False)
+        )
+        request = KeyedRequest(str(idempotency_key), content_hash([method.__name__, *values]))
         keyed = replace(self, request=request)
         result = method(keyed, *bound.args[1:], **bound.kwargs)
         return self if result is keyed else result
@@ -380,30 +379,6 @@ def _with_idempotency_key(method: Callable[..., Any]) -> Callable[..., Any]:
 for _name, _operation in OPERATIONS.items():
     if WRITES in _operation.access and hasattr(Stream, _method := _operation.method or _name):
         setattr(Stream, _method, _with_idempotency_key(getattr(Stream, _method)))
-
-
-def _content_hash(value: Any) -> bytes:
-    """Return a hash of an argument that is the same in any process, and for a list or an array."""
-    if isinstance(value, ClassifierMethods):
-        value = value.digest()
-    elif sparse.issparse(value):
-        entries = sparse.coo_array(value)
-        value = [entries.row, entries.col, entries.data]
-    elif IMAGE.is_decoded(value):
-        value = [value.mode, value.getpalette(), np.asarray(value)]
-    elif isinstance(value, Mapping | Set):
-        value = sorted(value.items() if isinstance(value, Mapping) else value, key=str)
-    elif hasattr(value, "__array__"):
-        array, names = np.asarray(value), column_names(value)
-        value = list(array) if array.ndim > 2 else array.tolist()
-        value = [names, value] if names else value
-    if isinstance(value, list | tuple):
-        if all(isinstance(item, int | float | np.number) for item in value):
-            return sha256(np.array(value, float).data).digest()
-        return sha256(b"".join(map(_content_hash, value))).digest()
-    if isinstance(value, str | bytes | int | float | PurePath | date | None):
-        return sha256(ascii(str(value)).encode()).digest()
-    return sha256(pickle.dumps(value)).digest()  # whatever a user's own backbone takes
 
 
 def _no_stream(name: str) -> NoStreamError:

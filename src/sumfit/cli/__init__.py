@@ -34,7 +34,8 @@ COMMANDS = {
     "info": ("management", "Show what a model has learned, and how it was made."),
     "history": ("management", "Show how the model did on each task, and what moved."),
     "forget": ("changes", "Unlearn labelled rows, as if they had never been seen."),
-    "erase": ("changes", "Remove every trace of some inputs, under whatever label."),
+    "erase": ("changes", "Remove every trace of some inputs, or the rows that have some IDs."),
+    "drop-ids": ("changes", "Remove the receipts of rows with IDs, and keep the rows."),
     "merge": ("changes", "Add other models to a model, creating it if it is new."),
     "shrink": ("changes", "Lower the budget, as if it had always been that low."),
     "correct": ("changes", "Give an input, and inputs like it, the right label."),
@@ -94,7 +95,7 @@ def _application(chosen: str | None) -> Typer:
         if name != chosen:
             app.command(name, help=summary)(lambda: None)
             continue
-        command = getattr(import_module(f"sumfit.cli.{module}"), name)
+        command = getattr(import_module(f"sumfit.cli.{module}"), name.replace("-", "_"))
         if callable(command):
             app.command(name, cls=_StrictCommand)(with_shared_flags(command))
             continue

@@ -14,17 +14,25 @@ from sumfit.cli.options import DataFlags, DataPaths, InputFlags, ModelPath
 from sumfit.data.columns import FEWEST_EMBEDDED
 from sumfit.data.examples import Examples
 from sumfit.data.source import task_columns
-from sumfit.display import Report, counted, note, progress_bar
+from sumfit.display import Report, counted, note, progress_bar, tracked
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.model import Outcome
 from sumfit.model.model import Model
-from sumfit.operations import adjustments, erasure, learning, merging, revisions
+from sumfit.operations import adjustments, erasure, merging, revisions, syncing
+from sumfit.operations.syncing import Choices
 from sumfit.storage import Location
 
 DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", ".zst", ".zip")
 """If an argument of ``erase`` ends in one of these, all of them are data files and not texts."""
+_CHANGES = {name: name for name in ("added", "edited", "relabelled")} | {
+    "moved": "moved to another task",
+    "given_ids": "given their IDs",
+    "removed": "removed",
+    "unchanged": "unchanged",
+}
+"""The words for each count of a ``learn`` that compares its rows with the model's."""
 
 
 def learn(
@@ -59,13 +67,34 @@ def learn(
         Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
     ] = None,
     embeddings: options.Embeddings = None,
-    force: options.LearnAgain = False,
+    id_column: Annotated[
+        str | None,
+        Option(
+            "--id",
+            metavar="COL",
+            help="The column of IDs: a row replaces the one with its ID. Or none.  [default: the "
+            "model's]",
+        ),
+    ] = None,
+    mirror: Annotated[
+        bool, Option("--mirror", help="Also remove the rows whose IDs the data no longer has.")
+    ] = False,
+    only_new: Annotated[
+        bool, Option("--only-new", help="With no IDs, pass over the inputs that the model has.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would change, and change nothing.")
+    ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Learn a file again, or let --mirror remove most rows.")
+    ] = False,
 ) -> Report:
     """Learn labelled rows, creating the model if it is new."""
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
     settings = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}
     how: dict[str, Any] = {"as_typed": flags.labels_as_typed, "force": force, "task": task}
+    how |= {"mirror": mirror, "only_new": only_new, "dry_run": dry_run}
 
     def work() -> Outcome[Model]:
         before = files.open_or_start(model, flags, method, like, **settings)
@@ -73,17 +102,21 @@ def learn(
         rules = files.updated_rules(before, keep=keep, half_life=half_life, period=period)
         ruled = adjustments.set_rules(before, rules)
         columns = task_columns(before.columns, task, task_column, time_column)
-        extra = before.uses_extra_columns
+        ids = None if id_column == "none" else id_column or before.columns.get("id")
+        more = {"uses_extra_columns": before.uses_extra_columns, "id_column": ids}
         if cluster:
             from sumfit.cluster import learn_files
 
-            reading = files.read_options(flags, before, columns, uses_extra_columns=extra)
+            reading = files.read_options(flags, before, columns, **more)
             with progress_bar(len(data), "Learning files") as advance:
-                done = learn_files(ruled.model, data, reading, cluster, advance=advance, **how)
+                done = learn_files(ruled.model, data, reading, cluster, Choices(**how), advance)
         else:
-            rows = open_data(data, flags, before, more_columns=columns, uses_extra_columns=extra)
-            batches = with_progress(rows, "Learning")
-            done = learning.learn(ruled.model, batches, coming=rows.coming, **how)
+            rows = open_data(data, flags, before, more_columns=columns, **more)
+
+            def track(batches: Iterable[Examples], count: int | None) -> Iterable[Examples]:
+                return tracked(batches, "Learning", rows.rows if count is None else count)
+
+            done = syncing.learn(ruled.model, rows, coming=rows.coming, track=track, **how)
         if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:
             _note_how_numbers_were_read(done.model)
         return replace(done, notes=[*ruled.notes, *done.notes])
@@ -93,6 +126,10 @@ def learn(
     words = f"Learned {counted(rows, 'row')} and {counted(classes, 'new class')}"
     if not done.model.learned.is_plain and (names := list(done.facts["tasks_learned"])):
         words += f" in {listed(names) if len(names) == 1 else counted(len(names), 'task')}"
+    if counts := [f"{done.facts[k]:,} {w}" for k, w in _CHANGES.items() if done.facts.get(k)]:
+        words += f": {', '.join(counts)}"
+    if dry_run:
+        words = f"Nothing was saved. It would have l{words[1:]}"
     return change_report(model, done, words)
 
 
@@ -193,17 +230,27 @@ def erase(
         Argument(metavar="[INPUT]...", help="Texts, paths of images, or data files."),
     ] = None,
     file: options.InputFile = None,
+    ids: Annotated[
+        list[str] | None,
+        Option(
+            "--id",
+            metavar="ID",
+            help="The ID of a row to remove. Repeat it for more. With data files, their column.",
+        ),
+    ] = None,
     force: Annotated[
         bool, Option("--force", help="Go on if more of a table's rows match than are given.")
     ] = False,
 ) -> Report:
-    """Remove every trace of some inputs, under whatever label."""
-    file, inputs = files.input_file(inputs, file), inputs or []
+    """Remove every trace of some inputs, or the rows that have some IDs."""
+    file, inputs = file if ids else files.input_file(inputs, file), inputs or []
     paths = [file] if file else []
     if any(text == "-" or text.lower().endswith(DATA_SUFFIXES) for text in inputs):
         paths = list(map(Path, inputs))
 
     def operation(before: Model) -> Outcome[Model]:
+        if ids:
+            return erasure.erase(before, None, ids=_ids_to_erase(ids, inputs, paths, flags))
         if not paths:
             return erasure.erase(before, [files.typed_inputs(before, inputs)])
         rows = open_data(paths, flags, before, labelled=False)
@@ -212,7 +259,25 @@ def erase(
     done = change_model(model, operation, flags)
     rows, corrections = done.facts["copies"], done.facts["corrections"]
     words = f"Erased {counted(rows, 'row')} and {counted(corrections, 'correction')}"
-    return change_report(model, done, words)
+    return replace(change_report(model, done, words), failed=bool(done.facts.get("unknown_ids")))
+
+
+def _ids_to_erase(
+    given: list[str], inputs: list[str], paths: list[Path], flags: DataFlags
+) -> list[str]:
+    """Return the IDs that ``--id`` gives, or those in the column that it names."""
+    if not (inputs or paths):
+        return given
+    if not paths or len(given) > 1:
+        raise SumfitError("Give --id before each ID, or data files and --id for their column.")
+    rows = open_data(paths, replace(flags, text=given), None, labelled=False)
+    return [text for batch in rows for text in batch.inputs]
+
+
+def drop_ids(model: ModelPath) -> Report:
+    """Remove the receipts of rows with IDs, and keep the rows."""
+    done = change_model(model, erasure.drop_ids)
+    return change_report(model, done, f"Dropped {counted(done.facts['dropped'], 'receipt')}")
 
 
 def merge(
@@ -281,7 +346,10 @@ def correct(
     done = change_model(model, operation, flags)
     if undo:
         return change_report(model, done, f"Undid {counted(done.facts['undone'], 'correction')}")
-    return change_report(model, done, f"Corrected {counted(done.facts['corrected'], 'input')}")
+    words = f"Corrected {counted(done.facts['corrected'], 'input')}"
+    if replaced := done.facts["replaced"]:
+        words += f", and so relabelled {counted(replaced, 'learned row')}"
+    return change_report(model, done, words)
 
 
 def calibrate(

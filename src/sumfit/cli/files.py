@@ -169,10 +169,11 @@ def save_outcome(path: str, work: Callable[[], Outcome[M]]) -> Outcome[M]:
     The outcome gains the fact ``bytes``, and its notes are printed.
     """
 
-    def change() -> tuple[bytes, Outcome[M]]:
+    def change() -> tuple[bytes | None, Outcome[M]]:
         outcome = work()
         data = outcome.model.to_bytes()
-        return data, replace(outcome, facts=outcome.facts | {"bytes": len(data)})
+        outcome = replace(outcome, facts=outcome.facts | {"bytes": len(data)})
+        return None if outcome.is_dry_run else data, outcome
 
     where = Location.of(path)
     place = where.place(lambda: note(f"Waiting for another process to finish with {where} ..."))
@@ -221,9 +222,10 @@ def change_report(path: str, outcome: Outcome[Model], done: str) -> Report:
     about = "about " if outcome.model.settings.is_private else ""
     if count := facts.get("in_encoder"):
         done += f", but the encoder's weights still hold {counted(count, 'input')}"
+    has = "would have" if outcome.is_dry_run else "now has"
     return Report(
         facts,
-        f"{done}. {Location.of(path)} now has {about}{counted(facts['rows'], 'row')} in "
+        f"{done}. {Location.of(path)} {has} {about}{counted(facts['rows'], 'row')} in "
         f"{counted(len(facts['classes']), 'class')}{tasks}, at width {facts['width']:,}, "
         f"in {format_size(facts['bytes'])}.",
     )

@@ -49,6 +49,11 @@ def _info_lines(known: dict[str, Any], model: Model) -> Iterator[str]:
         "estimate": estimate_in_words("new rows like those learned", **known["estimate"]),
         "digest": known["digest"],
     }
+    if (receipts := model.receipts).rows:
+        size = f"{format_size(known['bytes'] - receipts.bytes)} {budget}"
+        lines["size"] = f"{size}, and {format_size(receipts.bytes)} of receipts"
+        lines["rows"] += f", {receipts.rows:,} of them with an ID and a coarse copy"
+        lines["forget"] = lines["forget"].replace("cannot erase", "erases only by ID")
     if known["retired"]:
         lines["classes"] += f"; retired, not erased: {listed(known['retired'])}"
     if not known["encoder"]:
@@ -70,7 +75,7 @@ def _info_lines(known: dict[str, Any], model: Model) -> Iterator[str]:
 
 def _columns_in_words(columns: dict[str, Any]) -> str:
     """Return the names of a model's recorded columns, grouped by their role or kind."""
-    roles = ("label", "separator", "task", "time", "image")
+    roles = ("label", "separator", "task", "time", "id", "image")
     groups = {role: names_in_role(columns[role]) for role in roles if role in columns}
     for name, kind in all_kinds(columns).items():
         groups.setdefault(kind, []).append(name)

@@ -7,6 +7,7 @@
     ignored                  the columns that are left out
     label, values            a classifier's answers, or a regression's
     task, time               the column that gives each row's task
+    id                       the column of the rows' IDs
 
 A file adds how it was written: the labels' ``separator``, a ``decimal`` comma and, if it had no
 header, all its ``unheaded`` columns but the label.
@@ -108,6 +109,8 @@ def joined_columns(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[s
             kinds[name] = others[name]
     if theirs.keys() & {"task", "time"}:  # these follow the latest file
         mine = {role: names for role, names in mine.items() if role not in ("task", "time")}
+    if "id" in theirs:
+        mine = {**mine, "id": theirs["id"]}
     joined = {**theirs, **mine, "kinds": list((kinds or others).values())}
     return {k: v for k, v in joined.items() if k != "kinds" or set(v) - {NUMBER}}
 

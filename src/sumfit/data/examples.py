@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
 from sumfit.data.columns import Asked, cell_kinds, coded_columns, in_column_order, names_in_role
 from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes, encoder_name
@@ -15,7 +16,7 @@ from sumfit.encoders.texts import Languages, count_cut, cut_notes
 from sumfit.errors import SumfitError, listed
 from sumfit.linalg import Array, Matrix, blocks, dense
 
-_ROW_FIELDS = ("inputs", "beside", "labels", "tasks", "values", "embedded", "whole_rows")
+_ROW_FIELDS = ("inputs", "beside", "labels", "tasks", "ids", "values", "embedded", "whole_rows")
 
 
 class Reading(NamedTuple):
@@ -35,7 +36,7 @@ class Examples:
     These have an entry for each row, or are None:
         inputs: Texts, images, or a matrix of numbers or coded cells.
         beside: The coded cells of the columns beside each text or embedding.
-        labels, tasks, values: Each row's label, its task, and its targets in a regression.
+        labels, tasks, ids, values: Each row's label, task, ID, and targets in a regression.
         embedded: The inputs' embeddings, if they were made ahead.
         whole_rows: A file's rows with all their columns, as an Arrow table.
         numbers: What follows ``source`` to name a row in a message. By default, its position.
@@ -57,6 +58,7 @@ class Examples:
     encoder: Encoder | None = None
     beside: Array | None = None
     tasks: list[Any] | None = None
+    ids: list[Any] | None = None
     values: Any = None
     embedded: Array | None = None
     whole_rows: Any = None
@@ -69,10 +71,11 @@ class Examples:
     notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.labels is not None and len(self.labels) != len(self):
-            raise SumfitError(
-                f"There are {len(self):,} inputs but {len(self.labels):,} labels. Give one each."
-            )
+        for name, given in [("labels", self.labels), ("IDs", self.ids)]:
+            if given is not None and len(given) != len(self):
+                raise SumfitError(
+                    f"There are {len(self):,} inputs but {len(given):,} {name}. Give one each."
+                )
 
     def __len__(self) -> int:
         return self.inputs.shape[0] if hasattr(self.inputs, "shape") else len(self.inputs)
@@ -96,7 +99,7 @@ class Examples:
         parts = {name: part for name in _ROW_FIELDS if (part := getattr(self, name)) is not None}
         parts["numbers"] = range(len(self)) if self.numbers is None else self.numbers
         for name, part in parts.items():
-            if isinstance(rows, slice) or isinstance(part, np.ndarray):
+            if isinstance(rows, slice) or isinstance(part, np.ndarray) or sparse.issparse(part):
                 parts[name] = part[rows]
             elif name == "whole_rows":
                 parts[name] = part.take(np.array(rows, int))

@@ -75,6 +75,8 @@ class FileRules:
     """Raises if the name of the answers' column suggests that the first row is data."""
     repeated: Collection[str]
     """The names that several of its columns have."""
+    id_column: str | None
+    """The column of the rows' IDs, which is picked for nothing else."""
 
 
 def infer_schema(
@@ -213,7 +215,7 @@ def _target_roles(
     """Return a file's roles that are no input. A label that nobody names is looked for."""
     roles = {role: names for role, names in reading.columns.items() if role in _TARGET_ROLES}
     if file.labelled and not roles.keys() & {"label", "values"}:
-        taken = [*roles.values(), *declared, *record.used_columns(reading.columns)]
+        taken = [*roles.values(), *declared, *record.used_columns(reading.columns), file.id_column]
         label = recognition.find_label(_without(frame, taken))
         roles["label"] = label or file.refuse_unclear("label", "--label")
     answers = record.names_in_role(roles.get("label", [])) + roles.get("values", [])
@@ -238,6 +240,8 @@ def _picked_kinds(
     if not frame or len(images) > 1:
         file.refuse_unclear("input", _INPUT_FLAGS)
     asked = {**declared, **dict.fromkeys(images, CATEGORY)}
+    if file.id_column and file.id_column in frame:
+        asked.setdefault(file.id_column, IGNORE)
     kinds = recognition.recognise(frame, asked, reading.counts_rows)
     if images and TEXT_FIELD in kinds.values():
         file.refuse_unclear("input", _INPUT_FLAGS)

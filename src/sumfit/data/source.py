@@ -47,6 +47,7 @@ class ReadOptions:
     is_new: bool = True  # whether the model has yet to settle what it reads
     uses_extra_columns: bool = False  # whether a new model takes columns beside a text, unasked
     labelled: bool = True
+    id_column: str | None = None
     split: str = "train"  # which arrays to take from an .npz that has both train and test
 
     # How the files are written, as flags say.
@@ -188,6 +189,11 @@ class FolderSource(Source):
         inputs = "images" if self._has_images else "texts"
         if options.columns.keys() & {"task", "time"}:
             raise SumfitError(f"{folder} has no column of tasks. Name its task with --task.")
+        self._has_ids = options.id_column is not None
+        if options.id_column not in (None, "name"):
+            raise SumfitError(
+                f"{folder} has no columns. To go by its files' names, give --id name."
+            )
         strays, classes, loose, is_nested = Counter[str](), set(), [], False
         for path in _visible_files(folder):
             parts = path.relative_to(folder).parts
@@ -222,9 +228,10 @@ class FolderSource(Source):
         for paths in chunked(filter(self._is_input, _visible_files(self._folder)), kind.chunk_rows):
             inputs = paths if self._has_images else [read_text(p, self._encoding) for p in paths]
             labels = list(map(self._label_of, paths)) if self._labelled else None
-            yield Examples(
-                kind, inputs, labels, typed=False, file=self.name, source="file", numbers=paths
-            )
+            places: dict[str, Any] = {"file": self.name, "source": "file", "numbers": paths}
+            ids = [path.name for path in paths] if self._has_ids else None
+            roles = {"id": "name"} if self._has_ids else {}
+            yield Examples(kind, inputs, labels, roles, ids=ids, typed=False, **places)
 
     def _is_input(self, path: Path) -> bool:
         return IMAGE.is_file_name(path) if self._has_images else path.suffix.lower() == ".txt"
@@ -265,6 +272,8 @@ class NpzSource(Source):
                 self._keys["values"] = options.columns["values"][0] + suffix
             if task := options.columns.get("task") or options.columns.get("time"):
                 self._keys["task"] = task + suffix
+            if options.id_column:
+                self._keys["id"] = options.id_column + suffix
             if not set(self._keys.values()) <= set(keys):
                 raise SumfitError(
                     f"{name} has the arrays {listed(keys)}. It needs {listed(self._keys.values())}"
@@ -279,6 +288,7 @@ class NpzSource(Source):
                     self._encoder = Encoder.from_record(origin["encoder"])
                     self._columns = check_saved_columns(origin["columns"])
             self._columns |= {k: v for k, v in options.columns.items() if k in ("task", "time")}
+            self._columns |= {"id": options.id_column} if options.id_column else {}
 
     def __iter__(self) -> Iterator[Examples]:
         with unreadable(self.name, ".npz", *_FAULTS), ZipFile(self._path) as archive:
@@ -296,6 +306,7 @@ class NpzSource(Source):
                     source=f"{self.name} row",
                     numbers=range(chunk * CHUNK_ROWS, chunk * CHUNK_ROWS + len(x)),
                     tasks=lists.get("task"),
+                    ids=lists.get("id"),
                     values=np.c_[lists["values"]] if "values" in lists else None,
                 )
 

@@ -302,12 +302,14 @@ class TableSource(Source):
         frame, reading = self._spelled_alike(sample, options)
         check_header = partial(self._check_header, sample, options)
         repeated = {name for name in frame if len(table.find(name)) > 1}
+        self._id_at = table.require_column(name, "--id") if (name := options.id_column) else None
         rules = FileRules(
             options.labelled,
             options.uses_extra_columns,
             table.refuse_unclear,
             check_header,
             repeated,
+            None if self._id_at is None else table.header[self._id_at],
         )
         schema = infer_schema(frame, reading, file=rules)
         self.roles = roles = schema.columns
@@ -322,6 +324,7 @@ class TableSource(Source):
         mark = self._decimal_mark(frame, sample, options)
         self._mark = mark or options.usual_decimal or "."
         notation = {"separator": options.separator, "decimal": "," if mark == "," else None}
+        notation["id"] = options.id_column
         columns = roles | {key: value for key, value in notation.items() if value}
         self._schema = replace(schema, columns=columns, declared=self.declared, notes=())
         self._is_one_hot = len(self._labels) == 1 and parsing.is_one_hot(frame[self._labels[0]])
@@ -407,6 +410,8 @@ class TableSource(Source):
                 found[f"{role} from"] = names_in_role(self.roles[role])
         for name, kind in record.all_kinds(self.roles).items():
             kind, _, form = kind.partition(":")
+            if kind == IGNORE and self._table.find(name) == [self._id_at]:
+                continue
             if name not in self._positions and kind != IGNORE:
                 found["gaps in place of"].append(name)
             elif record.base_kind(given.get(name, "")) != kind:
@@ -440,6 +445,7 @@ class TableSource(Source):
                 sample=self._sample,
                 values=values[known],
                 tasks=self._read_tasks(chunk),
+                ids=None if self._id_at is None else texts_of(chunk.columns[self._id_at]),
             )
             if examples.kind is TEXT and examples.beside is None and labels is not None:
                 filled = [n for n, item in enumerate(examples.inputs) if fields_of(item)[0].strip()]

@@ -123,7 +123,8 @@ class ModelEstimator(BaseEstimator, Generic[M]):
         if not creates:
             self._model()
         outcome = warn_of(operation(self._model_to_change()))
-        self.model_ = outcome.model
+        if not outcome.is_dry_run:
+            self.model_ = outcome.model
         return outcome.facts
 
     def _start_again(self, operation: Callable[[M], Outcome[M]]) -> Self:

@@ -42,18 +42,18 @@ class IncrementalClassifier(ClassifierMixin, ModelEstimator[Model], ClassifierMe
     _template: Model | None = None
     """The model with no rows that ``like`` gave it to start from."""
 
-    def fit(self, X: Any, y: Any, task: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, task: Any = None, *, ids: Any = None) -> Self:
         """Start again, and learn these rows.
 
         Args:
             X: Texts, images, a table, or rows of numbers.
             y: A label for each, or a list of labels for each.
-            task: As in ``partial_fit``.
+            task, ids: As in ``partial_fit``.
 
         Returns:
             This estimator.
         """
-        return self._start_again(lambda blank: learn_rows(blank, X, y, task))
+        return self._start_again(lambda blank: learn_rows(blank, X, y, task, ids))
 
     @staticmethod
     def like(model: "ClassifierMethods | PathLike") -> "IncrementalClassifier":

@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from sumfit.data.arguments import examples_of
-from sumfit.data.examples import Examples
 from sumfit.data.labels import label_array, labelled, labels_of
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array
 from sumfit.model import Outcome, warn
 from sumfit.model.answers import Answers, Predictor
+from sumfit.model.ids import ids_of
+from sumfit.model.ids.differences import COUNTS
 from sumfit.model.model import Model
 from sumfit.model.solving import estimate
 from sumfit.model.tasks import tasks_of
@@ -22,10 +23,10 @@ from sumfit.operations import (
     Data,
     estimating,
     labelling,
-    learning,
     monitoring,
     privacy,
     reports,
+    syncing,
 )
 from sumfit.storage.places import PathLike
 from sumfit.sums.base import Label
@@ -72,7 +73,9 @@ class ClassifierMethods:
 
         return self._change(apply, creates=CREATES in operation.access)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, task: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, task: Any = None, *, ids: Any = None
+    ) -> Self:
         """Learn more rows, of old classes or new ones.
 
         Args:
@@ -81,8 +84,48 @@ class ClassifierMethods:
             classes: Ignored, since new classes may come at any call.
             task: The name of their task, or a list with one for each row. A time stands for its
                 ``period``. Rows with none are one task or, given a ``period``, in the present one.
+            ids: A text or a whole number for each row. A row replaces the one that has its ID, and
+                can be erased by it. The model then keeps a coarse copy of each row.
         """
-        self._write("learn", X, y, task, as_typed=True)
+        self._write("learn" if ids is None else "sync", X, y, task, ids, as_typed=True)
+        return self
+
+    def sync(
+        self,
+        X: Any,
+        y: Any,
+        ids: Any,
+        task: Any = None,
+        *,
+        mirror: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> dict[str, int]:
+        """Learn rows by their IDs, as ``partial_fit`` does, and count what changed.
+
+        Args:
+            X, y, ids, task: As in ``partial_fit``. With no task, a known row stays in its own.
+            mirror: Also remove the rows whose IDs are not among these.
+            force: Let that remove most of the model.
+            dry_run: Only count, and change nothing.
+
+        Returns:
+            How many rows were ``added``, ``edited``, ``relabelled``, ``moved`` to another task,
+            ``unchanged``, ``too_old`` for ``keep``, and ``removed``. Empty for a retry in a store.
+
+        >>> from sumfit import Classifier
+        >>> clf = Classifier().fit([[1.0], [2.0], [9.0]], ["low", "high", "high"], ids=[1, 2, 3])
+        >>> counts = clf.sync([[1.0], [2.0]], ["low", "low"], ids=[1, 2], mirror=True)
+        >>> counts["unchanged"], counts["relabelled"], counts["removed"]
+        (1, 1, 1)
+        """
+        chosen = {"mirror": mirror, "force": force, "dry_run": dry_run}
+        facts = self._write("sync", X, y, task, ids_of(ids), as_typed=True, **chosen)
+        return {name: facts[name] for name in COUNTS if name in facts}
+
+    def drop_ids(self) -> Self:
+        """Remove the rows' receipts, and become the model that learned them without IDs."""
+        self._write("drop_ids")
         return self
 
     def describe(self, classes: Mapping[Label, str | None] | Iterable[str]) -> Self:
@@ -125,11 +168,12 @@ class ClassifierMethods:
         self._write("forget", X, y, task, force=force)
         return self
 
-    def erase(self, X: Any, *, force: bool = False) -> int | None:
+    def erase(self, X: Any = None, *, ids: Any = None, force: bool = False) -> int | None:
         """Remove every copy and correction of these inputs, under whatever label.
 
         Args:
             X: The inputs, exactly as they were learned. It warns of any that it does not find.
+            ids: In their place, the IDs of the rows to remove. It warns of any that it lacks.
             force: Go on if more of a table's rows match than are given, as other people's may.
 
         Returns:
@@ -140,7 +184,9 @@ class ClassifierMethods:
         >>> clf.erase([[1.0]], force=True), clf.class_count_.tolist()
         (2, [1, 1])
         """
-        return self._write("erase", X, force=force).get("erased")
+        return self._write("erase", X, ids=None if ids is None else ids_of(ids), force=force).get(
+            "erased"
+        )
 
     def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
         """Unlearn all the rows of another model, which undoes ``merge``.
@@ -179,6 +225,8 @@ class ClassifierMethods:
     def correct(self, X: Any, y: Any, task: Any = None) -> Self:
         """Make the model give these labels for these inputs, and lean to them for similar ones.
 
+        A row that it has learned under another label is replaced, and weighed up only if need be.
+
         Args:
             X: The inputs, which need not have been learned.
             y: Their right labels, one each.
@@ -189,7 +237,7 @@ class ClassifierMethods:
         return self
 
     def undo_correction(self, X: Any, y: Any) -> Self:
-        """Take corrections back. Learned copies of the inputs stay.
+        """Take corrections back. Learned copies of the inputs stay, with their former labels.
 
         Args:
             X: The inputs that were corrected.
@@ -475,16 +523,23 @@ class ClassifierMethods:
         return predictor.answers(examples)
 
 
-def _rows(model: Model, kind: Data, X: Any, y: Any = None, task: Any = None) -> list[Examples]:
-    """Read rows as this model does, with their labels if data of this kind has any."""
-    labels = None if kind in (Data.INPUTS, Data.SAMPLE) and y is None else labels_of(y)
-    examples = examples_of(X, model.reading)
-    return [replace(examples, labels=labels, tasks=tasks_of(task, len(examples)))]
+def _rows(
+    model: Model, kind: Data, X: Any, y: Any = None, task: Any = None, ids: Any = None
+) -> Any:
+    """Read rows as this model does, as a list of one batch. Their labels go by their kind."""
+    if X is None and kind is Data.INPUTS_OR_NONE:
+        return None
+    needs_labels = kind in (Data.LABELLED, Data.LABELLED_IN_TASKS)
+    labels = labels_of(y) if needs_labels or y is not None else None
+    examples, ids = examples_of(X, model.reading), None if ids is None else ids_of(ids)
+    return [replace(examples, labels=labels, tasks=tasks_of(task, len(examples)), ids=ids)]
 
 
-def learn_rows(model: Model, X: Any, y: Any, task: Any = None) -> Outcome[Model]:
+def learn_rows(model: Model, X: Any, y: Any, task: Any = None, ids: Any = None) -> Outcome[Model]:
     """Return the outcome of learning rows that are given as to ``partial_fit``."""
-    return learning.learn(model, _rows(model, Data.LABELLED_IN_TASKS, X, y, task), as_typed=True)
+    return syncing.learn(
+        model, _rows(model, Data.LABELLED_IN_TASKS, X, y, task, ids), as_typed=True
+    )
 
 
 def _model_of(other: Any) -> Model:

@@ -39,6 +39,8 @@ class Outcome(Generic[M]):
     """What was done, ready for JSON."""
     notes: Sequence[str] = ()
     """What the user must be told: a warning in Python, a remark on the command line."""
+    is_dry_run: bool = False
+    """Whether the model is only what would come of it, and is not to be kept."""
 
 
 def warn_of(outcome: Outcome[M]) -> Outcome[M]:

@@ -23,16 +23,30 @@ MOST_SHORT = 2**17
 """Among more short fingerprints than this, an input would too often match another row's."""
 ENOUGH_SAMPLED = 8
 """Fewer sampled rows than this say too little about the batch that they come from."""
+FEWEST_REPEATED = 3
+"""Fewer rows than this may all have known inputs by chance."""
+MOST_TWINS = 0.8
+"""If more of the rows than this have a twin, finding a file's rows among them says nothing."""
 _NONE = np.zeros(0, np.int64)
 
 
 class Correction(NamedTuple):
-    """A row that a correction added ``weight`` times. Its fingerprint may be a ``SHORT`` one."""
+    """A row that a correction added ``weight`` times. Its fingerprint may be a ``SHORT`` one.
+
+    With no weight, it is a learned row that a correction took from its ``former`` label, and whose
+    ID has this ``key``.
+    """
 
     label: Label
     fingerprint: int
     weight: int
     task: Label
+    former: Label | None = None
+    key: int | None = None
+
+    @property
+    def is_replacement(self) -> bool:
+        return not self.weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +192,25 @@ class Ledger:
         alike = self.below(other.bound), other.below(self.bound)
         mine, theirs = (np.concatenate([_NONE, *ledger.prints.values()]) for ledger in alike)
         return float(np.isin(theirs, mine).mean()) if len(theirs) else 0.0
+
+    def has_most_of(self, other: Self) -> bool:
+        """Return whether most of the other's inputs are here, beyond what chance would give.
+
+        In a narrow table many rows are alike. The share of a ledger's rows that have a twin in it
+        is about the chance that a new row has one there (Good and Turing).
+        """
+        alike = self.below(other.bound), other.below(self.bound)
+        if alike[1].size < (
+            FEWEST_REPEATED if self.complete and other.complete else ENOUGH_SAMPLED
+        ):
+            return False
+        chance = max(ledger._share_with_twins() for ledger in alike)
+        return chance < MOST_TWINS and self.shared_inputs(other) > (1 + chance) / 2
+
+    def _share_with_twins(self) -> float:
+        """Return the share of its rows whose input is listed more than once under one label."""
+        repeats = (np.unique(marks, return_counts=True)[1] for marks in self.prints.values())
+        return sum(int(counts[counts > 1].sum()) for counts in repeats) / max(self.size, 1)
 
     def copies(self, fingerprints: Array, multilabel: bool) -> list[tuple[int, Label]]:
         """Return the position and the label or labels of each learned copy of distinct rows."""

@@ -18,7 +18,7 @@ from sumfit.data.columns import (
     check_saved_columns,
     joined_columns,
 )
-from sumfit.data.labels import check_saved_labels
+from sumfit.data.labels import as_label, check_saved_labels
 from sumfit.errors import SumfitError, expect, format_size, whole_number
 from sumfit.limits import MAX_DESCRIPTION_CHARS, MAX_ROWS
 from sumfit.linalg import Array
@@ -263,7 +263,8 @@ class Metadata:
             calibration=calibration,
             revived={names.get(k, k): old for k, old in self.revived.items() if k not in joined},
             corrections=tuple(
-                c._replace(label=names.get(c.label, c.label)) for c in self.corrections
+                c._replace(label=names.get(c.label, c.label), former=names.get(c.former, c.former))
+                for c in self.corrections
             ),
             given_descriptions={names.get(k, k): text for k, text in given},
             merged_descriptions=Counter({(names.get(k, k), text): n for (k, text), n in merged}),
@@ -292,7 +293,7 @@ class Metadata:
     def _with_latest_corrections(self, count: int) -> Self:
         """Keep at most this many corrections on record, and note if any are lost."""
         lost = max(len(self.corrections) - count, 0)
-        is_lost = self.lost_corrections or lost > 0
+        is_lost = self.lost_corrections or any(c.weight for c in self.corrections[:lost])
         return replace(self, corrections=self.corrections[lost:], lost_corrections=is_lost)
 
     @cached_property
@@ -304,7 +305,7 @@ class Metadata:
             **self.columns.record(),
             **(self.calibration.record() if self.calibration else {}),
             "prior": prior or "default",
-            "corrections": [c[:3] if c.task == UNNAMED else c for c in self.corrections],
+            "corrections": list(map(_correction_record, self.corrections)),
             "lost_corrections": self.lost_corrections,
             "keys": self.keys,
             "descriptions": sorted(self.given_descriptions.items()),
@@ -366,11 +367,27 @@ def _saved_prior(saved: Any) -> str | dict[Label, float] | None:
     return dict(saved)
 
 
+def _correction_record(correction: Correction) -> Sequence[Any]:
+    """Return a correction as a file holds it, without its last fields if they are the usual."""
+    if correction.is_replacement:
+        return correction
+    return correction[:3] if correction.task == UNNAMED else correction[:4]
+
+
 def _saved_correction(
-    timeline: Timeline, label: Any, fingerprint: Any, weight: Any, task: Any = UNNAMED
+    timeline: Timeline,
+    label: Any,
+    fingerprint: Any,
+    weight: Any,
+    task: Any = UNNAMED,
+    former: Any = None,
+    key: Any = None,
 ) -> Correction:
     """Check one correction that a file holds, and return it."""
-    expect(type(label) is type(timeline.tally.labels[0]), "a correction's label")
+    labels = [label] if former is None else [label, as_label(former, "")]
+    expect(all(type(k) is type(timeline.tally.labels[0]) for k in labels), "a correction's label")
     expect(task in timeline.tasks, "a correction's task")
+    expect(key is None or whole_number("key", key, 0, 2**63 - 1) == key, "a key")
     fingerprint = whole_number("fingerprint", fingerprint, 0, LONG - 1)
-    return Correction(label, fingerprint, whole_number("weight", weight, 1, MAX_ROWS), task)
+    weight = whole_number("weight", weight, *((1, MAX_ROWS) if former is None else (0, 0)))
+    return Correction(label, fingerprint, weight, task, former, key)

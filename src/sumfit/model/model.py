@@ -19,6 +19,8 @@ from sumfit.linalg.gram import kernel_device
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.model import BaseModel, Outcome, still_in_encoder
 from sumfit.model.budget import BudgetPlan, is_much_narrower
+from sumfit.model.ids import id_keys
+from sumfit.model.ids.receipts import ReceiptTotals, check_receipts_fit
 from sumfit.model.ledger import MOST_SHORT, SHORT, Ledger
 from sumfit.model.metadata import Metadata
 from sumfit.model.saving import timeline_from_state, timeline_state
@@ -135,6 +137,23 @@ class Model(BaseModel):
     @property
     def ledger(self) -> Ledger:
         return self.timeline.ledger if self.timeline else Ledger()
+
+    @property
+    def receipts(self) -> ReceiptTotals:
+        return self.timeline.receipts if self.timeline else ReceiptTotals(0, 0)
+
+    @property
+    def rows_without_ids(self) -> int:
+        """How many rows it has learned without an ID. Corrections are not counted."""
+        return self.rows - self.receipts.rows - sum(c.weight for c in self.metadata.corrections)
+
+    @property
+    def seed(self) -> int:
+        return self.settings.options["seed"]
+
+    def keys_of(self, batch: Examples) -> Array:
+        """Return the key of each row's ID. Raise if a value cannot be an ID."""
+        return id_keys(batch.ids or [], self.seed, batch.where)
 
     @property
     def lists_every_row(self) -> bool:
@@ -339,6 +358,8 @@ class Model(BaseModel):
         if timeline.tally.rows > MAX_ROWS:
             raise SumfitError(f"A model holds at most {MAX_ROWS:,} rows. Start a second one.")
         check_class_count(len(timeline.tally.labels))
+        if timeline.receipts.rows:
+            check_receipts_fit(timeline.receipts.bytes)
         plan, tasks = self.budget_plan(timeline.tasks), timeline.tasks.items()
         return Timeline({k: replace(t, sums=plan.fit(k, t.sums, undoable)) for k, t in tasks})
 
@@ -395,9 +416,10 @@ class Model(BaseModel):
         return replace(self.with_metadata(revived=kept), retired=self.retired | again)
 
     def _accounts_for_its_rows(self) -> bool:
-        """Return whether each task's sums have the rows that its ledger and corrections list."""
+        """Return whether each task's sums have the rows that its other records list."""
         return all(
             task.ledger.fits(task.sums.tally, self.metadata.corrections_in(name))
+            and (not task.receipts.groups or task.receipts.fits(task.sums.tally))
             for name, task in self.learned.tasks.items()
         )
 
@@ -406,7 +428,8 @@ class Model(BaseModel):
         plan = self.budget_plan(self.learned.tasks)
         timeline, spare = plan.fit_ledgers(self.learned)
         kept, tasks = metadata.within(plan.metadata_bytes, spare), dict(timeline.tasks)
-        losing = {c.task for c in Counter(metadata.corrections) - Counter(kept.corrections)}
+        lost = Counter(metadata.corrections) - Counter(kept.corrections)
+        losing = {correction.task for correction in lost if not correction.is_replacement}
         # Short fingerprints may leave room enough. If not, a task no longer accounts for every row.
         can_cut = any(tasks[name].ledger.bound > SHORT for name in losing)
         for name in losing:
@@ -519,12 +542,12 @@ def side_effects(before: Model, after: Model) -> Iterator[str]:
     if before.lists_every_row and not after.lists_every_row and after.sums.can_forget:
         yield (
             "The model now has more rows and corrections than its budget keeps fingerprints "
-            "for. From here on, forget needs force, and erase is refused."
+            "for. From here on, forget needs force, and erase takes only IDs."
         )
     elif before.finds_inputs and not after.finds_inputs and after.sums.can_forget:
         yield (
             "The model now has more rows than its fingerprints can tell apart without their "
-            "labels. From here on, erase is refused. Use forget."
+            "labels. From here on, erase takes only IDs. For other rows, use forget."
         )
     if before.metadata.calibration and not after.metadata.calibration:
         yield (

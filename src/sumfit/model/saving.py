@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from sumfit.data.labels import check_saved_labels
 from sumfit.errors import expect
 from sumfit.linalg import Array
 from sumfit.linalg.state import State, from_json, to_json
+from sumfit.model.ids.receipts import Receipts
 from sumfit.model.ledger import Ledger
 from sumfit.model.tasks import UNNAMED, Task, Timeline, check_task_count, task_name
 from sumfit.sums import TABLE_FORMS, Settings, column_encoder_hash, in_full, parts_of
@@ -14,13 +17,14 @@ from sumfit.sums.base import Label
 
 
 def timeline_state(timeline: Timeline, for_digest: bool = False) -> State:
-    """Return the tasks as a file holds them. A digest leaves out their order and fingerprints."""
+    """Return the tasks as a file holds them. A digest takes only their names and sums."""
     states = {}
     for name, task in timeline.tasks.items():
         sums, labels = in_full(task.sums) if for_digest else task.sums, task.sums.tally.labels
         fields, arrays = sums.state()
         ledger = State({}, {}) if for_digest else task.ledger.state(labels)
         arrays |= {"labels": to_json(labels)} | ledger.arrays
+        arrays |= {} if for_digest else task.receipts.arrays()
         states[name] = State({"summary": fields} | ledger.fields, arrays)
     if timeline.is_plain:
         return states[UNNAMED]
@@ -42,8 +46,10 @@ def timeline_from_state(state: State, settings: Settings) -> Timeline:
     for name, part in _task_states(state) if "tasks" in state.fields else [(UNNAMED, state)]:
         labels = check_saved_labels(from_json(part.arrays["labels"]))
         sums = form.from_state(State(part.fields["summary"], part.arrays), labels, settings.options)
-        tasks[name] = Task(sums, Ledger.from_state(part, labels))
+        receipts = Receipts.from_state(part, sums, state.fields["multilabel"])
+        tasks[name] = Task(sums, Ledger.from_state(part, labels), receipts)
     timeline = Timeline(tasks)
+    expect(np.diff(np.sort(timeline.keys)).all(), "one row for each ID")
     if "tasks" in state.fields:
         shapes = {
             (*((type(p), p.dim) for p in parts_of(s)), column_encoder_hash(s))

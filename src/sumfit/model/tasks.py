@@ -28,6 +28,7 @@ from sumfit.data.labels import as_label, as_rows
 from sumfit.errors import SumfitError, listed, non_negative, quoted, whole_number
 from sumfit.limits import MAX_TASKS
 from sumfit.linalg import Array
+from sumfit.model.ids.receipts import KEY, Receipts, ReceiptTotals
 from sumfit.model.ledger import SHORT, Ledger
 from sumfit.sums.base import Label, Sums, Tally, sum_by_label
 from sumfit.sums.scatter import to_effective_rows
@@ -79,17 +80,20 @@ class TaskRules:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The sums of one task's rows, and their fingerprints."""
+    """The sums of one task's rows, their fingerprints, and the receipts of those with IDs."""
 
     sums: Sums
     ledger: Ledger = field(default_factory=Ledger)
+    receipts: Receipts = field(default_factory=Receipts)
 
     @property
     def rows(self) -> int:
         return self.sums.tally.rows
 
     def relabel(self, names: Mapping[Label, Label]) -> Self:
-        return type(self)(self.sums.relabel(names), self.ledger.relabel(names))
+        return type(self)(
+            self.sums.relabel(names), self.ledger.relabel(names), self.receipts.relabel(names)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +141,16 @@ class Timeline:
     def ledger(self) -> Ledger:
         """The fingerprints of all the tasks together."""
         return Ledger.pooled([task.ledger for task in self.tasks.values()])
+
+    @cached_property
+    def receipts(self) -> ReceiptTotals:
+        groups = [group for task in self.tasks.values() for group in task.receipts.groups.values()]
+        return ReceiptTotals(sum(map(len, groups)), sum(group.nbytes for group in groups))
+
+    @property
+    def keys(self) -> Array:
+        """The key of every row that has an ID."""
+        return np.concatenate([task.receipts.column(KEY) for task in self.tasks.values()])
 
     def counts_by_task(self) -> Array:
         """Return the counts, with a row for each task and a column for each label."""

@@ -24,6 +24,7 @@ from sumfit.operations import (
     monitoring,
     reports,
     revisions,
+    syncing,
 )
 
 
@@ -47,6 +48,7 @@ class Data(Enum):
 
     NONE = auto()
     INPUTS = auto()
+    INPUTS_OR_NONE = auto()
     SAMPLE = auto()  # inputs that may have labels
     LABELLED = auto()
     LABELLED_IN_TASKS = auto()
@@ -196,6 +198,7 @@ OPERATIONS = {
         Data.LABELLED_IN_TASKS,
         method="partial_fit",
     ),
+    "sync": Operation(syncing.learn, WRITES | CREATES | ADDS, data=Data.LABELLED_IN_TASKS),
     "describe": Operation(
         revisions.describe,
         WRITES | CREATES | ADDS,
@@ -224,9 +227,15 @@ OPERATIONS = {
         erasure.erase,
         WRITES,
         "POST /erase",
-        "Remove every copy and correction of these inputs.",
-        Data.INPUTS,
-        {"force": Argument(bool, False, "Go on if more of a table's rows match than are given.")},
+        "Remove every copy and correction of these inputs, or the rows that have these IDs.",
+        Data.INPUTS_OR_NONE,
+        {
+            "ids": Argument(list[str | int] | None, None, "In place of inputs.", LIST_LIMITS),
+            "force": Argument(bool, False, "Go on if more of a table's rows match than are given."),
+        },
+    ),
+    "drop_ids": Operation(
+        erasure.drop_ids, WRITES, "POST /drop-ids", "Remove the receipts, and keep the rows."
     ),
     "correct": Operation(
         revisions.correct,

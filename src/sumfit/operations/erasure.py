@@ -15,120 +15,28 @@ import numpy as np
 from sumfit.data.examples import Examples, pieces_of
 from sumfit.data.labels import labelled
 from sumfit.display import counted
-from sumfit.encoders.adapted import TRAINED
 from sumfit.encoders.kinds import TEXT
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.linalg import Array, Matrix, blocks
-from sumfit.model import Outcome, still_in_encoder
-from sumfit.model.ledger import SHORT, Ledger
+from sumfit.linalg import Array, Matrix
+from sumfit.model import Outcome
+from sumfit.model.ids import id_keys
+from sumfit.model.ids.receipts import FINGERPRINT, KEY, Receipts
+from sumfit.model.ledger import Ledger
 from sumfit.model.model import Model
 from sumfit.model.solving import readout_of
 from sumfit.model.tasks import UNNAMED, Task, Timeline, known_task, name_of_task, named_tasks
 from sumfit.operations.learning import EMBED_ROWS
 from sumfit.operations.merging import check_costs_nothing, checked_addable
+from sumfit.operations.removal import (
+    COLUMN_ENCODER_NOTE,
+    Removal,
+    require_forgetting,
+    without_unlisted_receipts,
+)
 from sumfit.sums import column_encoder_hash
-from sumfit.sums.base import Label, Targets, label_set
+from sumfit.sums.base import Label
 
-
-class Removal:
-    """The parts of a model that change while rows are taken out of it."""
-
-    def __init__(self, model: Model) -> None:
-        self.model, self.tasks = model, dict(model.learned.tasks)
-        self.corrections = model.metadata.corrections
-        self._exposures = dict[int, int]()
-        """By fingerprint, the exposures of the inputs so far that have any."""
-
-    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
-        """Return embedded rows as the other methods take them, and their fingerprints."""
-        rows, prints = self.model.sums.prepare(x)
-        some = np.flatnonzero(exposure := self.model.exposure(x))
-        self._exposures.update(zip(prints[some].tolist(), exposure[some].tolist(), strict=True))
-        return rows, prints
-
-    @property
-    def timeline(self) -> Timeline:
-        return Timeline(dict(self.tasks))
-
-    def tasks_holding(self, prints: Array, labels: list[Label], named: list[Label]) -> list[Label]:
-        """Return, for each row, the latest task with a copy of it to spare, or None.
-
-        A row whose task is ``named`` is looked for only there. One that no task has a fingerprint
-        of may be in a task that lacks some, and is then given all such tasks, as a tuple.
-        """
-        found: list[Any] = [None] * len(prints)
-        unsure = defaultdict[int, tuple[Label, ...]](tuple)
-        for name, task in reversed(self.tasks.items()):
-            may_be_here = (row for row, asked in enumerate(named) if asked in (None, name))
-            rows = [row for row in may_be_here if found[row] is None]
-            targets, known = Targets.of([labels[r] for r in rows]), set(task.sums.tally.labels)
-            is_listed = task.ledger.covers(prints)
-            for row in np.array(rows, int)[~task.ledger.missing_rows(prints[rows], targets)]:
-                if is_listed[row]:
-                    found[row] = name
-                elif known >= label_set(labels[row]) or len(self.tasks) == 1:
-                    unsure[row] += (name,)
-        return [unsure.get(row) if name is None else name for row, name in enumerate(found)]
-
-    def remove_corrections(
-        self, rows: Matrix, prints: Array, labels: list[Label] | None = None
-    ) -> set[tuple[Label, int]]:
-        """Take back the corrections of these inputs: those to ``labels``, if given, or else all.
-
-        Returns the label and fingerprint of each.
-        """
-        given = prints.tolist()
-        row_of = {form: row for row, mark in enumerate(given) for form in (mark, mark % SHORT)}
-        chosen = set(zip(labels, given, strict=True)) if labels else None
-        weights, kept = Counter[tuple[Label, int, Label]](), []
-        for correction in self.corrections:
-            label, row = correction.label, row_of.get(correction.fingerprint)
-            if row is not None and (chosen is None or (label, given[row]) in chosen):
-                weights[label, row, correction.task] += correction.weight
-            else:
-                kept.append(correction)
-        alike = defaultdict(list)
-        for (label, row, task), weight in weights.items():
-            alike[task, weight].append((label, row))
-        for (task, weight), entries in alike.items():
-            inputs = rows[[row for _, row in entries]]
-            self._subtract(task, inputs, Targets.of([label for label, _ in entries]), weight)
-        self.corrections = tuple(kept)
-        return {(label, given[row]) for label, row, _ in weights}
-
-    def remove_rows(
-        self, name: Label, rows: Matrix, prints: Array, entries: Sequence[tuple[int, Label]]
-    ) -> None:
-        """Take a learned copy out of a task for each entry: a row's position, and its label."""
-        for block in blocks(len(entries), EMBED_ROWS):
-            chosen = [row for row, _ in entries[block]]
-            targets = Targets.of([label for _, label in entries[block]])
-            self._subtract(name, rows[chosen], targets, 1)
-            exposure = np.array([self._exposures.get(mark, 0) for mark in prints[chosen].tolist()])
-            ledger = self.tasks[name].ledger.minus(Ledger.of(prints[chosen], targets, exposure))
-            self.tasks[name] = replace(self.tasks[name], ledger=ledger)
-
-    def remove_all_copies(self, rows: Matrix, prints: Array) -> list[int]:
-        """Take out every learned copy of these inputs. Returns the fingerprint of each."""
-        removed = []
-        for name, task in self.tasks.items():
-            distinct, first = np.unique(task.ledger.as_kept(prints), return_index=True)
-            copies = task.ledger.copies(distinct, self.model.multilabel)
-            self.remove_rows(name, rows, prints, [(first[row], label) for row, label in copies])
-            removed += [int(prints[first[row]]) for row, _ in copies]
-        return removed
-
-    def commit(self, facts: dict[str, Any], notes: Sequence[str] = ()) -> Outcome[Model]:
-        """Commit the removals so far to the model."""
-        model, metadata = self.model, replace(self.model.metadata, corrections=self.corrections)
-        if count := list(self._exposures.values()).count(TRAINED):
-            facts, notes = facts | {"in_encoder": count}, [*notes, still_in_encoder(model)]
-        return model.commit(facts, notes, undoable=True, timeline=self.timeline, metadata=metadata)
-
-    def _subtract(self, name: Label, rows: Matrix, targets: Targets, weight: int) -> None:
-        """Take prepared rows out of a task's sums ``weight`` times."""
-        sums = self.tasks[name].sums.update(rows, targets, -weight, self.model.kernel_device)
-        self.tasks[name] = replace(self.tasks[name], sums=sums)
+LOST_CORRECTIONS_NOTE = "Corrections that are too old to undo remain, and any of these may be one."
 
 
 def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) -> Outcome[Model]:
@@ -180,21 +88,32 @@ def forget(model: Model, batches: Iterable[Examples], *, force: bool = False) ->
     return removal.commit(facts, [*notes, *_what_remains(model, left > 0)])
 
 
-def erase(model: Model, batches: Iterable[Examples], *, force: bool = False) -> Outcome[Model]:
+def erase(
+    model: Model,
+    batches: Iterable[Examples] | None,
+    *,
+    ids: Sequence[Any] | None = None,
+    force: bool = False,
+) -> Outcome[Model]:
     """Remove every copy and correction of these inputs, under whatever label.
 
     Raises if the model lacks the fingerprints to find them, or the inputs lack what finds them.
 
     Args:
+        ids: In place of inputs, the IDs of the rows to remove.
         force: Go on if more of a table's rows match than are given. They may be other people's.
     """
     require_forgetting(model, "erase inputs")
+    if batches is None and ids is not None:
+        return _erase_ids(model, ids)
+    if batches is None or ids is not None:
+        raise SumfitError("Give either the inputs to erase or their IDs.")
     if not model.finds_inputs:
         how = "" if model.lists_every_row else " with force=True (--force)"
         raise SumfitError(
             "Cannot find these inputs: the model has too many rows to tell apart by what it "
             "keeps of their fingerprints. Give each copy, with the label that it was "
-            f"learned with, to forget{how}."
+            f"learned with, to forget{how}. Rows that have IDs can be erased by those."
         )
     removal, copies, corrections, absent = Removal(model), 0, 0, 0
     found, given, is_embedded_anew, lacks_cells = set[int](), Counter[int](), False, False
@@ -234,6 +153,39 @@ def erase(model: Model, batches: Iterable[Examples], *, force: bool = False) -> 
     return removal.commit({"erased": copies + corrections, **facts}, notes)
 
 
+def _erase_ids(model: Model, ids: Sequence[Any]) -> Outcome[Model]:
+    """Remove the rows that have these IDs, and their corrections. Name the IDs that it lacks."""
+    if not model.receipts.rows and model.rows:
+        raise SumfitError(
+            "The model has no rows with IDs, so none was erased. Erase by the inputs themselves, "
+            "or learn with IDs first (--id; ids=)."
+        )
+    removal, keys = Removal(model), id_keys(ids, model.seed, "position {}".format)
+    found, corrections = removal.remove_ids(keys)
+    unknown = [ids[place] for place in np.flatnonzero(~np.isin(keys, found)).tolist()]
+    unknown = list(dict.fromkeys(map(str, unknown)))
+    notes = [f"The model has no row with the ID {listed(unknown, 100)}."] if unknown else []
+    if model.metadata.lost_corrections:
+        notes.append(LOST_CORRECTIONS_NOTE)
+    facts = {"copies": len(found), "corrections": corrections, "not_found": len(unknown)}
+    return removal.commit(
+        {"erased": len(found) + corrections, **facts, "unknown_ids": unknown}, notes
+    )
+
+
+def drop_ids(model: Model) -> Outcome[Model]:
+    """Remove the receipts, which leaves the model that learned the same rows without IDs."""
+    columns = model.metadata.columns
+    columns = replace(columns, roles={k: v for k, v in columns.roles.items() if k != "id"})
+    corrections = tuple(c._replace(key=None) for c in model.metadata.corrections)
+    return model.commit(
+        {"dropped": model.receipts.rows},
+        undoable=True,
+        timeline=model.learned.each(lambda task: replace(task, receipts=Receipts())),
+        metadata=replace(model.metadata, columns=columns, corrections=corrections),
+    )
+
+
 def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Model]:
     """Unlearn all the rows of another model. Raise unless this one has them all.
 
@@ -242,6 +194,13 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
     """
     other = checked_addable(model, other, "subtract")
     _require_fingerprints(force, model, other)
+    metadata = model.metadata.minus(other.metadata)
+    if other.ledger.lists_any(metadata.corrections):
+        raise SumfitError(
+            "Cannot subtract: some of the other model's rows have been corrected in this one, and "
+            "a correction cannot be removed without its input. Undo those corrections first, or "
+            "give the rows themselves to forget."
+        )
     mine, theirs = Counter(model.metadata.corrections), Counter(other.metadata.corrections)
     tasks = dict(model.learned.tasks)
     overlaps = (tasks[n].ledger.overlap(other.learned.tasks[n].ledger) for n in other.tasks)
@@ -250,18 +209,20 @@ def subtract(model: Model, other: Model, *, force: bool = False) -> Outcome[Mode
             "Cannot subtract: the other model has rows or corrections that this one never learned, "
             "or has already forgotten. Subtract only a shard that was merged, and only once."
         )
-    metadata = model.metadata.minus(other.metadata)
-    if other.ledger.lists_any(metadata.corrections):
-        raise SumfitError(
-            "Cannot subtract: some of the other model's rows have been corrected in this one, and "
-            "a correction cannot be removed without its input. Undo those corrections first, or "
-            "give the rows themselves to forget."
-        )
+    for name, less in other.learned.tasks.items():
+        if name in tasks and not tasks[name].receipts.agrees_with(less.receipts):
+            raise SumfitError(
+                "Cannot subtract: some IDs of the other model are of other rows in this one. Erase "
+                "its rows by their IDs instead."
+            )
     if not force:
         check_costs_nothing(model, other)
     for name in other.tasks:
         task, less = tasks[name], other.learned.tasks[name]
-        tasks[name] = Task(task.sums.add(less.sums, -1), task.ledger.minus(less.ledger))
+        receipts = task.receipts.split(KEY, less.receipts.column(KEY))[1]
+        task = Task(task.sums.add(less.sums, -1), task.ledger.minus(less.ledger), receipts)
+        prints = receipts.column(FINGERPRINT)
+        tasks[name] = without_unlisted_receipts(task, prints[task.ledger.covers(prints)])
     timeline = Timeline(tasks)
     notes = [*_what_remains(model, timeline.ledger.shared_inputs(other.ledger) > 0)]
     return model.commit(notes=notes, timeline=timeline, metadata=metadata)
@@ -280,17 +241,6 @@ def remove_task(model: Model, task: Any) -> Outcome[Model]:
         notes.append(f"Its {counted(count, 'correction')} went with it.")
     timeline = Timeline(others or {UNNAMED: model.new_task(UNNAMED, [UNNAMED])})
     return model.commit({"removed": gone.rows}, notes, undoable=True, timeline=timeline)
-
-
-def require_forgetting(model: Model, action: str) -> None:
-    """Raise unless the model's form can take rows out, as this action needs."""
-    model.check_can_learn(action)
-    if not model.sums.can_forget:
-        raise SumfitError(
-            f"A {model.settings.method} model cannot {action}: it keeps too little of each row to "
-            "take it out. To be rid of a row, retire its label, which erases the class, and learn "
-            "the other rows again."
-        )
 
 
 def _require_fingerprints(force: bool, *models: Model) -> None:
@@ -347,10 +297,7 @@ def _check_label_is_as_learned(removal: Removal, x: Matrix, label: Label, where:
 def _column_encoder_notes(model: Model) -> Iterator[str]:
     """Yield a note if a frozen column encoder keeps values of rows that may have gone."""
     if column_encoder_hash(model.sums):
-        yield (
-            "The column encoder stays as it is, with some values from the model's first rows. To "
-            "be rid of those too, start a new model."
-        )
+        yield COLUMN_ENCODER_NOTE
 
 
 def _service_notes(model: Model, are_texts: bool) -> list[str]:
@@ -359,8 +306,8 @@ def _service_notes(model: Model, are_texts: bool) -> list[str]:
         return []
     return [
         "A service's embeddings differ a little from call to call, so a text may miss the copies "
-        "of it that were learned. Give the embeddings that were learned, which `sumfit embed` "
-        "keeps, or remove their task."
+        "of it that were learned. Learn rows with IDs (--id; ids=), and erase them by those. Or "
+        "give the embeddings that were learned, which `sumfit embed` keeps."
     ]
 
 
@@ -378,7 +325,7 @@ def _what_remains(model: Model, copies: bool) -> Iterator[str]:
             "rows remain, or corrections of them that are too old to undo."
         )
     elif model.metadata.lost_corrections:
-        yield "Corrections that are too old to undo remain, and any of these inputs may be one."
+        yield LOST_CORRECTIONS_NOTE
 
 
 def _not_learned(

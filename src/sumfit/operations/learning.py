@@ -18,6 +18,8 @@ from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix, stack_rows
 from sumfit.model import Outcome, encoder_notes, tasks
 from sumfit.model.budget import is_cramped
+from sumfit.model.ids import input_hashes
+from sumfit.model.ids.receipts import COPY_NOTE, Receipts
 from sumfit.model.ledger import Ledger
 from sumfit.model.metadata import notation_of
 from sumfit.model.model import Model, expiry_notes
@@ -47,9 +49,11 @@ def learn(
 ) -> Outcome[Model]:
     """Learn labelled rows. A blank model takes its encoder and columns from the first.
 
+    Rows with IDs get receipts. ``syncing`` sees to it that the model has none of those IDs yet.
+
     Args:
         as_typed: Accept labels that differ only in case or spacing.
-        force: Learn a file even if the model already has all its rows.
+        force: Learn a file even if the model already has most of its rows.
         task: That of the rows which name none. By default the model's rules say.
         coming: The rows of each label in all the batches, if that is known and they are of that
             one task, so that a budget too small for them is refused at the start.
@@ -81,20 +85,20 @@ def learn(
             columns = model.metadata.columns.with_notation(notation, counts, before.rows > 0)
             model = model.with_metadata(columns=columns)
             for piece in batch.pieces(EMBED_ROWS):
-                check_cells(model, piece, x := model.embed(piece))
-                intake.add(x, piece.labels or [], piece.tasks or [])
+                x = model.embed(piece)
+                if model.takes_cells:
+                    check_cells(model, piece, x)
+                intake.add(x, piece)
                 cut += piece.count_cut(model.encoder, model.device)
         if intake:
             earlier, new = intake.end_file()
-            notes += check_not_learned(earlier, new, file, force) if file else []
+            if file and not force:
+                check_not_learned(earlier, new, file)
     if intake is None:
         raise SumfitError("X has no rows. Give at least one labelled row.")
     timeline = intake.finish()
     if passed := {name: rows for name, rows in intake.expired.items() if rows}:
-        notes.append(
-            f"Passed over {counted(sum(passed.values()), 'row')} of {listed(passed)}, as older "
-            "than the tasks that are kept. To learn those, raise keep."
-        )
+        notes.append(too_old_note(f"{counted(sum(passed.values()), 'row')} of {listed(passed)}"))
         unfilled = replace(model, timeline=timeline).empty_columns()  # they settle no column's kind
         model = model.with_metadata(columns=model.metadata.columns.without_kinds(unfilled))
     if intake.test_rows:
@@ -107,6 +111,11 @@ def learn(
         retired=before.retired - intake.labels,
     )
     return outcome if model.is_shard else with_remarks(before, outcome)
+
+
+def too_old_note(rows: str) -> str:
+    """Return the note that these rows were not learned, since their tasks have expired."""
+    return f"Passed over {rows}, as older than the tasks that are kept. To learn those, raise keep."
 
 
 def default_task(model: Model, task: Any) -> Label:
@@ -134,6 +143,7 @@ class Intake:
         self._expected: dict[Label, Counter[Label]] = {}
         self._waiting = defaultdict[Label, list[tuple[Matrix, list[Label]]]](list)
         self._waiting_rows, self._new_prints = 0, dict[Label, Ledger]()
+        self._new_receipts = defaultdict[Label, list[Receipts]](list)
 
     def reserve(self, counts: dict[Label, Counter[Label]]) -> None:
         """Make room for more rows, by task and label, or raise if the budget is too small."""
@@ -151,13 +161,17 @@ class Intake:
                 tally = replace(tally, rows=int(tally.counts.max(initial=0)))
             self.tasks[name] = replace(task, sums=plan.reserve(name, task.sums, tally))
 
-    def add(self, x: Matrix, labels: list[Label], names: list[Label]) -> None:
-        """Take embedded rows that there is room for, with the label and the task of each."""
+    def add(self, x: Matrix, batch: Examples) -> None:
+        """Take a batch that there is room for, with its embedded rows. Each row has its task."""
         if self._waiting_rows >= self.model.sums.batch_rows:
             self._sum_waiting()
         prepared, prints = self.model.sums.prepare(x)
-        exposure = self.model.exposure(x)
-        for name, rows, targets in _by_task(names, labels):
+        exposure, labels, receipts = self.model.exposure(x), batch.labels or [], None
+        if batch.ids is not None:
+            keys, code = self.model.keys_of(batch), self.model.sums.row_code
+            contents = input_hashes(batch, keys, self.model.columns)
+            receipts = np.column_stack([keys, contents, prints, exposure, code.encode(prepared)])
+        for name, rows, targets in _by_task(batch.tasks or [], labels):
             if name in self.expired:
                 self.expired[name] += len(targets)
                 continue
@@ -167,6 +181,8 @@ class Intake:
             ledger = self._new_prints.get(name, Ledger())
             ledger = ledger.plus(Ledger.of(prints[rows], Targets.of(targets), exposure[rows]))
             self._new_prints[name] = self._thinned(name, ledger)
+            if receipts is not None:
+                self._new_receipts[name].append(Receipts.of(receipts[rows], targets))
             is_new = exposure[rows] != TRAINED  # only such a row is an honest test
             if name != UNNAMED and not self.model.is_shard and is_new.any():
                 fresh = np.arange(len(labels))[rows][is_new]
@@ -185,6 +201,10 @@ class Intake:
     def finish(self) -> Timeline:
         """Sum the rows that still wait, and return the tasks."""
         self._sum_waiting(truncates=False)
+        for name, parts in self._new_receipts.items():
+            parts.append(self.tasks[name].receipts)
+            receipts = Receipts.pooled(parts.pop() for _ in range(len(parts)))
+            self.tasks[name] = replace(self.tasks[name], receipts=receipts)
         return Timeline({name: self.tasks[name] for name in self.order})
 
     @property
@@ -205,7 +225,8 @@ class Intake:
         self._ledger_bytes = self.model.budget_plan(self.order).ledger_bytes()
         for name in order[: len(order) - len(self.order)]:
             self.expired[name] = self.expired.get(name, 0) + self.rows.pop(name, 0)
-            for by_task in (self.tasks, self._waiting, self._new_prints, self.test_rows):
+            gathered = self._waiting, self._new_prints, self._new_receipts, self.test_rows
+            for by_task in (self.tasks, *gathered):
                 by_task.pop(name, None)
 
     def _sum_waiting(self, truncates: bool = True) -> None:
@@ -236,19 +257,16 @@ def _by_task(
         yield name, rows, [labels[row] for row in rows.tolist()]
 
 
-def check_not_learned(ledger: Ledger, new: Ledger, file: str, force: bool) -> list[str]:
-    """Raise if a file's ``new`` rows are all in the ledger. If most are, return a note."""
-    if force:
-        return []
-    if ledger.repeated_share(new) == 1:
+def check_not_learned(ledger: Ledger, new: Ledger, file: str) -> None:
+    """Raise if most of a file's ``new`` rows are in the ledger, as when an export has grown."""
+    is_whole = ledger.repeated_share(new) == 1
+    if is_whole or ledger.has_most_of(new):
+        share = "every row" if is_whole else f"{ledger.shared_inputs(new):.0%} of the inputs"
         raise SumfitError(
-            f"The model has already learned every row of {file}, so they would count twice. Leave "
-            "the file out, or if that is meant, pass force=True (--force)."
+            f"The model has already learned {share} of {file}, so they would count twice. To "
+            "replace the rows that have changed, name their IDs with --id COL. To learn only the "
+            "rows that are new, pass --only-new. To count them again, pass --force (force=True)."
         )
-    share = ledger.shared_inputs(new)
-    if share > 0.5:  # most likely a file that has grown, or whose labels have changed
-        return [f"{share:.0%} of the inputs of {file} were already learned, and now count again."]
-    return []
 
 
 def learned_facts(
@@ -264,6 +282,8 @@ def with_remarks(before: Model, outcome: Outcome[Model]) -> Outcome[Model]:
     """Add the notes that a user should have after learning, such as of labels like chance."""
     notes, rows = [*encoder_notes(before, outcome.model), *outcome.notes], outcome.model.rows
     notes += cut_notes(outcome.facts["cut"])
+    if outcome.model.receipts.rows and not before.receipts.rows:
+        notes.append(COPY_NOTE)
     if before.blank and column_encoder_hash(outcome.model.sums) and rows < LEAST_FROZEN:
         notes.append(
             f"Wide memory has fixed where it cuts each column from only {rows} rows. It learns "

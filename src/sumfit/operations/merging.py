@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from sumfit.data.labels import as_labels, check_spelling, lookalikes
+from sumfit.display import counted
 from sumfit.errors import SumfitError, listed
 from sumfit.model import Outcome
 from sumfit.model.budget import keeps_width_apart
+from sumfit.model.ids.receipts import Receipts
 from sumfit.model.ledger import LONG, LONG_BYTES, MOST_SHORT
 from sumfit.model.model import Model
 from sumfit.model.tasks import Task, Timeline, spelled_as_known
@@ -30,6 +34,11 @@ def merge(
     other = checked_addable(model, other, "merge")
     if model.settings.is_private and set(model.metadata.spends) & set(other.metadata.spends):
         raise SumfitError("The model already has a release that this one holds. Leave it out.")
+    if shared := len(np.intersect1d(model.learned.keys, other.learned.keys)):
+        raise SumfitError(
+            f"The two models share {counted(shared, 'ID')}, so those rows would count twice. Erase "
+            "them from one, or learn this one's rows by their IDs instead."
+        )
     if model.labels and not force:
         if model.ledger.repeated_share(other.ledger) == 1:
             raise SumfitError(
@@ -55,7 +64,8 @@ def _added(model: Model, other: Model, by_number: bool) -> Timeline:
     for name in other.tasks or model.learned.tasks.keys() & other.learned.tasks.keys():
         mine = model.learned.tasks.get(name) or model.new_task(name, names)
         theirs = other.learned.tasks[name]
-        tasks[name] = Task(mine.sums.add(theirs.sums), mine.ledger.plus(theirs.ledger))
+        receipts = Receipts.pooled([mine.receipts, theirs.receipts])
+        tasks[name] = Task(mine.sums.add(theirs.sums), mine.ledger.plus(theirs.ledger), receipts)
     return model.learned.with_tasks(tasks, by_number)
 
 

@@ -22,7 +22,7 @@ from sumfit.model.model import Model
 from sumfit.model.precision import ErrorCounts
 from sumfit.model.records import total_privacy
 from sumfit.model.solving import estimate
-from sumfit.operations.erasure import Removal
+from sumfit.operations.removal import Removal
 from sumfit.sums.base import Label, Targets, label_set
 
 BINS = 15
@@ -66,7 +66,7 @@ def info(model: Model) -> dict[str, Any]:
     return outline(model) | {
         "method": model.settings.method,
         "budget": model.settings.budget,
-        "seed": model.settings.options["seed"],
+        "seed": model.seed,
         **model.rules.record(),
         "dim": model.dim,
         "encoder": model.encoder and model.encoder.name,
@@ -77,6 +77,7 @@ def info(model: Model) -> dict[str, Any]:
         "columns": model.columns,
         "forget": checks if model.sums.can_forget else "refused",
         "can_erase": model.sums.can_forget and model.finds_inputs,
+        "receipts": model.receipts._asdict(),
         "multilabel": model.multilabel,
         "prior": model.prior,
         "estimate": estimate(model)._asdict(),

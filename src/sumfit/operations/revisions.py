@@ -1,6 +1,7 @@
 """Operations that correct a model's answers, and that describe, rename, merge and retire labels."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from sumfit.model.answers import Predictor
 from sumfit.model.ledger import Correction
 from sumfit.model.model import Model
 from sumfit.model.tasks import Task, in_order, named_tasks
-from sumfit.operations.erasure import Removal, require_forgetting
+from sumfit.operations.removal import Removal, require_forgetting
 from sumfit.operations.starting import started
 from sumfit.sums.base import Label, Targets
 
@@ -57,16 +58,19 @@ class _Row(NamedTuple):
     fingerprint: int
     label: Label
     task: Label
+    named_task: Label | None
     where: str
 
 
 def correct(
     model: Model, batches: Iterable[Examples], *, new_labels: bool = True, as_typed: bool = False
 ) -> Outcome[Model]:
-    """Learn each row with the least weight that gives its label. Raise if two conflict.
+    """Make the model give each row's label. Raise if two conflict.
 
-    A correction takes the place of any earlier one of the same input. It joins the task that it
-    names, or else the latest that has learned its input, or else the latest of all.
+    A row that it has learned is replaced by one with that label. If that is not enough, or there is
+    none, the row is learned with the least weight that will do. That weight joins the task that it
+    names, or else the latest that has learned its input, or else the latest of all. A correction
+    takes the place of any earlier one of the same input.
 
     Args:
         new_labels: Accept a label that the model does not have yet.
@@ -76,10 +80,12 @@ def correct(
     for batch in _checked_corrections(model, batches):
         batch.check_language(model.encoder, Languages())
         x = model.embed(batch)
-        prepared, prints = model.sums.prepare(x)
+        prepared, prints = removal.prepare(x)
         removal.remove_corrections(prepared, prints)
-        tasks = _tasks_for_corrections(model, batch, prints)
-        for n, entry in enumerate(zip(prints.tolist(), batch.labels or [], tasks, strict=True)):
+        named = named_tasks(batch, model.rules.period, model.tasks, None)
+        tasks = _tasks_for_corrections(model, named, prints)
+        entries = zip(prints.tolist(), batch.labels or [], tasks, named, strict=True)
+        for n, entry in enumerate(entries):
             rows.append(_Row(x[[n]], prepared[[n]], *entry, batch.where(n)))
     wanted: dict[int, Label] = {}
     for row in rows:
@@ -92,7 +98,11 @@ def correct(
         )
     notes = check_spelling(lookalikes(model.labels, new), as_typed)
     model.check_keeps_tasks({*model.tasks, *(row.task for row in rows)})
-    trial, records, failing = replace(model, timeline=removal.timeline), [], rows
+    records = _replace_learned_copies(removal, rows) if model.sums.can_forget else []
+    replaced = {record.fingerprint for record in records}
+    relabelled = sum(record.former != record.label for record in records)
+    trial = replace(model, timeline=model.fit_to_budget(removal.timeline, undoable=True))
+    failing = [row for row in rows if row.fingerprint not in replaced or _lead(trial, row) <= 0]
     for _ in range(PASSES):
         for row in failing:
             trial, weight = _corrected_with_least_weight(trial, row)
@@ -102,12 +112,30 @@ def correct(
             corrections = (*removal.corrections, *records) if model.sums.can_forget else ()
             changes = {"timeline": trial.timeline, "solved": trial.solved}
             metadata = replace(model.metadata, corrections=corrections)
-            facts = {"corrected": len(rows)}
+            facts = {"corrected": len(rows), "replaced": relabelled}
             return model.commit(facts, notes, undoable=True, metadata=metadata, **changes)
     raise SumfitError(
         f"The correction at {failing[0].where} conflicts with another of these: the inputs are too "
         "alike to have different labels. Leave one out."
     )
+
+
+def _replace_learned_copies(removal: Removal, rows: list[_Row]) -> list[Correction]:
+    """Give each input's learned copies its label, in the task that it names or else in all.
+
+    In a table, more copies than are given may be other people's rows, and are left as they are.
+    """
+    model, records = removal.model, []
+    given = Counter(row.fingerprint for row in rows)
+    for row in {row.fingerprint: row for row in rows}.values():
+        copies = removal.copies_of(row.fingerprint)
+        if model.takes_cells and not model.encoder and len(copies) > given[row.fingerprint]:
+            continue
+        for task, former, key in copies:
+            if former not in model.retired and row.named_task in (None, task):
+                records.append(Correction(row.label, row.fingerprint, 0, task, former, key))
+                removal.replace_label(records[-1], row.prepared)
+    return records
 
 
 def undo_correction(model: Model, batches: Iterable[Examples]) -> Outcome[Model]:
@@ -116,7 +144,7 @@ def undo_correction(model: Model, batches: Iterable[Examples]) -> Outcome[Model]
     removal, count = Removal(model), 0
     undone: set[tuple[Label, int]] = set()
     for batch in _checked_corrections(model, batches):
-        rows, prints = model.sums.prepare(model.embed(batch))
+        rows, prints = removal.prepare(model.embed(batch))
         undone |= removal.remove_corrections(rows, prints, batch.labels)
         for row, entry in enumerate(zip(batch.labels or [], prints.tolist(), strict=True)):
             if entry not in undone:
@@ -125,7 +153,10 @@ def undo_correction(model: Model, batches: Iterable[Examples]) -> Outcome[Model]
                     "input and the label as they were corrected."
                 )
         count += len(batch)
-    return removal.commit({"undone": count})
+    metadata = replace(model.metadata, corrections=removal.corrections)
+    return model.commit(
+        {"undone": count}, undoable=True, timeline=removal.timeline, metadata=metadata
+    )
 
 
 def rename_label(model: Model, old: Any, new: Any, *, as_typed: bool = False) -> Outcome[Model]:
@@ -154,7 +185,13 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
     gone = set(_existing_labels(model, labels))
     left = (sums.without_classes(gone).tally.labels for sums in model.learned.sums)
     hidden = gone & set().union(*left)
-    corrections = tuple(c for c in model.metadata.corrections if c.label not in gone - hidden)
+    erased, corrections = gone - hidden, model.metadata.corrections
+    corrections = tuple(c for c in corrections if c.label not in erased and c.former not in gone)
+
+    def without(task: Task) -> Task:
+        records = task.ledger.without_classes(erased), task.receipts.without_classes(erased)
+        return Task(task.sums.without_classes(gone), *records)
+
     note = (
         f"Retiring {listed(sorted(hidden))} is not erasure: the rows stay in the sums until they "
         "are given to forget or erase."
@@ -163,9 +200,7 @@ def retire_labels(model: Model, labels: Sequence[Any]) -> Outcome[Model]:
         {"erased": not hidden},
         [note] if hidden else [],
         undoable=True,
-        timeline=model.learned.each(
-            lambda t: Task(t.sums.without_classes(gone), t.ledger.without_classes(gone - hidden))
-        ),
+        timeline=model.learned.each(without),
         metadata=replace(
             model.metadata.with_descriptions(dict.fromkeys(gone)), corrections=corrections
         ),
@@ -262,7 +297,7 @@ def _checked_corrections(model: Model, batches: Iterable[Examples]) -> list[Exam
     return checked
 
 
-def _tasks_for_corrections(model: Model, batch: Examples, prints: Array) -> list[Label]:
+def _tasks_for_corrections(model: Model, names: list[Label], prints: Array) -> list[Label]:
     """Return the task that each correction joins, or raise if it names one that cannot take it.
 
     A correction stays with its input, so that removing a task leaves nothing of its rows. It
@@ -275,7 +310,6 @@ def _tasks_for_corrections(model: Model, batch: Examples, prints: Array) -> list
         if weights[name] >= FADED
         for row, _ in task.ledger.copies(prints, False)
     }
-    names = named_tasks(batch, model.rules.period, model.tasks, None)
     for name in set(names) - {None}:
         order = in_order(model.tasks, [name])
         if weights.get(name, float(order[-1] == name)) < FADED or model.unexpired(order) != order:

@@ -65,6 +65,7 @@ class _Standardised(NamedTuple):
         scale = np.where(terms < Term.GAP, np.sqrt(squares.clip(1) / rows), INDICATOR_SCALE)
         scatter = (used.products * rows - np.outer(total[:paired], total)).astype(float) / rows
         scatter /= np.outer(scale[:paired], scale) * sums.copies
+        scatter[:, squares == 0] = scatter[squares[:paired] == 0] = 0  # which rounding may miss
         offsets = (tally.sums * rows - total * counts).astype(float)
         means = offsets / np.outer(tally.counts, rows * scale)
         units = np.where(terms == Term.VALUE, float(UNIT), 1)

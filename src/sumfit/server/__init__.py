@@ -116,7 +116,7 @@ class App:
         grant = transport.check_key(self._config.grants, request.headers)
         request.admit(grant, stream)
         is_upload = not _UPLOADS.isdisjoint(routes.values())
-        limit = self._config.budget_bytes if is_upload else MAX_REQUEST_BYTES
+        limit = self._config.upload_bytes if is_upload else MAX_REQUEST_BYTES
         body = await request.read_body(limit)
         if not routes and _routes_at(path := request.path.rstrip("/"))[1]:
             location = f"{quote(path)}?{request.query}".removesuffix("?")

@@ -16,6 +16,9 @@ from sumfit.encoders.origins import Origin
 from sumfit.errors import SumfitError, listed, parse_size, quoted, whole_number
 from sumfit.storage.places import Quota
 
+RECEIPT_BUDGETS = 4
+"""A stream's receipts may take this many times the server's budget."""
+
 
 @dataclass(frozen=True)
 class Config:
@@ -39,6 +42,11 @@ class Config:
     def budget_bytes(self) -> int:
         """Return the budget of a new stream, which is also the cap on any."""
         return parse_size(self.budget)
+
+    @property
+    def upload_bytes(self) -> int:
+        """Return the size of the largest model file, which has receipts on top of its budget."""
+        return (1 + RECEIPT_BUDGETS) * self.budget_bytes
 
     @property
     def worker_bytes(self) -> int:

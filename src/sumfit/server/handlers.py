@@ -17,13 +17,13 @@ import numpy as np
 
 from sumfit.data.examples import Examples
 from sumfit.encoders.kinds import TEXT, VECTOR
-from sumfit.errors import BusyError, SumfitError, format_size
+from sumfit.errors import BusyError, QuotaError, SumfitError, format_size
 from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQUEST_EXPLANATIONS
 from sumfit.model import Outcome
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
-from sumfit.operations import OPERATIONS, Access, Data, learning, merging, reports, revisions
-from sumfit.server.config import Config, Grant, OfferedEncoders
+from sumfit.operations import OPERATIONS, Access, Data, merging, reports, revisions, syncing
+from sumfit.server.config import RECEIPT_BUDGETS, Config, Grant, OfferedEncoders
 from sumfit.server.messages import BODIES, Correct, Describe, Learn, Predict
 from sumfit.server.transport import Reply, as_json
 from sumfit.storage.format import decode, reporting_damage
@@ -76,6 +76,14 @@ class ServedStore(Store):
             )
         return settings
 
+    def check_receipts(self, model: Model, before: int = 0) -> None:
+        """Raise if a model's receipts have grown past the cap from the bytes that they took."""
+        if model.receipts.bytes > max(cap := RECEIPT_BUDGETS * self.budget, before):
+            raise QuotaError(
+                f"This server keeps at most {format_size(cap)} of receipts in a stream. Erase some "
+                "rows, learn without IDs, or start the server with a larger budget."
+            )
+
     def _before_saving(self) -> None:
         """Tell the server that a write is about to be committed."""
         self._announce_save()
@@ -113,7 +121,8 @@ def _call_operation(name: str, model: Model, body: Any) -> Any:
     arguments = body.values_given(operation.arguments) if body else {}
     if operation.data is Data.NONE:
         return operation.function(model, **arguments)
-    return operation.function(model, [body.examples(model.reading)], **arguments)
+    rows = body.inputs and [body.examples(model.reading)]
+    return operation.function(model, rows, **arguments)
 
 
 def _or_error_reply(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -139,7 +148,7 @@ class _Write(NamedTuple):
         if isinstance(done, Exception):
             return Reply.of_error(done)
         operation, told = OPERATIONS[self.job.route], reports.outline(done.model)
-        inputs = 0 if done.facts["replayed"] else len(getattr(self.body, "inputs", ()))
+        inputs = 0 if done.facts["replayed"] else len(getattr(self.body, "inputs", None) or ())
         if done.facts["replayed"] and operation.facts_on_retry:
             arguments = self.body.values_given(operation.arguments)
             told |= operation.facts_on_retry(done.model, **arguments)
@@ -186,7 +195,9 @@ def _change_to_learn(store: ServedStore, job: Job, body: Learn) -> Change:
             model = model.with_backbone(store.offered.choose(examples.kind, body.backbone))
         model = model.with_settings(model.settings.overridden(body.memory, budget=body.budget))
         ruled = _call_operation("set_rules", model, body)
-        done = learning.learn(ruled.model, [examples], as_typed=body.labels_as_typed)
+        chosen = body.values_given(["mirror", "force", "dry_run"])
+        done = syncing.learn(ruled.model, [examples], as_typed=body.labels_as_typed, **chosen)
+        store.check_receipts(done.model, model.receipts.bytes)
         return replace(done, notes=[*ruled.notes, *done.notes])
 
     budget = store.budget if body.budget is None else body.budget
@@ -227,6 +238,7 @@ def _change_to_merge(store: ServedStore, job: Job, body: None) -> Change:
                 f"The merged model would take over {format_size(store.budget)}, which is this "
                 "server's budget. Merge fewer classes."
             )
+        store.check_receipts(done.model, model.receipts.bytes)
         return _check_solvable(done)
 
     return Change(merge, upload.settings)
@@ -260,6 +272,7 @@ def _checked_upload(store: ServedStore, data: bytes) -> Model:
     name = "The upload"
     model = Model.from_state(decode(data, name, most_values=4 * store.budget), name, store.device)
     store.check_budget(model.settings)
+    store.check_receipts(model)
     if model.dim > MAX_REQUEST_COLUMNS:
         raise SumfitError(f"The upload has over {MAX_REQUEST_COLUMNS:,} columns. Use the CLI.")
     if model.encoder and model.encoder.kind is not VECTOR:

@@ -107,16 +107,21 @@ class Inputs(Message):
 
     def examples(self, reading: Reading) -> Examples:
         """Return the rows, with any labels and tasks. A string is never a path or an address."""
-        labels = getattr(self, "labels", None)
+        labels, ids = getattr(self, "labels", None), getattr(self, "ids", None)
         tasks = tasks_of(getattr(self, "task", None), len(self.inputs))
         examples = _examples_of(self.inputs, reading)
         examples = replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
+        examples = examples if labels is None else replace(examples, ids=ids)
         if self.encoder is not None:
             if examples.kind is not VECTOR or not is_unicode(self.encoder):
                 raise SumfitError("body.encoder: Only vectors name an encoder, in valid Unicode.")
             examples = replace(examples, encoder=Encoder.of_vectors(self.encoder))
         examples.check()
         return examples
+
+
+class OptionalInputs(Inputs):
+    inputs: Rows[str] | Rows[Vector] | Rows[Fields] | None = None  # type: ignore[assignment]
 
 
 class Sample(Inputs):
@@ -136,6 +141,7 @@ class InTask(Labelled):
 _BASES = {
     Data.NONE: Message,
     Data.INPUTS: Inputs,
+    Data.INPUTS_OR_NONE: OptionalInputs,
     Data.SAMPLE: Sample,
     Data.LABELLED: Labelled,
     Data.LABELLED_IN_TASKS: InTask,
@@ -175,6 +181,10 @@ class Starting(Message):
 
 
 class Learn(InTask, Rules, Starting):
+    ids: Rows[str | int] | None = Field(None, description="A row replaces the one with its ID.")
+    mirror: bool = Field(False, description="Also remove the rows whose IDs are not among these.")
+    force: bool = Field(False, description="Let a mirror remove most of the stream.")
+    dry_run: bool = Field(False, description="Only count, and change nothing.")
     budget: int | str | None = Field(None, description="For a new stream, up to the server's.")
     memory: str | None = Field(None, description="For a new stream, such as exact or compact.")
     columns: dict[str, str] | Literal["raw", "embeddings"] | None = Field(

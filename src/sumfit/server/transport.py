@@ -227,7 +227,9 @@ class Request:
         """Raise if its stream, key or server has too many requests, or no room for more bytes."""
         for level, account in self._accounts.items():
             room = MAX_BODIES[level] * self._load.largest_body - self._load.bytes[account]
-            if (size and size > room) or self._load.requests[account] > MAX_REQUESTS[level]:
+            is_alone = self._load.bytes[account] == self._held_bytes  # as a model with receipts is
+            lacks_room = size and size > room and not is_alone
+            if lacks_room or self._load.requests[account] > MAX_REQUESTS[level]:
                 raise HttpError(
                     503 if level == "server" else 429,
                     f"This {level} has too much under way. Retry later, with less at once.",

@@ -43,13 +43,25 @@ def encode(state: State) -> bytes:
         if is_packed(array):
             packed[name], tensors[name] = pack(array)
         else:
-            # safetensors writes an array's buffer without looking at its strides.
-            dtype = np.int64 if array.dtype.kind == "i" else None
+            dtype = "<i8" if array.dtype.kind == "i" else array.dtype.newbyteorder("<")
             tensors[name] = np.ascontiguousarray(array, dtype)
     header = {"version": FORMAT, "fields": state.fields, "packed": packed}
     header["checksum"] = digest(State(header, tensors))
-    # One metadata key, because the order of several is not stable.
-    return safetensors.numpy.save(tensors, {"sumfit": canonical_json(header)})
+    return _safetensors_file(tensors, {"sumfit": canonical_json(header)})
+
+
+def _safetensors_file(tensors: dict[str, Array], metadata: dict[str, str]) -> bytes:
+    """Return what ``safetensors.numpy.save`` would, without its second copy of the whole file."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    names, start = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), 0  # aligned
+    for name in names:
+        array, end = tensors[name], start + tensors[name].nbytes
+        dtype = f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        entries[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+        start = end
+    head = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    head += b" " * (-len(head) % 8)
+    return b"".join([len(head).to_bytes(8, "little"), head, *(tensors[n].data for n in names)])
 
 
 def version_of(data: bytes) -> bytes:

@@ -14,6 +14,7 @@ from scipy import sparse
 from sumfit.errors import BudgetError, SumfitError, expect, quoted
 from sumfit.limits import MAX_ROWS
 from sumfit.linalg import Array, Matrix, blocks, dense, hash_rows
+from sumfit.linalg.row_codes import FloatCode, RowCode
 from sumfit.linalg.state import State
 
 Label: TypeAlias = Any
@@ -255,6 +256,11 @@ class Sums(ABC):
     def emptied(self, options: Options, room: Room) -> Self:
         """Return the sums of no rows, in a shape that can be added to these."""
         return self.empty(self.dim, options, room)
+
+    @property
+    def row_code(self) -> RowCode:
+        """How a prepared row is written in a receipt."""
+        return FloatCode(self.dim)
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
         """Return embedded rows as ``update`` takes them, and a fingerprint of each.

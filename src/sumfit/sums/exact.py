@@ -25,6 +25,7 @@ from scipy.linalg import blas, lapack
 from sumfit.errors import ModelFileError, expect, quoted, whole_number
 from sumfit.linalg import Array, Matrix, blocks, inner
 from sumfit.linalg.gram import inner_on_device
+from sumfit.linalg.row_codes import RiceCode, RowCode
 from sumfit.linalg.state import Packing, State, pack, packed_bytes, unpack
 from sumfit.sums import base
 from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
@@ -253,15 +254,24 @@ class ClassSums(SumsByClass[ClassRecord]):
     def detail(self) -> int:
         return self.expansion.width + self.width
 
-    def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
+    @property
+    def row_code(self) -> RowCode:
+        return RiceCode(self.expansion.linear, self.expansion.length_cap)
+
+    def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
+        """Return all the rows' linear features, whatever the detail, and their fingerprints."""
         whole = replace(self.expansion, width=self.expansion.linear)
-        h = np.empty(rows.shape, np.int8)
-        for block in blocks(len(rows), 1024):
-            h[block] = whole.cap_lengths(whole.expand(rows[block]))
+        quantised, prints = whole.prepare(x)
+        h = np.empty(quantised.shape, np.int8)
+        for block in blocks(len(h), 1024):
+            h[block] = whole.cap_lengths(whole.expand(quantised[block]))
+        return h, prints
+
+    def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
         parts = (
-            (label, h[members[block]].astype(np.float32))
+            (label, rows[members[block]].astype(np.float32))
             for label, members in targets.groups().items()
-            for block in blocks(len(members), min(FLOAT32_ROWS, 2**22 // whole.width))
+            for block in blocks(len(members), min(FLOAT32_ROWS, 2**22 // self.expansion.linear))
         )
         summed = partial(ClassRecord.of, features=self.expansion.width, device=device)
         return self._plus(((k, len(part), partial(summed, part)) for k, part in parts), weight)

@@ -26,6 +26,7 @@ from scipy import sparse
 from sumfit.errors import expect, whole_number
 from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 from sumfit.linalg import Array, Matrix, blocks, dense, hash_rows, inner, random_words
+from sumfit.linalg.row_codes import RiceCode, RowCode
 
 # Saved models depend on every one of these constants.
 PEAK = 15
@@ -78,6 +79,11 @@ class Expansion:
     def length_cap(self) -> int:
         """The length that ``cap_lengths`` allows. Rounding takes hardly any embedding past it."""
         return ceil(self.usual_length + LENGTH_SLACK)
+
+    @property
+    def row_code(self) -> RowCode:
+        """The code of quantised rows. Rounding adds at most a half to each number."""
+        return RiceCode(self.linear, (ROW_DEVIATION + 0.51) * sqrt(self.linear))
 
     def cap_lengths(self, linear: Array) -> Array:
         """Scale down in place, by steps of 2%, any row of linear features that is past the cap.

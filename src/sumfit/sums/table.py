@@ -24,6 +24,7 @@ from sumfit.errors import expect, whole_number
 from sumfit.hardware import cores, in_threads
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.linalg import Array, Matrix, blocks, dense
+from sumfit.linalg.row_codes import FloatCode, RowCode
 from sumfit.linalg.state import State
 from sumfit.sums import base, cells
 from sumfit.sums.base import EXACT_LAWS, UNLIMITED, Label, Options, Room, Sums, Tally, Targets
@@ -63,6 +64,10 @@ class TableSums(Sums):
     """Sums whose rows are a table's cells, which may be gaps, categories and dates."""
 
     default_prior = "observed"
+
+    @property
+    def row_code(self) -> RowCode:
+        return FloatCode(self.dim)
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
         rows = dense(x)

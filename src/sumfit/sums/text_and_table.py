@@ -13,6 +13,7 @@ import numpy as np
 
 from sumfit.errors import BudgetError, expect
 from sumfit.linalg import Array, Matrix, hash_rows
+from sumfit.linalg.row_codes import JoinedCode, RowCode
 from sumfit.linalg.state import State
 from sumfit.sums.base import EXACT_LAWS, UNLIMITED, Label, Options, Room, Sums, Targets
 from sumfit.sums.exact import ClassSums
@@ -61,14 +62,18 @@ class TextAndTable(Sums):
     def emptied(self, options: Options, room: Room) -> Self:
         return self.sharing(room, *(partial(s.emptied, options) for s in (self.table, self.text)))
 
+    @property
+    def row_code(self) -> RowCode:
+        return JoinedCode(self.dim, self.table.row_code, self.text.row_code)
+
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
         cells, embedding = np.hsplit(x, [self.table.dim])
         rows, prints = zip(self.table.prepare(cells), self.text.prepare(embedding), strict=True)
         return np.hstack(rows), hash_rows(np.column_stack(prints))
 
     def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
-        cells, quantised = np.hsplit(rows, [self.table.dim])
-        text = self.text.update(quantised.astype(np.int16), targets, weight, device)
+        cells, integers = np.hsplit(rows, [self.table.dim])
+        text = self.text.update(integers.astype(np.int16), targets, weight, device)
         return type(self)(self.table.update(cells, targets, weight, device), text)
 
     def add(self, other: Self, weight: int = 1) -> Self:

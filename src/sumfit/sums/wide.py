@@ -14,6 +14,7 @@ from sumfit.errors import expect
 from sumfit.limits import MAX_WIDTH
 from sumfit.linalg import Array, Matrix, blocks, dense
 from sumfit.linalg.gram import Gram, accumulate_int8, torch_inner, triangle_size
+from sumfit.linalg.row_codes import RowCode
 from sumfit.linalg.state import State, packed_bytes
 from sumfit.sums import base
 from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
@@ -100,6 +101,10 @@ class WideSums(Sums):
         """Return the diagonal of ``gram()``, without a pass over all of it."""
         squares = (row.weight * np.square(row.features, dtype=np.float64) for row in self.recent)
         return self.settled.diagonal() + sum(squares)
+
+    @property
+    def row_code(self) -> RowCode:
+        return self.expansion.row_code
 
     def prepare(self, x: Matrix) -> tuple[Matrix, Array]:
         return self.expansion.prepare(x)
