@@ -35,7 +35,7 @@ FOLDERS = {
 }
 POOL, LABELS, STEP, SEEDS = 2000, 300, 20, 10
 Choose = Callable[[Array, Array, Array], Array]
-"""From the labelled rows, their labels and the other rows, to the positions to label next."""
+"""From all the inputs, the labelled ones' positions and their labels, to those to label next."""
 
 
 def texts(name: str, validation: bool, train: str = "train.csv") -> Split:
@@ -57,24 +57,24 @@ def logistic(X: Array, y: Array) -> LogisticRegression:
     return LogisticRegression(C=strength, max_iter=200).fit(unit_rows(X), y)
 
 
-def by_sumfit(X: Array, y: Array, others: Array, names: Any = None) -> Array:
+def by_sumfit(X: Array, rows: Array, y: Array, names: Any = None) -> Array:
     model = Classifier().describe(names) if names else Classifier()
-    return (model.partial_fit(X, y) if len(y) else model).worth_labelling(others, STEP)
+    return (model.partial_fit(X[rows], y) if len(y) else model).worth_labelling(X, STEP)
 
 
-def by_margin(X: Array, y: Array, others: Array) -> Array:
+def by_margin(X: Array, rows: Array, y: Array) -> Array:
+    others = np.setdiff1d(np.arange(len(X)), rows)
     if len(set(y)) < 2:
-        return np.arange(STEP)
-    chances = np.sort(logistic(X, y).predict_proba(unit_rows(others)), axis=1)
-    return np.argsort(chances[:, -1] - chances[:, -2])[:STEP]
+        return others[:STEP]
+    chances = np.sort(logistic(X[rows], y).predict_proba(unit_rows(X[others])), axis=1)
+    return others[np.argsort(chances[:, -1] - chances[:, -2])[:STEP]]
 
 
 def chosen(pool: Split, choose: Choose, labels: int) -> Array:
     """The rows of a pool that a labelling loop takes, in its order."""
     rows = np.zeros(0, int)
     while len(rows) < labels:
-        others = np.setdiff1d(np.arange(len(pool.y)), rows)
-        rows = np.append(rows, others[choose(pool.X[rows], pool.y[rows], pool.X[others])])
+        rows = np.append(rows, choose(pool.X, rows, pool.y[rows]))
     return rows
 
 

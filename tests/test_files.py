@@ -397,3 +397,11 @@ def test_a_late_row_with_several_labels_starts_such_a_model_or_is_named(cli):
         cli("learn", name, f"{name}.csv", "--label", "a,b")
         assert cli.json("info", name)["multilabel"] == (name == "late")
     assert "late.csv line 202" in cli.refusal("learn", "single", "late.csv")
+
+
+def test_one_column_beside_an_index_keeps_its_header_and_its_first_row(cli, tickets):
+    cli("learn", "m", tickets / "january.csv")
+    Path("inbox.csv").write_text(",text\n0,where is my parcel?\n1,I was charged twice\n")
+    found = cli.json("predict", "m", "-i", "inbox.csv")["predictions"]
+    assert [each["input"] for each in found] == ["where is my parcel?", "I was charged twice"]
+    assert cli("predict", "new", "-i", "inbox.csv", "--worth-labelling", 9).count("\n") == 2

@@ -26,6 +26,10 @@ class ModelFileError(SumfitError):
     """A file is not a model that this release can open."""
 
 
+class UnreadableImageError(SumfitError):
+    """An image is missing, damaged, or in a format that is not read."""
+
+
 class NoStreamError(SumfitError, LookupError):
     """A store has no stream of that name."""
 

@@ -24,6 +24,7 @@ from sumfit.display import note
 from sumfit.errors import SumfitError
 
 COMMANDS = {
+    "label": ("labelling", "Label rows in the browser, while a model learns from each answer."),
     "learn": ("changes", "Learn labelled rows, creating the model if it is new."),
     "predict": ("predictions", "Label inputs."),
     "describe": ("changes", "Say in words what classes are, creating the model if it is new."),

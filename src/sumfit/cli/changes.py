@@ -67,15 +67,7 @@ def learn(
         Option(metavar="ADDRESS", help="Spread the files over Dask: an address, or local."),
     ] = None,
     embeddings: options.Embeddings = None,
-    id_column: Annotated[
-        str | None,
-        Option(
-            "--id",
-            metavar="COL",
-            help="The column of IDs: a row replaces the one with its ID. Or none.  [default: the "
-            "model's]",
-        ),
-    ] = None,
+    id_column: options.IdColumn = None,
     mirror: Annotated[
         bool, Option("--mirror", help="Also remove the rows whose IDs the data no longer has.")
     ] = False,
@@ -102,7 +94,7 @@ def learn(
         rules = files.updated_rules(before, keep=keep, half_life=half_life, period=period)
         ruled = adjustments.set_rules(before, rules)
         columns = task_columns(before.columns, task, task_column, time_column)
-        ids = None if id_column == "none" else id_column or before.columns.get("id")
+        ids = files.id_column_for(before, id_column)
         more = {"uses_extra_columns": before.uses_extra_columns, "id_column": ids}
         if cluster:
             from sumfit.cluster import learn_files

@@ -68,6 +68,11 @@ def open_data(
     return Dataset(paths, read_options(flags, model, **how), known, flags.labels_as_typed, note)
 
 
+def id_column_for(model: Model, given: str | None) -> str | None:
+    """Return the column of IDs that ``--id`` names, or else the model's, if there is one."""
+    return None if given == "none" else given or model.columns.get("id")
+
+
 def with_progress(rows: "Dataset", doing: str) -> Iterator[Examples]:
     """Yield a dataset's batches, with a progress bar over its rows."""
     return tracked(rows, doing, rows.rows)

@@ -64,6 +64,15 @@ Embeddings = Annotated[
     ),
 ]
 TaskColumn = Annotated[str | None, Option(metavar="COL", help="The column of each row's task.")]
+IdColumn = Annotated[
+    str | None,
+    Option(
+        "--id",
+        metavar="COL",
+        help="The column of IDs: a row replaces the one with its ID. Or none.  [default: the "
+        "model's]",
+    ),
+]
 TaskToRemove = Annotated[str, Argument(metavar="TASK", help="The task to remove.")]
 Preferences = Annotated[
     list[str] | None,

@@ -1,7 +1,5 @@
 """The commands that put inputs to a classifier: ``predict``, ``explain`` and ``evaluate``."""
 
-import csv
-import io
 import json
 import os
 import re
@@ -12,13 +10,14 @@ from functools import partial
 from itertools import count
 from operator import itemgetter
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TextIO
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
 from sumfit.cli import files, options
 from sumfit.cli.files import open_data, open_model, open_or_blank, with_progress
 from sumfit.cli.options import DataFlags, InputFlags, Json, ModelPath
+from sumfit.data import writing
 from sumfit.data.examples import Examples, pieces_of
 from sumfit.display import Report, counted, note, printable, say, table
 from sumfit.encoders.texts import all_fields
@@ -28,10 +27,6 @@ from sumfit.model.model import Model
 from sumfit.operations import labelling, reports
 from sumfit.storage.places import replacing
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-"""A spreadsheet runs a cell that starts with one of these. The last four are full-width forms."""
-NOTABLE_WEIGHT = 0.25
-"""A word is shown if it weighs at least this share of what the weightiest does."""
 NOTABLY_LEARNED = 0.05
 """A smaller share of learned rows is common by chance, and changes the figures little."""
 
@@ -110,13 +105,11 @@ def predict(
         )
     found = (each for pair in records for each in _predictions(*pair, with_cells=bool(output)))
     if saved:
-        # The byte-order mark tells Excel that it is UTF-8. The file appears only once it is whole.
-        with replacing(saved) as binary:
-            text = io.TextIOWrapper(binary, "utf-8-sig", newline="")
-            _write_csv(found, header, text, "\t" if saved.suffix.lower() == ".tsv" else ",")
-            text.detach()
+        with replacing(saved) as binary:  # so that the file appears only once it is whole
+            delimiter = "\t" if saved.suffix.lower() == ".tsv" else ","
+            writing.write_csv_file(_table_of(found, header), binary, delimiter)
     elif output:
-        _write_csv(found, header, sys.stdout, ",")
+        writing.write_csv(_table_of(found, header), sys.stdout)
     elif as_json:
         _print_json(found)
     else:
@@ -128,15 +121,9 @@ def _predictions(
     batch: Examples, records: list[dict[str, Any]], with_cells: bool
 ) -> Iterator[Prediction]:
     """Yield each row's record with its input. ``with_cells`` keeps all of a file's columns."""
-    cells = None
-    if with_cells and batch.whole_rows is not None:
-        from sumfit.data.parsing import texts_of, whole_column  # which loads Arrow
-
-        columns = [texts_of(whole_column(column)) for column in batch.whole_rows.columns]
-        cells = [list(row) for row in zip(*columns, strict=True)]
+    cells = writing.cell_texts(batch) if with_cells else [[]] * len(batch)
     for row, record in enumerate(records):
-        shown = batch.shown(row)
-        yield Prediction({"input": shown, **record}, cells[row] if cells else [shown])
+        yield Prediction({"input": batch.shown(row), **record}, cells[row])
 
 
 def _noting_first_remark(
@@ -186,26 +173,13 @@ def _print_json(found: Iterable[Prediction]) -> None:
     print("\n]}" if begun else '{"predictions": []}')
 
 
-def _write_csv(found: Iterable[Prediction], header: list[str], to: TextIO, delimiter: str) -> None:
-    """Write each input's cells and its prediction's, renaming new columns that clash with old."""
-    from sumfit.data.parsing import decimal_marks_fitting  # which loads Arrow
-
-    def escaped(value: object) -> str:
-        """Put an apostrophe before text that a spreadsheet would run. Numbers stay numbers."""
-        text = "" if value is None else str(value)
-        risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
-        return f"'{text}" if risky and not decimal_marks_fitting(text) else text
-
-    # Every cell is quoted, so that no other delimiter inside one can start a new cell.
-    writer = csv.writer(to, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator="\n")
+def _table_of(found: Iterable[Prediction], header: list[str]) -> Iterator[list[Any]]:
+    """Yield a header, and then each input's cells with its prediction's."""
     for number, prediction in enumerate(found):
         added = _added_cells(prediction)
         if number == 0:
-            prefix = ""
-            while {prefix + name for name in added} & set(header):
-                prefix += "new_"
-            writer.writerow(map(escaped, [*header, *(prefix + name for name in added)]))
-        writer.writerow(map(escaped, [*prediction.cells, *added.values()]))
+            yield writing.extended_header(header, list(added))
+        yield [*prediction.cells, *added.values()]
 
 
 def _added_cells(prediction: Prediction) -> dict[str, Any]:
@@ -256,7 +230,9 @@ def explain(
 def _print_explanation(row: Examples, why: dict[str, Any]) -> None:
     """Print a row's text, its label, and the five words most for it and three most against."""
     most = max((abs(word["weight"]) for word in why["words"]), default=0)
-    notable = [word for word in why["words"] if abs(word["weight"]) >= NOTABLE_WEIGHT * most]
+    notable = [
+        word for word in why["words"] if abs(word["weight"]) >= reports.NOTABLE_WEIGHT * most
+    ]
     coloured = notable if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else []
     for field, text in zip(row.fields or count(), all_fields(row.inputs[0]), strict=False):
         if text.strip():

@@ -94,6 +94,16 @@ class Examples:
         is_table = self.kind in (VECTOR, CELLS)
         return self.where(row) if is_table else self.kind.shown(self.inputs[row])
 
+    def are_labelled(self) -> Array:
+        """Return a mask of the rows that have labels. The others have a blank one."""
+        return np.array([label != "" for label in self.labels or [""] * len(self)], bool)
+
+    def are_blank(self) -> Array:
+        """Return a mask of the rows that have nothing to learn from: a blank text, and no cells."""
+        if self.kind is not TEXT or self.beside is not None:
+            return np.zeros(len(self), bool)
+        return np.array([not TEXT.shown(item).strip() for item in self.inputs], bool)
+
     def take(self, rows: slice | Sequence[int] | Array) -> Self:
         """Return a slice of the batch, or the rows at some positions."""
         parts = {name: part for name in _ROW_FIELDS if (part := getattr(self, name)) is not None}

@@ -19,6 +19,7 @@ from tempfile import mkdtemp
 from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
+import numpy as np
 import pyarrow as pa
 
 from sumfit.data import sheets
@@ -96,7 +97,9 @@ class Dataset:
                 self.rows += len(batch)
                 batch.check()
                 batch.kind.check_files(batch.inputs, batch.where)
-                if batch.labels is not None:
+                if options.partly_labelled:
+                    batch = batch.take(np.flatnonzero(batch.are_labelled() & ~batch.are_blank()))
+                if batch.labels:
                     multilabel = multilabel or any_several(batch.labels)
                     counter.add(batch, multilabel)
                 if doubts_labels:
@@ -122,7 +125,8 @@ class Dataset:
         for batch in map(self._with_known_numbers, chain(*self.sources)):
             # A new model goes by its first batch, so if any row has several labels, all are lists.
             if self._starts_multilabel and batch.labels:
-                batch = replace(batch, labels=[k if is_several(k) else [k] for k in batch.labels])
+                labels = [k if is_several(k) or k == "" else [k] for k in batch.labels]
+                batch = replace(batch, labels=labels)
             yield batch
 
     def _with_known_numbers(self, batch: Examples) -> Examples:
@@ -234,7 +238,8 @@ def _text_sheets(file: TextFile, suffix: str, options: ReadOptions) -> list[Shee
     """Return the ways to read a text file as rows, the likeliest first."""
     first = next(filter(str.strip, file.lines()), "")
     if suffix in {".jsonl", ".ndjson", ".json"} or _JSON_START.match(first):
-        return [sheets.json_sheet(file, options.labelled and options.columns.get("label"))]
+        reads_labels = options.labelled or options.partly_labelled
+        return [sheets.json_sheet(file, reads_labels and options.columns.get("label"))]
     if suffix in {".arff", ".libsvm", ".svm"} or _OTHER_FORMAT.match("".join(file.head[:99])):
         raise SumfitError(
             f"{file.name} is ARFF or LIBSVM, which sumfit does not read. Save it as CSV, or in "

@@ -42,7 +42,8 @@ TITLE_NAMES = {"title", "subject", "headline", "summary"}
 _ROW_NAMES = {"", "index", "idx", "row", "row number", "row no", "rownum", "rownames", "no", "nr"}
 _ROW_NAMES |= {"s no", "serial", "unnamed 0", "index level 0"}
 _PERSON_NAMES = {"surname", "last name", "first name", "full name", "email", "e mail", "phone"}
-_LABELLING_TOOL_NAMES = {"annotator", "annotation id", "lead time", "predicted", "confidence"}
+_LABELLING_TOOL_NAMES = {"annotator", "annotation id", "lead time", "labelled by"}
+_LABELLING_TOOL_NAMES |= {"predicted", "confidence", "sure enough"}
 
 # Three words, or a run in a script that has no spaces.
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")

@@ -67,6 +67,8 @@ class FileRules:
 
     labelled: bool
     """Whether the file must have labels. If not, a column named as a label is still no input."""
+    partly_labelled: bool
+    """Whether such a column is then read as the labels."""
     uses_extra_columns: bool
     """Whether other columns are taken beside a text or an embedding, unasked."""
     refuse_unclear: Callable[[str, str], NoReturn]
@@ -214,10 +216,13 @@ def _target_roles(
 ) -> dict[str, Any]:
     """Return a file's roles that are no input. A label that nobody names is looked for."""
     roles = {role: names for role, names in reading.columns.items() if role in _TARGET_ROLES}
-    if file.labelled and not roles.keys() & {"label", "values"}:
+    if not roles.keys() & {"label", "values"}:
         taken = [*roles.values(), *declared, *record.used_columns(reading.columns), file.id_column]
-        label = recognition.find_label(_without(frame, taken))
-        roles["label"] = label or file.refuse_unclear("label", "--label")
+        free = _without(frame, taken)
+        if file.labelled:
+            roles["label"] = recognition.find_label(free) or file.refuse_unclear("label", "--label")
+        elif file.partly_labelled and (label := recognition.find_named_label(free)):
+            roles["label"] = label
     answers = record.names_in_role(roles.get("label", [])) + roles.get("values", [])
     if len(answers) == 1:
         file.check_header(answers[0])

@@ -46,7 +46,8 @@ class ReadOptions:
     kinds: Mapping[str, str] = field(default_factory=dict)  # what the user says some columns hold
     is_new: bool = True  # whether the model has yet to settle what it reads
     uses_extra_columns: bool = False  # whether a new model takes columns beside a text, unasked
-    labelled: bool = True
+    labelled: bool = True  # whether the file must have labels
+    partly_labelled: bool = False  # take any labels that it plainly has, and give other rows ""
     id_column: str | None = None
     split: str = "train"  # which arrays to take from an .npz that has both train and test
 
@@ -156,6 +157,7 @@ class Source(ABC):
     name: str
     notes: list[str]  # what was worked out or passed over, to tell the user
     header: list[str] | None = None
+    label_columns: Sequence[str] = ()  # as the header spells them
     roles: Mapping[str, Any] = {}  # a table's record of columns
     declared: tuple[str, ...] = ()  # as in ``Examples``
     unlabelled = 0  # how many rows the latest pass left out for want of a label
@@ -184,7 +186,8 @@ class FolderSource(Source):
 
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         self.name, self.notes, self._folder = str(folder), [], folder
-        self._labelled, self._encoding = options.labelled, options.encoding
+        self._labelled = options.labelled or options.partly_labelled
+        self._encoding, self._loose_are_a_class = options.encoding, not options.partly_labelled
         self._has_images = any(map(IMAGE.is_file_name, _visible_files(folder)))
         inputs = "images" if self._has_images else "texts"
         if options.columns.keys() & {"task", "time"}:
@@ -211,8 +214,9 @@ class FolderSource(Source):
         if strays:
             count = strays.total()
             self.notes.append(f"{folder}: passed over {count:,} not {inputs}: {listed(strays)}")
-        if not options.labelled:
+        if not self._labelled:
             return
+        loose = loose if self._loose_are_a_class else []
         if classes and loose:
             raise SumfitError(f"{loose[0]} is in no class's folder. Move it into one, or away.")
         if is_nested and classes <= _SPLIT_NAMES:
@@ -239,6 +243,8 @@ class FolderSource(Source):
     def _label_of(self, path: Path) -> str:
         """Return the name of the top subfolder that holds a file, or else of the folder."""
         parts = path.relative_to(self._folder).parts
+        if len(parts) == 1 and not self._loose_are_a_class:
+            return ""
         return label_text(parts[0] if len(parts) > 1 else Path(os.path.abspath(path.parent)).name)  # noqa: PTH100
 
 
@@ -267,7 +273,9 @@ class NpzSource(Source):
         with unreadable(name, ".npz", *_FAULTS), ZipFile(file) as archive:
             keys = [entry.removesuffix(".npy") for entry in archive.namelist()]
             suffix = "" if "X" in keys else f"_{options.split}"
-            self._keys = {"x": f"X{suffix}"} | ({"y": f"y{suffix}"} if options.labelled else {})
+            self._keys = {"x": f"X{suffix}"}
+            if options.labelled or (options.partly_labelled and f"y{suffix}" in keys):
+                self._keys["y"] = f"y{suffix}"
             if "values" in options.columns:
                 self._keys["values"] = options.columns["values"][0] + suffix
             if task := options.columns.get("task") or options.columns.get("time"):

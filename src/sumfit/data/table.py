@@ -285,6 +285,8 @@ def _header_position(rows: list[list[str]], named: set[str]) -> int:
     usual = Counter(map(len, reversed(names))).most_common(1)[0][0]
     # The header may leave one column unnamed, as pandas does for its index.
     full = [at for at, row in enumerate(names) if len(row) >= max(usual - 1, min(usual, 2))]
+    if usual == 2 and [cells[0] for cells in rows[:3]] == ["", "0", "1"]:  # beside just one column
+        return 0
     if named:
         found = [at for at in [*full, *range(len(rows))] if named <= set(names[at])]
     else:
@@ -298,13 +300,18 @@ class TableSource(Source):
 
     def __init__(self, table: Table, folder: Path, options: ReadOptions) -> None:
         self.name, self.header, self._table, self._folder = table.name, table.header, table, folder
-        sample = table.sample()
+        sample, self._keeps_unlabelled = table.sample(), options.partly_labelled
         frame, reading = self._spelled_alike(sample, options)
         check_header = partial(self._check_header, sample, options)
         repeated = {name for name in frame if len(table.find(name)) > 1}
-        self._id_at = table.require_column(name, "--id") if (name := options.id_column) else None
+        self._id_at = (
+            table.require_column(name, "--id, or give --id none")
+            if (name := options.id_column)
+            else None
+        )
         rules = FileRules(
             options.labelled,
+            options.partly_labelled,
             options.uses_extra_columns,
             table.refuse_unclear,
             check_header,
@@ -319,6 +326,7 @@ class TableSource(Source):
             roles["unheaded"] = [n for n in table.header if n not in self._labels + self._values]
         used = filter(table.find, [*required_columns(roles), *roles.get("beside", [])])
         self._positions = {name: table.require_column(name, "--features") for name in used}
+        self.label_columns = [table.header[self._positions[name]] for name in self._labels]
 
         frame, self._separator = self._frame(sample), options.separator
         mark = self._decimal_mark(frame, sample, options)
@@ -352,7 +360,10 @@ class TableSource(Source):
                 return list(map(in_full, names))
             return f"column {names}" if table.is_numbered and str(names).isdigit() else names
 
-        roles = {k: v for k, v in options.columns.items() if options.labelled or k != "label"}
+        roles = dict(options.columns)
+        has_labels = all(map(table.find, names_in_role(roles.get("label", []))))
+        if not (options.labelled or (options.partly_labelled and has_labels)):
+            roles.pop("label", None)
         if isinstance(label := roles.get("label"), str) and "," in label and not table.find(label):
             roles["label"] = [name.strip() for name in label.split(",")]
         roles = {role: in_full(names) for role, names in roles.items()}
@@ -430,6 +441,7 @@ class TableSource(Source):
             labels = self._read_labels(chunk)
             # A regression's label is its first target, and rows to predict have neither.
             known: Any = ~np.isnan(values[:, :1]).any(axis=1) if labels is None else labels != ""
+            known |= self._keeps_unlabelled
             if not known.all():
                 self.unlabelled += int((~known).sum())
                 chunk = chunk.filter(known)
@@ -447,7 +459,8 @@ class TableSource(Source):
                 tasks=self._read_tasks(chunk),
                 ids=None if self._id_at is None else texts_of(chunk.columns[self._id_at]),
             )
-            if examples.kind is TEXT and examples.beside is None and labels is not None:
+            is_to_learn = labels is not None and not self._keeps_unlabelled
+            if examples.kind is TEXT and examples.beside is None and is_to_learn:
                 filled = [n for n, item in enumerate(examples.inputs) if fields_of(item)[0].strip()]
                 self.blank += len(examples) - len(filled)
                 examples = examples if len(filled) == len(examples) else examples.take(filled)
@@ -466,7 +479,10 @@ class TableSource(Source):
         """Return each row's label or list of labels, which is "" if it has none."""
         frame, names = self._frame(chunk), self._labels
         if len(names) == 1:
-            return parsing.label_column(frame[names[0]], self._separator, self._is_one_hot)
+            labels = parsing.label_column(frame[names[0]], self._separator, self._is_one_hot)
+            if self._keeps_unlabelled:  # a blank cell is then not an empty list of labels
+                labels[[not cell.strip() for cell in texts_of(frame[names[0]])]] = ""
+            return labels
         return parsing.flagged_labels(frame, names, self._mark, chunk.where) if names else None
 
     def _read_tasks(self, chunk: Chunk) -> list[Any] | None:

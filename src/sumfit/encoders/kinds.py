@@ -18,7 +18,7 @@ from scipy import sparse
 
 from sumfit.encoders.hub import DINOV2, E5, MINILM
 from sumfit.encoders.texts import all_fields, fields_of
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError, UnreadableImageError, quoted
 from sumfit.limits import MAX_COLUMNS, MAX_IMAGE_PIXELS, MAX_TABLE_VALUE
 from sumfit.linalg import Matrix, random_uniform
 
@@ -194,10 +194,10 @@ class Images(Kind):
             raise too_large from None
         except FileNotFoundError:
             message = f"{name}, named at {where}, does not exist. Check the path."
-            raise SumfitError(message) from None
+            raise UnreadableImageError(message) from None
         except Exception as error:  # each of Pillow's decoders fails in its own way
             is_unknown = isinstance(error, pillow.UnidentifiedImageError)
-            raise SumfitError(
+            raise UnreadableImageError(
                 f"{name} cannot be read ({'not a known format' if is_unknown else error}). Replace "
                 "it with a JPEG or PNG, or remove it."
             ) from None

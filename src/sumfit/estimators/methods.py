@@ -394,11 +394,11 @@ class ClassifierMethods:
         """Choose varied inputs that the model is unsure of. With nothing learned, typical ones.
 
         Args:
-            X: The inputs to choose from.
+            X: The inputs to choose from. Leave in those it has learned, whose like it then avoids.
             count: The most to give. None is a copy of another, or of a learned row.
 
         Returns:
-            Their positions in ``X``, the least sure first.
+            Their positions in ``X``, the most useful first.
         """
         model = self._model_or_blank()
         found = labelling.worth_labelling(model, _rows(model, Data.INPUTS, X), count)

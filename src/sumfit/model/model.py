@@ -40,6 +40,14 @@ class Solved(NamedTuple):
     readout: Readout
 
 
+class Described(NamedTuple):
+    """What a solve made of the descriptions, which serves until their ``source`` changes."""
+
+    source: Any
+    embeddings: Matrix
+    cache: dict[Label, Any]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model(BaseModel):
     """A classifier. ``model.answers`` solves it, and ``operations`` change it."""
@@ -59,8 +67,7 @@ class Model(BaseModel):
     is_shard: bool = False
     """Whether it only sums rows for another model, which will judge them and let tasks expire."""
     solved: Solved | None = None
-    description_rows: tuple[Any, Any] = (None, None)
-    """The descriptions and encoder of the latest solve, and their embeddings."""
+    described: Described | None = None
 
     def __post_init__(self) -> None:
         if self.has_readout and self.solved and self.solved.source != self.readout_source:
@@ -68,7 +75,8 @@ class Model(BaseModel):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the readout, and all else that is cached, out of a pickle."""
-        return {part.name: getattr(self, part.name) for part in fields(self)} | {"solved": None}
+        state = {part.name: getattr(self, part.name) for part in fields(self)}
+        return state | {"solved": None, "described": None}
 
     # What it holds
 

@@ -8,12 +8,12 @@ from sumfit.data.examples import Examples
 from sumfit.encoders.adapted import ALIKE_BY_CHANCE, ALIKE_SHARE
 from sumfit.encoders.kinds import TEXT
 from sumfit.errors import SumfitError
-from sumfit.linalg import Array, Matrix
-from sumfit.model.model import Model, Solved
+from sumfit.linalg import Array
+from sumfit.model.model import Described, Model, Solved
 from sumfit.readouts import solve
 from sumfit.readouts.base import NO_ESTIMATE, Estimate, Readout, log_prior
 from sumfit.storage.migrations import FORMER_SOLVERS
-from sumfit.sums.base import Targets, sum_by_label
+from sumfit.sums.base import Sums, sum_by_label
 
 
 def readout_of(model: Model) -> Readout:
@@ -25,7 +25,7 @@ def readout_of(model: Model) -> Readout:
     sums = {name: task.sums for name, task in model.learned.tasks.items()}
     if model.metadata.descriptions:
         name = model.heaviest_task
-        sums[name] = sums[name].update(*_description_rows(model), 1, model.kernel_device)
+        sums[name] = _with_descriptions(model, sums[name])
     # By name, so that not even rounding depends on the order in which the tasks came.
     names, order = list(sums), np.argsort(list(map(str, sums)))
     weights = model.weights.for_solving() if model.weights else np.ones(len(order))
@@ -44,13 +44,15 @@ def readout_of(model: Model) -> Readout:
     return readout
 
 
-def _description_rows(model: Model) -> tuple[Matrix, Targets]:
-    """Return each description as a prepared row, and their labels. The embeddings are kept."""
+def _with_descriptions(model: Model, sums: Sums) -> Sums:
+    """Return the sums with each description as one more row. The model keeps what saves work."""
     labels, texts = zip(*sorted(model.metadata.descriptions.items()), strict=True)
-    if model.description_rows[0] != (texts, model.encoder):
+    known = model.described
+    if known is None or known.source != (labels, texts, model.encoder, sums.form):
         x = model.embed(Examples(TEXT, list(texts), source="description"))
-        object.__setattr__(model, "description_rows", ((texts, model.encoder), x))
-    return model.sums.prepare(model.description_rows[1])[0], Targets.of(labels)
+        known = Described((labels, texts, model.encoder, sums.form), x, {})
+        object.__setattr__(model, "described", known)
+    return sums.with_extra_rows(known.embeddings, labels, model.kernel_device, known.cache)
 
 
 def class_log_prior(model: Model) -> Array:

@@ -5,7 +5,7 @@ Both work on a model that has learned nothing, where all inputs matter alike.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,15 +20,15 @@ from sumfit.operations.starting import settled_by
 from sumfit.sums import table_of
 from sumfit.sums.expansion import Expansion
 
-POOL_ROWS = 4096
-MOST_PICKS = POOL_ROWS // 4
-"""More picks than this are not clustered, since so many are varied as they come."""
+CHOICE_ROWS, DISCOVERY_ROWS = 2048, 4096
+MOST_PICKS = CHOICE_ROWS // 2
+"""More picks than this are simply the least sure, since so many are varied as they come."""
 SHOWN_MEMBERS = 3
 CELL_WEIGHT = 0.1
 """Beside an embedding, cells do little more than tell apart inputs that have the same one."""
 # The rest were chosen on held-out training rows of six sets of texts.
-CANDIDATES_TO_A_PICK = 10
-"""An input weighs ``e`` times less for each so many less sure inputs, times the picks."""
+REACH = 0.4
+"""Likeness falls ``e`` times at this share of the mean squared distance between inputs."""
 UNFAMILIAR_SHARE, ATYPICAL, ATYPICAL_GROUP = 0.15, ndtri(0.05), -1.0
 """Groups are made of this least familiar share of the pool, and of any under this typicality.
 A group is kept if its mean typicality is under the last."""
@@ -38,7 +38,7 @@ LEAST_MEMBERS = 4
 
 
 class Pool(NamedTuple):
-    """Distinct inputs that the model has not learned, those that matter most first."""
+    """Distinct inputs, those that matter most first."""
 
     rows: Array
     """Their positions among all the inputs."""
@@ -54,9 +54,13 @@ class Pool(NamedTuple):
     guesses: Array
 
     @classmethod
+    def joined(cls, pools: list[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*pools, strict=True)))
+
+    @classmethod
     def best_of(cls, pools: list[Self], size: int) -> Self:
         """Return the ``size`` distinct inputs that matter most. Of copies, the earliest stays."""
-        joined = cls(*map(np.concatenate, zip(*pools, strict=True)))
+        joined = cls.joined(pools)
         distinct = np.unique(joined.prints, return_index=True)[1]
         return joined.take(distinct[np.argsort(joined.priorities[distinct], kind="stable")][:size])
 
@@ -64,7 +68,7 @@ class Pool(NamedTuple):
         return type(self)(*(part[places] for part in self))
 
     def points(self) -> Array:
-        """Return the inputs as points to cluster: unit embeddings, and each cell's rank."""
+        """Return the inputs as points to compare: unit embeddings, and each cell's rank."""
         columns = zip(np.sort(self.cells, axis=0).T, self.cells.T, strict=True)
         ranks = [order.searchsorted(c) + order.searchsorted(c, "right") for order, c in columns]
         scale = CELL_WEIGHT / len(self.rows) / max(len(ranks), 1) ** 0.5
@@ -72,28 +76,61 @@ class Pool(NamedTuple):
 
 
 def worth_labelling(
-    model: Model, batches: Iterable[Examples], count: int = 10, abstain: float | None = None
+    model: Model,
+    batches: Iterable[Examples],
+    count: int = 10,
+    abstain: float | None = None,
+    taken: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Return the ``rows`` of up to ``count`` varied inputs that the model is unsure of.
 
-    The inputs are clustered by k-means, weighing more the closer their two best labels are, and
-    each cluster gives one. None is a copy of another or of a learned row, or one to ``abstain`` on.
+    None is a copy of another or of a learned row, or one to ``abstain`` on. Inputs that the model
+    has learned steer the choice away from their like. So do those at the positions ``taken``,
+    which are about to be labelled.
     """
 
     def margins(answers: Answers) -> Array:
         return np.where(answers.withheld(abstain, None), np.inf, answers.margins())
 
     count = whole_number("count", count, 1, 2**62)
-    pool = _pool_of(model, batches, margins, max(POOL_ROWS, count))
+    pool, learned = _pools_of(model, batches, margins, max(CHOICE_ROWS, count), taken)
     if pool is None or count >= len(pool.rows) or count > MOST_PICKS:
         return {"rows": [] if pool is None else pool.rows[:count].tolist()}
-    ranks = np.arange(len(pool.rows)) * _can_be_unsure(model)
-    weights, points = np.exp(-ranks / (CANDIDATES_TO_A_PICK * count)) + 1e-6, pool.points()
-    clusters = _k_means(points, count, weights)
-    distances = np.square(points - clusters.cluster_centers_[clusters.labels_]).sum(axis=1)
-    order = np.argsort((distances + 1e-9) / weights, kind="stable")
-    picks = order[np.unique(clusters.labels_[order], return_index=True)[1]]
-    return {"rows": pool.rows[np.sort(picks)].tolist()}
+    points = Pool.joined([pool, learned] if learned else [pool]).points()
+    doubts = 1 - pool.priorities * _can_be_unsure(model) + 1e-6
+    picks = _covering(
+        points[: len(doubts)], points[len(doubts) :], doubts.astype(np.float32), count
+    )
+    return {"rows": pool.rows[picks].tolist()}
+
+
+def _covering(points: Array, learned: Array, doubts: Array, count: int) -> list[int]:
+    """Return the points that in turn cover the most doubt, as uncertainty herding does.
+
+    With the likeness ``k(i, j) = exp(-|x_i - x_j|^2 / r)``, a point's cover ``c_j`` is its greatest
+    likeness to one that is learned or picked. The next pick ``i`` has the greatest gain,
+    ``sum_j doubt_j * max(k(i, j) - c_j, 0)``. See arXiv:2412.20644.
+    """
+    reach = REACH * 2 * float(points.var(axis=0).sum()) + 1e-12
+    cover = _likeness(learned, points, reach).max(axis=0, initial=0)
+    likeness, picks = _likeness(points, points, reach), list[int]()
+    gains = np.einsum("ij,j->i", np.maximum(likeness, cover), doubts)  # plus a constant
+    for _ in range(count):
+        picks.append(pick := int(gains.argmax()))
+        nearer = np.flatnonzero(likeness[pick] > cover)
+        old, new = cover[nearer, None], likeness[pick, nearer, None]
+        gains -= np.einsum("ji,j->i", likeness[nearer].clip(old, new) - old, doubts[nearer])
+        cover[nearer], gains[pick] = new[:, 0], -np.inf
+    return picks
+
+
+def _likeness(first: Array, second: Array, reach: float) -> Array:
+    """Return ``exp(-|a - b|^2 / reach)`` for each pair of points."""
+    exponents = inner(first, second)
+    exponents -= np.square(first).sum(axis=1, keepdims=True) / 2
+    exponents -= np.square(second).sum(axis=1) / 2
+    exponents *= 2 / reach
+    return np.exp(np.minimum(exponents, 0, out=exponents), out=exponents)
 
 
 def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict[str, Any]:
@@ -102,7 +139,7 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
     A group's tightness is the share of all the inputs' variance that it lacks.
     """
     count = whole_number("count", count, 1, 2**62)
-    pool = _pool_of(model, batches, lambda answers: answers.familiarity, POOL_ROWS)
+    pool, _ = _pools_of(model, batches, lambda answers: answers.familiarity, DISCOVERY_ROWS)
     if pool is None or len(pool.rows) < LEAST_MEMBERS:
         return {"groups": []}
     points, share = pool.points(), UNFAMILIAR_SHARE if model.classes else 1
@@ -119,11 +156,11 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
     return {"groups": groups[:count]}
 
 
-def _k_means(points: Array, count: int, weights: Array | None = None) -> Any:
+def _k_means(points: Array, count: int) -> Any:
     """Return scikit-learn's clusters of the points."""
     from sklearn.cluster import KMeans  # which is slow to import
 
-    return KMeans(count, n_init=1, max_iter=10, random_state=0).fit(points, None, weights)
+    return KMeans(count, n_init=1, max_iter=10, random_state=0).fit(points)
 
 
 def _linked(points: Array, variance: float) -> list[Array]:
@@ -156,14 +193,18 @@ def _can_be_unsure(model: Model) -> bool:
     return len(model.classes) > (0 if model.multilabel else 1)
 
 
-def _pool_of(
-    model: Model, batches: Iterable[Examples], priority: Callable[[Answers], Array], size: int
-) -> Pool | None:
-    """Return the ``size`` inputs of lowest finite priority, or None if there are none.
+def _pools_of(
+    model: Model,
+    batches: Iterable[Examples],
+    priority: Callable[[Answers], Array],
+    size: int,
+    taken: Sequence[int] = (),
+) -> tuple[Pool | None, Pool | None]:
+    """Return the ``size`` new inputs of lowest finite priority, and likewise learned ones, if any.
 
     Ties, as in a model with no classes, go by a hash. That makes a fair sample in any order.
     """
-    pool, start = None, 0
+    pools, start = dict[bool, Pool](), 0
     for piece in pieces_of(filter(len, batches), PREDICT_ROWS):
         model = settled_by(model, piece) if model.blank else model
         x, unknown = model.embed(piece), np.full(len(piece), np.nan)
@@ -177,12 +218,12 @@ def _pool_of(
         rows, start = start + np.arange(len(piece)), start + len(piece)
         embeddings, cells = _embeddings_and_cells(model, x)
         new = Pool(rows, prints, embeddings, cells, names, priorities, typicality, guesses)
-        is_useless = model.ledger.lists(prints, model.multilabel) | np.isinf(priorities)
-        if piece.beside is None:  # a blank text cannot be learned
-            is_useless |= [not name.strip() for name in names]
-        new = new.take(~is_useless)
-        pool = Pool.best_of([pool, new] if pool else [new], size)
-    return pool if pool and len(pool.rows) else None
+        is_learned = model.ledger.lists(prints, model.multilabel) | np.isin(rows, taken)
+        is_usable = np.isfinite(priorities) & ~piece.are_blank()
+        for learned in set(is_learned[is_usable].tolist()):
+            parts = pools.get(learned), new.take(is_usable & (is_learned == learned))
+            pools[learned] = Pool.best_of([*filter(None, parts)], size)
+    return pools.get(False), pools.get(True)
 
 
 def _embeddings_and_cells(model: Model, x: Matrix) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ HELD_ROWS = 2**15
 
 STRAY = 0.02
 """A class with under this share of another's rows may be its misspelling, and casts no doubt."""
+NOTABLE_WEIGHT = 0.25
+"""A word is worth showing if it weighs at least this share of what the weightiest does."""
 MOST_SPANS = 48
 """Each costs an embedding, so in a text of more words than this they are left out in runs."""
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff"  # Japanese and Chinese, where each sign is a word
@@ -138,7 +140,7 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
         "micro_f1": 2 * right.total() / max(actual.total() + said.total(), 1),
         "macro_f1": sum(figures["f1"] for figures in classes.values()) / max(len(classes), 1),
         "calibration_error": None if model.multilabel else np.abs(bins[1] - bins[2]).sum() / rows,
-        "automation": _automation(confidence, is_right),
+        "automation": automation(confidence, is_right),
         "rows": int(rows),
         "unknown_labels": sorted(set(actual) - set(model.classes)),
         "classes": classes,
@@ -151,8 +153,10 @@ def evaluate(model: Model, parts: Iterable[Examples]) -> dict[str, Any]:
     }
 
 
-def _automation(confidence: Array, right: Array) -> list[dict[str, float]]:
-    """Return, at each of ``PRECISIONS``, the share of these rows that could be answered.
+def automation(
+    confidence: Array, right: Array, wanted_precisions: Sequence[float] = PRECISIONS
+) -> list[dict[str, Any]]:
+    """Return, at each precision, the share of these rows that could be answered.
 
     ``share`` is that at the best threshold in hindsight. ``promised`` is about what a calibration
     on them would answer, with its guarantee.
@@ -166,7 +170,7 @@ def _automation(confidence: Array, right: Array) -> list[dict[str, float]]:
             "share": float(ends[precisions >= wanted].max(initial=0) / len(right)),
             "promised": counts.share_answered(wanted),
         }
-        for wanted in PRECISIONS
+        for wanted in wanted_precisions
     ]
 
 

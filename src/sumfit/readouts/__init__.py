@@ -129,6 +129,10 @@ class TextAndTableReadout(Readout):
         of_table, of_text = self.table.estimate(log_prior), self.text.estimate(log_prior)
         return of_table._replace(like_chance=of_table.like_chance and of_text.like_chance)
 
+    def lending_its_tuning(self) -> Self | None:
+        text = self.text.lending_its_tuning()
+        return replace(self, text=text) if text else None
+
     def without_cache(self) -> Self:
         return replace(self, text=self.text.without_cache())
 

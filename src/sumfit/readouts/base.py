@@ -77,6 +77,14 @@ class Readout(ABC):
         """Return the mean of ``leads`` on new rows like those learned, if it has tested that."""
         return None
 
+    def lending_its_tuning(self) -> Self | None:
+        """Return it so that, as the earlier readout of a solve, it spares that its tuning.
+
+        Such a solve depends a little on history, so it serves only for a quick suggestion. A
+        readout that has no tuning to lend returns None.
+        """
+        return None
+
     def without_cache(self) -> Self:
         """Return it without what is kept only to speed up the next solve."""
         return self

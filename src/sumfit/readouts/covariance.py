@@ -122,10 +122,10 @@ class SharedCovariance:
         # For each feature beyond the order of L, F'F has an eigenvalue of zero.
         trace = self.freedom * (squared_norm(inverse) + (len(self.origin) - len(root)) / shift)
         if self.few_rows is None:
-            return Whitener(inverse, None, sqrt(self.freedom), trace)
+            return Whitener(inverse, None, sqrt(self.freedom), trace, ridge)
         root[np.diag_indices_from(root)] += sqrt(shift)
         middle = inner(_in_place("trtri", root, b"N").T, inverse.T)
-        return Whitener(middle, self.few_rows, sqrt(self.freedom / shift), trace)
+        return Whitener(middle, self.few_rows, sqrt(self.freedom / shift), trace, ridge)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +137,7 @@ class Whitener:
     scale: float
     precision_trace: float
     """The trace of ``inverse(C)``."""
+    ridge: float = 1.0
 
     def __call__(self, rows: Array, transposed: bool = False) -> Array:
         """Return ``rows W``, or ``rows W'``."""

@@ -43,6 +43,8 @@ from sumfit.sums.scatter import LEADING, RIVAL_RANK, Scatter
 
 FADE = 0.02
 """A class takes its full part in a stage once its score is this far above that stage's floor."""
+NEARLY = 0.15
+"""Tuning is lent only while at most this share of the rows has changed."""
 # The rest were chosen on held-out training rows of eight data sets.
 GAP = 0.8
 """A class takes part in a stage if its score so far is within this of the best."""
@@ -87,12 +89,17 @@ def solve(
     boost += BOOST_BY_SMALL_CLASSES * smallness**2
     boost += BOOST_BY_TAIL * (np.mean(rows == 1) - np.average(rows == 1, weights=rows))
     boost += 0 if lacks_only_weak else BOOST_BY_MISSING * shared.missing
-    samples = PseudoSamples.of(shared) if len(classes) > 1 and rows.max() > 1 else None
-    whitener = shared.whitener(samples.best_ridge(reliance) if samples else 1.0)
-    readout = Gaussians.of(features, shared, whitener, share, pull)
-    if samples is None:
+    if len(classes) == 1 or rows.max() == 1:
+        readout = Gaussians.of(features, shared, shared.whitener(1.0), share, pull)
         return replace(readout, sharpness=guessed_sharpness(readout.means) * exp(boost) / pull)
-    trial = Trial.of(samples, whitener, readout.means.astype(np.float32))
+    if isinstance(earlier, Gaussians) and earlier.trial and earlier.lends_tuning_to(shared):
+        whitener, trial = shared.whitener(earlier.whitener.ridge), earlier.trial
+        readout = Gaussians.of(features, shared, whitener, share, pull)
+    else:
+        samples = PseudoSamples.of(shared)
+        whitener = shared.whitener(samples.best_ridge(reliance))
+        readout = Gaussians.of(features, shared, whitener, share, pull)
+        trial = Trial.of(samples, whitener, readout.means.astype(np.float32))
     for_tie, for_lead = trial.powers
     sharpness = exp(for_tie + boost) / pull
     return replace(readout, sharpness=sharpness, sharpening=(0, for_lead - for_tie), trial=trial)
@@ -190,6 +197,7 @@ class Gaussians(Readout):
     sharpness: float = 1.0
     sharpening: Sequence[float] | None = None
     trial: Trial | None = None
+    lends_tuning: bool = False
 
     @classmethod
     def of(
@@ -231,6 +239,15 @@ class Gaussians(Readout):
             return None
         boost = self.sharpness * self.pull / exp(self.trial.powers[0])
         return boost * float(base.leads((self.trial.logits + self.trial.prior).T).mean())
+
+    def lending_its_tuning(self) -> Self:
+        return replace(self, lends_tuning=True)
+
+    def lends_tuning_to(self, later: SharedCovariance) -> bool:
+        """Return whether it lends its ridge and its trial, and these classes are nearly its own."""
+        if not (self.lends_tuning and self.trial and self.means.shape == later.means.shape):
+            return False
+        return bool(np.abs(later.counts - self.trial.counts).sum() <= NEARLY * later.counts.sum())
 
     def without_cache(self) -> Self:
         return replace(self, shared=None)

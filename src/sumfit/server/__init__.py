@@ -27,10 +27,11 @@ from sumfit.server.config import Config, Encoders, Grant
 from sumfit.server.handlers import Job
 from sumfit.server.messages import BODIES, DOCS_PAGE, MAX_KEY_CHARS, ROUTES, openapi_description
 from sumfit.server.scheduler import SHARED_METRICS_FOLDER, Scheduler
-from sumfit.server.transport import HttpError, Reply, Request
+from sumfit.server.transport import Request
 from sumfit.storage import place_at
 from sumfit.storage.places import SUFFIX, Folder, check_stream_name, stream_name
 from sumfit.sums import Settings
+from sumfit.web import HttpError, Reply, is_loopback
 
 _CONFIG_VARIABLE = "SUMFIT_SERVER_CONFIG"
 _BOOLEAN = TypeAdapter(bool)
@@ -39,7 +40,7 @@ _UPLOADS = {name for name, operation in OPERATIONS.items() if operation.data is 
 
 def serve(config: Config, host: str, port: int, workers: int) -> None:
     """Run ``workers`` copies of the server until a signal. Raise if it would be open to all."""
-    if not config.grants and not transport.is_loopback(host):
+    if not config.grants and not is_loopback(host):
         raise SumfitError(
             f"Listening on {host or 'every address'} needs an API key, since other machines could "
             "connect. Set SUMFIT_API_KEY or give --keys, or leave --host out."

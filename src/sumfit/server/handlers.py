@@ -25,11 +25,11 @@ from sumfit.model.model import Model
 from sumfit.operations import OPERATIONS, Access, Data, merging, reports, revisions, syncing
 from sumfit.server.config import RECEIPT_BUDGETS, Config, Grant, OfferedEncoders
 from sumfit.server.messages import BODIES, Correct, Describe, Learn, Predict
-from sumfit.server.transport import Reply, as_json
 from sumfit.storage.format import decode, reporting_damage
 from sumfit.storage.places import Quota
 from sumfit.store import Change, KeyedRequest, Store
 from sumfit.sums import Settings
+from sumfit.web import Reply, as_json
 
 SMALL_INPUTS, SMALL_CHARS, SMALL_SCORES = 32, 2000, 2**15
 """A prediction past any of these is no small one. Scores are inputs times classes."""

@@ -26,10 +26,10 @@ from sumfit.server import handlers
 from sumfit.server.config import Config, Encoders
 from sumfit.server.handlers import Job, NotAnswered, ServedStore
 from sumfit.server.messages import BODIES
-from sumfit.server.transport import Reply
 from sumfit.server.workers import Lane, Tenant
 from sumfit.storage.places import Quota
 from sumfit.storage.sharing import SaveQueue, Ticket
+from sumfit.web import Reply
 
 SMALL_PREDICTION_BYTES = 2**15
 """A prediction with a longer body is not even parsed in the server's own process."""

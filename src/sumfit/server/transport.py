@@ -1,25 +1,18 @@
 """Receiving requests and sending replies, with the checks of key, size, load and time."""
 
 import asyncio
-import errno
 import hmac
-import ipaddress
-import json
-import logging
-import traceback
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from io import BytesIO
-from typing import Any, NamedTuple, Self
-from urllib.parse import urlsplit
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from sumfit import errors
-from sumfit.display import printable
-from sumfit.errors import SumfitError, format_size
+from sumfit.errors import format_size
 from sumfit.limits import MAX_REQUEST_BYTES
 from sumfit.server.config import Config, Grant, hash_of_key
+from sumfit.web import HttpError, Reply, check_local_request
 
 MAX_REQUESTS = {"stream": 256, "key": 1024, "server": 2048}
 """How many requests may be under way at once."""
@@ -31,81 +24,12 @@ PIECE_BYTES = 2**18
 """A longer reply is sent in pieces, and counts as load until its client has taken it."""
 MIN_BYTES_A_SECOND = 2**15
 """Each of this many bytes that a client sends earns it one more second to send the rest."""
-log = logging.getLogger("uvicorn.error")
-
-
-class HttpError(Exception):
-    """A refusal with a status of its own, and perhaps headers."""
-
-    def __init__(self, status: int, message: str, **headers: str) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, headers
-
-
-class Reply(NamedTuple):
-    """A response, ready to send."""
-
-    body: bytes
-    status: int = 200
-    media_type: str = "application/json"
-    headers: Mapping[str, str] = {}
-    inputs: int = 0
-    """How many inputs the request had, for the metrics."""
-
-    @classmethod
-    def of(cls, value: Any, inputs: int = 0) -> Self:
-        """Return the successful reply that holds this value as JSON."""
-        return cls(as_json(value), inputs=inputs)
-
-    @classmethod
-    def of_error(cls, error: BaseException) -> Self:
-        """Return the reply for an error. Log one that is the server's or its store's fault."""
-        status, message = _status_and_message(error)
-        headers = error.headers if isinstance(error, HttpError) else {}
-        if status in (429, 503):
-            headers = {"retry-after": "1"}
-        elif status == 401:
-            headers = {"www-authenticate": "Bearer"}
-        return cls(as_json({"detail": printable(message)}), status, headers=headers)
-
-
-def as_json(value: Any) -> bytes:
-    """Return a value as compact JSON. Raise if it has a number that is not finite."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-
-
-def _status_and_message(error: BaseException) -> tuple[int, str]:
-    """Return the HTTP status of an error, and as much about it as a client may be told."""
-    if isinstance(error, HttpError):
-        return error.status, str(error)
-    if isinstance(error, errors.BusyError):
-        return 503, "Another process is writing to this stream. Retry later."
-    if isinstance(error, errors.UnavailableError):  # whose own message may name hosts and users
-        log.error("%s", error)
-        return 503, "The store is not available. Retry, and a write with its idempotency key."
-    if isinstance(error, SumfitError):
-        statuses = {errors.NoStreamError: 404, errors.QuotaError: 403, errors.ServiceError: 502}
-        return statuses.get(type(error), 422), str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        log.error("A write failed: the disk is full.")
-        return 507, "The server's disk is full, and the stream is unchanged. Retry later."
-    # The type and the frames only, since an exception's message may quote an input.
-    log.error("%s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return 500, "The server failed. Its log says where."
-
-
-def is_loopback(host: str) -> bool:
-    """Return whether a host name or address can only be this machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def check_key(grants: Sequence[Grant], headers: Mapping[str, str]) -> Grant:
     """Return what a request's API key allows, or raise. A server with no keys allows all."""
     if not grants:
-        _check_local_request(headers)
+        check_local_request(headers)
         return Grant("")
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
@@ -114,20 +38,6 @@ def check_key(grants: Sequence[Grant], headers: Mapping[str, str]) -> Grant:
         if hmac.compare_digest(grant.key_hash, given_hash):
             return grant
     raise HttpError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-
-
-def _check_local_request(headers: Mapping[str, str]) -> None:
-    """Raise unless Host is loopback and any Origin matches it, which keeps web pages out."""
-    host, origin = headers.get("host", ""), headers.get("origin")
-    try:
-        local = is_loopback(urlsplit(f"//{host}").hostname or "")
-    except ValueError:
-        local = False
-    if not local or origin not in (None, f"http://{host}"):
-        raise HttpError(
-            403,
-            "A server without API keys answers only programs on its own machine. Give it a key.",
-        )
 
 
 class Load:

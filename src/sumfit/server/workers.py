@@ -32,7 +32,7 @@ from sumfit.errors import SumfitError, format_size, parse_size
 from sumfit.linalg import Array, blocks
 from sumfit.server.config import Config, Encoders, OfferedEncoders
 from sumfit.server.handlers import ServedStore
-from sumfit.server.transport import HttpError, Reply
+from sumfit.web import HttpError, Reply
 
 WATCH_SECONDS = 0.005
 """How often a busy worker's memory is looked at."""

@@ -275,6 +275,12 @@ class Sums(ABC):
     def update(self, rows: Matrix, targets: Targets, weight: int, device: str | None) -> Self:
         """Count each prepared row ``weight`` more times. A negative weight unlearns."""
 
+    def with_extra_rows(
+        self, x: Matrix, labels: Sequence[Label], device: str | None, cache: dict[Label, Any]
+    ) -> Self:
+        """Count one embedded row of each label, for a solve. A ``cache`` serves the same rows."""
+        return self.update(self.prepare(x)[0], Targets.of(labels), 1, device)
+
     @abstractmethod
     def add(self, other: Self, weight: int = 1) -> Self:
         """Count the rows of other sums ``weight`` more times, at the lesser detail of the two."""

@@ -98,6 +98,15 @@ class ClassRecord(CachingRecord):
         products = np.rint(inner(factor[:, :rows].T, factor.T)[upper_mask(rows, features)])
         return replace(self, products=products.astype(self.products.dtype))
 
+    def narrowed(self, width: int, features: int) -> Self:
+        """Return it at this width. A small class loses nothing by that, nor its solved moments."""
+        narrow = replace(
+            self.holding(min(self.held, width)), width=width, sums=self.sums[:features]
+        )
+        if self.held <= width and features == len(self.sums) and "moments" in vars(self):
+            vars(narrow)["moments"] = self.moments
+        return narrow
+
     def plus(self, make_other: RecordMaker, most_rank: int, weight: int) -> "ClassRecord":
         """Add ``weight`` copies of another record, whose rank is at most ``most_rank``."""
 
@@ -276,6 +285,25 @@ class ClassSums(SumsByClass[ClassRecord]):
         summed = partial(ClassRecord.of, features=self.expansion.width, device=device)
         return self._plus(((k, len(part), partial(summed, part)) for k, part in parts), weight)
 
+    def with_extra_rows(
+        self, x: Matrix, labels: Sequence[Label], device: str | None, cache: dict[Label, Any]
+    ) -> Self:
+        """Add the rows only to classes that have changed. The others keep their solved moments."""
+        sources = {label: record.moments for label, record in self.classes.items()}
+        same = {
+            label: record
+            for label, (source, record) in [*cache.items()]
+            if source is sources.get(label)
+            and (record.held < min(record.width, self.width) or record.width == self.width)
+            and len(record.sums) == self.expansion.width
+        }
+        rows = [row for row, label in enumerate(labels) if label not in same]
+        changed, added = [labels[row] for row in rows], self
+        if rows:
+            added = super().with_extra_rows(x[rows], changed, device, cache)
+            cache.update((label, (sources.get(label), added.classes[label])) for label in changed)
+        return replace(added, classes={**added.classes, **same})
+
     def add(self, other: Self, weight: int = 1) -> Self:
         detail = min(self.detail, other.detail)
         theirs = other.at_detail(detail).classes.items()
@@ -303,8 +331,7 @@ class ClassSums(SumsByClass[ClassRecord]):
             return self
         features, width = self._shape(detail)
         classes = {  # features go only at width 0, when no products are left
-            label: replace(c.holding(min(c.held, width)), width=width, sums=c.sums[:features])
-            for label, c in self.classes.items()
+            label: record.narrowed(width, features) for label, record in self.classes.items()
         }
         return type(self)(replace(self.expansion, width=features), classes, width)
 
