@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from decimal import Decimal
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -301,12 +302,12 @@ def test_rows_are_erased_by_id_past_the_fingerprints_limit():
 
 
 def test_an_id_takes_its_own_row_and_not_an_identical_one():
-    model = Classifier().fit(X[[0, 0, 1, 2]], ["a", "a", "b", "b"], ids=[7, 8.0, "9", 10])
+    model = Classifier().fit(X[[0, 0, 1, 2]], ["a", "a", "b", "b"], ids=[7, 8.0, "9", Decimal(10)])
     with pytest.raises(SumfitError, match="Cannot tell which IDs"):
         model.forget(X[:1], ["a"])
     model.partial_fit(X[:1], ["a"]).forget(X[:1], ["a"])  # the copy with no ID goes first
     with pytest.warns(match="no row with the ID '11'"):
-        assert model.erase(ids=["7", 9, 11]) == 2
+        assert model.erase(ids={"7", 9, 11}) == 2
     model.forget(X[:1], ["a"])
     assert saved(model) == saved(Classifier().fit(X[2:3], ["b"], ids=[10]))
 
@@ -320,6 +321,7 @@ def test_an_id_takes_its_own_row_and_not_an_identical_one():
         (["a", " ", "c"], "ID at row 1"),
         ([1, 2], "3 inputs but 2 IDs"),
         ("abc", "single value"),
+        ({1, 2, 3}, "in order"),
     ],
 )
 def test_bad_ids_change_nothing(ids, message):
@@ -334,6 +336,52 @@ def test_a_row_that_names_no_task_stays_in_its_own_with_its_place_and_weight():
     model = Classifier().fit(X[:3], Y[:3], task=["old", "mid", "new"], ids=[1, 2, 3])
     model.set_preferences({"old": 1}).partial_fit(X[5:6], ["other"], ids=[1])
     assert list(model.preferences_.items()) == [("old", 1), ("mid", 0), ("new", 0)]
+
+
+def test_a_mirror_of_one_named_task_leaves_the_others():
+    model = Classifier().fit(X, Y, ["eu"] * 20 + ["us"] * 40, ids=IDS)
+    assert model.sync(X[:15], Y[:15], IDS[:15], "eu", mirror=True)["removed"] == 5
+    assert model.tasks_ == {"eu": 15, "us": 40}
+    with pytest.raises(SumfitError, match="remove 14 of the 15 rows"):
+        model.sync(X[:1], Y[:1], IDS[:1], "eu", mirror=True)
+
+
+@pytest.mark.parametrize(("learned", "given"), [(60, 60), (20, 60), (60, 3), (1, 1)])
+def test_rows_that_were_learned_without_ids_take_them(learned, given):
+    model = Classifier().fit(X[:learned], Y[:learned])
+    model.partial_fit(X[:given], Y[:given], ids=IDS[:given])
+    rows = max(learned, given)
+    assert model.digest() == Classifier().fit(X[:rows], Y[:rows]).digest()
+
+
+def test_a_narrow_tables_rows_take_ids_only_if_they_are_surely_the_same():
+    table = pd.DataFrame(RNG(0).choice([*"abc"], (300, 2)), columns=["p", "q"])
+    y = RNG(1).choice(["yes", "no"], 300)
+    model = Classifier().fit(table[:200], y[:200])
+    with pytest.raises(SumfitError, match="too many rows are alike"):
+        model.partial_fit(table, y, ids=range(300))
+    assert model.partial_fit(table[:200], y[:200], ids=range(200)).class_count_.sum() == 200
+    assert model.partial_fit(table, y, ids=range(300)).class_count_.sum() == 300
+
+
+def test_renumbered_rows_are_refused_and_a_copy_with_no_id_is_mentioned():
+    model = Classifier().fit(X, Y, ids=IDS)
+    with pytest.raises(SumfitError, match="under other IDs"):
+        model.partial_fit(X, Y, ids=range(60))
+    with pytest.warns(match="as rows with no ID, and those stay"):
+        model.partial_fit(X[:1], Y[:1]).erase(ids=IDS[:1])
+
+
+def test_ids_that_are_also_an_input_are_refused():
+    table = pd.DataFrame({"number": RNG(0).permutation(60) * 17, "size": X[:, 0]})
+    with pytest.raises(SumfitError, match="keep them in the clear"):
+        Classifier().fit(table, Y, ids=table["number"])
+
+
+def test_a_correction_that_the_data_overrules_is_mentioned():
+    model = Classifier().fit(X, Y, ids=IDS).correct(X[:1], ["other"])
+    with pytest.warns(match="overrules 1 correction"):
+        assert model.sync(X, Y, IDS)["relabelled"] == 1
 
 
 def test_a_whole_table_does_not_bring_expired_tasks_back():
@@ -452,6 +500,17 @@ def test_a_weekly_export_is_mirrored(weeks):
     assert Path("m").read_bytes() == Path("final").read_bytes()
 
 
+@pytest.mark.parametrize("on_dask", [False, True])
+def test_a_row_whose_label_or_text_was_cleared_is_removed(weeks, client, on_dask):
+    weeks("learn", "m", "first.csv", "--id", "ticket", "--backbone", MINILM)
+    table = pd.read_csv("first.csv")[:10]
+    table.loc[1, "label"], table.loc[2, "text"], table.loc[3, ["ticket", "label"]] = "", " ", ""
+    table.to_csv("cleared.csv", index=False)
+    cluster = ["--cluster", client.scheduler.address] * on_dask
+    found = weeks.json("learn", "m", "cleared.csv", *cluster)
+    assert (found["removed"], found["unchanged"], found["rows"]) == (2, 7, 38)
+
+
 def test_erasing_names_the_ids_that_were_not_found_and_fails(weeks):
     assert "no rows with IDs" in weeks.refusal("erase", "final", "--id", "T-1")
     weeks("learn", "m", "first.csv", "--id", "ticket", "--backbone", MINILM)
@@ -528,7 +587,7 @@ def test_a_server_counts_receipts_and_keeps_no_dry_run(tmp_path):
         assert http.put(
             "/streams/copy/model", content=http.get("/streams/s/model").content
         ).is_success
-        found = http.post("/streams/copy/erase", json={"ids": [1, "2", "x"]}).json()
+        found = http.post("/streams/copy/erase", json={"ids": [1.0, "2", "x"]}).json()
         assert (found["rows"], found["unknown_ids"]) == (998, ["x"])
         assert http.post("/streams/copy/erase", json={}).status_code == 422
         assert http.post("/streams/copy/drop-ids").json()["dropped"] == 998

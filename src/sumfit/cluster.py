@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import chain
 from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -180,9 +179,9 @@ class _Job:
             return replace(done, is_dry_run=self.choices.dry_run)
         submit, shared = partial(self.client.submit, pure=False), (self.blank, model.labels[:1])
         listings = self.client.gather([submit(_list, s, *shared) for s in self.sources.values()])
-        if not any(listings):
+        if not (listing := Listing.joined(listings)).batches:
             raise SumfitError("The data has no rows. Give some.")
-        return learn_by_id(model, settled, [*chain(*listings)], self._summed, self.choices)
+        return learn_by_id(model, settled, listing, self._summed, self.choices)
 
     def _summed(self, model: Model, choice: Differences | Ledger | None) -> Outcome[Model]:
         """Sum the chosen rows of each source into a shard, and add all those to the model."""
@@ -294,9 +293,11 @@ def _batches_in(source: Any) -> Iterable[Examples]:
     return source() if callable(source) else [source] if source else []
 
 
-def _list(source: Any, blank: Model, labels: Sequence[Any]) -> list[Listing]:
+def _list(source: Any, blank: Model, labels: Sequence[Any]) -> Listing:
     """Return what is compared of a source's rows, for a model with labels like these."""
-    return [Listing.of(blank, batch, labels) for batch in _batches_in(source)]
+    batches = _batches_in(source)
+    ids_left_out = batches.ids_left_out if isinstance(batches, Dataset) else []
+    return Listing.of(blank, batches, labels, ids_left_out)
 
 
 def _read_partition(

@@ -108,7 +108,8 @@ def learn(
             def track(batches: Iterable[Examples], count: int | None) -> Iterable[Examples]:
                 return tracked(batches, "Learning", rows.rows if count is None else count)
 
-            done = syncing.learn(ruled.model, rows, coming=rows.coming, track=track, **how)
+            known: dict[str, Any] = {"coming": rows.coming, "ids_left_out": rows.ids_left_out}
+            done = syncing.learn(ruled.model, rows, track=track, **known, **how)
         if before.blank and before.takes_cells and embeddings is None and not done.model.encoder:
             _note_how_numbers_were_read(done.model)
         return replace(done, notes=[*ruled.notes, *done.notes])

@@ -70,6 +70,7 @@ class Dataset:
     Attributes:
         labels: How many rows each label has.
         coming: The same if the rows are all of one task, and otherwise None.
+        ids_left_out: The IDs of the rows that are passed over for want of a label or a text.
     """
 
     def __init__(
@@ -119,6 +120,7 @@ class Dataset:
                 _check_labels_are_not_joined(source, counter.counts, known)
         self._starts_multilabel = multilabel and not known
         self.labels = +counter.counts
+        self.ids_left_out = [id_ for source in self.sources for id_ in source.ids_left_out]
         self.coming = None if options.columns.keys() & {"task", "time"} else self.labels
 
     def __iter__(self) -> Iterator[Examples]:

@@ -162,6 +162,7 @@ class Source(ABC):
     declared: tuple[str, ...] = ()  # as in ``Examples``
     unlabelled = 0  # how many rows the latest pass left out for want of a label
     blank = 0  # and for want of a text
+    ids_left_out: Sequence[str] = ()  # the IDs of all those rows that have one
     has_test_rows = False  # whether it holds a second split, to test on
 
     @abstractmethod

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -435,6 +435,7 @@ class TableSource(Source):
 
     def __iter__(self) -> Iterator[Examples]:
         self.unlabelled = self.blank = 0
+        self.ids_left_out = ids_left_out = list[str]()
         for chunk in self._table.chunks():
             frame = self._frame(chunk)
             values = parsing.number_matrix(frame, self._values, self._mark, chunk.where)
@@ -444,6 +445,7 @@ class TableSource(Source):
             known |= self._keeps_unlabelled
             if not known.all():
                 self.unlabelled += int((~known).sum())
+                ids_left_out += filter(str.strip, self._read_ids(chunk.filter(~known)) or [])
                 chunk = chunk.filter(known)
             if not known.any():
                 continue
@@ -457,13 +459,15 @@ class TableSource(Source):
                 sample=self._sample,
                 values=values[known],
                 tasks=self._read_tasks(chunk),
-                ids=None if self._id_at is None else texts_of(chunk.columns[self._id_at]),
+                ids=self._read_ids(chunk),
             )
             is_to_learn = labels is not None and not self._keeps_unlabelled
             if examples.kind is TEXT and examples.beside is None and is_to_learn:
-                filled = [n for n, item in enumerate(examples.inputs) if fields_of(item)[0].strip()]
-                self.blank += len(examples) - len(filled)
-                examples = examples if len(filled) == len(examples) else examples.take(filled)
+                is_blank = np.array([not fields_of(item)[0].strip() for item in examples.inputs])
+                if is_blank.any():
+                    self.blank += int(is_blank.sum())
+                    ids_left_out += filter(str.strip, compress(examples.ids or [], is_blank))
+                    examples = examples.take(np.flatnonzero(~is_blank))
             yield from examples.pieces(examples.kind.chunk_rows)
 
     def _frame(self, chunk: Chunk) -> Frame:
@@ -484,6 +488,9 @@ class TableSource(Source):
                 labels[[not cell.strip() for cell in texts_of(frame[names[0]])]] = ""
             return labels
         return parsing.flagged_labels(frame, names, self._mark, chunk.where) if names else None
+
+    def _read_ids(self, chunk: Chunk) -> list[str] | None:
+        return None if self._id_at is None else texts_of(chunk.columns[self._id_at])
 
     def _read_tasks(self, chunk: Chunk) -> list[Any] | None:
         """Return each row's task, or its day. Raise if a row has none."""

@@ -16,7 +16,7 @@ from sumfit.model.ids import ids_of
 from sumfit.model.ids.differences import COUNTS
 from sumfit.model.model import Model
 from sumfit.model.solving import estimate
-from sumfit.model.tasks import tasks_of
+from sumfit.model.tasks import sole_task, tasks_of
 from sumfit.operations import (
     CREATES,
     OPERATIONS,
@@ -105,8 +105,9 @@ class ClassifierMethods:
 
         Args:
             X, y, ids, task: As in ``partial_fit``. With no task, a known row stays in its own.
-            mirror: Also remove the rows whose IDs are not among these.
-            force: Let that remove most of the model.
+            mirror: Also remove the rows whose IDs are not among these. If ``task`` is one name,
+                only that task's.
+            force: Let that remove most of them, or add rows that the model seems to have already.
             dry_run: Only count, and change nothing.
 
         Returns:
@@ -120,7 +121,9 @@ class ClassifierMethods:
         (1, 1, 1)
         """
         chosen = {"mirror": mirror, "force": force, "dry_run": dry_run}
-        facts = self._write("sync", X, y, task, ids_of(ids), as_typed=True, **chosen)
+        facts = self._write(
+            "sync", X, y, task, ids_of(ids), as_typed=True, task=sole_task(task), **chosen
+        )
         return {name: facts[name] for name in COUNTS if name in facts}
 
     def drop_ids(self) -> Self:
@@ -184,9 +187,8 @@ class ClassifierMethods:
         >>> clf.erase([[1.0]], force=True), clf.class_count_.tolist()
         (2, [1, 1])
         """
-        return self._write("erase", X, ids=None if ids is None else ids_of(ids), force=force).get(
-            "erased"
-        )
+        ids = None if ids is None else ids_of(ids, any_order=True)
+        return self._write("erase", X, ids=ids, force=force).get("erased")
 
     def subtract(self, other: "ClassifierMethods", force: bool = False) -> Self:
         """Unlearn all the rows of another model, which undoes ``merge``.

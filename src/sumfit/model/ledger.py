@@ -48,6 +48,11 @@ class Correction(NamedTuple):
     def is_replacement(self) -> bool:
         return not self.weight
 
+    @property
+    def subject(self) -> tuple[Label, int]:
+        """The label and the input, which all the records of one correction share."""
+        return self.label, self.fingerprint
+
 
 @dataclass(frozen=True, eq=False)
 class Ledger:

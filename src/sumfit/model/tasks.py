@@ -166,6 +166,14 @@ class Timeline:
         )
         return sum(count for _, count, _ in parts), crc32(ascii(parts).encode())
 
+    def receipts_of(self, keys: Array) -> Receipts:
+        """Return the receipts that have these keys, from all tasks."""
+        return Receipts.pooled(task.receipts.split(KEY, keys)[0] for task in self.tasks.values())
+
+    def ledger_without_ids(self) -> Ledger:
+        """Return the ledger of just the rows that have no ID."""
+        return Ledger.pooled([t.ledger.minus(t.receipts.ledger()) for t in self.tasks.values()])
+
     def each(self, change: Callable[[Task], Task]) -> Self:
         """Apply a change to every task."""
         return type(self)({name: change(task) for name, task in self.tasks.items()})
@@ -274,11 +282,16 @@ def check_task_count(count: int) -> None:
         )
 
 
+def sole_task(task: Any) -> Any:
+    """Return a caller's ``task`` if it is one name for all the rows, and otherwise None."""
+    return task if isinstance(task, str | bytes) or not np.iterable(task) else None
+
+
 def tasks_of(task: Any, rows: int) -> list[Any] | None:
     """Return a caller's ``task`` as a list with an entry for each row, or None for none."""
     if task is None:
         return None
-    is_one = isinstance(task, str | bytes) or not np.iterable(task)
+    is_one = sole_task(task) is not None
     values = [task] if is_one else as_rows(task, "task")
     tasks = list(values) if isinstance(values, list | tuple) else []
     if not tasks or isinstance(tasks[0], np.datetime64):

@@ -230,7 +230,9 @@ OPERATIONS = {
         "Remove every copy and correction of these inputs, or the rows that have these IDs.",
         Data.INPUTS_OR_NONE,
         {
-            "ids": Argument(list[str | int] | None, None, "In place of inputs.", LIST_LIMITS),
+            "ids": Argument(
+                list[str | int | float] | None, None, "In place of inputs.", LIST_LIMITS
+            ),
             "force": Argument(bool, False, "Go on if more of a table's rows match than are given."),
         },
     ),

@@ -165,6 +165,13 @@ def _erase_ids(model: Model, ids: Sequence[Any]) -> Outcome[Model]:
     unknown = [ids[place] for place in np.flatnonzero(~np.isin(keys, found)).tolist()]
     unknown = list(dict.fromkeys(map(str, unknown)))
     notes = [f"The model has no row with the ID {listed(unknown, 100)}."] if unknown else []
+    if model.rows_without_ids:
+        inputs = model.learned.receipts_of(found).ledger()
+        if model.learned.ledger_without_ids().shared_inputs(inputs):
+            notes.append(
+                "The model also has some of these inputs as rows with no ID, and those stay. To "
+                "remove them too, erase by the inputs."
+            )
     if model.metadata.lost_corrections:
         notes.append(LOST_CORRECTIONS_NOTE)
     facts = {"copies": len(found), "corrections": corrections, "not_found": len(unknown)}
@@ -237,7 +244,7 @@ def remove_task(model: Model, task: Any) -> Outcome[Model]:
     notes = [*_column_encoder_notes(model)]
     if left.shared_inputs(gone.ledger) > 0 and not model.takes_cells:
         notes.append("Some of its inputs are in other tasks too. To remove every copy, use erase.")
-    if count := len({c[:2] for c in corrections}):
+    if count := len({c.subject for c in corrections}):
         notes.append(f"Its {counted(count, 'correction')} went with it.")
     timeline = Timeline(others or {UNNAMED: model.new_task(UNNAMED, [UNNAMED])})
     return model.commit({"removed": gone.rows}, notes, undoable=True, timeline=timeline)

@@ -128,7 +128,7 @@ class Removal:
         Returns the keys that were found, and the number of corrections.
         """
         gone, found = set(keys.tolist()), []
-        corrected = {c[:2] for c in self.corrections if c.key in gone}
+        corrected = {c.subject for c in self.corrections if c.key in gone}
         self.corrections = tuple(c for c in self.corrections if c.key not in gone)
         for name in self.tasks:
             leaving, staying = self.tasks[name].receipts.split(KEY, keys)

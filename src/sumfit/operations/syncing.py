@@ -5,7 +5,7 @@ their former selves are taken out, and the second pass embeds and learns just wh
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import chain, groupby
 from typing import Any
@@ -17,8 +17,7 @@ from sumfit.display import counted
 from sumfit.errors import SumfitError
 from sumfit.model import Outcome
 from sumfit.model.ids.differences import Differences, Listing
-from sumfit.model.ids.receipts import KEY, Receipts
-from sumfit.model.ledger import ENOUGH_SAMPLED, Ledger
+from sumfit.model.ledger import ENOUGH_SAMPLED, FEWEST_REPEATED, Ledger
 from sumfit.model.model import Model, expiry_notes
 from sumfit.model.tasks import Timeline
 from sumfit.operations import learning
@@ -36,9 +35,9 @@ class Choices:
     as_typed: bool = False
     """Accept labels that differ only in case or spacing."""
     force: bool = False
-    """Learn a file again that has no IDs, or let a mirror remove most of the model."""
+    """Learn rows that the model seems to have already, or remove most of those that it has."""
     mirror: bool = False
-    """Also remove the model's rows whose IDs are not among these."""
+    """Also remove the model's rows whose IDs are not among these: those of ``task``, if given."""
     only_new: bool = False
     """Of rows with no IDs, pass over those whose input the model has."""
     dry_run: bool = False
@@ -50,7 +49,12 @@ class Choices:
             require_forgetting(model, "take IDs")
         if self.mirror and not has_ids:
             raise SumfitError("A mirror finds rows by their IDs. Give those (--id; ids=).")
-        if self.only_new and not (has_ids or model.finds_inputs):
+        if self.only_new and has_ids:
+            raise SumfitError(
+                "Rows with IDs are passed over if they have not changed. Leave out --only-new, or "
+                "give --id none."
+            )
+        if self.only_new and not model.finds_inputs:
             raise SumfitError(
                 "The model keeps too few fingerprints to tell which rows are new. Give a file of "
                 "only the new rows."
@@ -62,6 +66,7 @@ def learn(
     batches: Iterable[Examples],
     *,
     coming: Counter[Label] | None = None,
+    ids_left_out: Sequence[Any] = (),
     track: Callable[[Iterable[Examples], int | None], Iterable[Examples]] = lambda rows, _: rows,
     **chosen: Any,
 ) -> Outcome[Model]:
@@ -69,6 +74,7 @@ def learn(
 
     Args:
         coming: As for ``learning.learn``.
+        ids_left_out: The IDs of a file's rows that now lack a label or a text. They are removed.
         track: Wraps batches to show progress, given their number of rows if that is not all.
         chosen: The fields of ``Choices``.
     """
@@ -88,8 +94,8 @@ def learn(
         return learning.learn(draft, rows, force=True, **how)
 
     if has_ids:
-        listings = [Listing.of(settled, batch, model.labels) for batch in batches]
-        return learn_by_id(model, settled, listings, learn_changed, choices)
+        listing = Listing.of(settled, batches, model.labels, ids_left_out)
+        return learn_by_id(model, settled, listing, learn_changed, choices)
     new = NewRows(settled, model.ledger, track(batches, None))
     done = nothing_learned(model)
     if rows := unless_empty(new):
@@ -144,7 +150,7 @@ class NewRows:
 def learn_by_id(
     model: Model,
     settled: Model,
-    listings: list[Listing],
+    listing: Listing,
     learn_changed: Callable[[Model, Differences], Outcome[Model]],
     choices: Choices,
 ) -> Outcome[Model]:
@@ -155,31 +161,37 @@ def learn_by_id(
         learn_changed: Learns the wanted rows, in the model less the rows that are leaving.
     """
     task, is_named = learning.default_task(model, choices.task), choices.task is not None
-    differences = Differences.of(settled, listings, task, is_named, choices.mirror)
+    differences = Differences.of(settled, listing, task, is_named, choices.mirror)
     counts = dict(differences.counts)
-    notes = _check_mirror(model, counts["removed"], choices)
+    notes = _check_most_rows_stay(differences, choices)
     if counts["too_old"]:
         notes.append(learning.too_old_note(counted(counts["too_old"], "row")))
     if model.rows:
-        file = listings[0].places.file
-        done = _replace_rows(model, differences, learn_changed, bool(file))
-        if file and not (choices.force or done.facts.get("given_ids")):
-            _check_ids_are_new(done.model, differences, file)
+        done = _replace_rows(model, differences, learn_changed)
+        if not (choices.force or done.facts.get("given_ids")):
+            _check_rows_are_new(model, done.model, differences)
     else:
         done = learn_changed(model, differences)
     counts["added"] -= done.facts.get("given_ids", 0)
+    leaving = set(differences.leaving.tolist())
+    if overruled := {c.subject for c in model.metadata.corrections if c.key in leaving}:
+        notes.append(
+            f"The data overrules {counted(len(overruled), 'correction')}. For one to last, make it "
+            "in the data too."
+        )
     if choices.mirror and (others := done.model.rows_without_ids):
         notes.append(f"The mirror leaves {counted(others, 'row')} with no ID in the model.")
     return Outcome(done.model, done.facts | counts, [*done.notes, *notes], choices.dry_run)
 
 
-def _check_mirror(model: Model, removed: int, choices: Choices) -> list[str]:
-    """Raise if a mirror removes most of the model unforced. In a dry run, return that as a note."""
-    if 2 * removed <= model.receipts.rows or choices.force:
+def _check_most_rows_stay(differences: Differences, choices: Choices) -> list[str]:
+    """Raise if most rows are removed unforced. In a dry run, return that as a note."""
+    removed = differences.counts["removed"]
+    if 2 * removed <= differences.compared or choices.force:
         return []
     refusal = (
-        f"The mirror would remove {removed:,} of the model's {model.receipts.rows:,} rows with "
-        "IDs. Check that these are all the rows, with the same IDs. If so, pass force=True "
+        f"This would remove {removed:,} of the {differences.compared:,} rows with IDs. Check that "
+        "the data has all the rows, with their labels and the same IDs. If so, pass force=True "
         "(--force)."
     )
     if not choices.dry_run:
@@ -191,7 +203,6 @@ def _replace_rows(
     model: Model,
     differences: Differences,
     learn_changed: Callable[[Model, Differences], Outcome[Model]],
-    is_from_file: bool,
 ) -> Outcome[Model]:
     """Take the leaving rows out and learn the wanted ones, and commit only what comes of both.
 
@@ -205,7 +216,7 @@ def _replace_rows(
     if done.facts["learned"] != len(differences.wanted):
         raise SumfitError("The rows changed while they were being read. Try again.")
     after, facts = done.model, dict(done.facts)
-    if is_from_file and model.rows_without_ids:
+    if model.rows_without_ids and len(differences.added):
         after, facts["given_ids"] = _without_former_copies(model, after, differences)
     facts["new_classes"] = sorted(set(after.labels) - set(model.labels))
     tasks = {name: after.learned.tasks[name] for name in order if name in after.learned.tasks}
@@ -220,14 +231,17 @@ def _replace_rows(
 def _without_former_copies(
     before: Model, after: Model, differences: Differences
 ) -> tuple[Model, int]:
-    """If a file's new IDs are mostly of rows that were learned with none, take those copies out.
+    """If the new IDs are of rows that were learned with none, take those copies out.
 
-    Returns the model, and how many there were. Raises if they cannot be found.
+    That is so if either set of rows is mostly among the other, or if the two are the same. Returns
+    the model, and how many copies there were. Raises if they cannot be found.
     """
-    added, tasks = _added_receipts(after, differences), before.learned.tasks.values()
-    without_ids = Ledger.pooled([task.ledger.minus(task.receipts.ledger()) for task in tasks])
-    are_few = len(added) < min(ENOUGH_SAMPLED, before.rows_without_ids)
-    if are_few or not without_ids.has_most_of(added.ledger()):
+    if len(differences.added) < min(FEWEST_REPEATED, before.rows_without_ids):
+        return after, 0
+    added = after.learned.receipts_of(differences.added)
+    new, old = added.ledger(), before.learned.ledger_without_ids()
+    are_same = old.repeated_share(new) == new.repeated_share(old) == 1
+    if not (are_same or old.has_most_of(new) or new.has_most_of(old)):
         return after, 0
     if not after.finds_inputs:
         raise SumfitError(
@@ -239,20 +253,22 @@ def _without_former_copies(
     return removal.draft([*after.tasks]), count
 
 
-def _check_ids_are_new(after: Model, differences: Differences, file: str) -> None:
-    """Raise if a file is mostly of rows that the model has under other IDs, as if renumbered."""
-    if 2 * len(differences.added) <= sum(differences.counts.values()):
+def _check_rows_are_new(before: Model, after: Model, differences: Differences) -> None:
+    """Raise if a call is mostly of rows that the model may have under other IDs, or under none."""
+    count = len(differences.added)
+    if count < FEWEST_REPEATED or 2 * count <= sum(differences.counts.values()):
         return
-    added = _added_receipts(after, differences).ledger()
+    added = after.learned.receipts_of(differences.added).ledger()
+    remedy = "If these are other rows, pass --force (force=True, in sync)."
     if after.ledger.minus(added).has_most_of(added):
         raise SumfitError(
-            f"The model has most of the rows of {file} under other IDs, so they would count twice. "
-            "Check that the IDs are written as before, and not as 1,000 for 1000. If these are "
-            "other rows, pass --force (force=True)."
+            "The model has most of these rows under other IDs, so they would count twice. Check "
+            f"that the IDs are written as before, and not as 1,000 for 1000. {remedy}"
         )
-
-
-def _added_receipts(after: Model, differences: Differences) -> Receipts:
-    """Return the receipts of the rows whose IDs were new."""
-    by_task = (task.receipts for task in after.learned.tasks.values())
-    return Receipts.pooled(receipts.split(KEY, differences.added)[0] for receipts in by_task)
+    without_ids = before.learned.ledger_without_ids()
+    if without_ids.size >= ENOUGH_SAMPLED and added.repeated_share(without_ids) > 1 / 2:
+        raise SumfitError(
+            "Most of the rows that the model learned without IDs look like these, and too many "
+            "rows are alike to tell whether they are the same. If they are, learn them with their "
+            f"IDs in a new model. {remedy}"
+        )

@@ -22,6 +22,7 @@ from sumfit.limits import MAX_REQUEST_COLUMNS, MAX_REQUEST_CORRECTIONS, MAX_REQU
 from sumfit.model import Outcome
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model
+from sumfit.model.tasks import sole_task
 from sumfit.operations import OPERATIONS, Access, Data, merging, reports, revisions, syncing
 from sumfit.server.config import RECEIPT_BUDGETS, Config, Grant, OfferedEncoders
 from sumfit.server.messages import BODIES, Correct, Describe, Learn, Predict
@@ -196,6 +197,7 @@ def _change_to_learn(store: ServedStore, job: Job, body: Learn) -> Change:
         model = model.with_settings(model.settings.overridden(body.memory, budget=body.budget))
         ruled = _call_operation("set_rules", model, body)
         chosen = body.values_given(["mirror", "force", "dry_run"])
+        chosen["task"] = sole_task(body.task)
         done = syncing.learn(ruled.model, [examples], as_typed=body.labels_as_typed, **chosen)
         store.check_receipts(done.model, model.receipts.bytes)
         return replace(done, notes=[*ruled.notes, *done.notes])

@@ -181,9 +181,11 @@ class Starting(Message):
 
 
 class Learn(InTask, Rules, Starting):
-    ids: Rows[str | int] | None = Field(None, description="A row replaces the one with its ID.")
+    ids: Rows[str | int | float] | None = Field(
+        None, description="A row replaces the one with its ID."
+    )
     mirror: bool = Field(False, description="Also remove the rows whose IDs are not among these.")
-    force: bool = Field(False, description="Let a mirror remove most of the stream.")
+    force: bool = Field(False, description="Remove most rows, or add some that seem to be there.")
     dry_run: bool = Field(False, description="Only count, and change nothing.")
     budget: int | str | None = Field(None, description="For a new stream, up to the server's.")
     memory: str | None = Field(None, description="For a new stream, such as exact or compact.")

@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import date
+from decimal import Decimal
 from hashlib import blake2b, sha256
 from numbers import Integral, Real
 from pathlib import Path, PurePath
@@ -22,9 +23,9 @@ from sumfit.errors import SumfitError, quoted
 from sumfit.linalg import Array, dense
 
 
-def ids_of(ids: Any) -> list[Any]:
-    """Return whatever a Python caller passes as ``ids`` as a list."""
-    rows = as_rows(list(ids) if isinstance(ids, Set) else ids, "ids")
+def ids_of(ids: Any, any_order: bool = False) -> list[Any]:
+    """Return a Python caller's ``ids`` as a list. A set will do only if their order is free."""
+    rows = as_rows(list(ids) if any_order and isinstance(ids, Set) else ids, "ids")
     return list(rows) if isinstance(rows, list | tuple) else np.asarray(rows).ravel().tolist()
 
 
@@ -40,7 +41,7 @@ def id_keys(ids: Sequence[Any], seed: int, where: Where) -> Array:
 
 def _id_text(value: Any) -> str:
     """Return an ID as a text, which is empty if the value cannot be one."""
-    if isinstance(value, str | UUID):
+    if isinstance(value, str | UUID) or (isinstance(value, Decimal) and value.is_finite()):
         text = label_text(str(value))
         return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
     is_whole = isinstance(value, Real) and float(value).is_integer() and abs(float(value)) < 2**53

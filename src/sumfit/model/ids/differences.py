@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sumfit.data.columns import cell_kinds
 from sumfit.data.examples import Examples
 from sumfit.data.labels import labelled
+from sumfit.encoders.kinds import CELLS, VECTOR
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array
-from sumfit.model.ids import input_hashes
+from sumfit.model.ids import id_keys, input_hashes
 from sumfit.model.ids.receipts import CONTENT, KEY, check_receipts_fit, receipt_bytes
+from sumfit.model.ledger import ENOUGH_SAMPLED
 from sumfit.model.model import Model
 from sumfit.model.tasks import in_order, named_tasks
 from sumfit.sums.base import Label
@@ -23,8 +26,8 @@ COUNTS = "too_old", "added", "edited", "relabelled", "moved", "unchanged", "remo
 """What may become of a row."""
 
 
-class Listing(NamedTuple):
-    """What is compared of one batch's rows. It holds no input."""
+class _ListedBatch(NamedTuple):
+    """What is compared of one batch's rows."""
 
     keys: Array
     contents: Array
@@ -35,13 +38,54 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, batch: Examples, labels: Sequence[Label]) -> Self:
-        """List a batch for a model that has its form, and whose labels are of the type of these."""
         batch.check()
         keys, targets = model.keys_of(batch), labelled(batch, labels, model.multilabel).labels
+        if model.takes_cells:
+            _check_ids_are_no_input(model, batch, keys)
         tasks = named_tasks(batch, model.rules.period, (), None)
         numbers: Any = None if batch.numbers is None else np.asarray(batch.numbers)
         places = Examples(batch.kind, [], source=batch.source, numbers=numbers, file=batch.file)
         return cls(keys, input_hashes(batch, keys, model.columns), targets or [], tasks, places)
+
+
+class Listing(NamedTuple):
+    """What is compared of a call's rows. It holds no input."""
+
+    batches: list[_ListedBatch]
+    left_out: Array
+    """The keys of a file's rows that lack a label or a text, and so are not to be in the model."""
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        batches: Iterable[Examples],
+        labels: Sequence[Label],
+        ids_left_out: Sequence[Any],
+    ) -> Self:
+        """List rows for a model that has its form, and whose labels are of the type of these."""
+        listed = [_ListedBatch.of(model, batch, labels) for batch in batches]
+        return cls(listed, id_keys(ids_left_out, model.seed, lambda row: "a blank row"))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        batches = [batch for part in parts for batch in part.batches]
+        return cls(batches, np.concatenate([part.left_out for part in parts]))
+
+
+def _check_ids_are_no_input(model: Model, batch: Examples, keys: Array) -> None:
+    """Raise if a table's inputs include the IDs, which its receipts would hold in the clear."""
+    cells = batch.inputs if batch.kind in (VECTOR, CELLS) and batch.beside is None else batch.beside
+    is_input = batch.columns.get("id") in cell_kinds(model.columns)
+    if isinstance(cells, np.ndarray) and len(cells) >= ENOUGH_SAMPLED:
+        are_whole = (cells == cells.round()).all(axis=0) & (abs(cells).max(axis=0) < 2**53)
+        for column in cells[:ENOUGH_SAMPLED, are_whole].T.tolist():
+            is_input |= np.array_equal(id_keys(column, model.seed, str), keys[:ENOUGH_SAMPLED])
+    if is_input:
+        raise SumfitError(
+            f"The IDs from {batch.where(0)} on are also one of the model's inputs, so it would "
+            "keep them in the clear. Leave that column out of the inputs, in a new model."
+        )
 
 
 @dataclass(frozen=True)
@@ -59,19 +103,20 @@ class Differences:
     order: Sequence[Label]
     """The tasks that the model will have, oldest first."""
     counts: Mapping[str, int]
+    compared: int
+    """How many of the model's rows a mirror is of."""
 
     @classmethod
-    def of(
-        cls, model: Model, listings: list[Listing], task: Label, is_named: bool, mirror: bool
-    ) -> Self:
+    def of(cls, model: Model, listing: Listing, task: Label, is_named: bool, mirror: bool) -> Self:
         """Compare rows with the receipts. Raise if two have one ID, or if there are too many.
 
         Args:
             task: That of a new row which names none.
-            is_named: Whether the caller named it, so that the model's own rows move there too.
+            is_named: Whether the caller named it, so that the model's own rows move there too, and
+                a mirror is of that task alone.
             mirror: Whether the rows that are not listed are to go.
         """
-        given, known = _Rows.listed(listings), _Rows.learned(model)
+        given, known = _Rows.listed(listing.batches), _Rows.learned(model)
         places, is_known = find_keys(given.keys, known.keys)
         former = known.take(places[is_known])
         defaults = np.full(len(is_known), task, object)
@@ -87,7 +132,9 @@ class Differences:
         is_relabelled[is_known] = former.targets != given.targets[is_known]
         is_moved[is_known] = former.tasks != tasks[is_known]
         is_changed = is_edited | is_relabelled | is_moved
-        absent = np.setdiff1d(known.keys, given.keys) if mirror else known.keys[:0]
+        is_mirrored = np.array([not is_named or name == task for name in known.tasks], bool)
+        may_go = (is_mirrored & mirror) | np.isin(known.keys, listing.left_out)
+        absent = np.setdiff1d(known.keys[may_go], given.keys)
         leaving = np.union1d(given.keys[is_changed], absent)
 
         staying = Counter(model.tasks) - Counter(known.tasks[np.isin(known.keys, leaving)])
@@ -101,7 +148,9 @@ class Differences:
         totals = np.bincount(np.argmax(tests, axis=0), minlength=len(tests))  # by the first passed
         counts = dict(zip(COUNTS, [*totals.tolist(), len(absent)], strict=True))
         wanted, added = given.keys[is_wanted], given.keys[is_wanted & ~is_known]
-        return cls(wanted, tasks[is_wanted].tolist(), added, leaving, order, counts)
+        return cls(
+            wanted, tasks[is_wanted].tolist(), added, leaving, order, counts, int(is_mirrored.sum())
+        )
 
     def rows_to_learn(self, model: Model, batches: Iterable[Examples]) -> Iterator[Examples]:
         """Yield the batches' rows that are wanted, each with its task."""
@@ -140,12 +189,12 @@ class _Rows(NamedTuple):
         )
 
     @classmethod
-    def listed(cls, listings: list[Listing]) -> Self:
+    def listed(cls, batches: list[_ListedBatch]) -> Self:
         """Return the rows of a call. Raise if two have one ID."""
-        given = cls.of(listing[:4] for listing in listings)
+        given = cls.of((each.keys, each.contents, each.targets, each.tasks) for each in batches)
         if not len(twice := np.flatnonzero(np.diff(given.keys) == 0)):
             return given
-        places = [each.places.where(row) for each in listings for row in range(len(each.keys))]
+        places = [each.places.where(row) for each in batches for row in range(len(each.keys))]
         first = twice[given.positions[twice + 1].argmin()]
         earlier, later = (places[n] for n in given.positions[first : first + 2])
         raise SumfitError(

@@ -27,9 +27,9 @@ KEY, CONTENT, FINGERPRINT, EXPOSURE, ROW = range(5)
 Target: TypeAlias = Label
 """A row's label or, in a multi-label model, the sorted tuple of its labels."""
 COPY_NOTE = (
-    "The model now keeps a receipt for each row that has an ID, on top of its budget. That is a "
-    "coarse copy of the row's embedding, or of a table's values, so guard the model as you do the "
-    "data. drop_ids (sumfit drop-ids) removes them."
+    "A model keeps a receipt for each row that has an ID, on top of its budget. That is a coarse "
+    "copy of the row's embedding, or of a table's values, so guard the model as you do the data. "
+    "drop_ids (sumfit drop-ids) removes them."
 )
 
 
