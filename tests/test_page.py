@@ -313,13 +313,64 @@ def test_the_accuracy_rests_on_random_rows_that_were_guessed_before_they_were_le
             [np.mean(latest), *interval], abs=1e-4
         )
         project.save()
-        assert interval.low < sumfit.load("m").score(X[1500:], y[1500:]) < interval.high
+        true = sumfit.load("m").score(X[1500:], y[1500:])
+        assert binomtest(sum(latest), 40, true).pvalue > 0.001  # CPUs differ in the rows chosen
 
         sure = views.sure_rows(project)["rows"]
         actions.label_rows(project, [{"key": row["key"], "labels": row["guess"]} for row in sure])
         assert len(sure) == 20 and not project.rows.is_reserved[project.sample_of_open(9999)].any()
         actions.revise(project, "c0", "renamed")
         assert results.Checks.of(project).is_right.tolist() == [hit for _, hit in hits]
+
+
+def test_neither_search_nor_review_nor_another_file_biases_the_accuracy():
+    X, y = blobs(400, 3, noise=3)
+    table = pd.DataFrame(X).add_prefix("x")
+    table.to_csv("t.csv", index=False)
+    with sitting("t.csv") as project:
+        found = views.search(project, "")
+        shown = [project.rows.position(row["key"]) for row in found["rows"]]
+        assert found["reserved"] == 80 and not project.rows.is_reserved[shown].any()
+    table.assign(label=["", *y[1:]]).to_csv("t.csv", index=False)
+    with sitting("t.csv") as project:
+        before = results.results(project)["accuracy"]
+        for key, check in project.decisions.checks.items():
+            give(project, project.rows.position(key), *check["guess"])
+        assert results.results(project)["accuracy"] == before and before["accuracy"] < 0.95
+        project.save()
+    (table + 1).to_csv("t.csv", index=False)
+    with sitting("t.csv") as project:
+        assert results.results(project)["checks"] == 0
+        with pytest.raises(SumfitError, match="no longer in the file"):
+            undo(project)
+
+
+def test_a_file_that_loses_its_column_of_labels_withdraws_none():
+    with sitting(write("inbox.csv", text=TEXTS[:20], label=LABELS[:20])) as project:
+        project.finish()
+    with sitting(write("inbox.csv", text=TEXTS[:20])) as project:
+        assert project.model.rows == project.status()["labelled"] == 20
+
+
+def test_models_with_like_names_keep_their_own_answers_and_labels_their_keys():
+    np.savez("data.npz", X=blobs()[0])
+    Path("other").mkdir()
+    for model in ("topic.v1", "topic.v2", "other/topic.v1"):
+        with sitting("data.npz", model) as project:
+            assert not project.labels()
+            give(project, 0, "b")
+            give(project, 1, "a")
+            assert project.status()["keyOrder"] == ["b", "a"]
+
+
+def test_an_export_can_be_labelled_and_exported_again():
+    X, y = blobs(40, 3)
+    write("t.csv", size=X[:, 0], label=np.where(np.arange(40) < 20, y, ""))
+    with sitting("t.csv") as first:
+        Path("export.csv").write_bytes(results.export(first, "csv").body)
+    with sitting("export.csv", "again") as second:
+        assert second.model.digest() == first.model.digest()
+        assert exported(second).equals(pd.read_csv("export.csv"))
 
 
 def test_a_file_with_every_label_is_its_own_test_and_one_with_some_is_not():

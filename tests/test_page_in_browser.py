@@ -96,7 +96,7 @@ def test_starting_from_names_and_labelling_one_row_at_a_time(browser):
         tab.is_tidy()
         tab.page.keyboard.type("delivery: where a parcel is\n<i>billing</i>: charges")
         tab.press("Control+Enter")
-        expect(tab[".choices button"]).to_contain_text(["<i>billing</i>", "where a parcel is"])
+        expect(tab[".choices button"]).to_contain_text(["where a parcel is", "<i>billing</i>"])
         while "parcel" not in tab[".text"].inner_text():
             tab.press("s")
         expect(tab[".text mark"].first).to_be_visible()

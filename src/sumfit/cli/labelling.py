@@ -106,6 +106,9 @@ def _open_journal(data: Path, where: Location) -> Journal:
     path = journal_path(data, where)
     others = [other.name for other in path.parent.glob(f"{escape(data.resolve().name)}.*.sqlite")]
     if others and not path.exists():
-        note(f"Answers for other models are in {listed(others)}. They are not used here.")
+        note(
+            f"Answers for other models are in {listed(others)}. If one is this model's, from "
+            f"before it was moved, stop and rename that to {path.name}."
+        )
     note(f"Answers are kept in {path}, which is as sensitive as the data.")
     return Journal(path)

@@ -33,6 +33,8 @@ EMPTY = "empty"
 RAW, EMBEDDINGS = "raw", "embeddings"
 Asked: TypeAlias = str | Mapping[Any, str] | None
 """How a user wants rows read: as ``RAW`` columns, as ``EMBEDDINGS``, or with kinds by column."""
+EXPORTED_COLUMNS = ("labelled_by", "predicted", "confidence", "sure_enough")
+"""What the labelling page's export adds beside the labels. They are never picked as input."""
 INPUT_ROLES = ("text", "image", EMBEDDING, "features")
 _LIST_ROLES = ("features", "beside", "kinds", "ignored", "values", "unheaded")
 

@@ -245,6 +245,8 @@ def _picked_kinds(
     if not frame or len(images) > 1:
         file.refuse_unclear("input", _INPUT_FLAGS)
     asked = {**declared, **dict.fromkeys(images, CATEGORY)}
+    if frame.keys() >= set(record.EXPORTED_COLUMNS):
+        asked = dict.fromkeys(record.EXPORTED_COLUMNS, IGNORE) | asked
     if file.id_column and file.id_column in frame:
         asked.setdefault(file.id_column, IGNORE)
     kinds = recognition.recognise(frame, asked, reading.counts_rows)

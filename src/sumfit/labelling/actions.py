@@ -42,7 +42,8 @@ def answer(project: Project, key: str, labels: list[Any], new: list[str] = []) -
         row = project.rows.position(key)
         changes = _labelling(project, [{"key": key, "labels": labels}], new, ASKED)
         if changes["labels"]:
-            changes["checks"] = project.checks_of([row] * bool(project.rows.is_reserved[row]))
+            if project.rows.is_reserved[row]:
+                changes["checks"] = project.checks_of({row: changes["labels"][key]})
             project.decide("person", f"Labelled a row {listed(labels) or 'with nothing'}", changes)
 
 
@@ -111,9 +112,9 @@ def revise(
             "labels": rows,
             "sources": {key: None for key in rows if rows[key] is None},
             "checks": {
-                key: check | {"guess": revised(check["guess"])}
+                key: check | {part: revised(check[part]) for part in ("guess", "answer")}
                 for key, check in decisions.checks.items()
-                if old in check["guess"]
+                if old in check["guess"] + check["answer"]
             },
             "descriptions": {old: None},
             "spellings": {k: revised(now) for k, now in spellings.items() if old in now},
@@ -137,6 +138,11 @@ def undo(project: Project, step: int) -> dict[str, Any]:
         latest = project.journal.next_undo
         if latest is None or latest.number != step:
             raise HttpError(CONFLICT, "Another tab has made changes since, so nothing was undone.")
+        if latest.changes.get("labels", {}).keys() - project.rows.positions.keys():
+            raise SumfitError(
+                "That step was about a row that is no longer in the file, so the model cannot take "
+                "it back. Put the row back as it was, and start again."
+            )
         project.decide("undo", latest.words, latest.changes)
         keys = [*latest.changes.get("marks", ())]
         return {"key": keys[0] if len(keys) == 1 else None}

@@ -18,6 +18,8 @@ EMBED_SECONDS = 0.4
 """Rows are embedded about this long at a time, so that a person's calls soon have the cores."""
 IDLE_SECONDS = 10.0
 """After this long with no call, the person is taken to be away."""
+NEARLY_ALL = 0.95
+"""If a file labels this share of its rows, those left out can hardly bias a test on the others."""
 IMPORT_SECONDS, CHOOSE_SECONDS, SAVE_SECONDS, RETRY_SECONDS = 2.0, 0.02, 1.0, 5.0
 
 
@@ -68,7 +70,8 @@ class Background:
             self._questions.choose_again()
             if not rows:
                 return
-            threads = max(cores() - (monotonic() - project.last_call < IDLE_SECONDS), 1)
+            is_away = monotonic() - project.last_call >= IDLE_SECONDS
+            threads = cores() if is_away else max(cores() - 1, 1)
             parts = [rows[size * n : size * (n + 1)] for n in range(threads)]
             start = monotonic()
             with thread_pool(threads) as pool:
@@ -90,10 +93,10 @@ class Background:
     def import_ready_labels(self) -> None:
         """Take the file's labels of the rows that are embedded.
 
-        If it labels every row, the reserved ones are a fair test. They come last, as checks.
+        If it labels nearly every row, the reserved ones are a fair test. They come last, as checks.
         """
         project, rows = self._project, self._project.rows
-        are_checks = rows.is_reserved & (len(project.file_labels) == len(rows.order))
+        are_checks = rows.is_reserved & (len(project.file_labels) >= NEARLY_ALL * len(rows.order))
         for as_checks in (False, True):
             waiting = [r for r in sorted(project.to_import) if are_checks[r] == as_checks]
             ready = [row for row in waiting if project.embeddings.is_ready[row]]

@@ -1,25 +1,14 @@
 """The SQLite file beside the data: every decision in order, the model's saves, and embeddings."""
 
 import json
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from sumfit.errors import SumfitError
+from sumfit.model.embedding_cache import EmbeddingCache
 from sumfit.sums.base import Label
 
-FORMAT = 1
-SCHEMA = f"""
-    CREATE TABLE steps (number INTEGER PRIMARY KEY, kind TEXT, words TEXT, changes TEXT,
-                        time TEXT DEFAULT CURRENT_TIMESTAMP);
-    CREATE TABLE saves (version BLOB PRIMARY KEY, step INTEGER);
-    CREATE TABLE embeddings (id INTEGER PRIMARY KEY, vector BLOB);
-    PRAGMA user_version = {FORMAT};
-"""
 Changes: TypeAlias = Mapping[str, Mapping[Any, Any]]
 """New entries for some fields of ``Decisions``. None removes an entry."""
 StepKind: TypeAlias = Literal["person", "final", "undo", "import"]
@@ -49,7 +38,7 @@ class Decisions:
     """``SKIPPED``, ``UNTICKED`` among the sure rows, or ``KEPT`` against the model's doubt."""
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For a row that was drawn at random, the ``guess`` and ``confidence`` of the model that had
-    not yet learned it, and that model's number of ``rows``."""
+    not yet learned it, that model's number of ``rows``, and the first ``answer`` that it got."""
     descriptions: dict[Label, str] = field(default_factory=dict)
     """Of each label that a person has named. It may be blank."""
     spellings: dict[Label, list[Label]] = field(default_factory=dict)
@@ -76,27 +65,21 @@ class Decisions:
         }
 
 
-class Journal:
-    """An open journal, which no other process can use meanwhile. Threads may share it."""
+class Journal(EmbeddingCache):
+    """A cache of embeddings that also keeps the decisions, and which of them the model has."""
+
+    SCHEMA = f"""{EmbeddingCache.SCHEMA}
+        CREATE TABLE steps (number INTEGER PRIMARY KEY, kind TEXT, words TEXT, changes TEXT,
+                            time TEXT DEFAULT CURRENT_TIMESTAMP);
+        CREATE TABLE saves (version BLOB PRIMARY KEY, step INTEGER);
+    """
+    NOUN, IF_IN_USE = "journal", "Go on in the page that is open, or stop that first."
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, Lock()
-        path.touch(0o600)  # since it is as sensitive as the data
-        self._database = sqlite3.connect(path, timeout=1, check_same_thread=False)
+        super().__init__(path)
         self.decisions, self.last_step = Decisions(), 0
         self._undoable: list[Step] = []
         """The steps that can be undone, each with the changes that would do that."""
-        with self._transaction() as database:
-            database.executescript(
-                "PRAGMA page_size = 32768; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
-                "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;"
-            )
-            if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
-                database.executescript(f"BEGIN; {SCHEMA} COMMIT;")
-            if database.execute("PRAGMA user_version").fetchone() != (FORMAT,):
-                raise SumfitError(
-                    f"{path} is not a journal of this release of sumfit. Upgrade, or move it away."
-                )
         for step in self._steps():
             self._follow(step)
 
@@ -104,7 +87,7 @@ class Journal:
         """Let go of the file, and remove it if it holds nothing."""
         with self._lock:
             has_embeddings = self._database.execute("SELECT 1 FROM embeddings").fetchone()
-            self._database.close()
+        super().close()
         if not (self.last_step or has_embeddings):
             self.path.unlink(missing_ok=True)
 
@@ -165,38 +148,3 @@ class Journal:
         """Record that this version has been written."""
         with self._transaction() as database:
             database.execute("DELETE FROM saves WHERE version != ?", (version,))
-
-    # Embeddings
-
-    def keep_embeddings(self, ids: set[int]) -> set[int]:
-        """Delete all embeddings but those of these IDs, and return the IDs of those left."""
-        with self._transaction() as database:
-            known = {id_ for (id_,) in database.execute("SELECT id FROM embeddings")}
-            database.executemany("DELETE FROM embeddings WHERE id = ?", zip(known - ids))
-        return known & ids
-
-    def add_embeddings(self, ids: Sequence[int], vectors: Sequence[bytes]) -> None:
-        """Keep embeddings. The first of an ID stays, since a service's differ from call to call."""
-        with self._transaction() as database:
-            insert = "INSERT OR IGNORE INTO embeddings VALUES (?, ?)"
-            database.executemany(insert, zip(ids, vectors, strict=True))
-
-    def embedding(self, id_: int) -> bytes:
-        with self._transaction() as database:
-            select = "SELECT vector FROM embeddings WHERE id = ?"
-            return database.execute(select, (id_,)).fetchone()[0]
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Give the database to one thread, and commit. Raise an error that names the remedy."""
-        try:
-            with self._lock, self._database:
-                yield self._database
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
-                raise SumfitError(
-                    f"{self.path} is in use. Go on in the page that is open, or stop that first."
-                ) from None
-            raise SumfitError(
-                f"Cannot use {self.path}: {error}. Check the disk, or restore the file."
-            ) from None

@@ -1,8 +1,10 @@
 """A file, its journal and its model, held together while the page is open."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -12,22 +14,34 @@ import numpy as np
 from sumfit.display import counted
 from sumfit.encoders.kinds import TEXT
 from sumfit.labelling.journal import FILE, SKIPPED, Changes, Journal, StepKind
-from sumfit.labelling.learner import Learner
+from sumfit.labelling.learner import Learner, RowLabels
 from sumfit.labelling.rows import Positions, Rows
 from sumfit.linalg import Array
 from sumfit.model.answers import Answers, Predictor
 from sumfit.model.model import Model, Solved
 from sumfit.model.solving import readout_of
-from sumfit.storage import Location
+from sumfit.storage import Location, is_database, redacted_address
 from sumfit.storage.format import version_of
-from sumfit.storage.places import file_name
+from sumfit.storage.places import SUFFIX, file_name
 from sumfit.sums.base import Label
 
 
 def journal_path(data: Path, where: Location) -> Path:
     """Return the journal for a file and a model, so that one file can be labelled in two ways."""
-    data, name = data.resolve(), file_name(where.name) if where.store else where.name
-    return data.with_name(f"{data.name}.{Path(name).stem}.sqlite")
+    data = data.resolve()
+    if where.store and is_database(where.store):
+        name, home = file_name(where.name), redacted_address(where.store)
+    else:
+        model = where.place().path(where.name).resolve()
+        name, home = model.name, _path_between(data.parent, model.parent)
+    # Models of one name in different places must not get each other's answers.
+    mark = "" if home == os.curdir else f"-{sha256(os.fsencode(home)).hexdigest()[:6]}"
+    return data.with_name(f"{data.name}.{name.removesuffix(SUFFIX)}{mark}.sqlite")
+
+
+def _path_between(start: Path, end: Path) -> str:
+    """Return the path from one folder to another, which outlasts moving both."""
+    return os.path.relpath(end, start) if start.drive == end.drive else str(end)
 
 
 class Project:
@@ -113,11 +127,12 @@ class Project:
             return None
         return Predictor.of(model).answers(self.embeddings.batch(rows))
 
-    def checks_of(self, rows: Positions) -> dict[str, dict[str, Any]]:
-        """Return, by key, what the model answers for those of these rows that it has not learned.
+    def checks_of(self, labels: RowLabels) -> dict[str, dict[str, Any]]:
+        """Return, by key, the checks of these labelled rows, less any that the model has learned.
 
         In a table, a row with the same cells as a learned one is still another row.
         """
+        rows = list(labels)
         model, answers = self.model, self.answers(rows)
         if answers is None:
             return {}
@@ -127,7 +142,12 @@ class Project:
             rows, answers.label_sets(), answers.confidence().tolist(), is_known, strict=True
         )
         return {
-            self.rows.keys[row]: {"guess": sorted(guess), "confidence": chance, "rows": model.rows}
+            self.rows.keys[row]: {
+                "guess": sorted(guess),
+                "answer": labels[row],
+                "confidence": chance,
+                "rows": model.rows,
+            }
             for row, guess, chance, known in found
             if not known
         }
@@ -150,6 +170,7 @@ class Project:
                     {"label": k, "rows": counts.get(k, 0), "description": descriptions.get(k, "")}
                     for k in self.labels()
                 ],
+                "keyOrder": [*(k for k in model.classes if k not in descriptions), *descriptions],
                 "several": model.multilabel,
                 "isEmpty": not model.rows and not self.rows.has_several_labels,
                 "readsText": model.reads is TEXT,
@@ -174,7 +195,7 @@ class Project:
             changes: dict[str, Mapping[str, Any]] = {
                 "labels": {keys[row]: labels[row] for row in rows},
                 "sources": {keys[row]: None if labels[row] is None else FILE for row in rows},
-                "checks": self.checks_of([*new]) if as_checks else {},
+                "checks": self.checks_of(new) if as_checks else {},
             }
             model = self.learner.with_imported(self.model, changes, new)
             self._record("import", "Read from the file", changes, model)
@@ -233,8 +254,15 @@ class Project:
 
     def _changed_in_file(self) -> frozenset[int]:
         """Return the rows whose labels in the file are news. A person's answers stand."""
+        if lost := len(self.decisions.labels.keys() - self.rows.positions.keys()):
+            self.say(f"No longer in the file, but still learned: {counted(lost, 'labelled row')}.")
+        if self.rows.examples.labels is None:  # a file with no column of labels withdraws none
+            return frozenset()
         rows = (r for r in self.rows.order.tolist() if self.label_in_file(r) != self.labels_of(r))
         sources = {row: self.decisions.sources.get(self.rows.keys[row], FILE) for row in rows}
         if overruled := sum(sources[row] != FILE for row in sources.keys() & self.file_labels):
             self.say(f"In {counted(overruled, 'row')}, your answer stands in place of the file's.")
-        return frozenset(row for row, source in sources.items() if source == FILE)
+        changed = frozenset(row for row, source in sources.items() if source == FILE)
+        if cleared := len(changed - self.file_labels.keys()):
+            self.say(f"Unlearning {counted(cleared, 'row')} whose label in the file was cleared.")
+        return changed

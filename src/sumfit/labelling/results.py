@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sumfit.data import writing
+from sumfit.data.columns import EXPORTED_COLUMNS
 from sumfit.errors import SumfitError, fraction
 from sumfit.labelling.journal import FILE, SKIPPED
 from sumfit.labelling.project import Project
@@ -42,13 +43,17 @@ class Checks(NamedTuple):
 
     @classmethod
     def of(cls, project: Project) -> Self:
-        """Compare the checks with their rows' present labels."""
+        """Return the checks of the file's rows.
+
+        A guess must match the first answer and the present one. Review offers only answers that the
+        model doubts, so taking its suggestions must not raise the accuracy.
+        """
         with project.lock:
             labels, checks = project.decisions.labels, project.decisions.checks
             found = sorted(
-                (check["rows"], key, check["confidence"], check["guess"] == labels[key])
-                for key, check in checks.items()
-                if key in labels
+                (c["rows"], key, c["confidence"], c["guess"] == c["answer"] == labels[key])
+                for key, c in checks.items()
+                if key in labels and key in project.rows.positions
             )
         return cls(*(np.array([each[n] for each in found]) for n in (0, 2, 3)))
 
@@ -135,11 +140,12 @@ def _exported_table(project: Project, most_doubt: float) -> Iterator[list[Any]]:
                 is_sure = "yes" if 1 - confidence <= most_doubt else "no"
                 predictions[row] = [as_cell(sorted(guess)), f"{confidence:.4g}", is_sure]
 
-    added = ["label", "labelled_by", "predicted", "confidence", "sure_enough"]
-    header, replaced = rows.header or ["input"], None
-    if len(rows.label_columns) == 1:
-        added[0] = replaced = rows.label_columns[0]
-    kept = [n for n, name in enumerate(header) if name != replaced]
+    header = rows.header or ["input"]
+    replaced = [*rows.label_columns] if len(rows.label_columns) == 1 else []
+    added = [*(replaced or ["label"]), *EXPORTED_COLUMNS]
+    if set(EXPORTED_COLUMNS) <= set(header):  # the file is itself an export
+        replaced += EXPORTED_COLUMNS
+    kept = [n for n, name in enumerate(header) if name not in replaced]
     yield writing.extended_header([header[n] for n in kept], added)
     for row, (key, cells) in enumerate(zip(rows.keys, rows.all_cells(), strict=True)):
         if (given := labels.get(key)) is not None:

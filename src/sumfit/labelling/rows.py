@@ -1,11 +1,9 @@
 """The rows of the file that is being labelled, and their embeddings."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from hashlib import sha256
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +19,7 @@ from sumfit.errors import SumfitError
 from sumfit.labelling.journal import Journal
 from sumfit.limits import MAX_LABELLING_ROWS
 from sumfit.linalg import Array
+from sumfit.model.embedding_cache import embedding_ids
 from sumfit.model.ids import input_hashes
 from sumfit.model.model import Model
 from sumfit.sums.base import Label, label_set
@@ -137,17 +136,15 @@ class Embeddings:
         self.is_ready = np.ones(len(rows), bool)
         self._are_given = rows.examples.kind in (VECTOR, CELLS)
         if self.encoder and not self._are_given:
-            name = sha256(json.dumps(self.encoder.record(), sort_keys=True).encode()).digest()
-            self._ids = rows.contents ^ int.from_bytes(name[:7])  # another encoder's are of no use
-            self.is_ready = np.isin(self._ids, [*journal.keep_embeddings(set(self._ids.tolist()))])
+            self._ids = embedding_ids(rows.contents, self.encoder)
+            self.is_ready = np.isin(self._ids, [*journal.keep_only(set(self._ids.tolist()))])
 
     def make(self, rows: Positions) -> None:
         """Embed those of the rows that are not ready."""
         missing = [row for row in rows if not self.is_ready[row]]
         if self.encoder and missing:
             batch = self._examples.take(missing)
-            x = self.encoder.embed(batch.inputs, self._device, batch.where).astype("<f4")
-            self._journal.add_embeddings(self._ids[missing].tolist(), [v.tobytes() for v in x])
+            self._journal.add(self._ids[missing].tolist(), batch, self.encoder, self._device)
             self.is_ready[missing] = True
 
     def batch(self, rows: Positions, labels: list[Any] | None = None) -> Examples:
@@ -156,6 +153,5 @@ class Embeddings:
         if self._are_given:
             return batch
         self.make(rows)
-        data = b"".join(map(self._journal.embedding, self._ids[rows].tolist()))
-        x = np.frombuffer(data, "<f4").reshape(len(rows), -1)
+        x = self._journal.read(self._ids[rows].tolist())
         return replace(batch, kind=VECTOR, inputs=x, encoder=self.encoder)

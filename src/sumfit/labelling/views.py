@@ -54,7 +54,8 @@ def sure_rows(project: Project, label: Any = None) -> dict[str, Any]:
     marks, keys = project.decisions.marks, project.rows.keys
     rows = [r for r in project.sample_of_open(SAMPLED_ROWS) if marks.get(keys[r]) != UNTICKED]
     sure = []
-    if (answers := project.answers(rows)) and len(answers.classes) > (not project.model.multilabel):
+    has_choice = project.model.multilabel or len(project.model.classes) > 1
+    if has_choice and (answers := project.answers(rows)):
         confidence, guesses = answers.confidence(), answers.label_sets()
         sure = [(rows[n], guesses[n]) for n in np.argsort(-confidence) if confidence[n] >= SURE]
     counts = Counter(each for _, guess in sure for each in guess)
@@ -64,13 +65,19 @@ def sure_rows(project: Project, label: Any = None) -> dict[str, Any]:
 
 
 def search(project: Project, words: str) -> dict[str, Any]:
-    """Return the ``count`` of rows that have all the words, and a page of them, the open first."""
+    """Return the ``count`` of rows that have all the words, and a page of them, the open first.
+
+    Rows that are yet to be drawn at random are only counted, as ``reserved``. To label some by
+    their words would leave the others unlike the file.
+    """
     wanted, texts = str(words).casefold().split(), project.rows.searched_texts
     usable = np.flatnonzero(project.is_usable).tolist()
     rows = [row for row in usable if all(word in texts[row] for word in wanted)]
-    page = [row for row in rows if row not in project.to_import]
+    is_held = project.rows.is_reserved & project.are_open()
+    page = [row for row in rows if row not in project.to_import and not is_held[row]]
     page.sort(key=lambda row: bool(project.is_labelled[row]))
-    return {"count": len(rows), "rows": described(project, page[:PAGE_ROWS])}
+    reserved = int(is_held[rows].sum())
+    return {"count": len(rows), "reserved": reserved, "rows": described(project, page[:PAGE_ROWS])}
 
 
 def groups(project: Project) -> dict[str, Any]:

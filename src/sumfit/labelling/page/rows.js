@@ -38,7 +38,8 @@ function marked(text, words) {
 
 /**
  * Return a `list` of rows to tick, and `chosen(label)`, which gives the ticked rows that label
- * as the call "label_rows" takes them. A row that may have several also keeps the others shown.
+ * as the call "label_rows" takes them. A row that may have several keeps those that it has, and
+ * takes the model's guess only if that is what the person is `confirming`.
  */
 export function tickList(rows, onChange = () => {}) {
   const { several } = server.status;
@@ -58,11 +59,11 @@ export function tickList(rows, onChange = () => {}) {
   return {
     list: h("div", { class: rows[0]?.isImage ? "ticks grid" : "ticks", change }, items),
     unticked: () => rows.filter((row) => !ticked().includes(row)).map((row) => row.key),
-    chosen: (label) =>
+    chosen: (label, confirming = false) =>
       ticked().map((row) => ({
         key: row.key,
         was: row.labels,
-        labels: several ? [...(row.labels ?? row.guess ?? []), label] : [label],
+        labels: several ? [...(row.labels ?? (confirming ? row.guess : [])), label] : [label],
       })),
   };
 }

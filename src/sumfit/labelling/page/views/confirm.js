@@ -1,6 +1,6 @@
 // Confirm: labelling a page of rows at once, which the model is sure of or a search has found.
 
-import { call } from "../api.js";
+import { call, server } from "../api.js";
 import { pickLabel } from "../dialogs.js";
 import { actions, button, counted, empty, h, heading } from "../dom.js";
 import { tickHint, tickList } from "../rows.js";
@@ -56,7 +56,7 @@ async function sureRows(wanted) {
     verb.textContent = count ? `Label ${counted(count, "row")} “${label}”` : "None of these";
   });
   const accept = () =>
-    decide("label_rows", { rows: chosen(label), unticked: unticked() }, () =>
+    decide("label_rows", { rows: chosen(label, true), unticked: unticked() }, () =>
       show("confirm", { label }),
     );
   return [
@@ -70,6 +70,7 @@ async function sureRows(wanted) {
         button("Next label", "T", () => go(place + 1)),
       ],
     ),
+    server.status.several && h("p", { class: "quiet" }, "Each also gets the other labels shown."),
     list,
     h(
       "div",
@@ -81,9 +82,10 @@ async function sureRows(wanted) {
 }
 
 async function foundRows(words) {
-  const { count, rows } = await call("search", { words });
+  const { count, reserved, rows } = await call("search", { words });
   const back = button("Back to sure rows", "B", () => show("confirm"));
-  if (!rows.length) return empty("No row has all those words", "Try fewer, or others.", back);
+  const held = `Set aside to measure the accuracy, and asked under Label: ${counted(reserved, "row")}.`;
+  if (!rows.length) return empty("No row to show", reserved ? held : "Try other words.", back);
   const giveLabel = button("", "Enter", labelTicked, { class: "primary" });
   const verb = giveLabel.appendChild(h("span"));
   const { list, chosen } = tickList(rows, (ticked) => {
@@ -100,6 +102,7 @@ async function foundRows(words) {
   const more = count > rows.length ? `, and here are ${rows.length}` : "";
   return [
     actions(h("h2", {}, `${counted(count, "row")} found${more}`), back),
+    reserved > 0 && h("p", { class: "quiet" }, held),
     list,
     h("div", { class: "actions sticky" }, giveLabel, tickHint()),
   ];

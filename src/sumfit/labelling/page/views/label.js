@@ -72,7 +72,7 @@ async function draw({ key, onlyRandom = false }) {
 
 /** Return the labels that get keys. A few keep their keys, and of many the likeliest come first. */
 function offeredLabels(chances) {
-  const all = server.status.labels.map(({ label }) => label);
+  const all = server.status.keyOrder;
   return all.length <= KEYS ? all : [...new Set([...chances.keys(), ...all])].slice(0, KEYS);
 }
 

@@ -17,7 +17,7 @@ async function draw({ precision = 0.9 }) {
       "Some of your rows were drawn at random, and the model guessed each before learning it.",
     ),
     h("section", { class: "card" }, h("h2", {}, "How often the model is right"), accuracy(found)),
-    found.automation && automation(found.automation, precision),
+    found.automation && automation(found, precision),
     exporting(precision),
   ];
 }
@@ -57,16 +57,18 @@ function accuracy({ accuracy, curve, checks, leastChecks, skippedChecks, checksL
   ];
 }
 
-function automation({ share, promised, checksNeeded }, precision) {
+function automation({ automation, checks, checksLeft }, precision) {
+  const { share, promised, checksNeeded } = automation;
   const choices = PRECISIONS.map((each, place) =>
     button(percent(each), `${place + 1}`, () => show("results", { precision: each }), {
       "aria-pressed": String(each === precision),
       class: each === precision && "chosen",
     }),
   );
-  const remedy = checksNeeded
-    ? `About ${counted(checksNeeded, "random row")} should be enough to promise that.`
-    : "It needs more answers to learn from.";
+  const inAll = `To promise that takes about ${counted(checksNeeded ?? 0, "random row")} in all`;
+  const needed =
+    checksNeeded > checks + checksLeft ? `${inAll}, and this file has too few.` : `${inAll}.`;
+  const remedy = checksNeeded ? needed : "It needs more answers to learn from.";
   return h(
     "section",
     { class: "card" },
@@ -88,7 +90,7 @@ function automation({ share, promised, checksNeeded }, precision) {
           ),
         ]
       : [
-          h("p", { class: "figure" }, "Not shown yet"),
+          h("p", { class: "figure" }, "No promise yet"),
           h("p", {}, share > 0 && `It may be about ${percent(share)} of the rows. `, remedy),
         ],
   );

@@ -99,7 +99,10 @@ function table(rows) {
 
 async function rename(label) {
   const found = await pickLabel(`Rename “${label}” to`, "new", label);
-  if (found) revise(label, found.label);
+  if (!found) return;
+  const warning = `There is already a label “${found.label}”, so the two would become one.`;
+  if (found.isNew || (await goAhead("Merge the labels?", warning, "Merge")))
+    revise(label, found.label);
 }
 
 async function merge(label) {
