@@ -1,6 +1,7 @@
 """Pareto models against least squares and logistic regression on all the rows."""
 
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 from sklearn.base import clone
+from sklearn.datasets import load_digits, load_iris
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.kernel_approximation import RBFSampler
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, SplineTransformer, StandardScaler
 
@@ -86,7 +90,7 @@ def test_rank_deficient_tasks_take_the_least_norm_in_scaled_columns(seed, sizes)
         name: (np.column_stack([X, X[:, 0] - X[:, 1] + 1000, np.full(len(X), 0.1), 0 * y]), y)
         for name, (X, y) in conflicting(seed, sizes).items()
     }
-    model, (X, y) = fitted(tasks), stacked(tasks)
+    model, (X, y) = fitted(tasks, ParetoRegressor(ridge=0)), stacked(tasks)
     scale = np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), np.inf)
     expected = np.linalg.pinv((X - X.mean(axis=0)) / scale, rcond=1e-9) @ (y - y.mean()) / scale
     assert np.abs(model.coef_ - expected).max() < 1e-9
@@ -97,7 +101,7 @@ def test_rank_deficient_tasks_take_the_least_norm_in_scaled_columns(seed, sizes)
 
 def test_a_task_without_preference_breaks_ties():
     tasks = conflicting(0, (3, 3))
-    model = fitted(tasks).set_preferences({"a": 1})
+    model = fitted(tasks, ParetoRegressor(ridge=0)).set_preferences({"a": 1})
     assert max(model.task_losses().values()) < 1e-18
 
 
@@ -134,7 +138,8 @@ def test_timestamps_and_wild_scales_cost_no_digits():
 
 
 def test_unnamed_batches_follow_the_papers_recursion_with_weights_and_decay():
-    model, hessian, theta, mass = ParetoRegressor(decay=0.8), np.zeros((6, 6)), np.zeros(6), 0
+    model = ParetoRegressor(decay=0.8, ridge=0)
+    hessian, theta, mass = np.zeros((6, 6)), np.zeros(6), 0
     for weight, (X, y) in enumerate(conflicting(0).values(), 1):
         model.partial_fit(X, y, weight=weight)
         mass = 0.8 * mass + weight * len(y)
@@ -236,7 +241,7 @@ def primal(tasks, cost, limits):
 @given(seeds, st.sampled_from([(40, 60), (40, 3, 25, 30), (3, 2, 4)]))
 def test_minimax_and_caps_match_a_direct_search(seed, sizes):
     tasks = conflicting(seed, sizes)
-    model = fitted(tasks)
+    model = fitted(tasks, ParetoRegressor(ridge=0))
     worst = max(model.set_preferences(model.minimax_preferences()).forgetting().values())
     assert worst == pytest.approx(primal(tasks, lambda f, t: t, lambda f, t: t - f), abs=1e-6)
     caps = dict.fromkeys(list(tasks)[1:], 1.2 * worst)
@@ -308,9 +313,71 @@ def test_the_logistic_bound_is_never_below_the_true_loss(seed, classes, anchor, 
         y, LogisticRegression(C=1e9, tol=1e-9).fit(X / scale, y).predict_proba(X / scale)
     )
     assert model.forgetting()["noisy"] >= true_loss(model, X, y) - least
-    assert model.task_losses()["noisy"] - model.forgetting()["noisy"] == pytest.approx(
-        least, abs=1e-4
-    )
+    floor = model.task_losses()["noisy"] - model.forgetting()["noisy"]
+    assert floor == pytest.approx(0 if model.model_.is_by_class else least, abs=1e-4)
+
+
+@pytest.mark.parametrize("pieces", [1, 5])
+def test_tasks_with_different_classes_come_near_the_joint_fit_in_any_order(pieces):
+    X, y = load_digits(return_X_y=True)
+    X, X_test, y, y_test = train_test_split(X, y, random_state=0)
+    joint, chances = ParetoClassifier().fit(X, y).score(X_test, y_test), []
+    for order in ([0, 1, 2, 3, 4], [3, 0, 4, 2, 1]):
+        model = ParetoClassifier()
+        for pair in order:
+            for rows in np.array_split(np.flatnonzero(y // 2 == pair), pieces):
+                model.partial_fit(X[rows], y[rows], task=pair, classes=range(10))
+        assert model.score(X_test, y_test) > joint - 0.03
+        chances.append(reloaded(model).predict_proba(X_test))
+    assert np.allclose(*chances, atol=1e-6)
+    apart = [
+        ParetoClassifier().partial_fit(X[y // 2 == n], y[y // 2 == n], task=n, classes=range(10))
+        for n in range(5)
+    ]
+    merged = reduce(ParetoClassifier.merge, apart)
+    assert np.allclose(merged.predict_proba(X_test), chances[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_with_ample_rows_those_tasks_give_linear_discriminant_analysis(classes):
+    rng = np.random.default_rng(0)
+    y = rng.choice(classes, 20_000, p=np.arange(1, classes + 1) / sum(range(classes + 1)))
+    X = (rng.normal(size=(20_000, 3)) + rng.normal(size=(3, 3))[y]) @ rng.normal(size=(3, 3))
+    model = ParetoClassifier()
+    for label in range(classes):
+        model.partial_fit(X[y == label], y[y == label], classes=range(classes))
+    expected = LinearDiscriminantAnalysis().fit(X, y).predict_proba(X)
+    assert np.abs(model.predict_proba(X) - expected).max() < 0.01
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_shard_with_some_classes_merges_with_one_that_has_all(is_first):
+    X, y = load_iris(return_X_y=True)
+    rows = {"all": (X[::2], y[::2]), "some": (X[1:100:2], y[1:100:2])}
+    shards = [ParetoClassifier().partial_fit(*rows[n], task=n, classes=range(3)) for n in rows]
+    model = reduce(ParetoClassifier.merge, shards[::-1] if is_first else shards)
+    assert all(model.task_losses()[n] >= true_loss(model, *rows[n]) for n in rows)
+    assert model.score(X, y) > 0.9
+
+
+@pytest.mark.parametrize("explained", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("shape", [(30, 20), (50, 200), (100, 100), (200, 50)])
+def test_with_few_rows_the_default_ridge_is_as_good_as_cross_validation(shape, explained):
+    (rows, dim), gaps = shape, []
+    for rng in map(np.random.default_rng, range(100, 104)):
+        X = rng.normal(size=(rows + 500, dim))
+        y = X @ rng.normal(size=dim) * (explained / dim) ** 0.5
+        y += rng.normal(size=len(y)) * (1 - explained) ** 0.5
+        ours, theirs = (
+            model.fit(X[:rows], y[:rows]).score(X[rows:], y[rows:])
+            for model in (ParetoRegressor(), RidgeCV(np.logspace(-3, 4, 15)))
+        )
+        gaps.append(ours - theirs)
+    assert np.mean(gaps) > -0.05
+
+
+def test_a_few_rows_that_lie_on_a_line_are_fitted_exactly():
+    assert ParetoRegressor().fit([[0], [1], [2]], [1, 3, 5]).coef_ == pytest.approx([2])
 
 
 @pytest.fixture(scope="module")
@@ -403,7 +470,7 @@ class LogCosh:
 
 def test_a_users_own_loss(tmp_path):
     X, y = conflicting(0)["a"]
-    model = ParetoRegressor(loss=LogCosh()).fit(X, y).save(tmp_path / "m")
+    model = ParetoRegressor(ridge=0, loss=LogCosh()).fit(X, y).save(tmp_path / "m")
     best = minimize(lambda w: np.log(np.cosh(w[0] + X @ w[1:] - y)).mean(), np.zeros(6), tol=1e-9)
     assert np.allclose(weights_of(model), best.x, atol=1e-4)
     assert sumfit.load(tmp_path / "m", loss=LogCosh()).partial_fit(X, y).score(X, y) > 0.5

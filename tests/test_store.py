@@ -26,7 +26,7 @@ from sumfit.storage import places
 from sumfit.storage.places import Quota, file_name, stream_name
 from sumfit.storage.postgres import Postgres
 from sumfit.storage.sharing import SaveQueue
-from sumfit.store import Change
+from sumfit.store.shared import Change
 
 X, Y = blobs(240)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
 from sumfit.cli import options
@@ -13,11 +14,10 @@ from sumfit.cli.files import merge_files, open_data, open_model, save_outcome
 from sumfit.cli.options import DataPaths, InputFlags, ModelPath, parse_weights, split_names
 from sumfit.display import Report, say, table, tracked
 from sumfit.errors import SumfitError
-from sumfit.linalg import softmax
 from sumfit.model import Outcome
 from sumfit.model.tasks import known_task
-from sumfit.pareto import preferences, tasks
-from sumfit.pareto.batches import TaskReader, evaluate_tasks, task_names
+from sumfit.pareto import answers, preferences, tasks
+from sumfit.pareto.batches import TaskReader, task_names
 from sumfit.pareto.model import ParetoModel, ParetoSettings
 from sumfit.storage import Location
 
@@ -57,7 +57,7 @@ def learn(
     ] = None,
     ridge: Annotated[
         float | None,
-        Option(metavar="X", help="The ridge penalty.  [default: only as a basis needs]"),
+        Option(metavar="X", help="The ridge penalty.  [default: only as the rows need]"),
     ] = None,
     decay: Annotated[
         float | None, Option(metavar="X", help="Multiplies the weight of earlier unnamed files.")
@@ -86,8 +86,7 @@ def learn(
             settings = ParetoSettings.of(reader.classifies).overridden(**given)
             before = ParetoModel(settings=settings, backbone=flags.backbone, device=flags.device)
         else:
-            settings = before.settings.overridden(classifies=reader.classifies, **given)
-            before = before.with_settings(settings)
+            before = before.with_parameters(classifies=reader.classifies, **given)
         how = {"more_columns": reader.columns, "labelled": bool(reader.label)}
         known = () if before.blank else before.space.classes
         rows = open_data(data, flags, before, known, uses_extra_columns=True, **how)
@@ -108,22 +107,21 @@ def predict(
 ) -> None:
     """Print a prediction for each row."""
     opened = open_model(ParetoModel, model, flags)
-    answers: list[Any] = []
+    predictor, printed = answers.ParetoPredictor.of(opened), list[Any]()
     for batch in open_data(data, flags, opened, labelled=False, split="test"):
-        if classes := opened.space.classes:
-            chances = softmax(opened.logits(batch))
-            found = [{"label": classes[p.argmax()], "confidence": p.max()} for p in chances]
+        records = predictor.records(batch)
+        if predictor.classes:
+            found = [record["top"][0] for record in records]
             lines = [f"{answer['confidence']:6.1%}  {answer['label']}" for answer in found]
         else:
-            scores = opened.scores(batch)
-            found = (scores[:, 0] if opened.space.outputs == 1 else scores).tolist()
-            lines = [",".join(map(repr, row)) for row in scores.tolist()]
+            found = [record["value"] for record in records]
+            lines = [",".join(map(repr, np.ravel(value).tolist())) for value in found]
         if as_json:
-            answers += found
+            printed += found
         else:
             say(lines)
     if as_json:
-        print(json.dumps({"predictions": answers}))
+        print(json.dumps({"predictions": printed}))
 
 
 def evaluate(
@@ -143,7 +141,8 @@ def evaluate(
     how = {"more_columns": reader.columns, "labelled": bool(reader.label), "split": "test"}
     as_typed = replace(flags, labels_as_typed=True)
     rows = open_data(data, as_typed, opened, opened.space.classes, **how)
-    found = evaluate_tasks(opened, chain(*map(reader.batches, rows.sources, map(str, data))))
+    batches = chain(*map(reader.batches, rows.sources, map(str, data)))
+    found = answers.evaluate_tasks(opened, batches)
     return Report(found, _evaluation_lines(found))
 
 
@@ -259,20 +258,17 @@ def _try_preferences(
 
 def _tasks_report(model: ParetoModel, *last_lines: str) -> Report:
     """Return the report of each task's preference, loss and forgetting. Its facts hold the fit."""
-    rows = {name: task.rows for name, task in model.tasks.items()}
-    facts = {"rows": rows, "bounds": not model.settings.exact, "columns": model.columns}
-    settings = {"classes": model.space.classes} | model.settings.record()
-    if not rows:
-        return Report(facts | settings, ["The model has no tasks.", *last_lines])
-    point = preferences.current(model)
-    fit = {"coef": model.fit.slopes.T.tolist(), "intercept": model.fit.intercept.tolist()}
+    facts = answers.info(model)
+    if not model.tasks:
+        return Report(facts, ["The model has no tasks.", *last_lines])
     bound = "" if model.settings.exact else " bound"
     header = ["task", "rows", "preference", f"loss{bound}", f"forgetting{bound}"]
+    figures = [facts[name] for name in ("preferences", "losses", "forgetting")]
     cells = [
-        [name, f"{count:,}", *(f"{by_task[name]:.6g}" for by_task in point.values())]
-        for name, count in rows.items()
+        [name, f"{count:,}", *(f"{by_task[name]:.6g}" for by_task in figures)]
+        for name, count in facts["rows"].items()
     ]
-    return Report(point | facts | fit | settings, chain(table(header, cells), last_lines))
+    return Report(facts, chain(table(header, cells), last_lines))
 
 
 pareto = {

@@ -8,8 +8,8 @@ from sumfit.encoders.encoder import BackboneSpec
 from sumfit.estimators.classifiers import classifier_for
 from sumfit.estimators.pareto import ParetoClassifier, ParetoRegressor
 from sumfit.model.model import Model
+from sumfit.operations import AnyModel, any_model_from
 from sumfit.pareto.bounds import Loss
-from sumfit.pareto.model import ParetoModel
 from sumfit.storage.format import decode, version_of
 from sumfit.storage.places import Files, PathLike
 
@@ -36,14 +36,15 @@ def load(
     data = Files().read(path)
     if data is None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
-    state = decode(data, str(path))
-    model: Model | ParetoModel
-    if state.fields.get("learner") == ParetoModel.learner:
-        model = ParetoModel.from_state(state, str(path), device)
-        given: dict[str, Any] = model.settings.record() | ({"loss": loss} if loss else {})
-        given["basis"] = model.space.basis.with_transformer(basis) if given["basis"] else None
-        estimator: Any = (ParetoClassifier if given.pop("classifies") else ParetoRegressor)(**given)
-    else:
-        model = Model.from_state(state, str(path), device)
-        estimator = classifier_for(model.settings, model.rules)
+    model = any_model_from(decode(data, str(path)), str(path), device)
+    estimator = estimator_for(model, basis, loss)
     return estimator._adopt(model.with_backbone(backbone), path, version_of(data))
+
+
+def estimator_for(model: AnyModel, basis: Any = None, loss: Loss | None = None) -> Any:
+    """Return a new estimator whose parameters are a model's settings."""
+    if isinstance(model, Model):
+        return classifier_for(model.settings, model.rules)
+    given: dict[str, Any] = model.settings.record() | ({"loss": loss} if loss else {})
+    given["basis"] = model.space.basis.with_transformer(basis) if given["basis"] else None
+    return (ParetoClassifier if given.pop("classifies") else ParetoRegressor)(**given)

@@ -1,9 +1,10 @@
 """Models as immutable values, and what every kind shares: settings, encoder, saving and loading."""
 
+import re
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from traceback import walk_stack
@@ -91,6 +92,10 @@ class BaseModel(ABC):
     @abstractmethod
     def columns(self) -> Mapping[str, Any]:
         """The names of the columns that it learned from, by role."""
+
+    @abstractmethod
+    def with_keys(self, keys: tuple[str, ...]) -> Self:
+        """Return it with these hashes of the latest writes' idempotency keys, as its ``keys``."""
 
     @abstractmethod
     def merge_traits(self, other: Self) -> dict[str, Sequence[Any]]:
@@ -216,6 +221,12 @@ class BaseModel(ABC):
     @classmethod
     def from_bytes(cls, data: bytes, name: str, device: str | None = None) -> Self:
         return cls.from_state(decode(data, name), name, device)
+
+
+def checked_keys(saved: Iterable[str]) -> tuple[str, ...]:
+    """Return the hashes of idempotency keys that a file holds."""
+    expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in saved), "idempotency keys")
+    return tuple(saved)
 
 
 def still_in_encoder(model: BaseModel, is_sure: bool = True) -> str:

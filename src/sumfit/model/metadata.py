@@ -3,7 +3,6 @@
 It is saved beside the sums, as the tensor ``annex``, and the digest leaves it out.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +22,7 @@ from sumfit.errors import SumfitError, expect, format_size, whole_number
 from sumfit.limits import MAX_DESCRIPTION_CHARS, MAX_ROWS
 from sumfit.linalg import Array
 from sumfit.linalg.state import from_json, to_json
+from sumfit.model import checked_keys
 from sumfit.model.ledger import LONG, Correction
 from sumfit.model.records import Calibration, Scorecard, Spend
 from sumfit.model.tasks import UNNAMED, Timeline
@@ -332,7 +332,7 @@ class Metadata:
                 _saved_correction(timeline, *c) for c in saved.get("corrections", ())
             ),
             lost_corrections="lost_corrections" in saved,
-            keys=tuple(saved.get("keys", ())),
+            keys=checked_keys(saved.get("keys", ())),
             given_descriptions=dict(saved.get("descriptions", ())),
             merged_descriptions=Counter(merged),
             preferences=dict(saved.get("preferences", ())),
@@ -345,7 +345,6 @@ class Metadata:
         described, chosen = loaded.description_counts(), loaded.preferences
         labels = {*timeline.tally.labels, *check_saved_labels(sorted(loaded.descriptions))}
         classes = check_saved_labels(sorted(labels.difference(retired)))
-        expect(all(re.fullmatch("[0-9a-f]{24}", key) for key in loaded.keys), "idempotency keys")
         expect({*loaded.descriptions, *loaded.revived} <= set(classes), "records of its classes")
         texts = [text for _, text in described]
         expect(all(type(t) is str and len(t) <= MAX_DESCRIPTION_CHARS for t in texts), "texts")

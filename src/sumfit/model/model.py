@@ -284,6 +284,13 @@ class Model(BaseModel):
         """Return it with some of its metadata changed. That is not yet committed."""
         return replace(self, metadata=replace(self.metadata, **changes))
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.metadata.keys
+
+    def with_keys(self, keys: tuple[str, ...]) -> Self:
+        return self.with_metadata(keys=keys)
+
     def with_settings(self, asked: Settings) -> Self:
         return super().with_settings(self.switched_like(asked, self.settings))
 

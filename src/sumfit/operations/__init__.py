@@ -1,4 +1,4 @@
-"""Every operation on a classifier, with its guards, and the table that wires them to front ends.
+"""Every operation on a classifier, and the table that wires both learners' to the front ends.
 
 A row gives an operation its HTTP route, with a checked body and a place in the API's description,
 and makes the Python method of its name take ``idempotency_key=`` on a stream. The names of rows and
@@ -7,10 +7,12 @@ of methods are hashed into the idempotency keys that models save, so they must n
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, Flag, auto
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from sumfit.data.examples import Examples
+from sumfit.errors import SumfitError
 from sumfit.limits import MAX_REQUEST_INPUTS
+from sumfit.linalg.state import State
 from sumfit.model import Outcome
 from sumfit.model.model import Model
 from sumfit.model.tasks import TaskRules
@@ -26,6 +28,18 @@ from sumfit.operations import (
     revisions,
     syncing,
 )
+from sumfit.pareto import answers as pareto_answers
+from sumfit.pareto import preferences
+from sumfit.pareto import tasks as pareto_tasks
+from sumfit.pareto.model import ParetoModel
+
+AnyModel: TypeAlias = Model | ParetoModel
+
+
+def any_model_from(state: State, name: str, device: str | None) -> AnyModel:
+    """Rebuild whichever kind of model a file's state holds."""
+    kind = ParetoModel if state.fields.get("learner") == ParetoModel.learner else Model
+    return kind.from_state(state, name, device)
 
 
 class Access(Flag):
@@ -85,6 +99,19 @@ class Operation(NamedTuple):
     """The name of its Python method, if that is not the name of the row."""
     facts_on_retry: Callable[..., dict[str, Any]] | None = None
     """Gives those facts of a write that the model still shows, from the model and arguments."""
+    pareto: Any = None
+    """The same as ``function``, for a Pareto model. None if that has no such operation."""
+
+    def function_for(self, model: AnyModel) -> Any:
+        """Return the function for this kind of model, or raise if it has none."""
+        if isinstance(model, Model):
+            return self.function
+        if self.pareto is None:
+            raise SumfitError(
+                "A Pareto model cannot do this. It can learn, predict, evaluate and merge, and "
+                "its tasks can be weighed or removed."
+            )
+        return self.pareto
 
 
 def _evaluate(model: Model, rows: Sequence[Examples], suspects: int = 0) -> dict[str, Any]:
@@ -136,9 +163,10 @@ OPERATIONS = {
         _evaluate,
         READS | SLOW,
         "POST /evaluate",
-        "Measure accuracy on labelled inputs, without learning them.",
+        "Measure the accuracy or the error on inputs with known answers, without learning them.",
         Data.LABELLED,
         {"suspects": _SUSPECTS},
+        pareto=pareto_answers.evaluate,
     ),
     "estimate": Operation(
         estimating.estimate,
@@ -168,12 +196,17 @@ OPERATIONS = {
         READS,
         "GET",
         "Rows, classes, settings, digest, and the accuracy to expect on rows like those learned.",
+        pareto=pareto_answers.info,
     ),
     "labels": Operation(
         reports.outline, READS, "GET /labels", "Each label's rows, and the retired labels."
     ),
     "tasks": Operation(
-        reports.task_facts, READS, "GET /tasks", "Each task's rows, weight and width."
+        reports.task_facts,
+        READS,
+        "GET /tasks",
+        "Each task's rows and weight, and its width or its loss.",
+        pareto=pareto_answers.task_facts,
     ),
     "history": Operation(
         lambda model: {"history": monitoring.history(model)},
@@ -194,9 +227,10 @@ OPERATIONS = {
         learning.learn,
         WRITES | CREATES | ADDS,
         "POST /learn",
-        "Learn labelled inputs, creating the stream if it is new.",
+        "Learn inputs with labels or targets, creating the stream if it is new.",
         Data.LABELLED_IN_TASKS,
         method="partial_fit",
+        pareto=pareto_tasks.learn,
     ),
     "sync": Operation(syncing.learn, WRITES | CREATES | ADDS, data=Data.LABELLED_IN_TASKS),
     "describe": Operation(
@@ -212,7 +246,9 @@ OPERATIONS = {
         "POST /merge",
         "Add the model file in the body, creating the stream if it is new.",
         Data.MODEL,
+        pareto=pareto_tasks.merge,
     ),
+    "server_step": Operation(None, WRITES | CREATES | ADDS, pareto=pareto_tasks.receive),
     "subtract": Operation(erasure.subtract, WRITES, data=Data.MODEL),
     "shrink": Operation(adjustments.shrink, WRITES),
     "forget": Operation(
@@ -290,6 +326,7 @@ OPERATIONS = {
         "POST /tasks/remove",
         "Roll a task back, as if it had never been learned.",
         arguments={"task": Argument(str | int)},
+        pareto=pareto_tasks.remove_task,
     ),
     "set_preferences": Operation(
         adjustments.set_preferences,
@@ -297,6 +334,7 @@ OPERATIONS = {
         "POST /tasks/prefer",
         "Weigh the tasks anew.",
         arguments={"preferences": _PREFERENCES},
+        pareto=preferences.set_preferences,
     ),
     "set_rules": Operation(
         _set_rules,

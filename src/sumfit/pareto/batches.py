@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -31,6 +29,16 @@ class TaskRows(NamedTuple):
     task: Label | None
     examples: Examples
     weights: Array
+
+
+def by_task(examples: Examples, name: Label | None = None) -> Iterator[TaskRows]:
+    """Yield each task's rows, which all weigh one. Those that name no task are in ``name``."""
+    places: dict[Label | None, list[int]] = {}
+    for row, task in enumerate(examples.tasks or [name] * len(examples)):
+        places.setdefault(task, []).append(row)
+    check_task_count(len(places))
+    for task, some in places.items():
+        yield TaskRows(task, examples.take(some), np.ones(len(some)))
 
 
 def task_names(
@@ -106,12 +114,10 @@ class TaskReader:
         """
         seen: set[Label | None] = set()
         for rows in map(Examples.joined, in_groups(source, BATCH_ROWS)):
-            by_task: dict[Label | None, list[int]] = {}
-            for row, task in enumerate(rows.tasks or [name] * len(rows)):
-                by_task.setdefault(task, []).append(row)
-            seen |= by_task.keys()
+            parts = [(task, some) for task, some, _ in by_task(rows, name)]
+            seen |= {task for task, _ in parts}
             check_task_count(len(seen))
-            yield from (self._task_rows(task, rows.take(some)) for task, some in by_task.items())
+            yield from (self._task_rows(*part) for part in parts)
 
     def _task_rows(self, task: Label | None, rows: Examples) -> TaskRows:
         """Return a task's rows with their values split into targets, weights and any classes."""
@@ -144,8 +150,8 @@ def prepare_batch(
             raise SumfitError(
                 f"The model's classes are fixed, and lack {listed(new)}. Start a new model."
             )
-    targets = _targets_of(model.space, examples)
-    _check_weights(weights, examples)
+    targets = targets_of(model.space, examples)
+    check_weights(weights, examples)
     x = dense(model.embed(examples)) if x is None else x
     if not (model.space.basis.name or model.encoder):
         _check_not_drowned(model, examples, x, targets)
@@ -155,7 +161,12 @@ def prepare_batch(
         check_feature_count(dummies.size)
         space = replace(space, dummies=dummies)
     model = model.in_space(space)
-    batch = Batch(model.features(examples, x), targets, weights, model.settings.loss_function)
+    batch = Batch(
+        model.features(examples, model.usual_values(), x),
+        targets,
+        weights,
+        model.settings.loss_function,
+    )
     return model, batch, _notation_of(examples, x, cell_kinds(space.columns))
 
 
@@ -224,7 +235,7 @@ def _check_not_drowned(model: ParetoModel, examples: Examples, x: Array, targets
         check_not_drowned(examples, x, model.columns, classes, spared_columns=0)
 
 
-def _check_weights(weights: Array, examples: Examples) -> None:
+def check_weights(weights: Array, examples: Examples) -> None:
     """Raise unless there is a weight for each row, none is negative, and one is positive."""
     if weights.shape != (len(examples),):
         raise SumfitError(f"The weights have the shape {weights.shape}. Give one for each row.")
@@ -236,8 +247,11 @@ def _check_weights(weights: Array, examples: Examples) -> None:
         raise SumfitError("No row has a weight above zero. Give at least one that does.")
 
 
-def _targets_of(space: Space, examples: Examples) -> Array:
+def targets_of(space: Space, examples: Examples) -> Array:
     """Return the rows' checked targets, of shape (rows, outputs). Labels become 0 and 1."""
+    if (examples.labels if space.classes else examples.values) is None:
+        wanted = "labels" if space.classes else "targets"
+        raise SumfitError(f"This model learns from {wanted}. Give those, or start another model.")
     if space.classes:
         labels = labelled(examples, space.classes).labels or []
         if unknown := sorted(set(labels) - set(space.classes)):
@@ -256,32 +270,3 @@ def _targets_of(space: Space, examples: Examples) -> Array:
         )
     check_size(targets, examples, "target")
     return in_column_order(targets, examples.columns.get("values"), space.columns.get("values"))
-
-
-def evaluate_tasks(model: ParetoModel, batches: Iterable[TaskRows]) -> dict[str, Any]:
-    """Return how well the model fits rows with known answers: all together, and by task."""
-    parts: dict[Label | None, list[tuple[Array, Array, Array]]] = {}
-    for task, examples, weights in batches:
-        _check_weights(weights, examples)
-        truths = _targets_of(model.space, examples)
-        parts.setdefault(task, []).append((truths, model.scores(examples), weights))
-    by_task = {task: _measure(model, scored) for task, scored in parts.items()}
-    return _measure(model, chain(*parts.values())) | {"tasks": by_task}
-
-
-def _measure(model: ParetoModel, parts: Iterable[tuple[Array, Array, Array]]) -> dict[str, Any]:
-    """Return the weighted accuracy or errors over batches of targets, scores and weights."""
-    truths, scores, weights = map(np.concatenate, zip(*parts, strict=True))
-    mean = partial(np.average, axis=0, weights=weights)
-    if model.settings.classifies:
-        if truths.shape[1] == 1:  # two classes share one score
-            truths, scores = np.hstack([1 - truths, truths]), np.hstack([0 * scores, scores])
-        accuracy = float(mean(truths.argmax(axis=1) == scores.argmax(axis=1)))
-        return {"rows": len(weights), "accuracy": accuracy, "baseline": float(mean(truths).max())}
-    error, spread = mean(np.square(truths - scores)), mean(np.square(truths - mean(truths)))
-    return {
-        "rows": len(weights),
-        "r2": float(np.mean(1 - error / spread)) if spread.all() else None,
-        "rmse": float(error.mean() ** 0.5),
-        "mae": float(mean(abs(truths - scores)).mean()),
-    }

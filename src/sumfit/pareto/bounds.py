@@ -32,6 +32,8 @@ NEGLIGIBLE_LOSS = 1e-4
 """Once the loss is this share of its start, the classes are separated, and the search stops."""
 MOST_STEPS, SEARCH_MARGIN = 500, 1e-7
 """A search that settles in fewer steps is taken to be within this share of the true minimum."""
+ROWS_A_CLASS = 10
+"""With fewer rows than this for each class, a first anchor would hold later ones back."""
 
 
 @runtime_checkable
@@ -143,6 +145,13 @@ class Batch:
     def mass(self) -> float:
         """The rows' total weight."""
         return float(self.weights.sum())
+
+    @property
+    def shows_every_class(self) -> bool:
+        """Whether a classifier's rows have each class, and of more than two, enough of them."""
+        targets = self.targets[self.weights > 0]
+        is_enough = targets.shape[1] == 1 or len(targets) >= ROWS_A_CLASS * targets.shape[1]
+        return is_enough and bool(np.ptp(targets, axis=0).all())
 
     def least_squares(self, targets: Array | None = None) -> Quadratic:
         """Return ``c |s - targets|^2 / 2`` summed over the rows, by default for their targets."""

@@ -16,15 +16,18 @@ from sumfit.errors import SumfitError, expect, non_negative, quoted, whole_numbe
 from sumfit.limits import MAX_CLASSES, MAX_PARETO_FEATURES, MAX_ROWS
 from sumfit.linalg import Array, dense
 from sumfit.linalg.state import State, from_json, to_json
-from sumfit.model import BaseModel
+from sumfit.model import BaseModel, checked_keys
 from sumfit.model.tasks import shares_of
 from sumfit.pareto.basis import Basis, Dummies, check_feature_count
 from sumfit.pareto.bounds import Loss, built_in_loss, loss_name
+from sumfit.pareto.class_anchors import LabelSums
 from sumfit.pareto.quadratic import Fit, Problem, Quadratic
 from sumfit.sums.base import Label
 
 LARGEST = 1e150
 """Every feature, target and weight is below this, so that its square is finite."""
+MOST_KEYS = 1024
+"""How many of the latest idempotency keys a model keeps."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,9 @@ class Task:
     floor: float
     """A number that the summed loss is never below."""
     notation: Notation
+    is_by_class: bool = False
+    """Whether ``bound`` is least squares to the labels, of which ``class_anchors`` makes a bound.
+    That is so of all a model's tasks, or of none."""
 
     def plus(self, later: Self) -> Self:
         """Return the task that has the rows of both."""
@@ -161,6 +167,7 @@ class Task:
             self.rows + later.rows,
             self.floor + later.floor,
             self.notation.then(later.notation),
+            self.is_by_class,
         )
 
     def scaled(self, factor: float) -> Self:
@@ -192,6 +199,10 @@ class ParetoModel(BaseModel):
     tasks: Mapping[Label, Task] = field(default_factory=dict)
     chosen: Mapping[Label, float] | None = None
     """The preferences that the user set, for the tasks there were then."""
+    keys: tuple[str, ...] = ()
+
+    def with_keys(self, keys: tuple[str, ...]) -> Self:
+        return replace(self, keys=keys[-MOST_KEYS:])
 
     @property
     def blank(self) -> bool:
@@ -213,6 +224,21 @@ class ParetoModel(BaseModel):
         return self.settled.columns if self.settled else {}
 
     @property
+    def is_by_class(self) -> bool:
+        """Whether its tasks' bounds are anchored class by class."""
+        return any(task.is_by_class for task in self.tasks.values())
+
+    @property
+    def rows(self) -> int:
+        return sum(task.rows for task in self.tasks.values())
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its tasks and its basis, which is nearly all of its file."""
+        basis = [] if self.blank else self.space.basis.state().arrays.values()
+        return sum(a.nbytes for a in [*basis, *(task.bound.root for task in self.tasks.values())])
+
+    @property
     def reading(self) -> Reading:
         return super().reading._replace(counts_rows=self.settings.classifies)
 
@@ -225,6 +251,13 @@ class ParetoModel(BaseModel):
         if basis is model.space.basis:
             return model
         return replace(model, settled=replace(model.space, basis=basis))
+
+    def with_parameters(self, **given: Any) -> Self:
+        """Return it with the settings that a user now names, or raise if one cannot change."""
+        if given.get("classifies", self.settings.classifies) != self.settings.classifies:
+            wanted = "labels" if self.settings.classifies else "numbers"
+            raise SumfitError(f"This model predicts {wanted}. Give those, or start another model.")
+        return self.with_settings(self.settings.overridden(**given))
 
     def in_space(self, space: Space, matrix: Array | None = None) -> Self:
         """Return the same tasks in a space with other indicators or fills.
@@ -243,28 +276,17 @@ class ParetoModel(BaseModel):
             return np.full(self.dim, np.nan)
         return mean_features(self.tasks.values(), self.dim)
 
-    def features(self, examples: Examples, x: Array | None = None) -> Array:
-        """Return the examples' features. ``x`` is the examples embedded, if that has been done."""
+    def features(self, examples: Examples, usual: Array, x: Array | None = None) -> Array:
+        """Return the features, given the ``usual_values``, and any embedding ``x`` made ahead."""
         space = self.space
         x = dense(self.embed(examples)) if x is None else x
         if space.is_coded or len(space.dummies.keys) or np.isnan(x).any():
-            x = space.dummies.features(x, space.is_coded, self.usual_values())
+            x = space.dummies.features(x, space.is_coded, usual)
             check_no_gaps(x, examples.where)
         features = space.basis(x)
         check_feature_count(features.shape[1])
         check_size(features, examples, "feature")
         return features
-
-    def scores(self, examples: Examples) -> Array:
-        """Return the fit's scores, of shape (rows, outputs)."""
-        fit = self.fit
-        parts = [fit(self.features(piece)) for piece in examples.pieces(4096)]
-        return np.concatenate([np.zeros((0, self.space.outputs)), *parts])
-
-    def logits(self, examples: Examples) -> Array:
-        """Return a logit for each row and class. Two classes share one score, the second's."""
-        scores = self.scores(examples)
-        return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
     def preferences(self) -> dict[Label, float]:
         """Return each task's weight in the fit. They add up to one."""
@@ -276,19 +298,32 @@ class ParetoModel(BaseModel):
 
         A classifier has a unit ridge on standardised columns, or a separable task would send its
         weights to infinity. That fades as rows arrive, and the user's ridge does not. Where
-        there is none, features that the user did not give one by one get a ridge if they need it.
+        there is none, the features get one if they need it.
         """
         settings, space, roots = self.settings, self.space, []
         if settings.ridge:
             ridges = np.full(pooled.dim, settings.ridge * mass / space.outputs)
             roots.append(np.append(0, ridges) ** 0.5)
-        chooses = settings.ridge is None and (space.basis.name or space.is_coded)
-        if chooses and (ridge := pooled.best_ridge(rows, space.basis.needs_ridge(pooled.dim))):
-            roots.append(np.append(0, pooled.deviations) * ridge**0.5)
+        is_plain_classifier = settings.classifies and not (space.basis.name or space.is_coded)
+        if settings.ridge is None and (self.is_by_class or not is_plain_classifier):
+            always = space.basis.needs_ridge(pooled.dim)
+            ridge = pooled.best_ridge(rows, always)
+            if ridge and (always or not self._has_well_posed_tasks(rows)):
+                roots.append(np.append(0, pooled.deviations) * ridge**0.5)
         if settings.classifies and not settings.exact and settings.anchor == "joint":
             roots.append(np.append(1, pooled.deviations) / 2**0.5)
         means = pooled.origin[: pooled.dim]
         return [Quadratic.penalty(means, root, space.outputs) for root in roots]
+
+    def _has_well_posed_tasks(self, rows: int) -> bool:
+        """Return whether several tasks have all these rows, and none alone would need a ridge.
+
+        Pooled, their conflict would pass for noise.
+        """
+        if self.is_by_class or len(self.tasks) < 2 or rows != self.rows:
+            return False
+        tasks = self.tasks.values()
+        return all(t.rows > t.bound.dim and not t.bound.best_ridge(t.rows, False) for t in tasks)
 
     @cached_property
     def problem(self) -> Problem:
@@ -296,10 +331,13 @@ class ParetoModel(BaseModel):
         if not self.tasks:
             raise SumfitError("This model has no tasks. Give it rows to learn first.")
         tasks, exact = list(self.tasks.values()), self.settings.exact
-        losses = [task.bound.scaled(1 / task.mass).minimal() for task in tasks]
+        mass, bounds = sum(task.mass for task in tasks), [task.bound for task in tasks]
+        penalties = self.penalties(pooled := Quadratic.sum(bounds), mass, self.rows)
+        if self.is_by_class:
+            anchors = LabelSums(pooled).discriminant_anchors(penalties, self.rows)
+            bounds = [LabelSums(squares).bound(anchors) for squares in bounds]
+        losses = [q.scaled(1 / t.mass).minimal() for q, t in zip(bounds, tasks, strict=True)]
         floors = [q.rest if exact else t.floor / t.mass for q, t in zip(losses, tasks, strict=True)]
-        mass, rows = sum(task.mass for task in tasks), sum(task.rows for task in tasks)
-        penalties = self.penalties(Quadratic.sum(task.bound for task in tasks), mass, rows)
         return Problem(losses, np.array(floors), [p.scaled(1 / mass) for p in penalties])
 
     @cached_property
@@ -336,6 +374,8 @@ class ParetoModel(BaseModel):
         usual = Notation.of(cell_kinds(space.columns), space.columns)
         if any(notation != usual for notation in notations):
             names["notations"] = notations
+        names |= {"by_class": True} if self.is_by_class else {}
+        names |= {"keys": self.keys} if self.keys else {}
         arrays["names"] = to_json(names)
         shape = {"dim": space.dim, "outputs": space.outputs, "flat": space.flat}
         settings = {k: value for k, value in self.settings.record().items() if k != "basis"}
@@ -363,9 +403,13 @@ class ParetoModel(BaseModel):
             for number, (name, notation) in enumerate(zip(names["tasks"], notations, strict=True))
         }
         expect(len(set(map(str, tasks))) == len(names["tasks"]), "distinct tasks")
+        if "by_class" in names:
+            expect(settings.loss == "logistic", "a loss that may be bounded by class")
+            tasks = {name: replace(task, is_by_class=True) for name, task in tasks.items()}
         weights = names["chosen"] or ()
         chosen = {as_label(name, "a task"): non_negative("preference", w) for name, w in weights}
         space = Space(dummies, basis, outputs, classes, flat, columns)
+        runtime["keys"] = checked_keys(names.get("keys", ()))
         return cls(settings=settings, settled=space, tasks=tasks, chosen=chosen or None, **runtime)
 
 

@@ -17,6 +17,7 @@ from sumfit.model.tasks import UNNAMED, known_task, spelled_as_known, task_name
 from sumfit.pareto.basis import Dummies
 from sumfit.pareto.batches import TaskRows, columns_after, prepare_batch
 from sumfit.pareto.bounds import Batch
+from sumfit.pareto.class_anchors import LabelSums
 from sumfit.pareto.model import Notation, ParetoModel, Task, mean_features
 from sumfit.pareto.quadratic import RANK_TOLERANCE, Fit, Quadratic
 from sumfit.storage.format import decode, encode
@@ -78,11 +79,15 @@ def _summarise(
     """Return what is kept of a batch. The model supplies the past, which a joint anchor heeds."""
     if model.settings.exact:
         return Task(batch.least_squares(), batch.mass, len(batch.x), 0.0, notation)
+    is_joint = anchor is None and model.settings.anchor == "joint"
+    is_by_class = model.is_by_class if model.tasks else not batch.shows_every_class
+    if is_joint and is_by_class and model.settings.loss == "logistic":
+        return Task(batch.least_squares(), batch.mass, len(batch.x), 0.0, notation, True)
     best_alone, floor = batch.minimise()
-    if anchor is None and model.settings.anchor == "joint":
+    if is_joint:
         past = [task.bound for task in model.tasks.values()]
         mass = batch.mass + sum(task.mass for task in model.tasks.values())
-        rows = len(batch.x) + sum(task.rows for task in model.tasks.values())
+        rows = len(batch.x) + model.rows
         plus = [*past, *model.penalties(Quadratic.sum([batch.least_squares(), *past]), mass, rows)]
         anchor = batch.minimise([Quadratic.sum(plus)] if past else plus)[0]
     return Task(batch.bound(anchor or best_alone), batch.mass, len(batch.x), floor, notation)
@@ -123,7 +128,7 @@ def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Out
 
 def _start_like(blank: ParetoModel, like: ParetoModel) -> ParetoModel:
     """Return ``like`` with no tasks, under the blank model's settings. Raise if those disagree."""
-    emptied = replace(like, tasks={}, device=blank.device)
+    emptied = replace(like, tasks={}, device=blank.device, keys=blank.keys)
     return emptied.with_settings(blank.settings).with_backbone(blank.backbone)
 
 
@@ -137,11 +142,11 @@ def _in_column_order(model: ParetoModel, wanted: list[str]) -> ParetoModel:
     return model.in_space(replace(model.space, dummies=dummies), matrix)
 
 
-def remove_task(model: ParetoModel, name: Label) -> Outcome[ParetoModel]:
+def remove_task(model: ParetoModel, task: Label) -> Outcome[ParetoModel]:
     """Drop a task, and with it all that only its rows had settled of how rows are read."""
-    name = known_task(name, model.tasks)
+    name = known_task(task, model.tasks)
     chosen = {key: value for key, value in (model.chosen or {}).items() if key != name}
-    tasks = {key: task for key, task in model.tasks.items() if key != name}
+    tasks = {key: kept for key, kept in model.tasks.items() if key != name}
     left = replace(model, tasks=tasks, chosen=chosen or None)
     space = replace(model.space, columns=_columns_of_tasks(left))
     if len(space.dummies.keys) and not space.basis.name:
@@ -251,15 +256,26 @@ def _open_message(data: Any, name: str) -> tuple[ParetoModel, bool]:
 def _with_task(model: ParetoModel, name: Label, task: Task) -> ParetoModel:
     """Return the model with a further task, pooled with any that it has of this name."""
     name = spelled_as_known(name, model.tasks)
+    if model.tasks and task.is_by_class and not model.is_by_class:
+        task = _anchored_at(model.fit, task)
+    elif model.is_by_class and not task.is_by_class:
+        fit = replace(model, tasks={name: task}, chosen=None).fit
+        model = replace(model, tasks={k: _anchored_at(fit, t) for k, t in model.tasks.items()})
     task = model.tasks[name].plus(task) if name in model.tasks else task
     if name != UNNAMED:
         task = replace(task, bound=task.bound.minimal())
     return replace(model, tasks={**model.tasks, name: task})
 
 
+def _anchored_at(fit: Fit, task: Task) -> Task:
+    """Return a task that was kept by class with its anchors fixed, to stand among other bounds."""
+    sums = LabelSums(task.bound)
+    return replace(task, bound=sums.bound(sums.anchors_at(fit)), is_by_class=False)
+
+
 def _without_tasks(model: ParetoModel) -> ParetoModel:
     """Return the model with its settings and features, but no tasks or preferences."""
-    return replace(model, tasks={}, chosen=None)
+    return replace(model, tasks={}, chosen=None, keys=())
 
 
 def _decayed(model: ParetoModel) -> ParetoModel:

@@ -1,7 +1,7 @@
 """The HTTP server: starting it, and the way of a request through it.
 
 ``App`` receives a request within the limits of ``transport.py``, finds its route, and makes it a
-``Job`` without parsing its body. ``Scheduler.run(job)`` then gets the reply from ``handlers.py``.
+``Job`` without parsing its body. ``Scheduler.run`` then has ``reads`` or ``writes`` reply to it.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from sumfit.limits import MAX_REQUEST_BYTES
 from sumfit.operations import OPERATIONS, READS, WRITES, Data
 from sumfit.server import transport
 from sumfit.server.config import Config, Encoders, Grant
-from sumfit.server.handlers import Job
+from sumfit.server.jobs import Job
 from sumfit.server.messages import BODIES, DOCS_PAGE, MAX_KEY_CHARS, ROUTES, openapi_description
 from sumfit.server.scheduler import SHARED_METRICS_FOLDER, Scheduler
 from sumfit.server.transport import Request

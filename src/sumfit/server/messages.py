@@ -22,8 +22,9 @@ from sumfit.encoders.origins import MAX_NAME_BYTES
 from sumfit.errors import SumfitError
 from sumfit.limits import MAX_REQUEST_CELLS, MAX_REQUEST_COLUMNS, MAX_REQUEST_PIXELS
 from sumfit.model.tasks import tasks_of
-from sumfit.operations import LIST_LIMITS, OPERATIONS, WRITES, Data
+from sumfit.operations import LIST_LIMITS, OPERATIONS, WRITES, AnyModel, Data
 from sumfit.operations import JsonLabel as Label
+from sumfit.pareto.model import ParetoModel
 
 MAX_KEY_CHARS = 256
 """The length of the longest idempotency key."""
@@ -112,6 +113,10 @@ class Inputs(Message):
         examples = _examples_of(self.inputs, reading)
         examples = replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
         examples = examples if labels is None else replace(examples, ids=ids)
+        if (targets := getattr(self, "targets", None)) is not None:
+            if len(targets) != len(examples) or len({np.shape(row) for row in targets}) > 1:
+                raise SumfitError("body.targets: Give each input one number, or each as many.")
+            examples = replace(examples, values=np.array(targets, float))
         if self.encoder is not None:
             if examples.kind is not VECTOR or not is_unicode(self.encoder):
                 raise SumfitError("body.encoder: Only vectors name an encoder, in valid Unicode.")
@@ -132,10 +137,30 @@ class Labelled(Inputs):
     labels: Rows[Label | Items[Label]]
 
 
-class InTask(Labelled):
+class Tasks(Message):
     task: str | int | Rows[str | int] | None = Field(
         None, description="One for all the inputs, or one each. An ISO time stands for its period."
     )
+
+
+class InTask(Labelled, Tasks):
+    pass
+
+
+class Answered(Inputs):
+    labels: Rows[Label | Items[Label]] | None = None
+    targets: Rows[float] | Rows[Rows[float]] | None = Field(
+        None, description="In place of labels, the numbers that a regression is to predict."
+    )
+
+    def check_answers(self, model: AnyModel) -> None:
+        """Raise unless the body has either labels or targets, whichever the model predicts."""
+        is_regression = isinstance(model, ParetoModel) and not model.settings.classifies
+        wanted, other = ("targets", "labels") if is_regression else ("labels", "targets")
+        if getattr(self, other) is not None:
+            raise SumfitError(f"body.{other}: This stream takes {wanted}. Give those alone.")
+        if getattr(self, wanted) is None:
+            raise SumfitError(f"body.{wanted}: Field required. /docs describes every body.")
 
 
 _BASES = {
@@ -148,14 +173,14 @@ _BASES = {
 }
 
 
-def _body_from_table(name: str) -> Any:
+def _body_from_table(name: str, base: type[Message] | None = None) -> Any:
     """Return the message that holds the data and the arguments of the operation of this name."""
     fields: dict[str, Any] = {
         key: (argument.type, Field(argument.default, description=argument.about, **argument.limits))
         for key, argument in OPERATIONS[name].arguments.items()
     }
     title = name.title().replace("_", "")
-    return create_model(title, __base__=_BASES[OPERATIONS[name].data], **fields)
+    return create_model(title, __base__=base or _BASES[OPERATIONS[name].data], **fields)
 
 
 _RuleFields = _body_from_table("set_rules")
@@ -180,7 +205,23 @@ class Starting(Message):
     labels_as_typed: bool = Field(False, description="Accept labels that differ only in case.")
 
 
-class Learn(InTask, Rules, Starting):
+class Pareto(Message):
+    """A Pareto model's parameters. Those left out stay as they are."""
+
+    basis: str | None = Field(
+        default=None, description="poly:DEGREE, fourier:COUNT or radial:COUNT."
+    )
+    loss: str | None = Field(default=None, description="squared, logistic or huber:DELTA.")
+    ridge: float | None = None
+    decay: float | None = None
+    anchor: Literal["joint", "own"] | None = None
+    classes: Rows[Label] | None = Field(default=None, description="All that it will ever have.")
+
+
+class Learn(Answered, Tasks, Rules, Starting):
+    pareto: Pareto | None = Field(
+        None, description="Makes a new stream a Pareto model, as targets do."
+    )
     ids: Rows[str | int | float] | None = Field(
         None, description="A row replaces the one with its ID."
     )
@@ -207,6 +248,7 @@ class Correct(InTask):
 _WRITTEN_OUT = {
     "predict": Predict,
     "learn": Learn,
+    "evaluate": _body_from_table("evaluate", Answered),
     "describe": Describe,
     "correct": Correct,
     "set_rules": Rules,
@@ -315,8 +357,9 @@ class Prediction(BaseModel):
     label: Label | None = Field(None, description="Null if the answer is withheld.")
     confidence: float | None = None
     labels: list[Label] | None = Field(None, description="In place of label, if multi-label.")
-    top: list[Choice]
-    out_of_scope: float
+    value: float | list[float] | None = Field(None, description="A regression gives only this.")
+    top: list[Choice] | None = None
+    out_of_scope: float | None = Field(None, description="A Pareto model has none.")
     set: list[Label] | None = None
     explanation: Explanation | None = None
 
@@ -327,15 +370,19 @@ class Predictions(BaseModel):
 
 
 class Changed(BaseModel):
-    """The stream after a write, with that write's own counts."""
+    """The stream after a write, with that write's own counts.
+
+    A Pareto model has ``preferences`` in place of classes, retired labels and a width.
+    """
 
     model_config = ConfigDict(extra="allow")
 
     rows: int
-    classes: dict[str, int]
-    retired: list[Label]
     tasks: dict[str, int]
-    width: int
+    classes: dict[str, int] | None = None
+    retired: list[Label] | None = None
+    width: int | None = None
+    preferences: dict[str, float] | None = None
     replayed: bool = Field(description="It is a retry, and has no counts of its own.")
     notes: list[str]
 

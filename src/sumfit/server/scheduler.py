@@ -20,15 +20,16 @@ from prometheus_client.multiprocess import MultiProcessCollector, mark_process_d
 from sumfit.encoders.networks import take_networks_from
 from sumfit.errors import BusyError, parse_size
 from sumfit.hardware import cores, thread_pool
-from sumfit.model.answers import Predictor
 from sumfit.operations import ADDS, DELETES, READS, SLOW
-from sumfit.server import handlers
+from sumfit.server import reads, writes
 from sumfit.server.config import Config, Encoders
-from sumfit.server.handlers import Job, NotAnswered, ServedStore
+from sumfit.server.jobs import Job, ServedStore
 from sumfit.server.messages import BODIES
+from sumfit.server.reads import NotAnswered
 from sumfit.server.workers import Lane, Tenant
 from sumfit.storage.places import Quota
 from sumfit.storage.sharing import SaveQueue, Ticket
+from sumfit.store.shared import AnyPredictor
 from sumfit.web import Reply
 
 SMALL_PREDICTION_BYTES = 2**15
@@ -67,7 +68,7 @@ class Scheduler:
         elif job.route == "predict" and len(job.body) <= SMALL_PREDICTION_BYTES:
             reply = await self._predict(job)
         else:
-            reply = await self._in_worker(job, handlers.answer, job)
+            reply = await self._in_worker(job, reads.answer, job)
         self.metrics.inputs.inc(reply.inputs)
         return reply
 
@@ -86,9 +87,9 @@ class Scheduler:
             found = await self._batcher.predict(job, solved)
         if isinstance(found, Reply):
             return found
-        return await self._in_worker(job, handlers.answer, job)
+        return await self._in_worker(job, reads.answer, job)
 
-    async def _solve(self, job: Job) -> Predictor | Reply:
+    async def _solve(self, job: Job) -> AnyPredictor | Reply:
         """Have a worker solve the job's stream, and cache and return that, or an error's reply."""
         # Under a lock, so that requests which come together share one solve.
         async with self._solve_locks.setdefault(job.stream, asyncio.Lock()):
@@ -131,14 +132,14 @@ class Scheduler:
         if DELETES in first.access:
             self._store.cache.drop(first.stream)
             self.metrics.cache_bytes.set(self._store.cache.nbytes)
-            return await self._in_worker(first, handlers.answer, first)
+            return await self._in_worker(first, reads.answer, first)
         if ADDS in first.access:
             quotas = [first.grant.quota, Quota(["*"], self._config.max_streams)]
             exists = await asyncio.to_thread(self._store.__contains__, first.stream)
             if not (exists or _is_long(first)):
                 # All the streams that one key creates take turns as one. No real name has a /.
                 first = first._replace(stream=f"new/{first.grant.key_hash}")
-        return await self._in_worker(first, handlers.write, jobs, quotas)
+        return await self._in_worker(first, writes.write, jobs, quotas)
 
     async def _in_worker(self, job: Job, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return ``function(store, *arguments)`` from a worker, or the reply for its error.
@@ -179,7 +180,7 @@ class _WaitingPrediction(NamedTuple):
     """A job in line for a batch, with any predictor that has been solved for it."""
 
     job: Job
-    predictor: Predictor | None
+    predictor: AnyPredictor | None
     result: "asyncio.Future[Reply | NotAnswered]"
 
 
@@ -194,7 +195,7 @@ class _PredictionBatcher:
         self._waiting = OrderedDict[str, deque[_WaitingPrediction]]()
         self._threads, self._tasks = thread_pool(cores()), set[asyncio.Task[None]]()
 
-    async def predict(self, job: Job, predictor: Predictor | None = None) -> Reply | NotAnswered:
+    async def predict(self, job: Job, predictor: AnyPredictor | None = None) -> Reply | NotAnswered:
         """Answer a job in the next batch, by the given predictor or else by the cached one."""
         loop = asyncio.get_running_loop()
         waiting = _WaitingPrediction(job, predictor, loop.create_future())
@@ -209,7 +210,7 @@ class _PredictionBatcher:
         while batch := self._take_batch():
             jobs = [(waiting.job, waiting.predictor) for waiting in batch]
             results = await asyncio.get_running_loop().run_in_executor(
-                self._threads, handlers.predict_small, self._store, jobs, self._count_texts
+                self._threads, reads.predict_small, self._store, jobs, self._count_texts
             )
             for waiting, result in zip(batch, results, strict=True):
                 if not waiting.result.cancelled():

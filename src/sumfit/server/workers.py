@@ -31,7 +31,7 @@ from sumfit.encoders.origins import Origin
 from sumfit.errors import SumfitError, format_size, parse_size
 from sumfit.linalg import Array, blocks
 from sumfit.server.config import Config, Encoders, OfferedEncoders
-from sumfit.server.handlers import ServedStore
+from sumfit.server.jobs import ServedStore
 from sumfit.web import HttpError, Reply
 
 WATCH_SECONDS = 0.005
