@@ -51,6 +51,7 @@ def test_a_dense_layer_is_close_to_the_real_one(is_fine, most):
 def test_gelu_is_close_to_the_real_one():
     x = np.linspace(-6, 6, 999, dtype=np.float32)
     assert np.allclose(cpu.gelu(x) * cpu.GELU_UNIT, x * ndtr(x), atol=0.01)
+    assert np.allclose(cpu.close_gelu(x) * cpu.GELU_UNIT, x * ndtr(x), atol=0.0003)
 
 
 @pytest.mark.parametrize(("heads", "size"), [(1, 1), (3, 5), (2, 16), (4, 26), (2, 64)])
@@ -69,7 +70,7 @@ def test_attention_is_close_to_the_real_one_at_any_size(heads, size):
 
 def test_an_images_bits_are_those_of_every_other_machine_and_batch():
     together = embedded(DINOV2)
-    assert hashlib.sha256(together.tobytes()).hexdigest()[:16] == "08739cf0aaaec750"
+    assert hashlib.sha256(together.tobytes()).hexdigest()[:16] == "c36d47287df74320"
     assert np.array_equal(embedded(DINOV2, IMAGES[2:3]), together[2:3])
 
 

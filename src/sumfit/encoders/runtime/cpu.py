@@ -28,6 +28,12 @@ GELU_TERMS = (0.37598253, -0.04342559, 0.00234691)
 are a least-squares fit, and leave GELU within 0.01, which is under the rounding that follows."""
 GELU_UNIT = GELU_TERMS[-1]
 _CONSTANT, _FIRST, _THIRD = np.divide([0.5, *GELU_TERMS[:2]], GELU_UNIT).astype(np.float32)
+CLOSE_GELU_LIMIT = np.float32(4)
+_CLOSE_TERMS: tuple[float, ...] = (0.397870391, -0.0645545663, 0.0087637522, -0.000812198294, 4.77648419e-5)
+_CLOSE_TERMS += (-1.58886854e-6, 2.25889117e-8)
+_CLOSE_FACTORS = tuple(np.divide(_CLOSE_TERMS[::-1], GELU_UNIT).astype(np.float32))
+"""The same up to x^13, as a minimax fit that leaves GELU within 0.0002. A ViT needs that, since
+most of its units lie far below zero, where the errors of the shorter series add up."""
 SQUARINGS = 5
 """``exp(32 y)`` is taken as ``(1 + y + y^2 / 2)^32``."""
 GRID_BITS, ODDS_BITS = 12, 14
@@ -73,6 +79,16 @@ def gelu(x: Any) -> Any:
     near = clip(x, -GELU_LIMIT, GELU_LIMIT)
     square = near * near
     return (((square + _THIRD) * square + _FIRST) * near + _CONSTANT) * x
+
+
+@register_jitable
+def close_gelu(x: Any) -> Any:
+    """Return GELU in the same units, by the longer series."""
+    near = clip(x, -CLOSE_GELU_LIMIT, CLOSE_GELU_LIMIT)
+    square, series = near * near, ZERO * near
+    for factor in _CLOSE_FACTORS:
+        series = series * square + factor
+    return (series * near + _CONSTANT) * x
 
 
 @register_jitable
@@ -187,12 +203,16 @@ def normalise(x: Array, gain: Array, bias: Array, epsilon: float) -> Array:
 
 
 @_kernel
-def activate(y: Array, scales: Array, bias: Array) -> Array:
-    """Return ``gelu`` of a dense layer's result, in the place of ``y``."""
+def activate(y: Array, scales: Array, bias: Array, is_close: bool) -> Array:
+    """Return ``gelu`` or ``close_gelu`` of a dense layer's result, in the place of ``y``."""
     for i in range(len(y)):
         scale = scales[i]
-        for j in range(y.shape[1]):
-            y[i, j] = gelu(y[i, j] * scale + bias[j])
+        if is_close:  # a test inside the loop could keep it from being vectorised
+            for j in range(y.shape[1]):
+                y[i, j] = close_gelu(y[i, j] * scale + bias[j])
+        else:
+            for j in range(y.shape[1]):
+                y[i, j] = gelu(y[i, j] * scale + bias[j])
     return y
 
 

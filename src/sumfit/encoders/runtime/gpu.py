@@ -43,8 +43,8 @@ def normalise(x: Tensor, gain: Tensor, bias: Tensor, epsilon: float) -> Tensor:
     return (x - mean.float()) * factor.float() * gain + bias
 
 
-def activate(y: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
-    return cpu.gelu(y * scales[:, None] + bias)
+def activate(y: Tensor, scales: Tensor, bias: Tensor, is_close: bool) -> Tensor:
+    return (cpu.close_gelu if is_close else cpu.gelu)(y * scales[:, None] + bias)
 
 
 def attend(

@@ -169,7 +169,7 @@ class Transformer:
             states.append(h := steps.normalise(x, *layer.attention_norm, self._epsilon))
             x = steps.add(h, *layer.attention_output(self._attention(layer, h, lengths)))
             h = steps.normalise(x, *layer.feed_forward_norm, self._epsilon)
-            x = steps.add(h, *layer.contraction(steps.activate(*layer.expansion(h))))
+            x = steps.add(h, *layer.contraction(steps.activate(*layer.expansion(h), False)))
         states.append(steps.normalise(x, *self._last_norm, self._epsilon))
         return [steps.fetched(states[n]) for n in (-1, middle)]
 
@@ -184,7 +184,7 @@ class Transformer:
                 x, mixed = x[firsts], mixed[firsts]
             x = steps.add(x, *layer.attention_output(mixed))
             h = steps.normalise(x, *layer.feed_forward_norm, self._epsilon)
-            x = steps.add(x, *layer.contraction(steps.activate(*layer.expansion(h))))
+            x = steps.add(x, *layer.contraction(steps.activate(*layer.expansion(h), True)))
         return steps.fetched(steps.normalise(x, *self._last_norm, self._epsilon))
 
     def _attention(self, layer: Layer, h: Any, lengths: Any) -> Any:

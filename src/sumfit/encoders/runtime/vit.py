@@ -11,6 +11,7 @@ from sumfit.encoders.hub import WEIGHTS, fingerprint, settings_in
 from sumfit.encoders.kinds import IMAGE, Kind, Where
 from sumfit.encoders.preprocessing import Preprocessing
 from sumfit.encoders.runtime.checkpoint import Checkpoint
+from sumfit.encoders.runtime.cpu import CLOSE_GELU_LIMIT
 from sumfit.encoders.runtime.transformer import (
     Affine,
     Arithmetic,
@@ -97,7 +98,7 @@ class Vit:
         shape = layers, heads, config.get("layer_norm_eps", TIMM_EPSILON)
         weights_of, last_norm = partial(_layer_weights, file, names), file.affine(names.last_norm)
         self._transformer = Transformer(weights_of, last_norm, *shape, arithmetic)
-        self.fingerprint = fingerprint([folder / WEIGHTS], [shape, preprocessing])
+        self.fingerprint = fingerprint([folder / WEIGHTS], [shape, preprocessing, CLOSE_GELU_LIMIT.item()])
 
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
         """Return each image's embedding. On a CPU, each thread decodes and embeds one at a time."""
