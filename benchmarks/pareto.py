@@ -1,15 +1,21 @@
-"""Ten tasks in sequence: average forgetting, memory and time, beside three references."""
+"""Pareto models: ten tasks in sequence, tasks with different classes, and the default ridge."""
 
+import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from time import perf_counter
 
 import numpy as np
-from common import DATA, header, row
+import pandas as pd
+from common import DATA, embedded, header, row
 from scipy.linalg import null_space
+from sklearn.datasets import load_digits, load_iris
+from sklearn.linear_model import RidgeCV
+from sklearn.model_selection import train_test_split
 
 import sumfit
+from sumfit.encoders.kinds import TEXT
 from sumfit.linalg import Array
 from sumfit.pareto.bounds import Logistic, Loss, Squared
 
@@ -100,7 +106,9 @@ def ideal(loss: Loss, tasks: Tasks) -> Outcome:
 def pareto(
     loss: Loss, tasks: Tasks, named: bool
 ) -> sumfit.ParetoRegressor | sumfit.ParetoClassifier:
-    model = sumfit.ParetoRegressor() if isinstance(loss, Squared) else sumfit.ParetoClassifier()
+    model = (
+        sumfit.ParetoRegressor(ridge=0) if isinstance(loss, Squared) else sumfit.ParetoClassifier()
+    )
     for number, (x, y) in enumerate(tasks):
         classes = None if isinstance(loss, Squared) else [0, 1]
         model.partial_fit(x, y, task=number if named else None, classes=classes).predict(x[:1])
@@ -128,7 +136,7 @@ def problems(classes: bool) -> Iterator[tuple[str, Tasks]]:
     yield "wine", wine(classes)
 
 
-def main() -> None:
+def sequence() -> None:
     pareto(Logistic(), wine(True)[:1], False)  # so that no method's time includes imports
     for loss in (Squared(), Logistic()):
         classes = isinstance(loss, Logistic)
@@ -154,5 +162,49 @@ def main() -> None:
                 row("  memory, time a task", *costs, *[""] * classes)
 
 
+def classes() -> None:
+    """Tasks of whole classes, in five orders, beside the fit on all the rows."""
+    letter = pd.read_csv(DATA / "tables/letter/train.csv")
+    sets = {"digits": load_digits(return_X_y=True), "iris": load_iris(return_X_y=True)}
+    sets["letter"] = letter.drop(columns="lettr").to_numpy(), letter["lettr"].to_numpy(str)
+    header("Accuracy %, worst and best order", "default", '`anchor="own"`', "joint fit")
+    for name, (x, y) in sets.items():
+        x, x_test, y, y_test = train_test_split(x, y, random_state=0)
+        labels, cells = np.unique(y), []
+        for anchor in ("joint", "own"):
+            scores = []
+            for seed in range(5):
+                model, tasks = (
+                    sumfit.ParetoClassifier(anchor=anchor),
+                    np.array_split(labels, min(5, len(labels))),
+                )
+                for task in np.random.default_rng(seed).permutation(len(tasks)):
+                    rows = np.isin(y, tasks[task])
+                    model.partial_fit(x[rows], y[rows], classes=labels)
+                scores.append(100 * model.score(x_test, y_test))
+            cells.append(f"{min(scores):.1f} to {max(scores):.1f}")
+        row(name, *cells, 100 * sumfit.ParetoClassifier().fit(x, y).score(x_test, y_test))
+
+
+def ridge() -> None:
+    """Regression on few embedded texts, whose targets are their sentiment or their length."""
+    x, labels = embedded("texts/sst2/test.csv", TEXT.default_encoder)
+    lengths = pd.read_csv(DATA / "texts/sst2/test.csv")["text"].str.len().to_numpy()
+    header("Test R², by rows", "default", "`ridge=0`", "`RidgeCV`")
+    for (name, y), size in product(
+        [("sentiment", labels == labels[0]), ("length", lengths)], (100, 500)
+    ):
+        models = (
+            sumfit.ParetoRegressor(),
+            sumfit.ParetoRegressor(ridge=0),
+            RidgeCV(np.logspace(-3, 4, 15)),
+        )
+        scores = (m.fit(x[:size], 1.0 * y[:size]).score(x[500:], 1.0 * y[500:]) for m in models)
+        row(f"{name}, {size}", *(f"{score:.2f}" for score in scores))
+
+
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (sequence, classes, ridge)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parts[parser.parse_args().part]()

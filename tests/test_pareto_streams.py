@@ -106,7 +106,9 @@ def test_a_regression_is_served(http):
     assert found["r2"] == pytest.approx(twin.score(X, NORTH))
 
     data = http.get("/streams/r/model").content
-    assert http.put("/streams/copy/model", content=data, headers={"Idempotency-Key": "p"}).is_success
+    assert http.put(
+        "/streams/copy/model", content=data, headers={"Idempotency-Key": "p"}
+    ).is_success
     assert post(http, "copy/tasks/remove", task="north")["tasks"] == {"south": 120}
     shard = saved(ParetoRegressor().fit(X, NORTH, task="east"))
     assert http.post("/streams/copy/merge", content=shard).json()["rows"] == 240

@@ -43,7 +43,7 @@ COMMANDS = {
     "calibrate": ("changes", "Tune confidence, precision, sets and abstention on held-out rows."),
     "adapt": ("studies", "Train an encoder on your rows, for models to use as --backbone."),
     "embed": ("studies", "Write embeddings once, to use in place of the data."),
-    "stream": ("studies", "Measure forgetting, task by task, for several methods."),
+    "stream": ("comparison", "Measure forgetting, task by task, for several methods."),
     "plan": ("studies", "Recommend a memory and a budget for your own data."),
     "release": (
         "deployment",

@@ -2,18 +2,21 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sumfit.cli.options import DataFlags, split_names
 from sumfit.data.columns import EMBEDDINGS, RAW
-from sumfit.data.examples import Examples
+from sumfit.data.examples import Embedder, Examples
 from sumfit.data.source import ReadOptions, choose_columns
 from sumfit.display import Report, counted, note, tracked
+from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import COLUMN_KINDS, TEXT
 from sumfit.errors import SumfitError, format_size
 from sumfit.model import BaseModel, M, Outcome
+from sumfit.model.embedding_cache import EmbeddingCache
 from sumfit.model.model import Model
 from sumfit.model.tasks import TaskRules
 from sumfit.operations.reports import outline
@@ -73,9 +76,18 @@ def id_column_for(model: Model, given: str | None) -> str | None:
     return None if given == "none" else given or model.columns.get("id")
 
 
-def with_progress(rows: "Dataset", doing: str) -> Iterator[Examples]:
-    """Yield a dataset's batches, with a progress bar over its rows."""
-    return tracked(rows, doing, rows.rows)
+def with_progress(rows: "Dataset", doing: str, logs: bool = False) -> Iterator[Examples]:
+    """Yield a dataset's batches, with a progress bar over its rows, or with ``logs`` a log."""
+    return tracked(rows, doing, rows.rows, logs=logs)
+
+
+@contextmanager
+def embedder_for(
+    flags: DataFlags, cache: Path | None, encoder: Encoder | None = None
+) -> Iterator[Embedder]:
+    """Give an embedder that keeps its embeddings in the file ``cache``, if that is named."""
+    with closing(EmbeddingCache(cache)) if cache else nullcontext() as kept:
+        yield Embedder(flags.backbone, flags.device, encoder, cached=kept.embed if kept else None)
 
 
 def input_file(inputs: list[str] | None, file: Path | None) -> Path | None:

@@ -54,6 +54,10 @@ Plot = Annotated[
     Path | None,
     Option(metavar="FILE", callback=_check_plot, help="Draw a plot to a .png, .svg or .pdf."),
 ]
+Cache = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Keep the embeddings here as they are made, to resume or reuse."),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Embeddings = Annotated[
     bool | None,

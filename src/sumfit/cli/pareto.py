@@ -241,6 +241,26 @@ def merge(
     return _tasks_report(merge_files(ParetoModel, model, shards, merge_noting_pooled).model)
 
 
+def study(
+    count: Annotated[int, Option("--tasks", metavar="N", min=2, max=100, help="How many.")] = 10,
+    rows: Annotated[int, Option(metavar="N", min=50, max=10_000, help="In each task.")] = 500,
+    conflict: Annotated[
+        float, Option(metavar="X", min=0, max=1, help="From tasks that agree to unrelated ones.")
+    ] = 0.5,
+    seed: Annotated[int, Option(metavar="N", min=0, help="Picks the tasks and their rows.")] = 0,
+    plot: options.Plot = None,
+) -> Report:
+    """Compare PMF-CL with SGD, replay and the joint fit, on made-up tasks that conflict."""
+    from sumfit.evaluation import conflicts  # which loads scikit-learn
+
+    found = conflicts.study(count, rows, conflict, seed)
+    if plot:
+        from sumfit.evaluation.plots import conflicts_plot
+
+        conflicts_plot(found, plot)
+    return Report(found, conflicts.study_lines(found))
+
+
 def _try_preferences(
     path: str, choose: Callable[[ParetoModel], Mapping[Any, float] | None], save: bool = True
 ) -> Report:
@@ -271,7 +291,5 @@ def _tasks_report(model: ParetoModel, *last_lines: str) -> Report:
     return Report(facts, chain(table(header, cells), last_lines))
 
 
-pareto = {
-    action.__name__: action
-    for action in (learn, predict, evaluate, info, prefer, front, minimax, cap, remove, merge)
-}
+_ACTIONS = learn, predict, evaluate, info, prefer, front, minimax, cap, remove, merge, study
+pareto = {action.__name__: action for action in _ACTIONS}

@@ -1,9 +1,9 @@
-"""The commands that work on data before there is a model: to prepare it, and to compare methods."""
+"""The commands that work on data before there is a model: to prepare it, and to plan for it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,14 +13,10 @@ from sumfit.cli.options import DataFlags, DataPaths, split_names
 from sumfit.data.examples import Embedder
 from sumfit.data.source import write_npz
 from sumfit.display import Report, counted, note, table
-from sumfit.errors import SumfitError, format_size, parse_size
+from sumfit.errors import format_size, parse_size
 from sumfit.evaluation import planning
-from sumfit.evaluation.splits import Splits, task_orders
 from sumfit.model.model import Model
 from sumfit.sums import methods
-
-if TYPE_CHECKING:
-    from sumfit.evaluation.comparison import StreamResult
 
 
 def adapt(
@@ -42,7 +38,7 @@ def adapt(
     )
     for remark in notes:
         note(remark)
-    lines = [_adaptation_in_words(facts)]
+    lines = [adaptation_in_words(facts)]
     if facts["adapted"]:
         trained = counted(facts["rows"], "row")
         lines += [
@@ -52,7 +48,7 @@ def adapt(
     return Report(facts, lines)
 
 
-def _adaptation_in_words(facts: dict[str, Any]) -> str:
+def adaptation_in_words(facts: dict[str, Any]) -> str:
     """Return a sentence on how an encoder did on held-out rows, before training and after."""
     return (
         f"The {facts['measure']} on {counted(facts['held_out'], 'held-out row')} was "
@@ -69,95 +65,17 @@ def embed(
     like: Annotated[
         str | None, Option(metavar="MODEL", help="Use this model's encoder and columns.")
     ] = None,
+    cache: options.Cache = None,
 ) -> Report:
     """Write embeddings once, to use in place of the data."""
     files.check_output(output, (".npz",), overwrite)
     model = files.open_model(Model, like, flags) if like else None
     rows = open_data(data, flags, model, labelled=not no_labels)
-    embedder = Embedder(flags.backbone, flags.device, model.encoder if model else None)
-    write_npz(output, map(embedder, with_progress(rows, "Embedding")), rows.rows)
+    with files.embedder_for(flags, cache, model.encoder if model else None) as embedder:
+        write_npz(output, map(embedder, with_progress(rows, "Embedding")), rows.rows)
     for remark in embedder.notes:
         note(remark)
     return Report({"rows": rows.rows}, f"Wrote {counted(rows.rows, 'embedding')} to {output}.")
-
-
-def stream(
-    train: Annotated[Path, Argument(metavar="TRAIN", help="The rows to learn.")],
-    flags: DataFlags,
-    test: Annotated[
-        Path | None, Argument(metavar="TEST", help="The rows to test on, if not in TRAIN's .npz.")
-    ] = None,
-    method: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME,NAME",
-            help="Any method that learn takes, or the references sgd and joint, with any "
-            "options, as in ranpac:width=2000.  [default: exact,sgd,joint]",
-        ),
-    ] = None,
-    tasks: Annotated[int | None, Option(metavar="N", help="How many tasks.  [default: 10]")] = None,
-    base: Annotated[int | None, Option(metavar="N", help="Classes in the first task.")] = None,
-    increment: Annotated[
-        int | None, Option(metavar="N", help="Classes in each later task.")
-    ] = None,
-    task: Annotated[
-        str | None, Option("--task-column", metavar="COL", help="Take the tasks from a column.")
-    ] = None,
-    seeds: Annotated[int, Option(metavar="N", help="How many class orders and seeds.")] = 3,
-    class_order: Annotated[
-        list[str] | None,
-        Option(metavar="A,B", help="The classes in order, by name or by number from 0."),
-    ] = None,
-    order_seed: Annotated[
-        int | None, Option(metavar="N", help="Or shuffle them as papers do with a seed like 1993.")
-    ] = None,
-    adapt: Annotated[
-        bool, Option("--adapt", help="Adapt the encoder on the first task, then freeze it.")
-    ] = False,
-    matrix: Annotated[bool, Option("--matrix", help="Print each accuracy matrix too.")] = False,
-    plot: options.Plot = None,
-) -> Report:
-    """Measure forgetting, task by task, for several methods."""
-    from sumfit.evaluation import comparison  # which loads scikit-learn
-
-    if class_order and order_seed is not None:
-        raise SumfitError("Give --class-order or --order-seed, not both.")
-    # A paper's list may be pasted with its brackets.
-    lists = [text.strip().removeprefix("[").removesuffix("]") for text in class_order or []]
-    factories = comparison.factories_for(split_names(method) or comparison.DEFAULT_METHODS)
-    columns = {"task": task} if task else {}
-    train_rows = open_data([train], flags, None, more_columns=columns)
-    if test is None and not train_rows.sources[0].has_test_rows:
-        raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
-    columns = {**train_rows.sources[0].roles, **columns}
-    test_flags = replace(flags, labels_as_typed=True)
-    test_rows = open_data([test or train], test_flags, None, more_columns=columns, split="test")
-    doing = "Reading" if adapt else "Embedding"
-    batches = [with_progress(train_rows, doing), with_progress(test_rows, doing)]
-    splits = Splits(batches, flags.backbone, flags.device, adapt)
-    orders = task_orders(splits, seeds, split_names(lists) or order_seed, tasks, base, increment)
-    found = comparison.compare(splits, factories, orders)
-    if plot:
-        found.plot(plot)
-    return Report(found.to_dict(), _stream_lines(found, matrix))
-
-
-def _stream_lines(found: "StreamResult", with_matrices: bool) -> Iterator[str]:
-    """Yield the table that compares the methods, and perhaps the accuracy matrix of each."""
-    for facts in found.adaptations:
-        unchanged = "" if facts["adapted"] else " The encoder stays as it was."
-        yield f"First task: {_adaptation_in_words(facts)}{unchanged}"
-    seeds, tasks = len(found.tasks), len(found.tasks[0])
-    yield f"{counted(tasks, 'task')}, mean ± deviation over {counted(seeds, 'seed')}"
-    yield from found.table().split("\n")
-    for title in found.runs if with_matrices else []:
-        yield ""
-        yield f"{title}: accuracy % on each task (columns) after each task (rows)"
-        rows = [
-            [after, *(f"{100 * share:.1f}" for share in row[:after]), *[""] * (tasks - after)]
-            for after, row in enumerate(found.matrix(title), 1)
-        ]
-        yield from table(["", *map(str, range(1, tasks + 1))], rows)
 
 
 def plan(

@@ -1,6 +1,6 @@
 """A batch of inputs and labels that knows where it came from, and how it is embedded."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -280,6 +280,8 @@ class Embedder:
     device: str | None
     encoder: Encoder | None = None  # a model's, if the embeddings are to suit one
     takes_cells: bool = False
+    cached: Callable[[Examples, Encoder, str | None], Array] | None = None
+    """Gives a batch's embeddings in the encoder's place, from a cache where it can."""
 
     _languages: Languages = field(default_factory=Languages)
     _first: Examples | None = None
@@ -301,6 +303,9 @@ class Embedder:
             columns = batch.columns
         batch.check_language(encoder, self._languages)
         dim = self._first.inputs.shape[1] if self._first else None
+        if self.cached and encoder and batch.kind is encoder.kind is not VECTOR:
+            kept = self.cached(batch, encoder, self.device)
+            batch = replace(batch, encoder=encoder, embedded=kept)
         x = batch.embed(encoder, self.device, columns, dim, self.takes_cells)
         kind = CELLS if batch.kind is CELLS else VECTOR
         done = replace(batch, sample=None, kind=kind, inputs=x, encoder=encoder, columns=columns)

@@ -58,33 +58,61 @@ def _caption(value: object, most: int = 32) -> str:
 
 
 def stream_plot(
-    curves: Mapping[str, list[Array]], matrix_of: Callable[[str], Array], path: PathLike
+    curves: Mapping[str, list[Array]],
+    matrix_of: Callable[[str], Array],
+    measure: str,
+    path: PathLike,
 ) -> None:
-    """Draw each method's accuracy curve with its range over seeds, and its accuracy matrix."""
+    """Draw each method's curve with its range over seeds, and its matrix."""
+    scale, name = (100, "accuracy (%)") if measure == "accuracy" else (1, measure.replace("-", " "))
+    most = 100 if measure == "accuracy" else max(np.nanmax(matrix_of(title)) for title in curves)
     columns = min(len(curves), 4)
     rows = ceil(len(curves) / columns)
     with drawing(path, max(8, 2.6 * columns), 4 + 2.6 * rows) as figure:
         top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[4, 2.6 * rows]).flat
         axes, grid = top.subplots(), bottom.subplots(rows, columns, squeeze=False)
         for (title, runs), cell in zip(curves.items(), grid.flat, strict=False):
-            percent = 100 * np.array(runs)
-            steps = np.arange(1, percent.shape[1] + 1)
-            axes.plot(steps, percent.mean(axis=0), marker=".", label=_caption(title))
-            axes.fill_between(steps, percent.min(axis=0), percent.max(axis=0), alpha=0.15)
-            edge = len(steps) + 0.5
-            extent = 0.5, edge, edge, 0.5
-            image = cell.imshow(100 * matrix_of(title), vmin=0, vmax=100, extent=extent)
-            cell.set(xlabel="tested on task", ylabel="after task")
+            values, matrix = scale * np.array(runs), scale * matrix_of(title)
+            steps = np.arange(1, values.shape[1] + 1)
+            axes.plot(steps, values.mean(axis=0), marker=".", label=_caption(title))
+            axes.fill_between(steps, values.min(axis=0), values.max(axis=0), alpha=0.15)
+            extent = 0.5, matrix.shape[1] + 0.5, len(steps) + 0.5, 0.5
+            image = cell.imshow(matrix, vmin=0, vmax=most, extent=extent, aspect="auto")
+            is_shared = matrix.shape[1] < len(steps)
+            cell.set(xlabel="all test rows" if is_shared else "tested on task", ylabel="after task")
             cell.set_title(_caption(title), fontsize="medium")
             for axis in (cell.xaxis, cell.yaxis):
                 axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         for unused in grid.flat[len(curves) :]:
             unused.set_visible(False)
-        axes.set(xlabel="tasks learned", ylabel="accuracy on all tasks so far (%)")
+        axes.set(xlabel="tasks learned", ylabel=f"{name} on all rows tested")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-        bottom.colorbar(image, ax=grid, label="accuracy (%)", shrink=0.8)
+        bottom.colorbar(image, ax=grid, label=name, shrink=0.8)
+
+
+def conflicts_plot(found: Mapping[str, Mapping[str, Facts]], path: PathLike) -> None:
+    """Draw, for each problem, each task's loss and forgetting, and what each method costs."""
+    with drawing(path, 4.2 * len(found), 9) as figure:
+        grid = figure.subplots(3, len(found), squeeze=False)
+        for (problem, methods), (top, middle, costs) in zip(found.items(), grid.T, strict=True):
+            for (title, each), marker in zip(methods.items(), "os^x", strict=True):
+                tasks = np.arange(1, len(each["losses"]) + 1)
+                style: Any = {"marker": marker, "linestyle": "--" if marker == "x" else "-"}
+                top.plot(tasks, each["losses"], label=title, **style)
+                middle.plot(tasks, each["forgetting"], **style)
+                costs.plot(each["state_bytes"], 1000 * each["seconds_a_task"], marker, markersize=9)
+            top.set(title=problem, ylabel="loss after the last task")
+            middle.set(ylabel="forgetting")
+            for axes in (top, middle):
+                axes.set(xlabel="task", ylim=(min(0, axes.get_ylim()[0]), None))
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+                axes.grid(alpha=0.3)
+            costs.set(ylabel="milliseconds a task", ylim=(0, 1.1 * costs.get_ylim()[1]))
+            size_axis(costs, "kept between tasks")
+            costs.xaxis.set_major_locator(LogLocator(16))
+        figure.legend(*top.get_legend_handles_labels(), loc="outside upper center", ncols=4)
 
 
 def front_plot(

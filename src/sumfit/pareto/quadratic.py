@@ -50,6 +50,9 @@ most this many times the targets' variance."""
 FEW_FEATURES, ROWS_A_FEATURE, WORTH_A_RIDGE = 20, 10, 0.03
 """A fit is well posed if it has few features and rows enough for each, or if a ridge is not
 expected to add this much to its R^2."""
+MOST_CONDITION = 1e4
+"""Many features that are more nearly collinear than this always get a ridge, since least squares on
+them swings widely between the rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,6 +229,7 @@ class Quadratic:
         excess = rank / max(spare - 1, 1) - (1 - shrunk).sum(axis=1) / rows
         most_noise = residuals / total * (rows - 1) / chdtri(spare, 0.9) if spare > 0 else np.inf
         gains_little = spare > 0 and belief @ (misfit.clip(0, most_noise) * excess) <= WORTH_A_RIDGE
+        always |= rank > FEW_FEATURES and spectrum[0] > MOST_CONDITION**2 * spectrum[-1]
         if not always and (gains_little or rank <= min(FEW_FEATURES, rows / ROWS_A_FEATURE)):
             return 0.0
         least = self.constant_norm**2 / rows * len(varies) * (belief @ misfit) / MOST_SIGNAL

@@ -29,7 +29,13 @@ are a least-squares fit, and leave GELU within 0.01, which is under the rounding
 GELU_UNIT = GELU_TERMS[-1]
 _CONSTANT, _FIRST, _THIRD = np.divide([0.5, *GELU_TERMS[:2]], GELU_UNIT).astype(np.float32)
 CLOSE_GELU_LIMIT = np.float32(4)
-_CLOSE_TERMS: tuple[float, ...] = (0.397870391, -0.0645545663, 0.0087637522, -0.000812198294, 4.77648419e-5)
+_CLOSE_TERMS: tuple[float, ...] = (
+    0.397870391,
+    -0.0645545663,
+    0.0087637522,
+    -0.000812198294,
+    4.77648419e-5,
+)
 _CLOSE_TERMS += (-1.58886854e-6, 2.25889117e-8)
 _CLOSE_FACTORS = tuple(np.divide(_CLOSE_TERMS[::-1], GELU_UNIT).astype(np.float32))
 """The same up to x^13, as a minimax fit that leaves GELU within 0.0002. A ViT needs that, since

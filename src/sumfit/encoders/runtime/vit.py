@@ -98,7 +98,9 @@ class Vit:
         shape = layers, heads, config.get("layer_norm_eps", TIMM_EPSILON)
         weights_of, last_norm = partial(_layer_weights, file, names), file.affine(names.last_norm)
         self._transformer = Transformer(weights_of, last_norm, *shape, arithmetic)
-        self.fingerprint = fingerprint([folder / WEIGHTS], [shape, preprocessing, CLOSE_GELU_LIMIT.item()])
+        self.fingerprint = fingerprint(
+            [folder / WEIGHTS], [shape, preprocessing, CLOSE_GELU_LIMIT.item()]
+        )
 
     def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
         """Return each image's embedding. On a CPU, each thread decodes and embeds one at a time."""

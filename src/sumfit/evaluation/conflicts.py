@@ -1,0 +1,121 @@
+"""A study of PMF-CL on made-up tasks that conflict, beside SGD, replay and the joint fit.
+
+Task ``t`` has the true weights ``sqrt(1 - c^2) w + c w_t``, where all share ``w``, and the conflict
+``c`` is from 0 to 1. A task's forgetting is PMF-CL's: its loss after the last task, less that of a
+model fitted to it alone. All losses are on test rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sumfit.data.examples import Embedder, Examples
+from sumfit.display import table
+from sumfit.encoders.kinds import VECTOR
+from sumfit.errors import format_size
+from sumfit.evaluation.comparison import compare
+from sumfit.evaluation.learners import methods_of
+from sumfit.evaluation.results import LOG_LOSS, SQUARED_ERROR
+from sumfit.evaluation.scenarios import Scenario
+from sumfit.evaluation.splits import Splits
+from sumfit.linalg import Array
+
+NOISE, CLASSES, BUMPS, EPOCHS = 0.3, 5, 12, 30
+
+
+class Problem(NamedTuple):
+    """A kind of model, and the rows that are made up for it."""
+
+    columns: int
+    measure: str
+    basis: str | None = None
+
+
+PROBLEMS = {
+    "linear": Problem(20, SQUARED_ERROR),
+    "basis": Problem(2, SQUARED_ERROR, "fourier:60"),
+    "multi-class": Problem(20, LOG_LOSS),
+}
+
+
+def study(tasks: int, rows: int, conflict: float, seed: int) -> dict[str, dict[str, Any]]:
+    """Return, by problem and method, each task's loss and forgetting, the bytes and the time."""
+    return {name: _figures(p, tasks, rows, conflict, seed) for name, p in PROBLEMS.items()}
+
+
+def _figures(problem: Problem, tasks: int, rows: int, conflict: float, seed: int) -> dict[str, Any]:
+    """Run the methods on one problem. Replay gets the bytes that PMF-CL takes."""
+    both = _made_up(problem, tasks, rows, conflict, np.random.default_rng(seed))
+    splits = Splits([[each] for each in both], Embedder(None, None), basis=problem.basis)
+
+    def runs(splits: Splits, **methods: str) -> dict[str, Any]:
+        found = compare(splits, methods_of(methods), Scenario(), [seed], problem.measure)
+        return {title: each[0] for title, each in found.runs.items()}
+
+    found = runs(splits, **{"PMF-CL": "pareto"})
+    replay = f"replay:epochs={EPOCHS}:budget={found['PMF-CL'].state_bytes}"
+    found |= runs(splits, SGD=f"sgd:epochs={EPOCHS}", replay=replay, joint="joint")
+
+    features, least = splits.features(np.arange(rows)), []
+    for task in range(tasks):
+        part = slice(task * rows, (task + 1) * rows)
+        alone = (replace(e, inputs=x).take(part) for e, x in zip(both, features, strict=True))
+        least.append(runs(Splits([[e] for e in alone], Embedder(None, None)), joint="joint"))
+    floors = np.array([each["joint"].final_loss for each in least])
+    return {
+        title: {
+            "losses": run.matrix[-1].tolist(),
+            "forgetting": (run.matrix[-1] - floors).tolist(),
+            "state_bytes": run.state_bytes,
+            "seconds_a_task": run.seconds / tasks,
+        }
+        for title, run in found.items()
+    }
+
+
+def _made_up(
+    problem: Problem, tasks: int, rows: int, conflict: float, random: np.random.Generator
+) -> list[Examples]:
+    """Return training rows and as many test rows. Under a basis, the truth is a sum of bumps."""
+    centres = random.normal(size=(BUMPS, problem.columns))
+    shape = (
+        BUMPS if problem.basis else problem.columns,
+        CLASSES if problem.measure == LOG_LOSS else 1,
+    )
+    shared, own = random.normal(size=shape), random.normal(size=(tasks, *shape))
+    weights, both = np.sqrt(1 - conflict**2) * shared + conflict * own, []
+    names = np.repeat(np.arange(1, tasks + 1), rows).tolist()
+    for _ in ("train", "test"):
+        x = random.normal(size=(tasks, rows, problem.columns))
+        inner: Array = x / problem.columns**0.5
+        if problem.basis:
+            inner = np.exp(-np.square(x[:, :, None] - centres).sum(axis=3) / 2)
+        scores = (inner @ weights).reshape(tasks * rows, -1)
+        rows_made = Examples(VECTOR, x.reshape(tasks * rows, -1), tasks=names)
+        if problem.measure == LOG_LOSS:  # Gumbel noise draws each class by its softmax
+            labels = (2 * scores + random.gumbel(size=scores.shape)).argmax(axis=1)
+            both.append(replace(rows_made, labels=labels.tolist()))
+        else:
+            both.append(replace(rows_made, values=scores + random.normal(0, NOISE, scores.shape)))
+    return both
+
+
+def study_lines(found: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """Yield a table for each problem: each task's loss and forgetting, and then the costs."""
+    for name, methods in found.items():
+        measure = PROBLEMS[name].measure.replace("-", " ")
+        yield f"{name}: {measure} on each task after the last (and its forgetting)"
+        columns = []
+        for each in methods.values():
+            pairs = np.column_stack([each["losses"], each["forgetting"]])
+            cells = [
+                f"{a:.3f} ({b:.3f})" for a, b in [*pairs, pairs.mean(axis=0), pairs.max(axis=0)]
+            ]
+            time = f"{1000 * each['seconds_a_task']:.1f} ms"
+            columns.append([*cells, format_size(each["state_bytes"]), time])
+        titles = [*range(1, len(pairs) + 1), "mean", "worst", "kept", "time a task"]
+        yield from table(["task", *methods], zip(titles, *columns, strict=True))
+        yield ""
+    yield "Forgetting is a task's loss above that of a model fitted to it alone."
