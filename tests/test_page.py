@@ -309,8 +309,9 @@ def test_the_accuracy_rests_on_random_rows_that_were_guessed_before_they_were_le
         assert asked[4::5] == reserved[:80] and len(hits) == 80
         found, latest = results.results(project), [hit for count, hit in hits if count >= 200]
         interval = binomtest(sum(latest), 40).proportion_ci(method="wilson")
+        lag = np.mean([count for count, _ in hits if count >= 200]) / 400
         assert [*found["accuracy"].values()] == pytest.approx(
-            [np.mean(latest), *interval], abs=1e-4
+            [np.mean(latest), interval.low, 1 - (1 - interval.high) * lag**0.5], abs=1e-4
         )
         project.save()
         true = sumfit.load("m").score(X[1500:], y[1500:])

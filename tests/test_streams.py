@@ -147,14 +147,14 @@ def test_any_object_or_factory_is_compared():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_budget_is_filled_by_every_method_and_bytes_are_counted_alike():
-    methods = {name: name for name in ("exact", "acil", "ranpac", "replay", "joint")}
+    methods = {name: name for name in ("exact", "compact", "acil", "ranpac", "replay", "joint")}
     methods |= {"mine": Head, "object": sumfit.RanPAC(), "fixed": "ranpac:width=100"}
     methods["as wide"] = lambda: Head(width=100)
     found = sumfit.stream(*TRAIN, *TEST, methods, budget=["64KiB", "128KiB"], seeds=1, tasks=2)
     sizes = {title: runs[0].state_bytes for title, runs in found.runs.items()}
-    for title in ("exact", "acil", "ranpac", "replay", "mine", "object"):
+    for title in ("exact", "compact", "acil", "ranpac", "replay", "mine", "object"):
         for kib in (64, 128):
-            least = 0 if title == "exact" else 0.95  # which has no use for more
+            least = 0 if title in ("exact", "compact") else 0.95  # which have no use for more
             assert least < sizes[f"{title} in {kib} KiB"] / 1024 / kib <= 1
     assert sizes["as wide"] == pytest.approx(sizes["fixed"], rel=0.03)
     assert found.table().count("over budget") == 1  # which is the joint fit

@@ -23,9 +23,13 @@ from sumfit.estimators.pareto import ParetoClassifier, ParetoRegressor
 from sumfit.evaluation.references import JointFit, Replay, SequentialSGD
 from sumfit.limits import MAX_WIDTH
 from sumfit.linalg import Array
+from sumfit.linalg.state import State
+from sumfit.storage.format import encode
 
-PROBE_WIDTHS = (32, 64, 128)
+PROBE_WIDTHS = (32, 128, 256)
 """A head's size is measured at these widths, to find the width that fills a budget."""
+WIDTH_MARGIN = 1.005
+"""Those sizes are not quite quadratic, since a file's header and a pickle vary by some bytes."""
 
 
 def _pareto(classes: Array | None, **parameters: Any) -> Any:
@@ -122,7 +126,8 @@ class Method:
         for probe in probes:
             probe.learn(*sample)
         sizes = [probe.state_bytes(sample) or budget for probe in probes]
-        expected = np.polyval(np.polyfit(PROBE_WIDTHS, sizes, 2), np.arange(1, MAX_WIDTH + 1))
+        curve = WIDTH_MARGIN * np.polyfit(PROBE_WIDTHS, sizes, 2)
+        expected = np.polyval(curve, np.arange(1, MAX_WIDTH + 1))
         if expected[0] > budget:
             raise BudgetError(f"No width fits {format_size(budget)}. Give a larger budget.")
         return int(np.argmax(np.append(expected > budget, True)))
@@ -219,14 +224,15 @@ class Learner:
     def state_bytes(self, sample: tuple[Array, Array]) -> int | None:
         """Return the size of what it must keep to go on learning, or None if that is unknown.
 
-        For ours, that is the file's arrays less the rows' fingerprints. Another head may give its
+        For ours, that is the file, less the rows' fingerprints. Another head may give its
         ``nbytes``. If not, its pickle is counted as our files are: a symmetric matrix by its
         triangle, and not at all an array that follows from the seed, which a twin of the head that
         learned other rows has too.
         """
         if isinstance(self._head, ModelEstimator):
-            arrays = self._head.model_.state().arrays
-            return sum(a.nbytes for name, a in arrays.items() if not name.endswith("ledger"))
+            fields, arrays = self._head.model_.state()
+            kept = {name: array for name, array in arrays.items() if not name.endswith("ledger")}
+            return len(encode(State(fields, kept)))
         if hasattr(self._head, "nbytes"):
             return int(self._head.nbytes)
         twin, (x, y) = Learner(self._make, self._classes), sample

@@ -6,6 +6,9 @@ present rows, and at least ``LEAST_CHECKS``. Of ``n`` checks, a share ``p`` were
 interval is Wilson's:
 
     (p + z^2 / 2n  ±  z sqrt(p (1 - p) / n + z^2 / 4n^2)) / (1 + z^2 / n)
+
+The model has gone on learning since, and errors fall at most about as the root of the rows. So the
+error at the upper end is multiplied by ``sqrt(the checks' mean rows / the present rows)``.
 """
 
 import json
@@ -63,18 +66,20 @@ class Checks(NamedTuple):
         start = min(int(self.rows.searchsorted(rows / 2)), max(end - LEAST_CHECKS, 0))
         return type(self)(*(part[start:end] for part in self))
 
-    def accuracy(self) -> dict[str, float] | None:
-        """Return the ``accuracy`` and its ``low`` and ``high`` ends, or None if they are few."""
+    def accuracy(self, rows: int) -> dict[str, float] | None:
+        """Return the ``accuracy``, ``low`` and ``high`` at this many rows, or None if too few."""
         if (n := len(self.rows)) < LEAST_CHECKS:
             return None
         p = float(self.is_right.mean())
         centre, half = p + Z**2 / (2 * n), Z * (p * (1 - p) / n + (Z / n / 2) ** 2) ** 0.5
         low, high = ((centre + side * half) / (1 + Z**2 / n) for side in (-1, 1))
+        high = 1 - (1 - high) * float(self.rows.mean() / max(rows, 1)) ** 0.5
         return {"accuracy": p, "low": low, "high": high}
 
     def errors(self) -> ErrorCounts | None:
         """Return the errors at each level of confidence, or None if they are few."""
-        return ErrorCounts.of(self.confidence, self.is_right) if self.accuracy() else None
+        are_few = len(self.rows) < LEAST_CHECKS
+        return None if are_few else ErrorCounts.of(self.confidence, self.is_right)
 
 
 def results(project: Project, precision: float = 0.9) -> dict[str, Any]:
@@ -83,7 +88,7 @@ def results(project: Project, precision: float = 0.9) -> dict[str, Any]:
     checks, precision = everything.latest(rows), fraction("precision", precision)
     sizes = np.unique(everything.rows[LEAST_CHECKS - 1 :]).tolist()
     sizes = [*sizes[:: len(sizes) // CURVE_POINTS + 1], rows]
-    curve = [(size, everything.latest(size).accuracy()) for size in sorted(set(sizes))]
+    curve = [(size, everything.latest(size).accuracy(size)) for size in sorted(set(sizes))]
     reserved = np.flatnonzero(project.rows.is_reserved).tolist()
     marks = [project.decisions.marks.get(project.rows.keys[row]) for row in reserved]
     found: dict[str, Any] = {
@@ -91,7 +96,7 @@ def results(project: Project, precision: float = 0.9) -> dict[str, Any]:
         "leastChecks": LEAST_CHECKS,
         "skippedChecks": marks.count(SKIPPED),
         "checksLeft": int(project.are_open()[reserved].sum()),
-        "accuracy": checks.accuracy(),
+        "accuracy": checks.accuracy(rows),
         "curve": [{"rows": size, **point} for size, point in curve if point],
         "automation": None,
     }
