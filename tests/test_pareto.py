@@ -362,11 +362,13 @@ def test_a_shard_with_some_classes_merges_with_one_that_has_all(is_first):
 
 @pytest.mark.parametrize("explained", [0.1, 0.5, 0.9])
 @pytest.mark.parametrize("shape", [(30, 20), (50, 200), (100, 100), (200, 50)])
-def test_with_few_rows_the_default_ridge_is_as_good_as_cross_validation(shape, explained):
+@pytest.mark.parametrize("fading", [0, 1])
+def test_with_few_rows_the_default_ridge_is_as_good_as_cross_validation(shape, explained, fading):
     (rows, dim), gaps = shape, []
-    for rng in map(np.random.default_rng, range(100, 104)):
-        X = rng.normal(size=(rows + 500, dim))
-        y = X @ rng.normal(size=dim) * (explained / dim) ** 0.5
+    for rng in map(np.random.default_rng, range(100, 108)):
+        X = rng.normal(size=(rows + 500, dim)) / np.arange(1, dim + 1) ** fading
+        y = X @ rng.normal(size=dim)
+        y *= explained**0.5 / y.std()
         y += rng.normal(size=len(y)) * (1 - explained) ** 0.5
         ours, theirs = (
             model.fit(X[:rows], y[:rows]).score(X[rows:], y[rows:])

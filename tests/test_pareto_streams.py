@@ -32,6 +32,7 @@ def test_a_stream_has_the_estimators_methods_and_bytes(address, tmp_path):
     again.remove_task("north").save(tmp_path / "copy")
     assert np.allclose(stream.predict(X), sumfit.load(tmp_path / "copy").predict(X))
     assert stream.preferences_ == {"south": 1}
+    assert abs(stream.set_params(ridge=1e6).coef_).max() < 1e-4 and stream.info()["penalised"]
 
 
 def test_retries_count_once_and_threads_lose_nothing(tmp_path):
@@ -62,6 +63,7 @@ def test_each_kind_of_stream_refuses_the_others_calls(tmp_path):
         (lambda: store["odds"].partial_fit(X, LABELS), "is a Pareto model"),
         (lambda: store.regressor("labels").predict(X), "is not a Pareto model"),
         (lambda: store.regressor("odds").partial_fit(X, NORTH), "predicts labels"),
+        (lambda: store.regressor("odds").predict(X), "predicts labels"),
         (lambda: store.regressor("new", loss=sumfit.Huber()), "by name"),
     ]:
         with pytest.raises(SumfitError, match=words):

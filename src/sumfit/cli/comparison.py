@@ -12,7 +12,7 @@ from sumfit.cli import files, options
 from sumfit.cli.options import DataFlags, split_names
 from sumfit.cli.studies import adaptation_in_words
 from sumfit.data.opening import Dataset
-from sumfit.display import Report, counted, table
+from sumfit.display import Report, counted, note, table
 from sumfit.errors import SumfitError
 from sumfit.evaluation.results import ACCURACY, LOG_LOSS, SQUARED_ERROR, STYLES, StreamResult
 from sumfit.evaluation.scenarios import Scenario, seeds_of
@@ -51,7 +51,10 @@ def stream(
         int | None, Option(metavar="N", help="Classes in each later task.")
     ] = None,
     task: Annotated[
-        str | None, Option("--task-column", metavar="COL", help="Take the tasks from a column.")
+        str | None,
+        Option(
+            "--task-column", metavar="COL", help="Of tasks. If TEST lacks it, see --shared-test."
+        ),
     ] = None,
     shared_test: Annotated[
         bool, Option("--shared-test", help="Test on all the test rows after every task.")
@@ -113,7 +116,9 @@ def stream(
         found.save(path)
     if plot:
         found.plot(plot)
-    return Report(found.to_dict(), _lines(found, matrix))
+    for title, why in found.failures.items():
+        note(f"{title} failed. {why}")
+    return Report(found.to_dict(), _lines(found, matrix), failed=bool(found.failures))
 
 
 def _open_splits(

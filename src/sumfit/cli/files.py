@@ -122,6 +122,8 @@ def check_output(path: Path, suffixes: tuple[str, ...], overwrite: bool) -> None
         raise SumfitError(
             f"Cannot write that to {path}. Name a file ending in {' or '.join(suffixes)}."
         )
+    if not path.parent.is_dir():
+        raise SumfitError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
     if path.exists() and not overwrite:
         raise SumfitError(f"{path} exists. Name a new file, or pass --overwrite.")
 

@@ -288,6 +288,11 @@ def _tasks_report(model: ParetoModel, *last_lines: str) -> Report:
         [name, f"{count:,}", *(f"{by_task[name]:.6g}" for by_task in figures)]
         for name, count in facts["rows"].items()
     ]
+    if facts["penalised"] and model.settings.ridge is None and not model.settings.classifies:
+        last_lines = (
+            "The fit has a ridge, chosen from the rows. For none, learn with --ridge 0.",
+            *last_lines,
+        )
     return Report(facts, chain(table(header, cells), last_lines))
 
 

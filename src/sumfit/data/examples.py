@@ -155,8 +155,8 @@ class Examples:
         names = coded_columns(self.columns) or list(cell_kinds(self.columns))
         raise SumfitError(
             f"The rows at {self.where(0)} have the columns {listed(names)}, and only embeddings, "
-            "texts, images or numbers can be taken here. Leave those columns out (--ignore). A new "
-            "model with the default memory can learn them."
+            "texts, images or numbers can be taken here. Leave those columns out (--ignore), or "
+            "use `learn` on a new model with the default memory."
         )
 
     def new_encoder(self, backbone: BackboneSpec | None, device: str | None) -> Encoder | None:

@@ -20,6 +20,7 @@ from sumfit.evaluation.results import ACCURACY, MEASURES, SQUARED_ERROR, Run, St
 from sumfit.evaluation.scenarios import LEFT_OUT, Scenario, TaskOrder, seeds_of
 from sumfit.evaluation.splits import Splits
 from sumfit.linalg import Array
+from sumfit.model import warn
 
 CLASSIFIERS, REGRESSORS = ("exact", "sgd", "joint"), ("pareto", "sgd", "joint")
 """The methods that are compared by default."""
@@ -45,7 +46,7 @@ def stream(
     imbalance: float = 1.0,
     seeds: int | Sequence[int] = 3,
     class_order: Sequence[Any] | int | None = None,
-    budget: int | str | Sequence[int | str] = (),
+    budget: int | str | Sequence[int | str] | None = None,
     measure: str = ACCURACY,
     basis: Any = None,
     adapt: bool = False,
@@ -83,7 +84,7 @@ def stream(
         The figures of every run, with ``table(style)``, ``save(path)``, ``plot(path)`` and
         ``to_dict()``.
     """
-    budgets = [budget] if isinstance(budget, int | str) else budget
+    budgets = budget if isinstance(budget, list | tuple) else [] if budget is None else [budget]
     chosen = methods_of(default_methods(measure) if methods is None else methods, budgets)
     scenario = Scenario(tasks, base, increment, class_order, blur, imbalance, shared_test)
     reading, seeds = Reading(ANY if callable(backbone) else None), seeds_of(seeds)
@@ -97,7 +98,9 @@ def stream(
 
     batches = [[batch(X_train, y_train, task_train)], [batch(X_test, y_test, task_test)]]
     splits = Splits(batches, Embedder(backbone, device), adapt, basis)
-    return compare(splits, chosen, scenario, seeds, measure)
+    found = compare(splits, chosen, scenario, seeds, measure)
+    warn([f"{title} failed. {why}" for title, why in found.failures.items()])
+    return found
 
 
 def default_methods(measure: str) -> Sequence[str]:
@@ -112,20 +115,28 @@ def compare(
     seeds: Sequence[int],
     measure: str,
 ) -> StreamResult:
-    """Run a new learner of each method through each seed's tasks, and return all the figures."""
+    """Run a new learner of each method through each seed's tasks, and return all the figures.
+
+    A method that fails is left out and named, so that the others' work is kept. If all fail, this
+    raises.
+    """
     if measure not in MEASURES:
         raise SumfitError(f"There is no measure {quoted(measure)}. Use one of {listed(MEASURES)}.")
     orders = [scenario.order(splits.train, splits.test, seed) for seed in seeds]
     runs: dict[str, list[Run]] = {title: [] for title in methods}
+    failures: dict[str, str] = {}
     for number, (seed, order) in enumerate(zip(seeds, orders, strict=True), 1):
         course = _Course(splits, order, measure)
         steps, doing = len(methods) * len(order.members), f"Run {number} of {len(orders)}"
         with progress_bar(steps, doing, logs=True) as advance:
-            for title, method in methods.items():
+            for title in list(runs):
                 try:
-                    runs[title].append(course.run(method, seed, advance))
-                except SumfitError as error:
-                    raise type(error)(f"{title}: {error}") from error
+                    runs[title].append(course.run(methods[title], seed, advance))
+                except Exception as error:
+                    del runs[title]
+                    failures[title] = str(error) if isinstance(error, SumfitError) else repr(error)
+                    if not runs:
+                        raise SumfitError(" ".join(map(": ".join, failures.items()))) from error
     setup = {
         "version": version("sumfit"),
         "encoder": splits.encoder and splits.encoder.record(),
@@ -137,7 +148,8 @@ def compare(
         "shared_test": orders[0].test is None,
     }
     budgets = {title: method.budget for title, method in methods.items()}
-    return StreamResult(runs, [o.members for o in orders], splits.adaptations, setup, budgets)
+    tasks = [order.members for order in orders]
+    return StreamResult(runs, tasks, splits.adaptations, setup, budgets, failures)
 
 
 class _Course:
@@ -164,7 +176,7 @@ class _Course:
             rows, tested = self._tasks == task, self._test_tasks <= task
             start = perf_counter()
             learner.learn(self._x[rows], self._y[rows])
-            learner.predict(self._x_test[:1])  # a lazy solve is part of learning
+            learner.solve(self._x_test)
             seconds += perf_counter() - start
             scores = self._scores(learner, self._x_test[tested], self._y_test[tested])
             sums[task, : task + 1] = np.bincount(self._test_tasks[tested], scores)

@@ -2,7 +2,8 @@
 
 Task ``t`` has the true weights ``sqrt(1 - c^2) w + c w_t``, where all share ``w``, and the conflict
 ``c`` is from 0 to 1. A task's forgetting is PMF-CL's: its loss after the last task, less that of a
-model fitted to it alone. All losses are on test rows.
+model fitted to it alone. All losses are on test rows. The rates of SGD and replay are those that do
+best on further, validation rows.
 """
 
 from collections.abc import Iterator
@@ -17,12 +18,13 @@ from sumfit.encoders.kinds import VECTOR
 from sumfit.errors import format_size
 from sumfit.evaluation.comparison import compare
 from sumfit.evaluation.learners import methods_of
-from sumfit.evaluation.results import LOG_LOSS, SQUARED_ERROR
+from sumfit.evaluation.results import LOG_LOSS, SQUARED_ERROR, Run
 from sumfit.evaluation.scenarios import Scenario
 from sumfit.evaluation.splits import Splits
-from sumfit.linalg import Array
+from sumfit.linalg import Array, blocks
 
-NOISE, CLASSES, BUMPS, EPOCHS = 0.3, 5, 12, 30
+NOISE, CLASSES, BUMPS, EPOCHS = 0.3, 5, 12, 10
+RATES = (1, 0.3, 0.1, 0.03, 0.01)
 
 
 class Problem(NamedTuple):
@@ -47,47 +49,52 @@ def study(tasks: int, rows: int, conflict: float, seed: int) -> dict[str, dict[s
 
 def _figures(problem: Problem, tasks: int, rows: int, conflict: float, seed: int) -> dict[str, Any]:
     """Run the methods on one problem. Replay gets the bytes that PMF-CL takes."""
-    both = _made_up(problem, tasks, rows, conflict, np.random.default_rng(seed))
-    splits = Splits([[each] for each in both], Embedder(None, None), basis=problem.basis)
+    train, validation, test = _made_up(problem, tasks, rows, conflict, np.random.default_rng(seed))
 
-    def runs(splits: Splits, **methods: str) -> dict[str, Any]:
-        found = compare(splits, methods_of(methods), Scenario(), [seed], problem.measure)
-        return {title: each[0] for title, each in found.runs.items()}
+    def run(method: str, train: Examples, test: Examples, basis: str | None = problem.basis) -> Run:
+        splits = Splits([[train], [test]], Embedder(None, None), basis=basis)
+        found = compare(splits, methods_of([method]), Scenario(), [seed], problem.measure)
+        return found.runs[method][0]
 
-    found = runs(splits, **{"PMF-CL": "pareto"})
-    replay = f"replay:epochs={EPOCHS}:budget={found['PMF-CL'].state_bytes}"
-    found |= runs(splits, SGD=f"sgd:epochs={EPOCHS}", replay=replay, joint="joint")
+    def tuned(method: str) -> Run:
+        names = [f"{method}:epochs={EPOCHS}:rate={rate}" for rate in RATES]
+        return run(
+            min(names, key=lambda name: run(name, train, validation).final_loss), train, test
+        )
 
-    features, least = splits.features(np.arange(rows)), []
-    for task in range(tasks):
-        part = slice(task * rows, (task + 1) * rows)
-        alone = (replace(e, inputs=x).take(part) for e, x in zip(both, features, strict=True))
-        least.append(runs(Splits([[e] for e in alone], Embedder(None, None)), joint="joint"))
-    floors = np.array([each["joint"].final_loss for each in least])
+    found = {"PMF-CL": run("pareto", train, test), "SGD": tuned("sgd")}
+    found["replay"] = tuned(f"replay:budget={found['PMF-CL'].state_bytes}")
+    found["joint"] = run("joint", train, test)
+
+    splits = Splits([[train], [test]], Embedder(None, None), basis=problem.basis)
+    x, x_test = splits.features(np.arange(rows))
+    train, test = replace(train, inputs=x), replace(test, inputs=x_test)
+    parts = blocks(tasks * rows, rows)
+    floors = np.array([run("joint", train.take(p), test.take(p), None).final_loss for p in parts])
     return {
         title: {
-            "losses": run.matrix[-1].tolist(),
-            "forgetting": (run.matrix[-1] - floors).tolist(),
-            "state_bytes": run.state_bytes,
-            "seconds_a_task": run.seconds / tasks,
+            "losses": each.matrix[-1].tolist(),
+            "forgetting": (each.matrix[-1] - floors).tolist(),
+            "state_bytes": each.state_bytes,
+            "seconds_a_task": each.seconds / tasks,
         }
-        for title, run in found.items()
+        for title, each in found.items()
     }
 
 
 def _made_up(
     problem: Problem, tasks: int, rows: int, conflict: float, random: np.random.Generator
 ) -> list[Examples]:
-    """Return training rows and as many test rows. Under a basis, the truth is a sum of bumps."""
+    """Return training, validation and test rows. Under a basis, the truth is a sum of bumps."""
     centres = random.normal(size=(BUMPS, problem.columns))
     shape = (
         BUMPS if problem.basis else problem.columns,
         CLASSES if problem.measure == LOG_LOSS else 1,
     )
     shared, own = random.normal(size=shape), random.normal(size=(tasks, *shape))
-    weights, both = np.sqrt(1 - conflict**2) * shared + conflict * own, []
+    weights, splits = np.sqrt(1 - conflict**2) * shared + conflict * own, []
     names = np.repeat(np.arange(1, tasks + 1), rows).tolist()
-    for _ in ("train", "test"):
+    for _ in ("train", "validation", "test"):
         x = random.normal(size=(tasks, rows, problem.columns))
         inner: Array = x / problem.columns**0.5
         if problem.basis:
@@ -96,10 +103,10 @@ def _made_up(
         rows_made = Examples(VECTOR, x.reshape(tasks * rows, -1), tasks=names)
         if problem.measure == LOG_LOSS:  # Gumbel noise draws each class by its softmax
             labels = (2 * scores + random.gumbel(size=scores.shape)).argmax(axis=1)
-            both.append(replace(rows_made, labels=labels.tolist()))
+            splits.append(replace(rows_made, labels=labels.tolist()))
         else:
-            both.append(replace(rows_made, values=scores + random.normal(0, NOISE, scores.shape)))
-    return both
+            splits.append(replace(rows_made, values=scores + random.normal(0, NOISE, scores.shape)))
+    return splits
 
 
 def study_lines(found: dict[str, dict[str, Any]]) -> Iterator[str]:
@@ -115,7 +122,13 @@ def study_lines(found: dict[str, dict[str, Any]]) -> Iterator[str]:
             ]
             time = f"{1000 * each['seconds_a_task']:.1f} ms"
             columns.append([*cells, format_size(each["state_bytes"]), time])
-        titles = [*range(1, len(pairs) + 1), "mean", "worst", "kept", "time a task"]
+        titles = [
+            *range(1, len(methods["joint"]["losses"]) + 1),
+            "mean",
+            "worst",
+            "kept",
+            "time a task",
+        ]
         yield from table(["task", *methods], zip(titles, *columns, strict=True))
         yield ""
     yield "Forgetting is a task's loss above that of a model fitted to it alone."

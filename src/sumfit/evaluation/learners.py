@@ -3,7 +3,8 @@
 import inspect
 import pickle
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from sumfit import sums
+from sumfit.display import counted
 from sumfit.errors import BudgetError, SumfitError, format_size, listed, parse_size, quoted
 from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.classifiers import IncrementalClassifier, classifier_for
@@ -26,6 +28,7 @@ from sumfit.linalg import Array
 from sumfit.linalg.state import State
 from sumfit.storage.format import encode
 
+_SEEDS = ("seed", "random_state")
 PROBE_WIDTHS = (32, 128, 256)
 """A head's size is measured at these widths, to find the width that fills a budget."""
 WIDTH_MARGIN = 1.005
@@ -50,7 +53,7 @@ class Method:
 
     make: Callable[..., Any]
     options: Collection[str]
-    """Which it takes of ``seed``, ``classes``, ``budget`` and ``width``."""
+    """Which it takes of the ``_SEEDS``, ``classes``, ``budget`` and ``width``."""
     prior: Any = None
     """The prior that a classifier of ours had been given."""
     budget: int | None = None
@@ -62,20 +65,24 @@ class Method:
             return cls._named(given)
         if isinstance(given, type) or (callable(given) and not hasattr(given, "partial_fit")):
             return cls(given, _open_parameters(given))
-        if not isinstance(given, BaseEstimator):
-            return cls(lambda: deepcopy(given), ())
-        parameters, prior = given.get_params(), None
+        options = {name for name in _SEEDS if getattr(given, name, 0) is None}
+        prior, is_estimator = None, isinstance(given, BaseEstimator)
+        if is_estimator and not getattr(given, "ablation", None):  # which has no use for a width
+            defaults = inspect.signature(type(given)).parameters
+            sizes = defaults.keys() & {"budget", "width"}
+            options |= (
+                sizes if all(getattr(given, n) == defaults[n].default for n in sizes) else set()
+            )
         if isinstance(given, IncrementalClassifier) and hasattr(given, "model_"):
             prior = given.model_.metadata.prior
-        unset = [n for n in ("seed", "random_state") if parameters.get(n, 0) is None]
 
-        def make(seed: int, **size: int | None) -> Any:
-            if "budget" in size and "width" in parameters:  # which would take the budget's place
-                size["width"] = None
-            return clone(given).set_params(**dict.fromkeys(unset, seed), **size)
+        def make(**chosen: Any) -> Any:
+            head = clone(given) if is_estimator else deepcopy(given)
+            for name, value in chosen.items():
+                setattr(head, name, value)
+            return head
 
-        sizes = set() if parameters.get("ablation") else {"budget", "width"} & parameters.keys()
-        return cls(make, {"seed", *sizes}, prior)
+        return cls(make, options, prior)
 
     @classmethod
     def _named(cls, text: str) -> Self:
@@ -107,7 +114,7 @@ class Method:
 
     def start(self, seed: int, classes: Array | None, sample: tuple[Array, Array]) -> "Learner":
         """Return a new learner. ``sample`` has a row of each class, to measure a head's size."""
-        chosen: dict[str, Any] = {"seed": seed, "classes": classes}
+        chosen: dict[str, Any] = dict.fromkeys(_SEEDS, seed) | {"classes": classes}
         chosen = {name: value for name, value in chosen.items() if name in self.options}
         if self.budget and "budget" in self.options:
             chosen["budget"] = self.budget
@@ -124,7 +131,7 @@ class Method:
         """Return the greatest width within a budget, if a head's size is quadratic in its width."""
         probes = [Learner(partial(make, width=width), classes) for width in PROBE_WIDTHS]
         for probe in probes:
-            probe.learn(*sample)
+            probe.learn(*map(np.copy, sample))
         sizes = [probe.state_bytes(sample) or budget for probe in probes]
         curve = WIDTH_MARGIN * np.polyfit(PROBE_WIDTHS, sizes, 2)
         expected = np.polyval(curve, np.arange(1, MAX_WIDTH + 1))
@@ -140,7 +147,7 @@ def _open_parameters(factory: Callable[..., Any]) -> set[str]:
 
 
 def methods_of(
-    given: Sequence[str] | Mapping[str, Any], budgets: Sequence[int | str] = ()
+    given: Sequence[str] | Mapping[str, Any], budgets: Iterable[object] = ()
 ) -> dict[str, Method]:
     """Return the methods by title. One whose size can be set comes once for each budget."""
     if isinstance(given, str) or not isinstance(given, Mapping | Sequence):
@@ -179,19 +186,25 @@ class Learner:
                 f"A {type(self._head).__name__} cannot learn a stream. Give an object with "
                 "partial_fit(X, y) and predict(X), or a factory of those."
             )
-        self._possible = set[Any]()
-        """The labels that the head has been told of."""
+        if classes is None and isinstance(self._head, IncrementalClassifier):
+            raise SumfitError("It predicts labels. For a regression, use pareto.")
+        self._learned, self._outputs = set[Any](), 1
 
     def learn(self, x: Array, y: Array) -> None:
         """Teach it one task. A head that takes ``classes`` is given them all."""
         head, told = self._head, {}
         if self._classes is not None:
-            takes_classes = "classes" in inspect.signature(head.partial_fit).parameters
-            told = {"classes": self._classes} if takes_classes else {}
-            self._possible.update((self._classes if takes_classes else y).tolist())
-        elif y.shape[1] == 1 and not isinstance(head, SequentialSGD | JointFit):
-            y = y[:, 0]
-        head.partial_fit(x, y, **told)
+            self._learned.update(y.tolist())
+            if "classes" in inspect.signature(head.partial_fit).parameters:
+                told["classes"] = self._classes
+        else:
+            self._outputs = y.shape[1]
+            is_reference = isinstance(head, SequentialSGD | JointFit)
+            y = y if is_reference or self._outputs > 1 else y[:, 0]
+        with warnings.catch_warnings():
+            if isinstance(head, ModelEstimator):  # whose remarks are for someone who keeps a model
+                warnings.simplefilter("ignore", UserWarning)
+            head.partial_fit(x, y, **told)
         if isinstance(self._prior, Mapping):
             known = set(head.classes_.tolist())
             head.set_prior({label: self._prior.get(label, 1.0) for label in known})
@@ -201,18 +214,29 @@ class Learner:
     def predict(self, x: Array) -> Array:
         """Return a label for each row, or its targets as columns. Raise if they are neither."""
         found = np.asarray(self._head.predict(x))
-        if found.shape[:1] != (len(x),) or (self._classes is not None and found.size != len(x)):
+        if found.shape[:1] != (len(x),) or found.size != len(x) * self._outputs:
             raise SumfitError(
-                f"For {len(x):,} rows, predict gave the shape {found.shape}. Give one answer each."
+                f"For {len(x):,} rows, predict gave the shape {found.shape}. Give each row "
+                f"{counted(self._outputs, 'answer')}."
             )
         if self._classes is None:
+            if not np.isfinite(found).all():
+                raise SumfitError("It predicted a number that is not finite. Check its training.")
             return found.reshape(len(x), -1)
-        if strange := set(found.ravel().tolist()) - self._possible:
+        # A head that was told of all the classes may now and then guess one that is yet to come.
+        strange = [label for label in found.ravel().tolist() if label not in self._learned]
+        is_mostly_strange = len(strange) > max(len(x) / 2, 1)
+        if is_mostly_strange or set(strange) - set(self._classes.tolist()):
             raise SumfitError(
-                f"It predicted {listed(strange)}, and has learned only {listed(self._possible)}. "
-                "Have predict return the labels, and not their positions."
+                f"It predicted {listed(set(strange))}, and has learned only "
+                f"{listed(self._learned)}. Each run needs a new head, whose predict returns the "
+                "labels and not their positions."
             )
         return found.ravel()
+
+    def solve(self, x: Array) -> None:
+        """Have it answer a row, since a head may put its solving off until then."""
+        self._head.predict(x[[0]])
 
     def chances_of(self, x: Array, y: Array) -> Array:
         """Return the probability that it gives each row's label."""
@@ -235,25 +259,31 @@ class Learner:
             return len(encode(State(fields, kept)))
         if hasattr(self._head, "nbytes"):
             return int(self._head.nbytes)
-        twin, (x, y) = Learner(self._make, self._classes), sample
-        twin.learn(x * np.linspace(0.5, 0.9, x.shape[1], dtype=x.dtype), y)
-        with suppress(TypeError, AttributeError, pickle.PicklingError):
-            (own, rest), (seeded, _) = _arrays_in(self._head), _arrays_in(twin._head)
+        seeded, (x, y) = list[tuple[bytes, int]](), sample
+        with suppress(Exception):  # a head may refuse so few rows, and is then counted in full
+            twin = Learner(self._make, self._classes)
+            twin.learn(x * np.linspace(0.5, 0.9, x.shape[1], dtype=x.dtype), y.copy())
+            seeded = _arrays_in(twin._head)[0]
+        with suppress(TypeError, AttributeError, ValueError, pickle.PicklingError):
+            own, rest = _arrays_in(self._head)
             return rest + sum(size for content, size in own if (content, size) not in seeded)
         return None
 
 
 def _arrays_in(head: Any) -> tuple[list[tuple[bytes, int]], int]:
     """Return a hash and the size of each array in an object, and the size of its other data."""
-    arrays, file = dict[int, Array](), BytesIO()
+    arrays, file, closures = dict[int, Array](), BytesIO(), set[Any]()
 
     class Sizer(pickle.Pickler):
-        def persistent_id(self, part: Any) -> str | None:
+        def persistent_id(self, part: Any) -> Any:
             if type(part).__name__ in ("Tensor", "Parameter") and hasattr(part, "detach"):
                 part = part.detach().cpu().numpy()
             if isinstance(part, np.ndarray) and part.dtype != object:
                 arrays[id(part)] = part
                 return "array"
+            if inspect.isfunction(part) and part.__closure__ and part not in closures:
+                closures.add(part)
+                return [cell.cell_contents for cell in part.__closure__]
             return "code" if inspect.isroutine(part) or inspect.isclass(part) else None
 
     Sizer(file).dump(head)

@@ -106,7 +106,7 @@ def conflicts_plot(found: Mapping[str, Mapping[str, Facts]], path: PathLike) -> 
             top.set(title=problem, ylabel="loss after the last task")
             middle.set(ylabel="forgetting")
             for axes in (top, middle):
-                axes.set(xlabel="task", ylim=(min(0, axes.get_ylim()[0]), None))
+                axes.set(xlabel="task")
                 axes.xaxis.set_major_locator(MaxNLocator(integer=True))
                 axes.grid(alpha=0.3)
             costs.set(ylabel="milliseconds a task", ylim=(0, 1.1 * costs.get_ylim()[1]))

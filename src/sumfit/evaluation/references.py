@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
 from sumfit.data.columns import are_embeddings
-from sumfit.errors import BudgetError, format_size, whole_number
+from sumfit.errors import BudgetError, format_size, non_negative, whole_number
 from sumfit.linalg import Array, softmax
 from sumfit.sums.base import positions
 
@@ -28,10 +28,11 @@ class SequentialSGD:
 
     BATCH_ROWS = 32
     SOFTMAX_RATE, SQUARED_RATE = 2.0, 0.5
-    """The second is over the rows' mean squared length, which keeps least squares stable."""
+    """The second is over the rows' mean squared length, which keeps least squares stable.
+    The option ``rate`` multiplies either."""
 
-    def __init__(self, seed: int, epochs: int = 10) -> None:
-        self._random = np.random.default_rng(seed)
+    def __init__(self, seed: int, epochs: int = 10, rate: float = 1.0) -> None:
+        self._random, self._rate = np.random.default_rng(seed), non_negative("rate", rate)
         self._epochs = whole_number("number of epochs", epochs, 1, 10_000)
         self._weights, self.classes_ = np.zeros((0, 0), np.float32), list[Any]()
 
@@ -59,7 +60,7 @@ class SequentialSGD:
             for batch in np.array_split(self._random.permutation(len(y)), batches):
                 scores = rows[batch] @ self._weights
                 errors = (softmax(scores) if self.classes_ else scores) - targets[batch]
-                self._weights -= rate / len(batch) * rows[batch].T @ errors
+                self._weights -= self._rate * rate / len(batch) * rows[batch].T @ errors
         return self
 
     def predict(self, x: Array) -> Array:
@@ -82,8 +83,8 @@ class Replay(SequentialSGD):
     It trains on each task with as many rows again from the sample, which may repeat.
     """
 
-    def __init__(self, seed: int, budget: int = 2**20, epochs: int = 10) -> None:
-        super().__init__(seed, epochs)
+    def __init__(self, seed: int, budget: int = 2**20, epochs: int = 10, rate: float = 1.0) -> None:
+        super().__init__(seed, epochs, rate)
         self._budget, self._seen = budget, 0
         self._kept: list[Array] = []
         """The sample's rows and their answers."""

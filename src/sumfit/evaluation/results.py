@@ -12,8 +12,9 @@ A loss forgets by rising from its least. If all tasks share their test rows, A h
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from io import StringIO
+from math import floor, log10
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,9 @@ class StreamResult:
     """If the encoder was adapted, what ``sumfit.adapt`` reported for each first task."""
     setup: dict[str, Any]
     """What it takes to repeat the study: the ``version``, ``encoder``, ``seeds`` and the rest."""
-    budgets: dict[str, int | None] = field(default_factory=dict)
+    budgets: dict[str, int | None]
+    failures: dict[str, str]
+    """Why each method that has no runs failed."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the setup, and each method's means, sample deviations (``std``) and ``runs``."""
@@ -121,7 +124,7 @@ class StreamResult:
                 "runs": [run.to_dict() for run in runs],
             }
         found = {"methods": methods, "tasks": self.tasks, "adaptations": self.adaptations}
-        return self.setup | found
+        return self.setup | found | {"failures": self.failures}
 
     def matrix(self, method: str) -> Array:
         """Return the method's matrix of accuracies or losses, averaged over seeds."""
@@ -163,10 +166,7 @@ class StreamResult:
         titles = _LOSS_TITLES if is_loss else _ACCURACY_TITLES
         yield ["method", *titles.values(), "state", "time"]
         for title, means in self.to_dict()["methods"].items():
-            pairs = ([v for v in (means[n], means["std"][n]) if v is not None] for n in titles)
-            cells = (
-                " ± ".join(f"{v:.4g}" if is_loss else f"{100 * v:.1f}" for v in p) for p in pairs
-            )
+            cells = (_with_deviation(means[n], means["std"][n], is_loss) for n in titles)
             size, budget = means["state_bytes"], means["budget"]
             state = "unknown" if size is None else format_size(size)
             over = ", over budget" if size and budget and size > budget else ""
@@ -178,6 +178,13 @@ class StreamResult:
         for title, runs in self.runs.items():
             for seed, run in zip(self.setup["seeds"], runs, strict=True):
                 yield [title, self.budgets.get(title), seed, *run.figures().values()]
+
+
+def _with_deviation(mean: float, deviation: float | None, is_loss: bool) -> str:
+    """Return a figure for a table: a percentage, or a loss to four digits."""
+    scale, decimals = (1, 3 - floor(log10(abs(mean) or 1))) if is_loss else (100, 1)
+    values = [mean] if deviation is None else [mean, deviation]
+    return " ± ".join(f"{scale * value:.{max(decimals, 0)}f}" for value in values)
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> Iterator[str]:

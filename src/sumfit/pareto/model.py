@@ -22,6 +22,7 @@ from sumfit.pareto.basis import Basis, Dummies, check_feature_count
 from sumfit.pareto.bounds import Loss, built_in_loss, loss_name
 from sumfit.pareto.class_anchors import LabelSums
 from sumfit.pareto.quadratic import Fit, Problem, Quadratic
+from sumfit.pareto.ridge import default_ridge
 from sumfit.sums.base import Label
 
 LARGEST = 1e150
@@ -148,7 +149,8 @@ class Task:
     """All that a model keeps of a task's rows."""
 
     bound: Quadratic
-    """A quadratic that is never below the rows' summed loss. For the squared loss, it is that."""
+    """A quadratic that is never below the rows' summed loss. For the squared loss, it is that.
+    A task that ``is_by_class`` has what such a quadratic is made from."""
     mass: float
     """The rows' total weight."""
     rows: int
@@ -254,10 +256,14 @@ class ParetoModel(BaseModel):
 
     def with_parameters(self, **given: Any) -> Self:
         """Return it with the settings that a user now names, or raise if one cannot change."""
-        if given.get("classifies", self.settings.classifies) != self.settings.classifies:
-            wanted = "labels" if self.settings.classifies else "numbers"
-            raise SumfitError(f"This model predicts {wanted}. Give those, or start another model.")
+        self.check_predicts(given.get("classifies", self.settings.classifies))
         return self.with_settings(self.settings.overridden(**given))
+
+    def check_predicts(self, labels: bool) -> None:
+        """Raise unless it is a classifier or, if these are no ``labels``, a regression."""
+        if labels != self.settings.classifies:
+            mine, other = ("numbers", "labels") if labels else ("labels", "numbers")
+            raise SumfitError(f"This model predicts {mine}. For {other}, start another model.")
 
     def in_space(self, space: Space, matrix: Array | None = None) -> Self:
         """Return the same tasks in a space with other indicators or fills.
@@ -307,9 +313,9 @@ class ParetoModel(BaseModel):
         is_plain_classifier = settings.classifies and not (space.basis.name or space.is_coded)
         if settings.ridge is None and (self.is_by_class or not is_plain_classifier):
             always = space.basis.needs_ridge(pooled.dim)
-            ridge = pooled.best_ridge(rows, always)
-            if ridge and (always or not self._has_well_posed_tasks(rows)):
-                roots.append(np.append(0, pooled.deviations) * ridge**0.5)
+            ridge = default_ridge(pooled, rows, always)
+            if ridge is not None and (always or not self._has_well_posed_tasks(rows)):
+                roots.append(np.append(0, ridge))
         if settings.classifies and not settings.exact and settings.anchor == "joint":
             roots.append(np.append(1, pooled.deviations) / 2**0.5)
         means = pooled.origin[: pooled.dim]
@@ -323,7 +329,9 @@ class ParetoModel(BaseModel):
         if self.is_by_class or len(self.tasks) < 2 or rows != self.rows:
             return False
         tasks = self.tasks.values()
-        return all(t.rows > t.bound.dim and not t.bound.best_ridge(t.rows, False) for t in tasks)
+        return all(
+            t.rows > t.bound.dim and default_ridge(t.bound, t.rows, False) is None for t in tasks
+        )
 
     @cached_property
     def problem(self) -> Problem:

@@ -11,16 +11,6 @@ For rows ``x`` of ``dim`` features, targets ``y`` of ``outputs`` numbers, and ro
 ``A`` is called the design, and only its first row touches the constant. Forming the Hessian ``A'A``
 would square the condition number, so quadratics are added by QR. Columns are measured from their
 means, so that a large offset, such as a timestamp's, costs no digits.
-
-The default ridge ``k`` follows from the evidence, or marginal likelihood, of Gaussian slopes and
-noise. For ``n`` rows, the singular values ``s`` of the standardised design, and the targets' parts
-``z`` along its singular vectors::
-
-    misfit(k)          = least squares' residuals + sum of z^2 k / (s^2 + k)
-    -2 log evidence(k) = outputs ((n - 1) log misfit(k) + sum of log(1 + s^2 / k))
-
-Each ``k`` stands for a share of the targets' variance that the features explain, and every share
-is taken to be as likely beforehand. The ridge is the one whose logarithm is then expected.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,9 +20,8 @@ from typing import Self
 
 import numpy as np
 from scipy.linalg import null_space, qr, solve_triangular
-from scipy.special import chdtri
 
-from sumfit.linalg import Array, softmax
+from sumfit.linalg import Array
 
 RANK_TOLERANCE = 1e-12
 """A part of a column that is under this share of the column's size is only rounding."""
@@ -40,19 +29,6 @@ OFFSET_SHARE = 1e-3
 """A column's rounding grows with its offset, so this much of that counts towards its size."""
 TIE_TOLERANCE = 1e-10
 """A direction in which a second quadratic curves less than this is left alone in breaking ties."""
-RIDGES = np.logspace(-10, 5, 121)
-"""The ridges that are tried, for each unit of the rows' weight."""
-
-# The constants from here on were chosen on held-out rows.
-MOST_SIGNAL = 5
-"""A ridge stands for a belief in how widely the fit varies. Where one is always due, that is at
-most this many times the targets' variance."""
-FEW_FEATURES, ROWS_A_FEATURE, WORTH_A_RIDGE = 20, 10, 0.03
-"""A fit is well posed if it has few features and rows enough for each, or if a ridge is not
-expected to add this much to its R^2."""
-MOST_CONDITION = 1e4
-"""Many features that are more nearly collinear than this always get a ridge, since least squares on
-them swings widely between the rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,40 +176,6 @@ class Quadratic:
             errors = other.targets - other.design @ weights
             weights += free @ right[used].T @ (left[:, used].T @ errors / singular[used, None])
         return least.fit_of(weights)
-
-    def best_ridge(self, rows: int, always: bool) -> float:
-        """Return the ridge on standardised slopes that the evidence favours, for this many rows.
-
-        It is zero for a well-posed fit, unless one is ``always`` due.
-        """
-        varies = np.flatnonzero(self.deviations)
-        if rows < 3 or not len(varies):
-            return 0.0
-        standardised = self.design[1:, 1 + varies] / self.deviations[varies]
-        left, singular, _ = np.linalg.svd(standardised, full_matrices=False)
-        used = singular > RANK_TOLERANCE * singular.max()
-        along, spectrum = left[:, used].T @ self.targets[1:], singular[used] ** 2
-        residuals = max(self.rest, 0) + _squares(self.targets[1:] - left[:, used] @ along)
-        if not (total := residuals + _squares(along)):
-            return 0.0
-        ridges = self.constant_norm**2 * RIDGES
-        shrunk = ridges[:, None] / (spectrum + ridges[:, None])
-        misfit = (residuals + shrunk @ np.square(along).sum(axis=1)) / total
-        evidence = along.shape[1] * (np.log(shrunk).sum(axis=1) - (rows - 1) * np.log(misfit)) / 2
-        unexplained = RIDGES / (RIDGES + len(varies) / rows)
-        belief = softmax((evidence + np.log(unexplained * (1 - unexplained)))[None])[0]
-
-        # A fit's error exceeds the noise by about its degrees of freedom for each row to spare.
-        # The residuals bound that noise, nine times in ten.
-        rank, spare = len(spectrum), rows - 1 - len(spectrum)
-        excess = rank / max(spare - 1, 1) - (1 - shrunk).sum(axis=1) / rows
-        most_noise = residuals / total * (rows - 1) / chdtri(spare, 0.9) if spare > 0 else np.inf
-        gains_little = spare > 0 and belief @ (misfit.clip(0, most_noise) * excess) <= WORTH_A_RIDGE
-        always |= rank > FEW_FEATURES and spectrum[0] > MOST_CONDITION**2 * spectrum[-1]
-        if not always and (gains_little or rank <= min(FEW_FEATURES, rows / ROWS_A_FEATURE)):
-            return 0.0
-        least = self.constant_norm**2 / rows * len(varies) * (belief @ misfit) / MOST_SIGNAL
-        return max(float(np.exp(belief @ np.log(ridges))), least if always else 0.0)
 
     def _column_scales(self, if_constant: float) -> Array:
         """Return what standardises each column of ``A``: 1, and then each feature's deviation."""

@@ -139,13 +139,20 @@ class ParetoStream(_Stream[ParetoModel], ParetoClassMethods):
     _model_type = ParetoModel
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
+    def set_params(self, **parameters: Any) -> Self:
+        """Change the stream's ``ridge``, ``decay`` or ``anchor``."""
+        self._change(lambda model: Outcome(model.with_parameters(**parameters)))
+        return self
+
     def info(self) -> dict[str, Any]:
         """Return the tasks' figures and the fit, as ``sumfit pareto info --json`` gives them."""
         return pareto_answers.info(self._model())
 
     def _predictor(self) -> ParetoPredictor:
         """Return the solved model, from the store's cache if it is there."""
-        return self._checked(self.store.version_and_predictor(self.name)[1], ParetoPredictor)
+        predictor = self._checked(self.store.version_and_predictor(self.name)[1], ParetoPredictor)
+        predictor.model.check_predicts(self.parameters["classifies"])
+        return predictor
 
     def _change(
         self, operation: Callable[[ParetoModel], Outcome[ParetoModel]], creates: bool = False
