@@ -14,10 +14,10 @@ from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
+from sumfit import writing
 from sumfit.cli import files, options
 from sumfit.cli.files import open_data, open_model, open_or_blank, with_progress
 from sumfit.cli.options import DataFlags, InputFlags, Json, ModelPath
-from sumfit.data import writing
 from sumfit.data.examples import Examples, pieces_of
 from sumfit.display import Report, counted, note, printable, say, table
 from sumfit.encoders.texts import all_fields

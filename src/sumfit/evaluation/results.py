@@ -20,11 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.data.writing import write_csv
 from sumfit.display import printable, table
 from sumfit.errors import SumfitError, format_size, listed, quoted
 from sumfit.linalg import Array
 from sumfit.storage.places import PathLike, replacing
+from sumfit.writing import write_csv
 
 ACCURACY, LOG_LOSS, SQUARED_ERROR = MEASURES = ("accuracy", "log-loss", "squared-error")
 STYLES = {".csv": "csv", ".md": "markdown", ".tex": "latex", ".json": "json"}

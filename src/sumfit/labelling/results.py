@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.data import writing
+from sumfit import writing
 from sumfit.data.columns import EXPORTED_COLUMNS
 from sumfit.errors import SumfitError, fraction
 from sumfit.labelling.journal import FILE, SKIPPED

@@ -12,7 +12,6 @@ import pyarrow as pa
 from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several, labelled
 from sumfit.data.opening import Dataset
-from sumfit.data.writing import cell_texts
 from sumfit.encoders.kinds import CELLS, IMAGE, TEXT, VECTOR
 from sumfit.encoders.texts import all_fields
 from sumfit.errors import SumfitError
@@ -23,6 +22,7 @@ from sumfit.model.embedding_cache import embedding_ids
 from sumfit.model.ids import input_hashes
 from sumfit.model.model import Model
 from sumfit.sums.base import Label, label_set
+from sumfit.writing import cell_texts
 
 Positions: TypeAlias = Sequence[int] | Array
 CHECK_EVERY, MOST_RESERVED = 5, 1000
