@@ -53,7 +53,9 @@ def features(data, name):
 def kept_files(folder):
     """The names of all that is under a folder, but for the empty and nameless lock files."""
     paths = (path for path in Path(folder).rglob("*") if path.is_file())
-    return sorted(p.name for p in paths if p.stat().st_size or not p.match(".sumfit-???.lock"))
+    return sorted(
+        p.name for p in paths if p.stat().st_size or not p.match(".sumfit-locks/???.lock")
+    )
 
 
 def load_sample(path):

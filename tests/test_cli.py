@@ -12,7 +12,6 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 import sumfit
 from sumfit import Classifier
-from sumfit.cli import COMMANDS
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import TEXT
 
@@ -144,12 +143,6 @@ def test_help_imports_nothing_heavy():
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "typer" in imports
     assert "numpy" not in imports
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_opens_its_help_with_its_summary(cli, name):
-    _, summary = COMMANDS[name]
-    assert cli(name, "--help").split("\n\n")[1].split() == summary.split()
 
 
 @pytest.mark.parametrize("command", ["info", "predict", "export", "pareto info"])

@@ -192,12 +192,12 @@ def test_uploads_merge_but_bring_no_encoder(http, folder, tmp_path):
         ('{"inputs": ["a"], "labels": ["a", "b"]}', "1 inputs but 2 labels"),
         ('{"inputs": ["a"], "labels": [null]}', "body.labels.0: A label is"),
         ('{"inputs": ["\\ud800"], "labels": ["a"]}', "nicode"),
-        ('{"inputs": [[1, Infinity]], "labels": ["a"]}', "infinity at input 0"),
+        ('{"inputs": [[1, Infinity]], "labels": ["a"]}', "infinity at row 0"),
         ('{"inputs": [[1], [1, 2]], "labels": ["a", "b"]}', "differ in length"),
         ('{"inputs": ["a", "b"], "labels": ["Yes", "yes"]}', "differ only in case"),
         ('{"inputs": ["a"], "labels": ["a"], "budget": "1GiB"}', "up to 512 KiB"),
         ('{"inputs": ["a"], "labels": ["a"], "backbone": "other"}', "no text encoder 'other'"),
-        ('{"inputs": [{"image": "aGk="}], "labels": ["a"]}', "input 0 cannot be read"),
+        ('{"inputs": [{"image": "aGk="}], "labels": ["a"]}', "row 0 cannot be read"),
         ('{"inputs": [{"image": "UDYgMSAxIDI1NSBhYmM="}], "labels": ["a"]}', "no image encoder"),
         ('{"inputs": [{"image": "UDYgNTAwMCA1MDAwIDI1NSA="}], "labels": ["a"]}', "Scale it down"),
         (
@@ -302,7 +302,7 @@ def test_images_come_as_bytes_and_never_as_paths(tmp_path):
         )
         for item, why in [
             (str(tmp_path / "local.png"), "this model reads image"),
-            ({"image": "aGk="}, "input 0 cannot be read"),
+            ({"image": "aGk="}, "row 0 cannot be read"),
         ]:
             assert why in http.post("/streams/s/predict", json={"inputs": [item]}).text
 

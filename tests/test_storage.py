@@ -123,14 +123,23 @@ def test_the_lock_admits_one_writer_and_its_file_is_never_replaced(tmp_path):
         inside.append(None)
         time.sleep(0)
         most.append(len(inside))
-        locks.update((path.name, path.stat().st_ino) for path in tmp_path.iterdir())
+        locks.update((path.name, path.stat().st_ino) for path in tmp_path.glob("*/*"))
         return None, inside.pop()
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: places.Files().edit(tmp_path / "m", change), range(500)))
     assert max(most) == 1
-    assert locks == {(path.name, path.stat().st_ino) for path in tmp_path.iterdir()}
+    assert locks == {(path.name, path.stat().st_ino) for path in tmp_path.glob("*/*")}
     assert len(locks) == 1
+
+
+def test_many_models_leave_one_hidden_entry_which_all_the_folders_writers_may_use(tmp_path):
+    tmp_path.chmod(0o1777)
+    quotas = [places.Quota(["*"], streams=9)]
+    for name in "abcdefg":
+        places.Files().edit(tmp_path / name, lambda: (b"model", None), quotas)
+    (hidden,) = tmp_path.glob(".*")
+    assert hidden.stat().st_mode == tmp_path.stat().st_mode
 
 
 @pytest.mark.parametrize("start", [Classifier(width=80), ParetoRegressor()], ids=repr)

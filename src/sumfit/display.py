@@ -5,9 +5,10 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from itertools import chain
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -26,6 +27,11 @@ class Report:
     """One line or several. A generator is run only if the words are wanted."""
     failed: bool = False
     """Whether part of what was asked could not be done, so that the exit status is 1."""
+
+    def followed_by(self, lines: Iterable[str]) -> "Report":
+        """Return the report with more lines after its words."""
+        first = [self.words] if isinstance(self.words, str) else self.words
+        return replace(self, words=chain(first, lines))
 
     def show(self, as_json: bool) -> None:
         """Print the facts or the words to standard output."""

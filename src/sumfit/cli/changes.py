@@ -1,6 +1,8 @@
 """The commands that change what a classifier has learned. Each calls one operation."""
 
+import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from sumfit.data.examples import Examples
 from sumfit.data.source import task_columns
 from sumfit.display import Report, counted, note, progress_bar, tracked
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.model import Outcome
+from sumfit.model import Outcome, solving
 from sumfit.model.model import Model
 from sumfit.operations import adjustments, erasure, merging, revisions, syncing
 from sumfit.operations.syncing import Choices
@@ -26,6 +28,8 @@ DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".n
 DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", ".zst", ".zip")
 """If an argument of ``erase`` ends in one of these, all of them are data files and not texts."""
+FEW_ROWS = 5
+"""``learn`` names the classes that have fewer rows than this."""
 _CHANGES = {name: name for name in ("added", "edited", "relabelled")} | {
     "moved": "moved to another task",
     "given_ids": "given their IDs",
@@ -123,7 +127,31 @@ def learn(
         words += f": {', '.join(counts)}"
     if dry_run:
         words = f"Nothing was saved. It would have l{words[1:]}"
-    return change_report(model, done, words)
+    report = change_report(model, done, words)
+    return report if dry_run else report.followed_by(_advice(model, done.model))
+
+
+def _advice(path: str, model: Model) -> Iterator[str]:
+    """Yield the accuracy to expect of a model that has just learned, and what to do next."""
+    name = shlex.quote(str(Location.of(path)))
+    if len(model.classes) < 2:
+        yield f"Next, give it rows of other classes: sumfit learn {name} FILE"
+        return
+    if accuracy := _expected_accuracy(model):
+        yield f"It expects to get about {accuracy:.0%} of new rows like these right."
+    counts = zip(model.classes, model.class_counts, strict=True)
+    if small := [label for label, rows in counts if rows < FEW_ROWS]:
+        yield f"More rows would help the classes that have under {FEW_ROWS}: {listed(small, 4)}."
+    yield f"To test it on rows that it has not learned: sumfit evaluate {name} FILE"
+    yield f"To use it: sumfit predict {name} --input FILE"
+
+
+def _expected_accuracy(model: Model) -> float | None:
+    """Return a model's estimate, if its form can give one. It is saved, so this never raises."""
+    if not model.takes_cells and model.settings.method in ("exact", "compact"):
+        with suppress(SumfitError):
+            return solving.estimate(model).accuracy
+    return None
 
 
 def _note_how_numbers_were_read(model: Model) -> None:
@@ -156,7 +184,7 @@ def describe(
     budget: options.Budget = None,
     method: options.Method = None,
 ) -> Report:
-    """Say in words what classes are, creating the model if it is new."""
+    """Say in words what the classes are."""
     if bool(classes) == bool(file):
         raise SumfitError(
             "Give either the labels, as in billing='charges and invoices', or --input FILE."
@@ -235,7 +263,7 @@ def erase(
         bool, Option("--force", help="Go on if more of a table's rows match than are given.")
     ] = False,
 ) -> Report:
-    """Remove every trace of some inputs, or the rows that have some IDs."""
+    """Remove every trace of some inputs, or rows by their IDs."""
     file, inputs = file if ids else files.input_file(inputs, file), inputs or []
     paths = [file] if file else []
     if any(text == "-" or text.lower().endswith(DATA_SUFFIXES) for text in inputs):
@@ -302,7 +330,7 @@ def shrink(
         return adjustments.shrink(files.open_model(Model, model), budget)
 
     done = save_outcome(output or model, work)
-    return change_report(output or model, done, f"Shrank from width {done.facts['former_width']:,}")
+    return change_report(output or model, done, f"Lowered the budget to {budget}")
 
 
 def correct(
@@ -353,7 +381,7 @@ def calibrate(
         bool, Option("--no-labels", help="The inputs have no labels: only refine abstention.")
     ] = False,
 ) -> Report:
-    """Tune confidence, precision, sets and abstention on held-out rows."""
+    """Tune confidence on held-out rows."""
 
     def operation(before: Model) -> Outcome[Model]:
         rows = open_data(data, flags, before, split="test", labelled=not no_labels)

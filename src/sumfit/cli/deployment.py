@@ -41,7 +41,7 @@ def release(
         Option(metavar="N", help="Rows of the covariance to release.  [default: by the settings]"),
     ] = None,
 ) -> Report:
-    """Write a differentially private model, and record its cost in MODEL."""
+    """Write a differentially private model."""
     from sumfit.data.opening import read_label_file  # which loads Arrow
 
     labels = list(map(label_text, options.split_names(classes)))

@@ -245,6 +245,5 @@ def change_report(path: str, outcome: Outcome[Model], done: str) -> Report:
     return Report(
         facts,
         f"{done}. {Location.of(path)} {has} {about}{counted(facts['rows'], 'row')} in "
-        f"{counted(len(facts['classes']), 'class')}{tasks}, at width {facts['width']:,}, "
-        f"in {format_size(facts['bytes'])}.",
+        f"{counted(len(facts['classes']), 'class')}{tasks} ({format_size(facts['bytes'])}).",
     )

@@ -46,7 +46,7 @@ def label(
     embeddings: options.Embeddings = None,
     id_column: options.IdColumn = None,
 ) -> None:
-    """Label rows in the browser, while a model learns from each answer."""
+    """Label rows in the browser, while a model learns."""
     opening = open_project(model, data, flags, method, budget, embeddings, id_column)
     with PageServer.on(port) as server, opening as project:
         server.show(project, questions := Questions(project))

@@ -244,13 +244,13 @@ def set_rules(
 
 
 def _tasks_report(model: Model) -> Report:
-    """Return the report of each task's rows, weight and width, and of the rules for tasks."""
+    """Return the report of each task's rows and weight, and of the rules for tasks."""
     known = reports.task_facts(model)
     rows = [
-        [name, f"{count:,}", f"{known['preferences'][name]:.1%}", f"{known['widths'][name]:,}"]
+        [name, f"{count:,}", f"{known['preferences'][name]:.1%}"]
         for name, count in known["tasks"].items()
     ]
-    lines = list(table(["task", "rows", "weight", "width"], rows))
+    lines = list(table(["task", "rows", "weight"], rows))
     if rules := _rules_in_words(known):
         lines.append(f"Tasks: {'; '.join(rules)}.")
     return Report(known, lines)

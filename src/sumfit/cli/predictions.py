@@ -207,7 +207,7 @@ def explain(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the words that carried an answer against the runner-up."""
+    """Show the words that carried an answer."""
     file = files.input_file(inputs, file)
     opened = open_model(Model, model, flags)
     batches: Iterable[Examples]

@@ -29,7 +29,7 @@ def adapt(
     ] = None,
     seed: Annotated[int, Option(metavar="N", help="Picks the rows that are held out.")] = 0,
 ) -> Report:
-    """Train an encoder on your rows, for models to use as --backbone."""
+    """Train an encoder on your rows, to use as --backbone."""
     from sumfit.adapting import adapt_encoder  # which loads SciPy's optimisers
 
     rows = open_data(data, flags, None)

@@ -9,7 +9,7 @@ import signal
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,7 @@ from sumfit.data import sheets
 from sumfit.data.examples import Examples
 from sumfit.data.exports import FASTTEXT_LABEL
 from sumfit.data.labels import (
+    FOR_NUMBERS,
     LabelCounter,
     any_several,
     folded,
@@ -33,6 +34,7 @@ from sumfit.data.labels import (
     label_text,
     whole_number_text,
 )
+from sumfit.data.parsing import decimal_marks_fitting
 from sumfit.data.recognition import HEADER_NAMES
 from sumfit.data.sheets import Sheet, TextFile
 from sumfit.data.source import (
@@ -57,6 +59,7 @@ _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*[\[{]\s*$')
 _OTHER_FORMAT = re.compile(r"(?:%.*\n|\s)*+@relation |[-+.,\d]+(?: \d+:[-+.e\d]+){2,}\s", re.I)
 
 ID_ROWS, ID_SHARE = 100, 0.95  # labels look like IDs if over this share differ, in so many rows
+MOST_GRADES = 20  # more different numbers than this are hardly the steps of a scale
 
 
 class Dataset:
@@ -104,9 +107,7 @@ class Dataset:
                     multilabel = multilabel or any_several(batch.labels)
                     counter.add(batch, multilabel)
                 if doubts_labels:
-                    _check_labels_are_not_ids(
-                        source, len(counter.counts) - len(known), counter.counts.total()
-                    )
+                    _check_labels_are_classes(source, counter.counts, known)
             if self.rows == before and source.blank:
                 raise SumfitError(f"Every text in {source.name} is blank. Name another column.")
             if self.rows == before:
@@ -118,6 +119,8 @@ class Dataset:
                 say(f"{source.name}: passed over {counted(source.blank, 'row')} with no text")
             if doubts_labels:
                 _check_labels_are_not_joined(source, counter.counts, known)
+        if doubts_labels and not known and _are_scattered_numbers(counter.counts):
+            say(f"The labels are numbers, but are taken as classes with no order. {FOR_NUMBERS}")
         self._starts_multilabel = multilabel and not known
         self.labels = +counter.counts
         self.ids_left_out = [id_ for source in self.sources for id_ in source.ids_left_out]
@@ -151,13 +154,35 @@ def check_distinct(paths: Sequence[Path | Location]) -> None:
             )
 
 
-def _check_labels_are_not_ids(source: Source, new_labels: int, rows: int) -> None:
-    """Raise if nearly every label is given only once. A row counts once for each that it has."""
-    if rows >= ID_ROWS and new_labels > ID_SHARE * rows:
+def _check_labels_are_classes(
+    source: Source, labels: Counter[Label], known: tuple[Label, ...]
+) -> None:
+    """Raise if a new model's labels are measurements, or nearly every label is given only once."""
+    new, rows = len(labels) - len(known), labels.total()
+    found = f"{source.name} has {new:,} different labels in the first {rows:,} rows"
+    look_like_ids = rows >= ID_ROWS and new > ID_SHARE * rows
+    if not known and _are_scattered_numbers(labels) and (look_like_ids or not _are_whole(labels)):
         raise SumfitError(
-            f"{source.name} has {new_labels:,} different labels in {rows:,} rows, so they look "
-            "like IDs. Name the right column with --label, or pass --labels-as-typed."
+            f"{found}, and all are numbers, such as {quoted(next(iter(labels)))}. {FOR_NUMBERS} "
+            "For classes, name the right column with --label, or pass --labels-as-typed."
         )
+    if look_like_ids:
+        raise SumfitError(
+            f"{found}, so they look like IDs. Name the right column with --label, or pass "
+            "--labels-as-typed."
+        )
+
+
+def _are_scattered_numbers(labels: Collection[Label]) -> bool:
+    """Return whether the labels are many numbers, which do not just count classes from 0 or 1."""
+    texts = {whole_number_text(str(label)) for label in labels}
+    if len(texts) <= MOST_GRADES or not all(map(decimal_marks_fitting, texts)):
+        return False
+    return not texts <= set(map(str, range(len(texts) + 1)))
+
+
+def _are_whole(numbers: Iterable[Label]) -> bool:
+    return all(whole_number_text(str(number)).lstrip("-").isdigit() for number in numbers)
 
 
 def _check_labels_are_not_joined(

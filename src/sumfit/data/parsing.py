@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from sumfit.data.columns import CATEGORY, DATE, UNIX_TIME, unix_seconds
 from sumfit.data.labels import label_text, printed_list
 from sumfit.encoders.kinds import Where, is_unicode
-from sumfit.errors import SumfitError, quoted
+from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array
 from sumfit.sums.cells import category_cells, date_cells, values_in
 
@@ -341,15 +341,23 @@ def is_one_hot(column: Column) -> bool:
 
 def flagged_labels(frame: Frame, names: list[str], decimal: str, where: Where) -> Array:
     """Return each row's label or labels from 0/1 columns, or "" for gaps. Raise on other values."""
-    flags, labels = number_matrix(frame, names, decimal, where), np.array(names, object)
-    if wrong := np.argwhere((flags != 0) & (flags != 1) & ~np.isnan(flags)).tolist():
-        row, at = wrong[0]
-        raise SumfitError(
-            f"{in_column(where, names[at])(row)} is {flags[row, at]:g}. With several --label "
-            "columns, each holds 1 where a row has that label, and 0 where not."
-        )
+    columns, labels = [], np.array(names, object)
+    for name in names:
+        columns.append(values := number_column(frame[name], decimal, where, ANY_WORD))
+        is_gap = map_texts(frame[name], lambda cells: map(_is_no_value, cells), bool)
+        if wrong := np.flatnonzero((values != 0) & (values != 1) & ~is_gap).tolist():
+            raise SumfitError(
+                f"{in_column(where, name)(wrong[0])} is {quoted(texts_of(frame[name])[wrong[0]])}, "
+                "but several --label columns must each hold 1 where a row has that label, and 0 "
+                f"where not. To predict each of {listed(names)}, learn a model for each."
+            )
+    flags = np.transpose(columns)
     rows = ("" if np.isnan(row).all() else _one_or_list(labels[row == 1].tolist()) for row in flags)
     return np.fromiter(rows, object, len(flags))
+
+
+def _is_no_value(text: str) -> bool:
+    return text.strip().casefold() in NO_VALUE
 
 
 def _one_or_list(labels: list[str]) -> str | list[str]:

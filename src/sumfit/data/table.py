@@ -34,6 +34,10 @@ CHUNK_ROWS, CHUNK_CELLS, CHUNK_BYTES, CHUNK_ROWS_OF_LISTS = 16384, 2**18, 2**24,
 SAMPLE_ROWS, SAMPLE_CELLS = 8192, 2**20
 
 _HEADINGS = {"number": "numbers", "category": "categories", "date": "dates", "empty": "only gaps"}
+_WITHOUT_LABELS = (
+    " If the rows have none, `embed` and `calibrate` take --no-labels, and `sumfit label` helps to "
+    "label them."
+)
 
 # The ways in which a name may match a column's, strictest first.
 _SPELLINGS: list[Any] = [str, folded, lambda name: name.removeprefix("column ")]
@@ -64,7 +68,7 @@ class Table(ABC):
     notes: Sequence[str] = ()
     delimiter = ""
     is_numbered = False  # whether it has no header, so that its columns are named by number
-    header_hint = ""  # the end of a message about its columns, if its first row may be data
+    has_header_row = False  # whether one of its rows is taken for the names of its columns
 
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]:
@@ -73,6 +77,12 @@ class Table(ABC):
     def rows_within(self, cells: int, most: int) -> int:
         """Return how many rows hold about this many cells, up to ``most``."""
         return min(max(cells // len(self.header), FEWEST_ROWS), most)
+
+    @property
+    def header_hint(self) -> str:
+        """Return the end of a message about the columns, if their names may be a row of data."""
+        is_in_doubt = self.has_header_row and HEADER_NAMES.isdisjoint(map(folded, self.header))
+        return "; if those are data, pass --no-header" if is_in_doubt else ""
 
     def find(self, name: str) -> list[int]:
         """Return the positions of the columns that match a name, in the strictest way any does."""
@@ -105,6 +115,7 @@ class Table(ABC):
         raise SumfitError(
             f"Cannot tell which column of {self.name} holds the {role}. Its columns are "
             f"{listed(filter(None, self.header), 40)}. Name it with {flags}{self.header_hint}."
+            + (_WITHOUT_LABELS if role == "label" else "")
         )
 
     def sample(self) -> Chunk:
@@ -175,7 +186,7 @@ class SheetTable(Table):
 
     def __init__(self, sheet: Sheet, name: str, options: ReadOptions) -> None:
         self._sheet, self.name, self.delimiter = sheet, name, sheet.delimiter
-        self._last_above_rows, self._has_header_row, self._is_ragged = 0, False, False
+        self._last_above_rows, self._is_ragged = 0, False
         check_column_count(len(sheet.header or next(self._filled_records(), (0, []))[1]), name)
         named, has_header = required_columns(options.columns, options.labelled), options.has_header
         if has_header is None:  # a model's later files are like its first, unless plainly not
@@ -210,8 +221,7 @@ class SheetTable(Table):
         rows = [[cell_text(cell).strip() for cell in cells] for _, cells in head]
         at = _header_position(rows, named)
         number, self.header, below = head[at][0], rows[at], rows[at + 1 :]
-        self._last_above_rows, self._has_header_row = number, True
-        self.header_hint = "; if those are data, pass --no-header"
+        self._last_above_rows, self.has_header_row = number, True
         has_row_names = below and all(len(r) == len(self.header) + 1 and r[-1] for r in below)
         if has_row_names and self.delimiter in (" ", "\t"):  # as R writes a table
             self.header = ["", *self.header]
@@ -249,7 +259,7 @@ class SheetTable(Table):
                 continue
             if len(cells) != width:
                 cells = self._fit_to_header(number, cells)
-            last = cells[-1] if self._has_header_row and width > 1 else None
+            last = cells[-1] if self.has_header_row and width > 1 else None
             is_short_text = isinstance(last, str) and len(last) < NAME_CHARS
             may_be_header = is_short_text and fold(last) in names
             texts = [folded(cell_text(cell)) for cell in cells] if may_be_header else None
@@ -390,7 +400,7 @@ class TableSource(Source):
 
     def _check_header(self, sample: Chunk, options: ReadOptions, label: str) -> None:
         """Raise if a header was only assumed, and the label's name is like the values below it."""
-        if options.has_header is not None or not self._table.header_hint:
+        if options.has_header is not None or not self._table.has_header_row:
             return
         at = self._table.require_column(label, "--label")
         name = self._table.header[at]

@@ -537,8 +537,8 @@ def side_effects(before: Model, after: Model) -> Iterator[str]:
         if name in earlier_tasks
     ):
         yield (
-            f"To make room for more tasks, earlier ones were narrowed for good, to "
-            f"width {after.sums.width:,}. A larger budget would have kept them as they were."
+            "To make room for more tasks, earlier ones were narrowed for good, and keep less "
+            "detail. A larger budget would have kept them as they were."
         )
     gone = [task.ledger for name, task in earlier_tasks.items() if name not in after.tasks]
     if any(ledger.lists_any(after.metadata.corrections) for ledger in gone):

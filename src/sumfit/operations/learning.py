@@ -335,10 +335,9 @@ def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Itera
         )
     if before.settings.budget and not before.tasks.keys() - {UNNAMED}:
         for name in rows.keys() - {UNNAMED}:
-            sums = model.learned.tasks[name].sums
-            if is_cramped(sums):
+            if is_cramped(model.learned.tasks[name].sums):
                 yield (
-                    f"Each task has its own share of the budget, which leaves {quoted(name)} a "
-                    f"width of {sums.width:,}. With few tasks, a larger budget is more accurate."
+                    f"Each task has its own share of the budget, which keeps little of "
+                    f"{quoted(name)}. With few tasks, a larger budget is more accurate."
                 )
                 return

@@ -254,13 +254,13 @@ def in_words(label: Any) -> str:
 def _checked_for_descriptions(model: Model, texts: Mapping[Any, Any]) -> Model:
     """Return the model, started if it was blank, or raise if it could not embed these texts."""
     names = [*map(quoted, texts)]
-    examples = Examples(TEXT, [*texts.values()], source="the description of", numbers=names)
+    examples = Examples(TEXT, [*texts.values()], source="label", numbers=names)
     examples.check()
     TEXT.check_learnable(examples.inputs, examples.where)
     for row, text in enumerate(examples.inputs):
         if not isinstance(text, str) or len(text) > MAX_DESCRIPTION_CHARS:
             raise SumfitError(
-                f"The input at {examples.where(row)} is not one text of at most "
+                f"The description of {names[row]} is not one text of at most "
                 f"{MAX_DESCRIPTION_CHARS:,} characters. Shorten it."
             )
     if model.blank and not model.encoder:

@@ -111,7 +111,7 @@ class Inputs(Message):
         labels, ids = getattr(self, "labels", None), getattr(self, "ids", None)
         tasks = tasks_of(getattr(self, "task", None), len(self.inputs))
         examples = _examples_of(self.inputs, reading)
-        examples = replace(examples, labels=labels, tasks=tasks, typed=False, source="input")
+        examples = replace(examples, labels=labels, tasks=tasks, typed=False)
         examples = examples if labels is None else replace(examples, ids=ids)
         if (targets := getattr(self, "targets", None)) is not None:
             if len(targets) != len(examples) or len({np.shape(row) for row in targets}) > 1:
@@ -294,12 +294,12 @@ def _image(image: object, row: int) -> bytes:
         data = base64.b64decode(text, validate=True)
     except ValueError:
         raise SumfitError(
-            f"The image at input {row} is not base64. Encode the file's bytes as that."
+            f"The image at row {row} is not base64. Encode the file's bytes as that."
         ) from None
-    with IMAGE.opened(data, f"input {row}") as header:
+    with IMAGE.opened(data, f"row {row}") as header:
         if header.width * header.height > MAX_REQUEST_PIXELS:
             raise SumfitError(
-                f"The image at input {row} has over {MAX_REQUEST_PIXELS:,} pixels. Scale it down."
+                f"The image at row {row} has over {MAX_REQUEST_PIXELS:,} pixels. Scale it down."
             )
     return data
 

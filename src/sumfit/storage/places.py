@@ -29,8 +29,10 @@ SHARING_SECONDS = 10.0 if os.name == "nt" else 0.0
 """Windows refuses to replace a file that is being read, and the reverse. This long is waited."""
 SLOW_COUNT_SECONDS, TRUSTED_SECONDS = 0.002, 600
 """A count of streams that took the first of these times is reused for up to the second."""
-CLOCK, TICK_BYTES = ".sumfit-clock", 2**18
-"""In a folder that has had a quota, this file gains a byte for each so many that a write adds."""
+LOCKS = ".sumfit-locks"
+"""The hidden folder, beside the models, that holds their lock files and any clock for quotas."""
+TICK_BYTES = 2**18
+"""That clock is a file which gains a byte for each so many that a write adds."""
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)")
 
 
@@ -181,9 +183,10 @@ class Files:
     @contextmanager
     def _within(self, quotas: Sequence[Quota], path: Path, size: int) -> Iterator[None]:
         """Raise if a file of this size would pass a quota. Hold other such writes off till exit."""
-        old_size, clock = path.stat().st_size if path.exists() else None, path.with_name(CLOCK)
+        old_size = path.stat().st_size if path.exists() else None
+        clock = path.parent / LOCKS / "clock"
         quotas = [quota for quota in quotas if quota.applies_to(old_size, size)]
-        with FileLock(path.with_name(".sumfit-all.lock"), mode=0o666) if quotas else nullcontext():
+        with _lock_in(path.parent, "quotas") if quotas else nullcontext():
             if quotas and not clock.exists():
                 self._quotas = QuotaChecker(TICK_BYTES)  # whose counts were by another clock
                 clock.touch()
@@ -206,7 +209,7 @@ class Files:
         """
         target = _check_writable(self.path(name))
         code = sha256(os.fsencode(normalize("NFC", target.name).casefold())).hexdigest()[:3]
-        lock = FileLock(target.with_name(f".sumfit-{code}.lock"), mode=0o666)
+        lock = _lock_in(target.parent, code)
         try:
             lock.acquire(timeout=1, poll_interval=0.005)
         except Timeout:
@@ -235,6 +238,15 @@ class Folder(Files):
         """Return the names of the streams that have files in the folder, sorted."""
         found = (stream_name(path.name) for path in self.root.glob(f"*{SUFFIX}"))
         return sorted(name for name in found if name is not None)
+
+
+def _lock_in(folder: Path, name: str) -> FileLock:
+    """Return a lock that anyone who may write in the folder can take."""
+    with suppress(FileExistsError):
+        (folder / LOCKS).mkdir()
+        with suppress(OSError):  # on a file system that has no permissions
+            shutil.copymode(folder, folder / LOCKS)
+    return FileLock(folder / LOCKS / f"{name}.lock", mode=0o666)
 
 
 def _usage(folder: Path, quota: Quota) -> tuple[int, int]:
