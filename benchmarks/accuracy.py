@@ -67,21 +67,32 @@ def logistic(split: Split) -> float:
 
 
 def forms(validation: bool) -> None:
-    header("%", *map(" ".join, FORMS), "calibration error", "estimate")
+    """Memories.
+
+    Texts are embedded by the last layer of MiniLM, and images by DINOv2-small at 112 pixels. Each
+    cell has the accuracy and, in brackets, the calibration error with no `calibrate`. TREC's test
+    rows are easier than its training rows.
+    """
+    header("%", *map(" ".join, FORMS), "the default's estimate")
     for name in [*SETS, *TEXT_SETS]:
         split = load(name, validation)
         models = [Classifier(memory=memory, budget=budget) for memory, budget in FORMS]
         right = [m.fit(split.X, split.y).predict(split.X_test) == split.y_test for m in models]
-        errors = (
-            f"{calibration_error(model.predict_proba(split.X_test), own):.1f}"
-            for model, own in zip(models, right, strict=True)
+        cells = (
+            f"{100 * own.mean():.1f} ({calibration_error(m.predict_proba(split.X_test), own):.1f})"
+            for m, own in zip(models, right, strict=True)
         )
         estimate = models[0].estimate()["accuracy"]
-        scores = (100 * own.mean() for own in right)
-        row(name, *scores, " / ".join(errors), estimate and 100 * estimate)
+        row(name, *cells, 100 * estimate if estimate else "none")
 
 
 def rivals(validation: bool) -> None:
+    """Other learners on those embeddings.
+
+    Logistic regression gets all the rows at once, with C chosen from 1, 10 and 100 on a held-out
+    fifth. ACIL and RanPAC learn 10 tasks at width 2,000, which takes 16 MiB. At its published 385
+    MiB, the authors' RanPAC head scores 93.4, 95.8, 91.6 and 74.0 on the first four.
+    """
     header("accuracy %", "logistic regression", "nearest mean", "ACIL", "RanPAC")
     for name in [*SETS, *TEXT_SETS]:
         split = load(name, validation)
@@ -90,6 +101,11 @@ def rivals(validation: bool) -> None:
 
 
 def rare(validation: bool) -> None:
+    """Rare classes, and the order of rows.
+
+    A random fifth of the classes is cut to 5 rows. "Mixed" is 100 shuffled batches with a save and
+    load after each, and "shards" is 8 models merged.
+    """
     splits = [load(name, validation) for name in SETS]
     header("%", *SETS)
     for memory, budget in FORMS:
@@ -128,6 +144,12 @@ def awkward_sets(validation: bool) -> Iterator[tuple[str, Split]]:
 
 
 def awkward(validation: bool) -> None:
+    """Spoiled training rows.
+
+    Logistic regression wins where noise swells a small class, which the default prior then favours.
+    It also wins, by 1 to 3 points on held-out training rows and by 8 or so among three small
+    classes, where several inputs of one class are each copied hundreds of times.
+    """
     header("accuracy %", "sumfit", "logistic regression", "nearest mean")
     for title, split in awkward_sets(validation):
         ours = accuracy(Classifier().fit(split.X, split.y), split)

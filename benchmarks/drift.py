@@ -60,7 +60,11 @@ def answers(data: Split, seed: int, names: dict[str, str]) -> tuple[dict[str, Ar
 
 
 def drift(validation: bool) -> None:
-    """Ten intents swap labels. Accuracy % two periods later, over three streams."""
+    """Following drift.
+
+    Rows are dealt into 12 periods, and ten intents swap labels from the seventh. This is the
+    accuracy % after the ninth, as the mean of three streams.
+    """
     for name in INTENTS:
         data, figures, named, alarms = load(name, validation), {}, [], np.zeros(2, int)
         for seed in range(SEEDS):
@@ -81,7 +85,11 @@ def drift(validation: bool) -> None:
 
 
 def steady(validation: bool) -> None:
-    """Accuracy % (calibration error) on a stream with no drift, at the default budget."""
+    """What tasks cost.
+
+    This is the accuracy % (calibration error) with no drift, at the default budget. Each task has a
+    twelfth of that, which costs accuracy while there are few with large classes.
+    """
     found: dict[str, list[str]] = {}
     for name in SETS:
         data = load(name, validation)
@@ -106,7 +114,10 @@ def steady(validation: bool) -> None:
 
 
 def expiry(validation: bool) -> None:
-    """200 periods with ``keep=6``, each a random twelfth of the rows."""
+    """Tasks that expire.
+
+    There are 200 periods with `keep=6`, each a random twelfth of the rows.
+    """
     header("", "width after 12", "after 200", "largest file, MiB", "digest of the last six alone")
     for name in INTENTS:
         data, model, last_six, largest = (
@@ -126,7 +137,10 @@ def expiry(validation: bool) -> None:
 
 
 def importing(validation: bool) -> None:
-    """``sumfit learn`` into a model that has rows: the time with tasks over that without."""
+    """Learning in tasks.
+
+    This is `sumfit learn` into a model that has rows. Each task that is tested costs a solve.
+    """
     header("import", "seconds, no task", "one task", "12 tasks")
     with TemporaryDirectory() as folder:
         cifar, files = load("CIFAR-100"), {}

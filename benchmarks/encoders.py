@@ -49,7 +49,13 @@ def tables_of_texts(tokenizer_file: Path) -> dict[str, list[str]]:
 
 
 def texts(folder: Path) -> None:
-    """Whole programs, from a CSV file to an .npz. Needs ctranslate2 and the torch extra."""
+    """Text encoders.
+
+    These are whole programs, from a CSV file to an `.npz`, in texts a second after the start. The
+    peers run MiniLM in a bare script, so they start sooner, and finish first on small files. The
+    stock graph's bits depend on the batch and the machine, and ours do not. It needs ctranslate2
+    and the torch extra.
+    """
     from ctranslate2.converters import TransformersConverter
 
     files = Origin.of(MINILM).folder()
@@ -81,7 +87,11 @@ def texts(folder: Path) -> None:
 
 
 def images(folder: Path) -> None:
-    """Beside torch in float32, on the sample of CIFAR-100. Needs the torch extra."""
+    """Image encoders.
+
+    On 400 of CIFAR-100's images in 10 classes, beside torch in float32. A quarter is learned at a
+    time.
+    """
     from sumfit.encoders.pretrained import load_on_torch
 
     paths = sorted((DATA / "cifar100-sample").glob("*/*/*.png"))

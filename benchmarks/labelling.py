@@ -92,7 +92,14 @@ def scores(split: Split, names: Any = None) -> tuple[float, float]:
 
 
 def loop(validation: bool) -> None:
-    ways = "worth_labelling", "its rows, for the rival", "random", "random, rival", "margin, rival"
+    """Choosing what to label.
+
+    Of a pool of 2,000, 300 rows are labelled, 20 at a time, in each of 10 pools. The rival is
+    logistic regression on the same embeddings, and "margin" is its own loop, which takes the rows
+    whose two best labels are closest. The last columns say how often `estimate(X)` gave a figure,
+    after our loop and after random rows, and its worst error.
+    """
+    ways = "`worth_labelling`", "the rival on those", "random", "the rival on those", "margin"
     header(f"accuracy % from {LABELS} labels", *ways, "estimates given", "worst, points")
     for name in FOLDERS:
         split, found, errors = texts(name, validation), [], []
@@ -109,6 +116,10 @@ def loop(validation: bool) -> None:
 
 
 def names(validation: bool) -> None:
+    """Starting from the labels' names.
+
+    Banking77, as a mean over 3 pools of 2,000.
+    """
     split, sizes = texts("Banking77", validation), (100, 200, 400, 800)
     labels, found = sorted(set(split.y.tolist())), []
     for pool in map(partial(pool_of, split), range(3)):
@@ -117,13 +128,18 @@ def names(validation: bool) -> None:
         ways = [(ours, labels, 0), (np.arange(POOL), None, 0), (theirs, None, 1)]
         found.append([[scores(pool.only(rows[:n]), k)[at] for n in sizes] for rows, k, at in ways])
     header("accuracy %, by labels", *map(str, sizes))
-    titles = "names and worth_labelling", "random rows", "logistic regression, by margin"
+    titles = "names and `worth_labelling`", "random rows", "logistic regression, by margin"
     for title, means in zip(titles, np.mean(found, axis=0), strict=True):
         row(title, *means)
 
 
 def strangers(validation: bool) -> None:
-    """Some banking labels, asked CLINC150's out-of-scope queries, or for validation its others."""
+    """Inputs unlike every class.
+
+    A model of some of Banking77's labels, with no calibration, is asked CLINC150's out-of-scope
+    queries. The rival is logistic regression. The last two columns are at `abstain=0.05`, in scope
+    and out of it. Each figure is a mean over 10 draws.
+    """
     split = texts("Banking77", validation)
     file = "clinc150/train-10shot.csv" if validation else "clinc150/out_of_scope.csv"
     outside = embedded(file, TEXT.default_encoder)[0]
@@ -151,7 +167,10 @@ def strangers(validation: bool) -> None:
 
 
 def precision(validation: bool) -> None:
-    """Each draw calibrates on 500 test rows, and answers the others."""
+    """Answering at a precision.
+
+    Banking77's 10-shot model is calibrated on 500 test rows and answers the others, 100 times over.
+    """
     split = texts("Banking77", validation, "train-10shot.csv")
     model, found = Classifier().fit(split.X, split.y), []
     for rng in map(np.random.default_rng, range(100)):
@@ -172,7 +191,11 @@ def precision(validation: bool) -> None:
 
 
 def discover(validation: bool) -> None:
-    """Five intents are left out of the training rows, and looked for among 2,000 test rows."""
+    """Finding classes that are lacking.
+
+    Five of Banking77's intents are left out of the training rows, and looked for among 2,000 test
+    rows.
+    """
     header("rows learned", "hidden intents with a group among the first ten, by seed")
     for title, train in [("all", "train.csv"), ("10 a class", "train-10shot.csv")]:
         split, found = texts("Banking77", validation, train), []
@@ -192,7 +215,11 @@ def discover(validation: bool) -> None:
 
 
 def tails(validation: bool) -> None:
-    """Very many classes. Those of jobs are embedded as for the accuracy benchmark."""
+    """Very many classes.
+
+    Jobs has 1,377 long-tailed classes. Wide memory allows for the heavy tails of real data, so it
+    is far too unsure of Gaussian classes.
+    """
     rng, splits = np.random.default_rng(0), {"jobs": load("jobs", validation)}
     centres = rng.standard_normal((5000, 384), np.float32)
     y, y_test = np.arange(30_000) % 5000, rng.integers(5000, size=2000)
@@ -217,6 +244,10 @@ def tails(validation: bool) -> None:
 
 
 def scale(validation: bool) -> None:
+    """Choosing among 100,000 inputs.
+
+    The memory is what each call adds.
+    """
     split, rng = texts("Banking77", validation, "train-10shot.csv"), np.random.default_rng(0)
     model = Classifier().fit(split.X, split.y)
     X = split.X_test[rng.integers(len(split.y_test), size=100_000)]

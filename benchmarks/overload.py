@@ -131,6 +131,12 @@ def beside(server: Server, job: Load | None) -> tuple[list[float], str]:
 
 
 def main(only: list[str]) -> None:
+    """Overload.
+
+    Each load is kept up beside a neighbour that predicts and learns one text at a time. Memory is
+    that of all the server's processes. The last two columns give the median and the 95th
+    percentile, as multiples of those on an idle server.
+    """
     warnings.simplefilter("ignore")
     with TemporaryDirectory() as folder:
         store = sumfit.Store(folder)

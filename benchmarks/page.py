@@ -30,7 +30,12 @@ def saved_with(path: Path, rows: int) -> sumfit.Classifier:
 
 
 def accuracy(folder: Path) -> None:
-    """Pools of Banking77's training rows, from the labels' names, with no pause between answers."""
+    """The labelling page.
+
+    A script answers through the page's own calls, with no pause. It starts Banking77 from its
+    labels' names, with a pool of 2,000, 20 times. The answers include the random rows. "Held"
+    counts the runs whose range had the true accuracy.
+    """
     (texts, labels), found = banking("train"), []
     test = embedded("banking77/test.csv", TEXT.default_encoder)
     truth = dict(zip(texts, labels, strict=True))
@@ -55,7 +60,11 @@ def accuracy(folder: Path) -> None:
 
 
 def scale(folder: Path) -> None:
-    """100,000 texts, each a query of Banking77 with two more words."""
+    """The labelling page.
+
+    It opens 100,000 texts, and a script answers. The first table is the time from an answer to the
+    next row.
+    """
     (texts, labels), rng = banking("train"), np.random.default_rng(0)
     words = [word for text in texts for word in text.split()]
     truth = {

@@ -33,6 +33,11 @@ def literal_acil_row(inverse: Array, weights: Array, h: Array, target: Array) ->
 
 
 def accuracy() -> None:
+    """ACIL and RanPAC beside their authors' code.
+
+    Over 10 tasks on the same embeddings, that code scores 93.2, 69.7, 93.7 and 95.6, in the order
+    of these rows.
+    """
     header("Method", "Data", "Seeds", "Final accuracy %")
     for method, name, seeds in [
         ("ranpac:width=2009", "Banking77", 3),
@@ -46,6 +51,11 @@ def accuracy() -> None:
 
 
 def speed() -> None:
+    """ACIL and RanPAC beside the papers' procedures.
+
+    For RanPAC, one tridiagonal reduction on the smaller side replaces 17 LU solves. For ACIL, the
+    products are ordered to cost `3 width^2`, and not `2 width^3`.
+    """
     data = load("CIFAR-100")
     task = np.random.default_rng(0).permutation(
         np.flatnonzero(np.isin(data.y, np.unique(data.y)[:10]))

@@ -137,6 +137,13 @@ def problems(classes: bool) -> Iterator[tuple[str, Tasks]]:
 
 
 def sequence() -> None:
+    """Ten tasks that conflict.
+
+    Cells are the true forgetting after the last task, averaged by rows, with no ridge and SGD at
+    one fixed rate. Synthetic tasks have 500 rows of 50 columns, and their true weights turn from
+    shared (conflict 0) to independent (1). Wine is five bands of alcohol in each colour. The ideal
+    learner (Peng et al. 2023) fits each task only within the earlier tasks' minimisers.
+    """
     pareto(Logistic(), wine(True)[:1], False)  # so that no method's time includes imports
     for loss in (Squared(), Logistic()):
         classes = isinstance(loss, Logistic)
@@ -163,7 +170,10 @@ def sequence() -> None:
 
 
 def classes() -> None:
-    """Tasks of whole classes, in five orders, beside the fit on all the rows."""
+    """Tasks with different classes.
+
+    A `ParetoClassifier` learns up to five tasks of whole classes, in five orders.
+    """
     letter = pd.read_csv(DATA / "tables/letter/train.csv")
     sets = {"digits": load_digits(return_X_y=True), "iris": load_iris(return_X_y=True)}
     sets["letter"] = letter.drop(columns="lettr").to_numpy(), letter["lettr"].to_numpy(str)
@@ -187,7 +197,10 @@ def classes() -> None:
 
 
 def ridge() -> None:
-    """Regression on few embedded texts, whose targets are their sentiment or their length."""
+    """Regression on few texts.
+
+    The targets are the sentiment or the length of SST-2's texts, which the default encoder embeds.
+    """
     x, labels = embedded("texts/sst2/test.csv", TEXT.default_encoder)
     lengths = pd.read_csv(DATA / "texts/sst2/test.csv")["text"].str.len().to_numpy()
     header("Test R², by rows", "default", "`ridge=0`", "`RidgeCV`")

@@ -20,6 +20,11 @@ def figures(model, split: Split) -> tuple[float, float]:
 
 
 def accuracy(validation: bool) -> None:
+    """Private releases.
+
+    At delta 1e-5, with public labels, each figure is the mean of 5 releases. With private labels,
+    and so no covariance, it is of one.
+    """
     header("%", "epsilon", "accuracy", "calibration error", "labels private", "slowest release")
     for name in NAMES:
         split = load(name, validation)
@@ -36,7 +41,11 @@ def accuracy(validation: bool) -> None:
 
 
 def sites(validation: bool) -> None:
-    """The rows are dealt out evenly, or each site has its own classes."""
+    """Releases from several sites.
+
+    The rows are dealt to four sites, evenly or by class. Each adds its own noise, so a merge trails
+    one release of all the rows.
+    """
     header("accuracy %", "rows", "epsilon", "one site", "4 sites merged", "one release of all")
     for name, by_class, epsilon in product(["CLINC150", "CIFAR-100"], [False, True], EPSILONS):
         split = load(name, validation)
@@ -84,7 +93,11 @@ def dp_sgd(split: Split, epsilon: float, rate: float, epochs: int = 20) -> float
 
 
 def opacus(validation: bool) -> None:
-    """Its rate is chosen on held-out rows, at no charge to its privacy."""
+    """DP-SGD on the same rows.
+
+    This is Opacus, on a linear head for 20 epochs. It chooses its rate on held-out rows, at no
+    charge to its privacy. It is mostly ahead, so prefer it if you have all the rows at once.
+    """
     header("DP-SGD", "epsilon", "accuracy %", "rate", "one run")
     for name, epsilon in product(NAMES, EPSILONS):
         held = load(name, True)

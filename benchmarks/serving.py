@@ -62,6 +62,12 @@ def ask(port: int, requests: list[tuple[str, list[str]]], clients: int) -> tuple
 
 
 def load(folder: Path) -> None:
+    """The server.
+
+    One worker has streams of 20 classes on the default pair, and its clients share the two cores.
+    One text to a request is slower, because each call to the encoder or the readout reads all its
+    weights. So send several at a time where you can.
+    """
     (texts, labels), (queries, _) = banking("train"), banking("test")
     twenty = sorted(set(labels))[:20]
     rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty]
@@ -104,6 +110,11 @@ def load(folder: Path) -> None:
 
 
 def kills(folder: Path) -> None:
+    """Kills.
+
+    Eight writers retry through kills, and each stream's digest is compared with that of learning
+    each batch once.
+    """
     header("Store", "Batches", "Replayed", "Each counts once")
     same, *counts = write_through_kills(folder, 50)
     row("a folder: one server, killed 50 times", *counts, same)
@@ -113,7 +124,11 @@ def kills(folder: Path) -> None:
 
 
 def writes(folder: Path) -> None:
-    """One row into a stream that has all of Banking77."""
+    """Writing to a store.
+
+    One row goes into a `Store` stream that has all of Banking77. What PostgreSQL logs is a share of
+    the model's bytes.
+    """
     data, (texts, labels) = load_split("Banking77"), banking("train")
     header(
         "Stream",
@@ -156,7 +171,11 @@ def writes(folder: Path) -> None:
 
 
 def ids(folder: Path) -> None:
-    """100,000 texts, each a query of Banking77 with two more words, and then a changed file."""
+    """Rows by ID.
+
+    Each text is a query of Banking77 with two more words. A quarter of the changed rows each are
+    added, edited, relabelled and removed.
+    """
     (texts, labels), rng, count = banking("train"), np.random.default_rng(0), 100_000
     words = [word for text in texts for word in text.split()]
 
@@ -190,14 +209,14 @@ def ids(folder: Path) -> None:
         psycopg.connect(url := database.new_store(), autocommit=True) as log,
     ):
         stream = sumfit.Store(url)["s"].merge(sumfit.load(folder / "model"))
-        for _ in range(3):  # so that each erasure also logs whole pages
-            log.execute("CHECKPOINT")
+        found = []
+        for _ in range(3):
+            log.execute("CHECKPOINT")  # so that each erasure also logs whole pages
             before = logged_bytes(log)
             took = seconds(partial(stream.erase, ids=[changed.pop()[0]]))
-            share = (logged_bytes(log) - before) / len(stream.store.read("s"))
-            print(
-                f"Erasing one ID in PostgreSQL: {took:.2f} s, and {share:.1%} of the bytes logged."
-            )
+            found.append([took, (logged_bytes(log) - before) / len(stream.store.read("s"))])
+    took, share = np.median(found, axis=0)
+    print(f"Erasing one ID in PostgreSQL takes {took:.2f} s, and logs {share:.1%} of the bytes.")
 
 
 def logged_bytes(database: psycopg.Connection) -> int:
@@ -206,7 +225,11 @@ def logged_bytes(database: psycopg.Connection) -> int:
 
 
 def sizing(folder: Path) -> None:
-    """A store of 100,000 streams. All but those that are timed are copies of a tiny one."""
+    """A store of 100,000 streams.
+
+    Each request has one text, over HTTP. The streams that are timed have 20 classes and 1,000
+    texts, and the others are tiny. A prediction is cold if its readout must be solved.
+    """
     (texts, labels), count = banking("train"), 100_000
     twenty = sorted(set(labels))[:20]
     rows = [(text, label) for text, label in zip(texts, labels, strict=True) if label in twenty][

@@ -50,7 +50,11 @@ def python(*arguments: object) -> str:
 
 
 def memories(folder: Path) -> None:
-    """Exact memory against wide memory, at the default budget."""
+    """Exact and wide memory.
+
+    On rows of 384 numbers. Exact memory learns faster, but factorises its covariance and tests
+    itself again after any change.
+    """
     data, images = load("Banking77"), load("CIFAR-100")
     few, rng = np.isin(data.y, np.unique(data.y)[:20]), np.random.default_rng(0)
     many = np.tile(rng.permutation(len(images.y)), 20)
@@ -86,7 +90,10 @@ def median_ms(job: Callable[[int], object], repeats: int) -> float:
 
 
 def streams(folder: Path) -> None:
-    """Small and middling models of MiniLM's embeddings, and a table."""
+    """Small models.
+
+    On MiniLM's 768 numbers for Banking77, in memory and at the default budget.
+    """
     encoder, rng = Encoder.of(MINILM, TEXT, None), np.random.default_rng(0)
     (X, y), (fresh, truth) = (
         (encoder.embed(texts, None, str), np.array(labels))
@@ -125,7 +132,12 @@ def streams(folder: Path) -> None:
 
 
 def lessons(folder: Path) -> None:
-    """One more row, then a prediction. Needs river, which sumfit does not depend on."""
+    """One more row.
+
+    These are milliseconds, without and with a prediction after it. The classes are Gaussian, with
+    20 rows of 768 numbers each. Among few classes, the online learners answer sooner. It needs
+    river.
+    """
     from river.linear_model import SoftmaxRegression
 
     def times(classes: int) -> list[str]:
@@ -156,12 +168,17 @@ def lessons(folder: Path) -> None:
 
 
 def text(folder: Path) -> None:
+    """Texts, from start to end.
+
+    With the default pair of encoders, and 77 classes.
+    """
     (texts, labels), encoder = texts_of(TRAIN), Encoder.of(TEXT.default_encoder, TEXT, None)
     with (folder / "rows.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *zip(texts, labels, strict=True)])
     jobs = (partial(python, "-m", "sumfit", "learn", folder / m, folder / "rows.csv") for m in "lm")
     alone = partial(encoder.embed, texts, None, str)
     bare, took = np.min([[seconds(alone), seconds(job)] for job in jobs], axis=0)
+    header("Job; and what it is compared with", "sumfit", "The other", "Ratio")
     row(
         "`learn` on 10,003 texts, start to end; the encoder alone",
         f"{took:.1f} s",
@@ -182,6 +199,11 @@ def text(folder: Path) -> None:
 
 
 def scale(folder: Path) -> None:
+    """Rows and memory.
+
+    Each run learns an `.npz` of 384 columns and 100 classes, saves, loads and evaluates. An
+    encoder's memory comes on top.
+    """
     data = load("CIFAR-100")
     np.savez(folder / "test.npz", X=data.X_test[:2000], y=data.y_test[:2000])
     header("Rows", "Memory", "Budget", "Seconds", "Peak memory above the imports", "In budgets")
@@ -211,7 +233,11 @@ def scale(folder: Path) -> None:
 
 
 def rivals(folder: Path) -> None:
-    """The default beside what a user would run instead, on the same embeddings."""
+    """Against other learners.
+
+    On CIFAR-100's embeddings, at the default budget. Learning includes the first prediction, which
+    solves the readout. Logistic regression has C = 10, and the other two their defaults.
+    """
     data = load("CIFAR-100")
     X, X_test = unit_rows(data.X).astype(np.float32), unit_rows(data.X_test).astype(np.float32)
     learners = {

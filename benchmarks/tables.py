@@ -68,6 +68,11 @@ def with_noise(tables: list[pd.DataFrame]) -> Iterator[pd.DataFrame]:
 
 
 def accuracy(validation: bool) -> None:
+    """Tables.
+
+    sumfit gets each table as it is. scikit-learn gets it without its ID columns, and logistic
+    regression gets it standardised and one-hot. The noise is 100 rare flags and a Unix time.
+    """
     titles = ["default", "logistic regression", "wide", "gradient boosting", "largest class"]
     header("accuracy % (calibration error)", *titles)
     cases = [(name, name, split(name, validation)) for name in LABELS]
@@ -80,6 +85,10 @@ def accuracy(validation: bool) -> None:
 
 
 def small(validation: bool) -> None:
+    """Small tables.
+
+    These are scikit-learn's own. They have no other rows, so they also had a say in the constants.
+    """
     names = ["iris", "wine", "breast_cancer", "digits"]
     loaded = [getattr(datasets, f"load_{name}")(return_X_y=True, as_frame=True) for name in names]
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
@@ -94,6 +103,10 @@ def small(validation: bool) -> None:
 
 
 def bases(validation: bool) -> None:
+    """Regression on a basis.
+
+    The default ridge is beside exact least squares.
+    """
     names = [None, "fourier:500", "radial:500", "poly:3"]
     X, y = datasets.load_diabetes(return_X_y=True)
     housing = [
@@ -126,6 +139,11 @@ def mixed_table(rows: int) -> pd.DataFrame:
 
 
 def speed(validation: bool) -> None:
+    """Tables.
+
+    sumfit learns 20 mixed columns from Parquet. Gradient boosting starts from a data frame in
+    memory.
+    """
     header("rows", "`sumfit learn`", "its memory", "gradient boosting's `fit`")
     for rows in (250_000, 1_000_000, 4_000_000):
         table = mixed_table(rows)

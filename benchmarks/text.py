@@ -44,7 +44,12 @@ def rows_of(path: Path) -> tuple[list[str], list[str]]:
 
 
 def accuracy(folder: Path) -> None:
-    """Each file is embedded once, which gives the model that learning it directly does."""
+    """Texts.
+
+    From the CSV files, through the commands. Logistic regression gets the same embeddings, with C
+    chosen on a held-out fifth. The SVM gets word and character n-grams, and wins where particular
+    words decide. SIB is in German, Chinese and Russian.
+    """
     rivals = "with MiniLM alone", "logistic regression", "TF-IDF and an SVM"
     header("%", "sumfit", "its calibration error", *rivals)
     for name, file in SETS.items():
@@ -74,6 +79,10 @@ def accuracy(folder: Path) -> None:
 
 
 def names(folder: Path) -> None:
+    """Classes from their names.
+
+    The last two columns are means over three draws of the rows.
+    """
     header("accuracy %", "names alone", "one row a class", "names and one row")
     for name in ("banking77", "clinc150"):
         (texts, labels), (queries, truth) = (

@@ -118,6 +118,14 @@ def multilabel() -> None:
 
 
 def main() -> None:
+    """Confidence, corrections and several labels.
+
+    In the first table, the first two rows are calibration errors, and the last three calibrate on
+    half of the test rows. In the second, a model of 20 rows a class is calibrated and then changed
+    as far as a calibration lasts: each cell has the coverage of 95% sets, and the share lost at
+    `abstain=0.05`. In the last, a third of the labels at a time are left off the first 80% of the
+    rows.
+    """
     warnings.filterwarnings("ignore", "Every prediction set")
     header("%, exact / compact", *SETS)
     found = [[calibration(data, memory) for memory in MEMORIES] for data in map(load, SETS)]

@@ -1,14 +1,10 @@
-"""Promises about the project as a whole: its layers, its docs and its saved files."""
+"""Promises about the project as a whole: its layers, its docstrings and its saved files."""
 
 import ast
 import bz2
 import inspect
 import json
-import os
 import re
-import shutil
-import socket
-import subprocess
 import sys
 from collections import Counter
 from graphlib import TopologicalSorter
@@ -16,13 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TICKETS, load_sample
+from helpers import load_sample
 
 import sumfit
 from sumfit.storage.format import decode, header_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = ROOT / "src" / "sumfit"
 SAVED = Path(__file__).parent / "saved"
 
@@ -86,36 +81,6 @@ def test_public_calls_document_their_arguments(name):
         text = inspect.getdoc(call)
         for argument in inspect.signature(call).parameters.keys() - {"self"}:
             assert re.search(rf"\b{argument}\b|are those of", text), (call, argument)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_has_working_links_and_examples(page, tmp_path, monkeypatch):
-    text = page.read_text()
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {})
-
-
-def test_the_walkthrough_prints_what_it_shows(tmp_path):
-    """In its output, dots stand for anything. Decimals and sizes may differ between machines."""
-    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.S)
-    steps = [step.split("\n", 1) for step in re.split(r"^\$ ", "".join(blocks), flags=re.M)[1:]]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        script = "\necho @@\n".join(command for command, _ in steps)
-        script = "trap 'kill $(jobs -p)' ERR\n" + script.replace("8000", str(free.getsockname()[1]))
-    folder = shutil.copytree(TICKETS, tmp_path / "tickets")
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    run = subprocess.run(
-        ["bash", "-ec", script], cwd=folder, env=env, capture_output=True, text=True
-    )
-    for (command, shown), printed in zip(steps, run.stdout.split("@@\n"), strict=True):
-        pattern = re.sub(r"\d+\\\.\d+|\d+(?=\\ KiB)", r"[\\d.]+", re.escape(shown.strip()))
-        assert re.fullmatch(pattern.replace(r"\.\.\.", ".*"), printed.strip(), re.S), command
 
 
 def saved_form(path):

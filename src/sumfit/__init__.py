@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sumfit.pareto.bounds import Huber, Logistic, Loss, Squared
     from sumfit.store import Store
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "ACIL",
     "BudgetError",

@@ -1,4 +1,4 @@
-"""The limits on input, all in one place. docs/limits.md gives the reason for each."""
+"""The limits on input, all in one place. docs/reference/limits.md gives the reason for each."""
 
 MAX_CLASSES = 10_000
 MAX_LABEL_CHARS = 256

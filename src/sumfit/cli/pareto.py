@@ -1,6 +1,7 @@
 """The ``sumfit pareto`` commands, for tasks that conflict."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -23,6 +24,8 @@ from sumfit.storage import Location
 
 Apply = Annotated[bool, Option("--apply", help="Save these preferences in the model.")]
 MOST_PLOTTED_TASKS = 4
+ROUNDING = 1e-12
+"""Forgetting that is under this share of a task's loss is shown as 0."""
 
 
 def learn(
@@ -99,7 +102,12 @@ def learn(
             before, shown, classes=every_class, weight=weight, force=force, as_shard=bool(like)
         )
 
-    return _tasks_report(save_outcome(model, work).model)
+    name = shlex.quote(str(Location.of(model)))
+    return _tasks_report(
+        save_outcome(model, work).model,
+        f"To test it on rows that it has not learned: sumfit pareto evaluate {name} FILE",
+        f"To use it: sumfit pareto predict {name} FILE",
+    )
 
 
 def predict(
@@ -283,7 +291,9 @@ def _tasks_report(model: ParetoModel, *last_lines: str) -> Report:
         return Report(facts, ["The model has no tasks.", *last_lines])
     bound = "" if model.settings.exact else " bound"
     header = ["task", "rows", "preference", f"loss{bound}", f"forgetting{bound}"]
-    figures = [facts[name] for name in ("preferences", "losses", "forgetting")]
+    losses = facts["losses"]
+    forgetting = {t: f if f > ROUNDING * losses[t] else 0 for t, f in facts["forgetting"].items()}
+    figures = [facts["preferences"], losses, forgetting]
     cells = [
         [name, f"{count:,}", *(f"{by_task[name]:.6g}" for by_task in figures)]
         for name, count in facts["rows"].items()

@@ -108,6 +108,7 @@ def predict(
         with replacing(saved) as binary:  # so that the file appears only once it is whole
             delimiter = "\t" if saved.suffix.lower() == ".tsv" else ","
             writing.write_csv_file(_table_of(found, header), binary, delimiter)
+        note(f"Wrote {saved}.")
     elif output:
         writing.write_csv(_table_of(found, header), sys.stdout)
     elif as_json:

@@ -47,7 +47,7 @@ def stream(
     seeds: int | Sequence[int] = 3,
     class_order: Sequence[Any] | int | None = None,
     budget: int | str | Sequence[int | str] | None = None,
-    measure: str = ACCURACY,
+    measure: str = "accuracy",
     basis: Any = None,
     adapt: bool = False,
     backbone: BackboneSpec | None = None,

@@ -1,4 +1,4 @@
-"""A model's tasks as the fields and arrays of a file. docs/format.md describes them."""
+"""A model's tasks as the fields and arrays of a file. See docs/reference/format.md."""
 
 from collections.abc import Iterator
 from typing import Any

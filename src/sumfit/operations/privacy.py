@@ -5,7 +5,7 @@ rows may decide what it holds: not the model's width, nor which labels it has.
 
 A row of length at most ``B`` moves its class's count by 1, its sum by ``B``, and the Gram by
 ``B sqrt((B^2 + PEAK^2) / 2)``. Each gets Gaussian noise in proportion, drawn by OpenDP. Costs are
-in zero-concentrated differential privacy, where they add. docs/privacy.md has the proof.
+in zero-concentrated differential privacy, where they add. docs/how/privacy.md has the proof.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -192,7 +192,7 @@ def _whole_linear_features(sums: Sums) -> Expansion | None:
 
 
 def greatest_length(sums: Sums, features: Expansion) -> float:
-    """Return ``B``, a bound on the L2 norm of a row's linear features. See docs/privacy.md."""
+    """Return ``B``, a bound on the L2 norm of a row's linear features. See docs/how/privacy.md."""
     root = sqrt(features.linear)
     stretch = _largest_singular_value(features) / (WEIGHT_DEVIATION * root)
     quantised = (ROW_DEVIATION + 0.5) / ROW_DEVIATION

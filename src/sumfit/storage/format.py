@@ -1,4 +1,4 @@
-"""A state as a versioned, checksummed safetensors file. docs/format.md describes it."""
+"""A state as a versioned, checksummed safetensors file. docs/reference/format.md describes it."""
 
 import hashlib
 import json

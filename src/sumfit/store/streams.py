@@ -33,8 +33,7 @@ class _Stream(Generic[M]):
     _model_type: ClassVar[Any]
     store: SharedModels
     name: str
-    request: KeyedRequest | None = None
-    """Set only on the copy of a stream through which a call with an idempotency key is made."""
+    request: KeyedRequest | None = None  # only on the copy that makes a call with a key
 
     @property
     def path(self) -> Path:
