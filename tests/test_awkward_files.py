@@ -183,6 +183,60 @@ def test_numbers_with_units_errors_postcodes_and_compact_dates(cli):
     assert "not a number" in cli.refusal("pareto", "predict", "m", rows)
 
 
+def amounts(cells, **options):
+    """Return the record of columns and the cells that are read from a file with this column."""
+    rows = [(cell, n / 4, "ab"[n % 2]) for n, cell in enumerate(cells)]
+    path = Path(as_csv([("amount", "age", "label"), *rows]))
+    (batch,) = Dataset([path], ReadOptions(**options))
+    return batch.columns, batch.inputs[:, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["(1,200.50)", "300", "1200-", "(7)", "-2"], [-1200.5, 300, -1200, -7, -2]),
+        (["($1,200.50)", "$ (3.25)", "$4-", "(12%)", "5\u2212"], [-1200.5, -3.25, -4, -0.12, -5]),
+        (["(1,200.50)", "(3)", "(1e-2)"], [-1200.5, -3, -0.01]),
+        (["(1)", "2", "3-"], [-1, 2, -3]),
+    ],
+)
+def test_negative_numbers_may_be_written_as_in_accounts(cells, numbers):
+    columns, found = amounts(cells)
+    assert "kinds" not in columns and found == numbers
+
+
+def test_a_negative_number_in_accounts_settles_the_decimal_mark():
+    found = read("t.csv", "a;b;label\n1.200,50-;1.000;x\n(3,5 €);2;y\n")
+    assert [row.tolist() for row, _ in found] == [[-1200.5, 1000], [-3.5, 2]]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["(1)", "(2)", "(3)"],
+        ["12-", "13-", "14-"],
+        ["(555) 123", "(555) 124", "555"],
+        ["(020)", "(030)", "115"],
+        ["1", "1-", "2+", "2", "2-"],
+    ],
+)
+def test_codes_are_not_taken_for_negative_numbers(cells):
+    assert amounts(cells)[0]["kinds"] == ["category", "number"]
+
+
+@pytest.mark.parametrize("cell", ["(-5)", "-5-", "(5", "5)", "(5)-", "()"])
+def test_a_number_with_two_signs_or_half_of_one_is_refused(cell):
+    with pytest.raises(SumfitError, match=r"line 3, column 'amount'.*not a number"):
+        amounts(["1", cell], kinds={"amount": "number"})
+
+
+def test_labels_and_recorded_categories_are_not_taken_for_negative_numbers():
+    rows = [(f"my parcel {n} is late", n / 4, f"({n % 25})") for n in range(75)]
+    assert read(as_csv([("text", "age", "clause"), *rows]))[1][1] == "(1)"
+    columns, codes = amounts(["(1.5)", "2", "3-"], kinds={"amount": "category"})
+    assert amounts(["(1.5)", "2", "3-"], columns=columns, is_new=False) == (columns, codes)
+
+
 def test_odd_cells_can_be_taken_for_gaps(cli):
     as_csv([("area", "label"), *((n, n > 20) for n in range(40, 0, -1)), ("900 - 1100", True)])
     assert "--number 'COL=?'" in cli.refusal("learn", "m", "rows.csv")

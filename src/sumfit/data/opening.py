@@ -34,7 +34,7 @@ from sumfit.data.labels import (
     label_text,
     whole_number_text,
 )
-from sumfit.data.parsing import decimal_marks_fitting
+from sumfit.data.parsing import is_clearly_number
 from sumfit.data.recognition import HEADER_NAMES
 from sumfit.data.sheets import Sheet, TextFile
 from sumfit.data.source import (
@@ -176,7 +176,7 @@ def _check_labels_are_classes(
 def _are_scattered_numbers(labels: Collection[Label]) -> bool:
     """Return whether the labels are many numbers, which do not just count classes from 0 or 1."""
     texts = {whole_number_text(str(label)) for label in labels}
-    if len(texts) <= MOST_GRADES or not all(map(decimal_marks_fitting, texts)):
+    if len(texts) <= MOST_GRADES or not all(map(is_clearly_number, texts)):
         return False
     return not texts <= set(map(str, range(len(texts) + 1)))
 

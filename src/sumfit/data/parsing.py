@@ -37,14 +37,22 @@ _GROUPERS, _CURRENCY = " \u00a0\u202f'\u2019", "[$€£¥₹]"
 
 
 def _number_pattern(mark: str, grouper: str) -> str:
-    """Return the pattern of a number with this decimal mark, and perhaps a sign and a unit."""
+    """Return the pattern of a number with this decimal mark, and perhaps a sign and a unit.
+
+    As in accounts, a negative number may stand in parentheses or have its minus at the end.
+    """
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouper}{_GROUPERS}][0-9]{{3}})+)"
     digits = rf"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
     unit = rf"(?:[eE][-+]?[0-9]+|[ \xa0]?(?:%|{_CURRENCY}))?"
-    return f"^(?:[-+\u2212]?(?:{_CURRENCY} ?)?|{_CURRENCY} ?-){digits}{unit}$"
+    currency = f"(?:{_CURRENCY} ?)?"
+    signed = f"(?:[-+\u2212]?{currency}|{_CURRENCY} ?-){digits}{unit}"
+    in_parentheses = rf"(?:\({currency}|{_CURRENCY} ?\(){digits}{unit}\)"
+    minus_last = f"{currency}{digits}{unit}[-\u2212]"
+    return f"^(?:{signed}|{in_parentheses}|{minus_last})$"
 
 
 _NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_CODE_OR_NEGATIVE = re.compile(r"\([0-9]+\)|[0-9]+[-\u2212]")
 
 _YEAR_1000 = -3e10  # roughly, in seconds since 1970
 _YEAR_1973 = 1e8
@@ -155,6 +163,11 @@ def decimal_marks_fitting(text: str) -> list[str]:
     return [mark for mark, pattern in _NUMBER_PATTERNS.items() if re.match(pattern, text.strip())]
 
 
+def is_clearly_number(text: str) -> bool:
+    """Return whether a text is a number even by itself. ``(1)`` and ``12-`` may be codes."""
+    return bool(decimal_marks_fitting(text)) and not _CODE_OR_NEGATIVE.fullmatch(text.strip())
+
+
 def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) -> str | None:
     """Return the decimal mark of a file's numbers, or None if it makes no difference to them.
 
@@ -165,7 +178,7 @@ def decimal_mark(frame: Frame, where: Where, delimiter: str, usual: str | None) 
     for name, column in frame.items():
         cells = [cell.strip() for cell in texts_of(column)] if has_string_type(column) else []
         # Where a program writes 950, it does not write 1.200 for a number just over one.
-        are_small = (re.fullmatch("-?[1-9][0-9]{0,2}", cell) for cell in cells)
+        are_small = (re.fullmatch("[-(]?[1-9][0-9]{0,2}[-)]?", cell) for cell in cells)
         point_may_group = delimiter == ";" or (delimiter not in ("", ",") and any(are_small))
         for row, cell in enumerate(cells):
             marks = decimal_marks_fitting(cell) if "." in cell or "," in cell else []
@@ -208,11 +221,15 @@ def number_column(column: Column, decimal: str, where: Where, unit: str = "") ->
     texts, places = _distinct_texts(column)
     if unit not in ("", ANY_WORD):
         texts = pc.replace_substring_regex(texts, rf"(?i)\s*\Q{unit}\E$", "")
-    plain = pc.if_else(pc.match_substring_regex(texts, _NUMBER_PATTERNS[decimal]), texts, None)
+    matched = pc.if_else(pc.match_substring_regex(texts, _NUMBER_PATTERNS[decimal]), texts, None)
+    plain = pc.utf8_rtrim(matched, ")-\u2212")
+    ends_in_sign = pc.not_equal(plain, matched)
     plain = pc.replace_substring_regex(plain, f"[^0-9eE%{decimal}\u2212-]", "")
     for written, usual in [(",", "."), ("\u2212", "-"), ("%", "e-2")]:
         plain = pc.replace_substring(plain, written, usual)
-    numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
+    floats = plain.cast(pa.float64())
+    signed = pc.if_else(ends_in_sign, pc.negate(floats), floats)
+    numbers = signed.to_numpy(zero_copy_only=False, writable=True)
     words = {"true": 1, "false": 0} | dict.fromkeys(NO_VALUE, np.nan)
     for place in np.intersect1d(np.flatnonzero(np.isnan(numbers)), places):
         text = texts[place].as_py()

@@ -17,6 +17,7 @@ from sumfit.data.parsing import (
     Column,
     Frame,
     decimal_marks_fitting,
+    is_clearly_number,
     mostly,
     texts_of,
 )
@@ -124,7 +125,7 @@ def kind_of_column(name: str, column: Column, declared: str | None = None) -> st
     if _is_text(name, texts):
         return _date_kind(name, distinct) or TEXT_FIELD
     if _are_numbers(distinct):
-        is_code = any(re.fullmatch("0[0-9]+", text) for text in distinct)
+        is_code = any(re.fullmatch(r"\(?0[0-9]+[-)]?", text) for text in distinct)
         return CATEGORY if is_code or pa.types.is_dictionary(column.type) else NUMBER
     return _date_kind(name, distinct) or CATEGORY
 
@@ -159,7 +160,7 @@ def find_label(frame: Frame) -> str | list[str] | None:
     if best_named(list(frame), _LABEL_NAMES):
         return find_named_label(frame)
     cells = {name: texts for name, column in frame.items() if (texts := _sampled_texts(column))}
-    worded = [name for name, texts in cells.items() if not mostly(texts, decimal_marks_fitting)]
+    worded = [name for name, texts in cells.items() if not mostly(texts, is_clearly_number)]
     repeating = [name for name, texts in cells.items() if 2 * len(set(texts)) <= len(texts)]
     flags = [name for name, texts in cells.items() if set(texts) == {"0", "1"}]
     found = [name for name in repeating if name in worded or len(frame) <= 2]
@@ -245,9 +246,11 @@ def _is_text(name: str, texts: list[str]) -> bool:
 def _are_numbers(distinct: list[str]) -> bool:
     """Return whether under a tenth of the texts are words, or among fractions up to a third.
 
-    Such words are mistakes, and are refused when the column is read.
+    Such words are mistakes, and are refused when the column is read. ``(1)`` and ``12-`` count as
+    negative numbers only beside one that is clearly a number.
     """
-    not_numbers = (text for text in distinct if not decimal_marks_fitting(text))
+    has_numbers = any(map(is_clearly_number, distinct))
+    not_numbers = (text for text in distinct if not (has_numbers and decimal_marks_fitting(text)))
     words = [text for text in not_numbers if text.casefold() not in ("true", "false")]
     has_fractions = any(re.search(r"[.,]\d*[1-9]", t) for t in set(distinct).difference(words))
     return 10 * len(words) < len(distinct) or (has_fractions and 3 * len(words) <= len(distinct))

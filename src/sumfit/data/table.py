@@ -405,7 +405,7 @@ class TableSource(Source):
         at = self._table.require_column(label, "--label")
         name = self._table.header[at]
         is_value = name in map(str.strip, texts_of(sample.columns[at]))
-        is_fraction = parsing.decimal_marks_fitting(name) and not name.isdigit()
+        is_fraction = parsing.is_clearly_number(name) and not name.isdigit()
         if (is_value or is_fraction) and folded(name) not in HEADER_NAMES:
             raise SumfitError(
                 f"{self.name} seems to have no header: {quoted(name)} is like the other values of "
