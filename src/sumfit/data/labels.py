@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from sumfit.data.examples import Examples
-from sumfit.encoders.kinds import Where, is_unicode, kind_of_object
+from sumfit.encoders.kinds import IMAGE, Where, is_unicode
 from sumfit.errors import SumfitError, expect, listed, quoted
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 from sumfit.linalg import Array
@@ -35,7 +35,7 @@ _ITEMS = rf"\s*+(?:{_ITEM}\)?+[,\s]*+)*+"
 
 def as_rows(values: Any, name: str) -> Any:
     """Return a list, tuple, array or data frame. Raise for a single value or an unordered one."""
-    if isinstance(values, str | bytes | int | float) or kind_of_object(values):
+    if isinstance(values, str | bytes | int | float) or IMAGE.is_object(values):
         raise SumfitError(
             f"{name} is the single value {quoted(values)}. Pass a list, even of one: [value]."
         )

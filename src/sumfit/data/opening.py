@@ -47,7 +47,7 @@ from sumfit.data.source import (
 )
 from sumfit.data.table import ArrowTable, SheetTable, TableSource
 from sumfit.display import counted
-from sumfit.encoders.kinds import kind_of_file
+from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.storage import Location
 from sumfit.storage.format import VERSION_BYTES, is_model
@@ -234,7 +234,7 @@ def _check_may_be_table(name: str, suffix: str, start: bytes) -> None:
     """Raise if a file is plainly something else: a model, an image, a pickle or an archive."""
     if is_model(start):
         raise SumfitError(f"{name} is a model, not data. To add it to another, use merge.")
-    if kind_of_file(suffix):
+    if IMAGE.is_file_name(suffix):
         raise SumfitError(f"{name} is one image. Name its folder, or to predict leave --input out.")
     if suffix in {".npy", ".pkl", ".tar", ".tgz", ".7z", ".rar"}:
         raise SumfitError(f"{name} is a {suffix} file. Unpack it, or save it as a table or .npz.")

@@ -21,7 +21,7 @@ from sumfit.data.parsing import (
     mostly,
     texts_of,
 )
-from sumfit.encoders.kinds import kind_of_file
+from sumfit.encoders.kinds import IMAGE
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import even_sample
 
@@ -133,7 +133,7 @@ def kind_of_column(name: str, column: Column, declared: str | None = None) -> st
 def holds_images(column: Column) -> bool:
     """Return whether most of a column's cells are names of image files."""
     is_numeric = parsing.has_numeric_type(column)
-    return not is_numeric and mostly(_sampled_texts(column, MANY_ROWS), kind_of_file)
+    return not is_numeric and mostly(_sampled_texts(column, MANY_ROWS), IMAGE.is_file_name)
 
 
 def best_named(names: list[str], ranks: tuple[set[str], ...]) -> str | None:

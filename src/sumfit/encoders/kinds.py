@@ -42,14 +42,6 @@ class Kind:
         """Return some fixed and varied inputs, to try an encoder on. A pair's bits rest on them."""
         return []
 
-    def is_file_name(self, name: object) -> bool:
-        """Return whether this names, by its suffix, a file that holds one input of this kind."""
-        return False
-
-    def is_object(self, item: object) -> bool:
-        """Return whether this Python object is, by its type, one input of this kind."""
-        return False
-
     def check(self, inputs: Any, where: Where, names: Sequence[str] | None = None) -> None:
         """Raise if an input cannot be embedded. ``names`` are the columns, if there are any."""
 
@@ -157,9 +149,11 @@ class Images(Kind):
         return [(256 * p).astype(np.uint8).reshape(len(p), -1, 3) for p in patterns]
 
     def is_file_name(self, name: object) -> bool:
+        """Return whether this names an image file, by its suffix."""
         return str(name).lower().endswith(self.SUFFIXES)
 
     def is_object(self, item: object) -> bool:
+        """Return whether this Python object is one image by its type: a path or a PIL image."""
         return isinstance(item, os.PathLike) or self.is_decoded(item)
 
     def is_decoded(self, item: object) -> bool:
@@ -265,33 +259,22 @@ COLUMN_KINDS: dict[str, Kind] = {kind.name: kind for kind in (TEXT, IMAGE)}
 """The kinds that one column of a table can hold, and that an encoder can read."""
 
 
-def kind_of_file(name: object) -> Kind | None:
-    """Return the kind of the one input that a file of this name holds, or None if there is none."""
-    return next((kind for kind in COLUMN_KINDS.values() if kind.is_file_name(name)), None)
-
-
-def kind_of_object(item: object) -> Kind | None:
-    """Return the kind of input that a Python object is by its type alone, or else None."""
-    return next((kind for kind in COLUMN_KINDS.values() if kind.is_object(item)), None)
-
-
 def kind_of(items: list[Any], reads: Kind | None) -> Kind | None:
     """Return the kind of input that one column of Python values holds, or None for numbers.
 
     ``reads`` is the kind that the model's encoder takes, if it has one.
     """
     one_of_each_type = {type(item): item for item in items}.values()
-    if kind := next(filter(None, map(kind_of_object, one_of_each_type)), None):
-        return kind
+    if any(map(IMAGE.is_object, one_of_each_type)):
+        return IMAGE
     if reads and items:
         return reads
     if not any(isinstance(item, str) for item in one_of_each_type):
         return None
-    kind = kind_of_file(items[0])
-    if kind is None or not all(map(kind.is_file_name, items)):
+    if not all(map(IMAGE.is_file_name, items)):
         return TEXT
     # A sentence may end in ".png" too.
-    return kind if any(" " not in i or os.path.isfile(i) for i in items) else TEXT  # noqa: PTH113
+    return IMAGE if any(" " not in i or os.path.isfile(i) for i in items) else TEXT  # noqa: PTH113
 
 
 def check_no_gaps(x: Matrix, where: Where, names: Sequence[str] | None = None) -> None:
