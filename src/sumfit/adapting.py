@@ -22,10 +22,9 @@ from sumfit.data.labels import LabelCounter, any_several, labels_of
 from sumfit.display import counted, progress_bar, tracked
 from sumfit.encoders.adapted import Adaptation, TrainingRecord
 from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes
-from sumfit.encoders.kinds import TEXT, VECTOR
+from sumfit.encoders.kinds import VECTOR
 from sumfit.encoders.networks import forget_loaded
 from sumfit.encoders.preprocessing import Preprocessing
-from sumfit.encoders.texts import fields_of
 from sumfit.errors import SumfitError, quoted, require_extra, whole_number
 from sumfit.hardware import fastest_device
 from sumfit.linalg import Array, even_sample, sampling_keys, unit_rows
@@ -184,8 +183,7 @@ def _gather_rows(batches: Iterable[Examples]) -> tuple[Examples, list[str]]:
     if len(counter.counts) < 2:
         raise SumfitError("An encoder is adapted to tell classes apart. Give two or more classes.")
     rows = replace(Examples.joined(parts), beside=None)
-    if rows.kind is TEXT:  # beside other columns, a text may be blank
-        rows = rows.take([n for n, item in enumerate(rows.inputs) if fields_of(item)[0].strip()])
+    rows = rows.take(np.flatnonzero(~rows.are_blank()))  # beside other columns, a text may be blank
     if len(rows) > MOST_ROWS:
         notes.append(f"An even sample of {MOST_ROWS:,} was taken from the {len(rows):,} rows.")
     return rows.take(even_sample(len(rows), MOST_ROWS)), [*counter.notes, *notes]

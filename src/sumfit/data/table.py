@@ -22,8 +22,7 @@ from sumfit.data.recognition import COUNTING_ROWS, HEADER_NAMES, kind_of_column
 from sumfit.data.schema import FileRules, check_column_count, infer_schema
 from sumfit.data.sheets import Record, Sheet, unreadable
 from sumfit.data.source import ReadOptions, Source, required_columns
-from sumfit.encoders.kinds import TEXT, is_unicode
-from sumfit.encoders.texts import fields_of
+from sumfit.encoders.kinds import is_unicode
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, sampling_keys
 
@@ -472,12 +471,10 @@ class TableSource(Source):
                 ids=self._read_ids(chunk),
             )
             is_to_learn = labels is not None and not self._keeps_unlabelled
-            if examples.kind is TEXT and examples.beside is None and is_to_learn:
-                is_blank = np.array([not fields_of(item)[0].strip() for item in examples.inputs])
-                if is_blank.any():
-                    self.blank += int(is_blank.sum())
-                    ids_left_out += filter(str.strip, compress(examples.ids or [], is_blank))
-                    examples = examples.take(np.flatnonzero(~is_blank))
+            if is_to_learn and (is_blank := examples.are_blank()).any():
+                self.blank += int(is_blank.sum())
+                ids_left_out += filter(str.strip, compress(examples.ids or [], is_blank))
+                examples = examples.take(np.flatnonzero(~is_blank))
             yield from examples.pieces(examples.kind.chunk_rows)
 
     def _frame(self, chunk: Chunk) -> Frame:
