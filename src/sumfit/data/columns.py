@@ -176,9 +176,9 @@ def size_tells_classes(x: Array, classes: Array) -> bool:
     errors = np.count_nonzero(answers != classes[held])
     if errors < max(FEWEST_ERRORS, LEAST_ERROR_SHARE * len(held)):
         return False
-    own, other = (np.abs(lengths[held] - usual[k]) for k in (classes[held], answers))
-    margin = max(CLEAR_GAP * np.median(own), LEAST_GAP)
-    return bool(2 * np.count_nonzero(other > own + margin) > errors)
+    to_class, to_answer = (np.abs(lengths[held] - usual[k]) for k in (classes[held], answers))
+    margin = max(CLEAR_GAP * np.median(to_class), LEAST_GAP)
+    return bool(2 * np.count_nonzero(to_answer > to_class + margin) > errors)
 
 
 def in_column_order(x: Matrix, given: Sequence[str] | None, known: Sequence[str] | None) -> Matrix:

@@ -31,8 +31,8 @@ def flat_fields(row: Row) -> Row:
 def _prodigy_row(task: Row) -> Row:
     """Return a task's own fields, with its label or chosen options if it was accepted."""
     label = label_cell(task["accept"]) if "accept" in task else task.get("label")
-    of_the_tool = ("accept", "answer", "options", "score", "priority", "spans", "config")
-    row = {key: value for key, value in task.items() if key[:1] != "_" and key not in of_the_tool}
+    tool_fields = ("accept", "answer", "options", "score", "priority", "spans", "config")
+    row = {key: value for key, value in task.items() if key[:1] != "_" and key not in tool_fields}
     return row | {"label": label if task["answer"] == "accept" else None}
 
 

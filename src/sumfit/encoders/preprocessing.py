@@ -40,7 +40,7 @@ class Preprocessing(NamedTuple):
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self | None:
-        """Return a checkpoint's own, or None unless it is a ViT that needs no torch."""
+        """Return a checkpoint's settings, or None unless it is a ViT that needs no torch."""
         config = settings_in(folder, "config.json")
         if not (folder / WEIGHTS).is_file() or (folder / "modules.json").exists():
             return None
