@@ -168,6 +168,38 @@ def test_what_other_columns_say_of_a_category_counts_once():
     assert json.dumps(Classifier(budget="1MiB").fit(*products(600, 4000, 1)).estimate())
 
 
+def two_large_columns(are_copies, guests):
+    """Rows whose label is a matter of odds, which each distinct column adds to."""
+    rng = RNG(0)
+    number, code = rng.integers(2000, size=(2, 20_000)) * (rng.random(20_000) >= guests)
+    of_number, of_code = 1.5 * rng.normal(size=(2, 2000))
+    log_odds = of_number[number] + (0 if are_copies else of_code[code])
+    table = pd.DataFrame({"number": number, "code": 5000 + (number if are_copies else code)})
+    return table, rng.logistic(size=20_000) < log_odds
+
+
+def log_odds_from(table, y, fresh):
+    model = Classifier(budget="400KiB", columns=dict.fromkeys(table, "category")).fit(table, y)
+    return np.diff(np.log(model.predict_proba(fresh[list(table)])))[:, 0]
+
+
+@pytest.mark.parametrize("guests", [0, 0.5])
+def test_two_large_columns_that_say_the_same_count_once(guests):
+    table, y = two_large_columns(True, guests)
+    fresh = pd.concat([table[:300], table[:300].assign(code=-1)])  # one that it has never seen
+    alone = log_odds_from(table[["number"]], y, fresh)
+    assert alone.std() > 0.5
+    assert np.allclose(log_odds_from(table, y, fresh), alone, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("guests", [0, 0.5])
+def test_two_independent_large_columns_both_count_in_full(guests):
+    table, y = two_large_columns(False, guests)
+    fresh = table[table["number"] > 0][:300]
+    each = sum(log_odds_from(table[[column]], y, fresh) for column in table)
+    assert np.polyfit(each, log_odds_from(table, y, fresh), 1)[0] == pytest.approx(1, abs=0.02)
+
+
 def test_several_labels_go_by_counted_categories():
     def sets(y):
         return [[f"k{k}", f"parity{k % 2}"] for k in y]

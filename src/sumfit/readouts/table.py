@@ -51,8 +51,7 @@ def solve_linear(sums: TermSums, several_labels: bool) -> Readout:
     readout = _solve_terms(*term_regression(sums, keys[~sums.plan.counted(keys)]), several_labels)
     if not len(sums.counted.keys):
         return readout
-    novelties = column_novelties(sums, keys)
-    return WithCounts.of(readout, sums.counted, sums.copies, novelties, several_labels)
+    return WithCounts.of(readout, sums, column_novelties(sums, keys), several_labels)
 
 
 def _solve_terms(features: TermFeatures, regression: Regression, several_labels: bool) -> Readout:
