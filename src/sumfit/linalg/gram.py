@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,6 +23,8 @@ from sumfit.linalg.onnx_graph import Graph
 
 PANEL = 500
 """Rows of a Gram that are updated at a time. A power of two would collide in the cache."""
+FLOAT32_PENALTY = 4e-3
+"""Under this share of a Gram's diagonal, centring may cancel too many of a float32's digits."""
 
 
 def triangle_size(order: int) -> int:
@@ -205,18 +207,24 @@ def _int8_session(process: int) -> Any:
     return onnx_session(graph.serialise([product]), cores(), arena=False)
 
 
-class Factor(Protocol):
-    """A factorised matrix ``A``."""
+@dataclass(frozen=True, eq=False)
+class TorchCholesky:
+    """The Cholesky factor of a matrix ``A``, on a torch device."""
+
+    root: Any
 
     def solve(self, rows: Array) -> Array:
         """Return ``rows @ inverse(A)``."""
+        return self.root.new_tensor(rows.T).cholesky_solve(self.root).T.cpu().numpy()
 
 
-def factorise(
-    gram: Gram, less: Array, penalty: float, dtype: DTypeLike, device: str | None
-) -> Factor:
-    """Factorise ``gram - less' less + penalty I`` in ``dtype`` or finer. Raise if indefinite."""
+Factor: TypeAlias = Cholesky | TorchCholesky
+
+
+def factorise(gram: Gram, less: Array, penalty: float, device: str | None) -> Factor:
+    """Factorise ``gram - less' less + penalty I``, with digits enough. Raise if indefinite."""
     if device is None:
+        dtype = np.float32 if penalty > FLOAT32_PENALTY * gram.diagonal().mean() else np.float64
         return gram.cholesky(penalty, dtype, less)
     import torch
 
@@ -227,12 +235,4 @@ def factorise(
     root, failed = torch.linalg.cholesky_ex(scatter)
     if failed:
         raise LinAlgError("the penalised scatter is not positive definite")
-    return _TorchCholesky(root)
-
-
-@dataclass(frozen=True, eq=False)
-class _TorchCholesky:
-    root: Any
-
-    def solve(self, rows: Array) -> Array:
-        return self.root.new_tensor(rows.T).cholesky_solve(self.root).T.cpu().numpy()
+    return TorchCholesky(root)

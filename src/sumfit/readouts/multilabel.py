@@ -20,6 +20,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sumfit.linalg import Array, Matrix
+from sumfit.linalg.gram import factorise
 from sumfit.readouts import wide
 from sumfit.readouts.base import FeatureMap, Linear, Readout, Scores
 from sumfit.readouts.wide import Overfit
@@ -62,7 +63,7 @@ class LabelRegression(NamedTuple):
 
         def divide(rows: Array, penalty: float) -> Array:
             centre = mean[None] * tally.rows**0.5
-            return wide.factorise_scatter(gram, centre, penalty, device).solve(rows)
+            return factorise(gram, centre, penalty, device).solve(rows)
 
         offsets = tally.sums / tally.counts[:, None] - mean
         return cls(sums.expansion, mean, offsets, tally, divide, lightest)

@@ -38,11 +38,9 @@ from sumfit.sums.wide import RecentRow, WideSums
 PROBES = 32
 HEAVIEST = 64
 """The penalty is at most this many times the lightest."""
-FLOAT32_PENALTY = 4e-3
-"""Under this share of a Gram's diagonal, centring may cancel too many of a float32's digits."""
-# The rest were chosen on held-out training rows.
+# These were chosen on held-out training rows.
 LEAST_PENALTY, PENALTY_BY_ROWS = 0.15, 0.015
-"""In units of a row's centred squared norm. The second is times the rows over the width."""
+"""These multiply a row's centred squared norm, the second also by the rows over the width."""
 LEAST_TEMPERATURE = 0.06
 """Real rows have heavier tails than the Gaussians of discriminant analysis, so its temperature is
 raised by this share of a class's score."""
@@ -52,7 +50,7 @@ SHORTFALL_OF_COPIES, SHORTFALL_OF_FEWEST = 0.2, 3
 """Rows are copies if the shortfall is under the first with all, and the second with none."""
 MOST_UPDATES = 8
 """For more new rows than this, factorising again is quicker than updating by each."""
-# The rest were chosen on held-out training rows of eight data sets.
+# These were chosen on held-out training rows of eight data sets.
 COSINE_SHARE = 0.6
 REACH_FLOOR = 0.2
 """Without it, a class of one row would claim nearly every input."""
@@ -63,12 +61,6 @@ TAIL_ROWS, TAIL_BEND = 3, 18
 """For ``LongTail``: a class of so many rows has its score halved, and how much the scores bend."""
 GUESS_ROWS = 10
 """A guessed temperature counts for this many rows, beside that which the rows give."""
-
-
-def factorise_scatter(gram: Gram, less: Array, penalty: float, device: str | None) -> Factor:
-    """Factorise ``gram - less' less + penalty I``, in float32 where that has digits enough."""
-    dtype = np.float32 if penalty > FLOAT32_PENALTY * gram.diagonal().mean() else np.float64
-    return factorise(gram, less, penalty, dtype, device)
 
 
 def lightest_penalty(trace: float, tally: Tally) -> float:
@@ -152,14 +144,14 @@ def solve(sums: WideSums, device: str | None, earlier: Readout | None) -> "Discr
         return tried[penalty]
 
     lightest = lightest_penalty(sums.diagonal().sum(), sums.tally)
-    counts = whitening_at(lightest).counts
-    rows = whitening_at(lightest).overfit.distinct_rows(int(counts.sum()) - len(counts))
+    counts, overfit = whitening_at(lightest).counts, whitening_at(lightest).overfit
+    freedom = int(counts.sum()) - len(counts)
+    rows, rank = overfit.distinct_rows(freedom), overfit.rank
     tolerated = TOLERATED_SHORTFALL * (len(counts) / 2) ** TOLERANCE_POWER
     penalty = tuned_penalty(
         lightest, lambda at: whitening_at(at).overfit.shortfall(rows) / tolerated
     )
     chosen = whitening_at(penalty)
-    rank, freedom = whitening_at(lightest).overfit.rank, int(counts.sum()) - len(counts)
     copies = max(freedom / max(rank, 1), 1) if rank < sums.width / 4 else 1  # or it shows nothing
     readout = Discriminant.of(sums, chosen, copies, *_sharpness(chosen, rows), tried)
     return replace(readout, tail=LongTail.of(chosen))
@@ -190,7 +182,7 @@ class Whitening:
         """Factorise the scatter of these sums, whose whole ``gram`` is given."""
         tally = sums.tally
         between = tally.sums / np.sqrt(tally.counts)[:, None]
-        cholesky = factorise_scatter(gram, between, penalty, device)
+        cholesky = factorise(gram, between, penalty, device)
         means = tally.sums / tally.counts[:, None]
         origin = means.mean(axis=0)
         means -= origin
@@ -296,7 +288,7 @@ class Discriminant(Readout):
     weights: Array
     bias: Array
     scope: Scope
-    """In the linear features."""
+    """The cosines of the classes' own rows, which are measured in the linear features."""
     sharpness: float
     like_chance: bool
     tried: Mapping[float, Whitening]
