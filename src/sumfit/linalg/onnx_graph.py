@@ -114,8 +114,8 @@ class Value:
     def unit_rows(self) -> "Value":
         return self / (self * self).sum().op("Sqrt").op("Max", 1e-30)
 
-    def sum(self, axis: int = -1, keep: bool = True) -> "Value":
-        return self.op("ReduceSum", self.integers(axis), keepdims=int(keep))
+    def sum(self, keep: bool = True) -> "Value":
+        return self.op("ReduceSum", self.integers(-1), keepdims=int(keep))
 
     def max(self) -> "Value":
         """Return each row's largest entry, as a column."""

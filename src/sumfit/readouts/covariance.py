@@ -137,7 +137,7 @@ class Whitener:
     scale: float
     precision_trace: float
     """The trace of ``inverse(C)``."""
-    ridge: float = 1.0
+    ridge: float
 
     def __call__(self, rows: Array, transposed: bool = False) -> Array:
         """Return ``rows W``, or ``rows W'``."""

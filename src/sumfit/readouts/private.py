@@ -22,7 +22,7 @@ from sumfit.sums.private import Covariance, Means, PrivateMeans
 
 # All chosen on held-out training rows of nine data sets, at three amounts of noise.
 RIDGE = 0.3
-"""In units of the mean variance. It grows with the noise in the means."""
+"""The ridge is this times the mean variance, and grows with the noise in the means."""
 UNSEEN = 0.01
 """Classes that cannot be told from noise are still taken to lie this far apart, squared."""
 SPREAD = 0.5
@@ -38,7 +38,7 @@ WITHIN_SHARE = 0.7
 HIDDEN_DIRECTIONS = 100
 """What it does not show is taken to lie in this many directions, the classes' own among them."""
 MOST_LEAD = 3.7
-"""Times the logarithm of the classes, in logits. Real rows have heavier tails than Gaussians."""
+"""A lead in logits stays under this times ``log(classes + 1)``, as real rows have heavy tails."""
 
 
 def _strong_axes(covariance: Covariance) -> tuple[Array, Array]:

@@ -31,7 +31,7 @@ POOLING = 3.0
 GUESS_ROWS = 2.0
 """Rows' worth of belief that half of what tells classes apart is noise. It steadies tiny tables."""
 LEAST_NOISE = 0.02
-"""As a share of the spread between classes, so that a perfect fit does not claim certainty."""
+"""This share of the spread between classes is noise, so that no perfect fit claims certainty."""
 MOST_LEVERAGE = 0.95
 LEAST_SLOPE = 0.05
 """Rows that are left out keep at least this share of a direction's fit."""

@@ -32,7 +32,7 @@ LEAST_CLASS_ROWS = 3
 TOO_FEW_ROWS = f"it needs two classes, three distinct rows to a class, and {LEAST_TESTED} in all"
 # The rest were chosen on held-out training rows.
 SHRINK_OFFSET, SHRINK_FADING = 1.9, 15
-"""In rows, for ``distance_shrinkage``."""
+"""``distance_shrinkage`` adds the first to a class's rows, and fades past the second."""
 SHRINK_BY_SEPARATION, LEAST_SHRINK, MANY_SINGLES = 1.2, 0.7, 10
 """These set its limit where classes overlap."""
 RIDGES = np.geomspace(0.1, 10, 4)

@@ -74,20 +74,15 @@ def is_model(opening: bytes) -> bool:
     return opening[8 : 8 + len(_MAGIC)] == _MAGIC
 
 
-def _check_opening(opening: bytes, name: str) -> None:
-    """Raise unless these first bytes are those of a model file."""
-    if not is_model(opening):
-        if len(opening) < 8 + len(_MAGIC) and _MAGIC.startswith(opening[8:]):
+def header_of(data: bytes, name: str) -> Any:
+    """Return a file's header, which has not been checked against the checksum."""
+    if not is_model(data):
+        if len(data) < 8 + len(_MAGIC) and _MAGIC.startswith(data[8:]):
             raise _damaged(name, "it is empty or truncated")
         raise ModelFileError(
             f"{name} is not a sumfit model. Name a file that sumfit saved; in a command, the "
             "model comes before the data."
         )
-
-
-def header_of(data: bytes, name: str) -> Any:
-    """Return a file's header, which has not been checked against the checksum."""
-    _check_opening(data[:VERSION_BYTES], name)
     with reporting_damage(name):
         end = 8 + int.from_bytes(data[:8], "little")
         if end > len(data):

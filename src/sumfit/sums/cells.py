@@ -234,10 +234,8 @@ class Plan:
 
     def apply(self, keys: Array) -> Array:
         """Return the key of the term that each of these is summed in, or ``DROPPED``."""
-        if (
-            self.resolution.wholes and self.has_squares and not self.folded
-        ):  # then it has logarithms too
-            return keys
+        if self.resolution.wholes and self.has_squares and not self.folded:
+            return keys  # since a plan with those has logarithms too
         resolution, terms, which = self.resolution, term_of(keys), which_of(keys)
         folds = (terms == Term.CATEGORY) & np.isin(column_of(keys), self.folded)
         keys = np.where(folds, keys - which + which % resolution.categories, keys)

@@ -32,7 +32,7 @@ ACIL_ROWS, RANPAC_ROWS = 512, 2048
 """How many rows are projected at a time."""
 WAITING_ROWS = 64
 PENALTIES = 10.0 ** np.arange(-8, 9)
-"""Those that RanPAC's paper chooses among."""
+"""The ridge penalties that RanPAC's paper chooses among."""
 LEAST_TASK_ROWS = 5
 
 

@@ -104,8 +104,7 @@ class TermSums(TableSums):
     def empty(cls, dim: int, options: Options, room: Room) -> Self:
         keys, tally = np.zeros(0, np.int64), Tally.empty(0, object)
         products, squares = np.zeros((0, 0), object), np.zeros(0, object)
-        counted = CategoryCounts(keys, Tally.empty(0, np.int64))
-        return cls(dim, Plan(), keys, tally, products, squares, counted)
+        return cls(dim, Plan(), keys, tally, products, squares, CategoryCounts.empty(tally))
 
     @classmethod
     def weighted_sum(cls, tasks: Sequence[Self], weights: Array) -> Self:
