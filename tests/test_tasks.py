@@ -342,6 +342,48 @@ def test_what_cannot_be_done_is_refused(model, task, why):
         model.fit(*blobs(), task=task)
 
 
+@pytest.mark.parametrize("rules", [{"keep": 2}, {"keep": 5}, {"half_life": 1}])
+@pytest.mark.parametrize(
+    ("period", "time"),
+    [
+        ("day", "9999-12-31"),
+        ("week", date.max),
+        ("month", "2206-03-01"),
+        ("month", "2206-03"),
+        (None, "9999-12-31"),
+    ],
+)
+def test_a_time_far_in_the_future_is_refused_where_tasks_expire_or_fade(rules, period, time):
+    X, y = [[1.0], [2.0]], ["a", "b"]
+    model = Classifier(period=period, **rules).fit(X, y, task=["2026-01-05", "2026-02-05"])
+    before, rows, tasks = saved(model), ([[3.0], [4.0]], y), ["2026-02-05", time]
+    for call in (
+        lambda: model.partial_fit(*rows, task=tasks),
+        lambda: model.sync(*rows, ids=[1, 2], task=tasks),
+        lambda: model.correct(*rows, task=tasks),
+    ):
+        with pytest.raises(SumfitError, match=r"time at row 1 .* 10 years from now.* Correct it"):
+            call()
+    assert saved(model) == before
+
+
+def test_a_time_may_be_up_to_ten_years_ahead():
+    model, now = Classifier(period="day", keep=2), datetime.now(UTC)
+    model.fit([[1.0]], ["a"], task=now + timedelta(days=3650))
+    with pytest.raises(SumfitError, match="10 years from now"):
+        model.partial_fit([[2.0]], ["b"], task=now + timedelta(days=3655))
+
+
+def test_a_model_that_has_a_task_far_in_the_future_still_works():
+    X, y, tasks = [[1.0], [2.0], [3.0]], ["a", "b", "b"], ["2026-01-05", *["9999-12-31"] * 2]
+    model = Classifier(period="month").fit(X, y, task=tasks, ids=[1, 2, 3])
+    model = reloaded(model.set_params(keep=3, half_life=1))
+    assert model.sync(X, y, [1, 2, 3], tasks)["unchanged"] == 3
+    model.partial_fit([[4.0]], ["a"], task="2026-02-05").forget(X[2:], y[2:], task="9999-12-31")
+    assert model.tasks_ == {"2026-01": 1, "2026-02": 1, "9999-12": 1}
+    assert list(model.remove_task("9999-12-31").tasks_) == ["2026-01", "2026-02"]
+
+
 def test_new_weights_drop_a_calibration():
     X, y = blobs(400)
     model = Classifier().fit(X[:300], y[:300], np.arange(300) % 2).calibrate(X[300:], y[300:])

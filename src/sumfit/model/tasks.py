@@ -10,7 +10,7 @@ first, and counts have the shape (tasks, classes).
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import MAXYEAR, UTC, date, datetime
@@ -25,6 +25,7 @@ import numpy as np
 from sumfit.data.columns import UNIX_TIME, unix_seconds
 from sumfit.data.examples import Examples
 from sumfit.data.labels import as_label, as_rows
+from sumfit.encoders.kinds import Where
 from sumfit.errors import SumfitError, listed, non_negative, quoted, whole_number
 from sumfit.limits import MAX_TASKS
 from sumfit.linalg import Array
@@ -45,6 +46,8 @@ PERIODS: dict[str, Callable[[date], str]] = {
 _DATE_LIKE = r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)"
 RULED_OUT = -1e4
 """Added to the logit of a class that only tasks of no preference have."""
+MOST_YEARS_AHEAD = 10
+"""A time that is further past the clock is taken to be mistyped, or a placeholder."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,21 @@ class TaskRules:
 
     def record(self) -> dict[str, Any]:
         return asdict(self)
+
+    def check_not_far_ahead(self, names: Sequence[Label], where: Where) -> None:
+        """Raise if a row's task is so far in the future that real ones would expire or fade."""
+        if not (self.keep or self.half_life):
+            return
+        today = datetime.now(UTC).date()
+        for name in dict.fromkeys(names):
+            start = _first_day(name)
+            if start and (start - today).days > 365.25 * MOST_YEARS_AHEAD:
+                raise SumfitError(
+                    f"The time at {where(names.index(name))} is in {quoted(name)}, over "
+                    f"{MOST_YEARS_AHEAD} years from now. That would stay the latest task, and make "
+                    "real ones expire or fade. Correct it, or leave the row out. If it is meant, "
+                    "use a model with no keep or half-life."
+                )
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,16 +241,23 @@ class _NameOrder(NamedTuple):
     @classmethod
     def of(cls, name: Label) -> Self:
         """Read it from a name. Several numbers count only if the first is a year."""
+        if start := _first_day(name):  # days, weeks and months are one series
+            return cls("", [start.toordinal()], True)
         text = str(name)
-        if re.fullmatch(r"\d{4}-(W?\d\d|\d\d-\d\d)", text):
-            with suppress(ValueError):  # days, weeks and months are one series
-                start = date.fromisoformat(f"{text}-01" if len(text) == 7 else text)
-                return cls("", [start.toordinal()], True)
         numbers = re.findall("[0-9]+", text)
         is_dated = bool(numbers and re.fullmatch(r"(19|20)\d\d(\d\d){0,2}", numbers[0]))
         if len(numbers) > 1 and not is_dated:
             return cls(text, [], False)
         return cls(re.sub("[0-9]+", "0", text), list(map(int, numbers)), is_dated)
+
+
+def _first_day(name: Label) -> date | None:
+    """Return the first day of the day, week or month that a name stands for, if it is one."""
+    text = str(name)
+    if re.fullmatch(r"\d{4}-(W?\d\d|\d\d-\d\d)", text):
+        with suppress(ValueError):
+            return date.fromisoformat(f"{text}-01" if len(text) == 7 else text)
+    return None
 
 
 def task_name(name: Any, where: str = "") -> Label:

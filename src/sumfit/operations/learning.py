@@ -74,6 +74,7 @@ def learn(
             batch.check_language(model.encoder, languages)
             notes += batch.notes
             names = named_tasks(batch, model.rules.period, [*intake.order, default], default)
+            model.rules.check_not_far_ahead(names, batch.where)
             batch = replace(labels.add(batch, model.multilabel), tasks=names)
             counts = {
                 name: Counter(chain(*targets) if model.multilabel else targets)
