@@ -332,11 +332,6 @@ def tasks_of(task: Any, rows: int) -> list[Any] | None:
     return tasks * rows if is_one else tasks
 
 
-def present_task(period: str | None) -> Label:
-    """Return the task of rows that are given none: the present period, if there are periods."""
-    return PERIODS[period](datetime.now(UTC)) if period else UNNAMED
-
-
 def name_of_task(task: Any, period: str | None, known: Iterable[Label]) -> Label:
     """Return the name of the task that one name or time stands for."""
     return spelled_as_known(_name_for((tasks_of(task, 1) or [None])[0], period, ""), known)

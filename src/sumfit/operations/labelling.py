@@ -138,13 +138,16 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
 
     A group's tightness is the share of all the inputs' variance that it lacks.
     """
+    from sklearn.cluster import KMeans  # which is slow to import
+
     count = whole_number("count", count, 1, 2**62)
     pool, _ = _pools_of(model, batches, lambda answers: answers.familiarity, DISCOVERY_ROWS)
     if pool is None or len(pool.rows) < LEAST_MEMBERS:
         return {"groups": []}
     points, share = pool.points(), UNFAMILIAR_SHARE if model.classes else 1
     variance, clusters = float(points.var(axis=0, ddof=1).sum()), len(points) // CLUSTER_ROWS + 1
-    within = _k_means(points, clusters).inertia_ / (len(points) - clusters)
+    k_means = KMeans(clusters, n_init=1, max_iter=10, random_state=0).fit(points)
+    within = k_means.inertia_ / (len(points) - clusters)
     is_stranger = (np.arange(len(points)) < share * len(points)) | (pool.typicality < ATYPICAL)
     pool, points, groups = pool.take(is_stranger), points[is_stranger], []
     for members in _linked(points, within + GROUP_SLACK * (variance - within)):
@@ -154,13 +157,6 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
             groups.append(_described(group, 1 - offsets.sum() / (len(members) - 1) / variance))
     groups.sort(key=lambda group: -len(group["rows"]) * group["tightness"])
     return {"groups": groups[:count]}
-
-
-def _k_means(points: Array, count: int) -> Any:
-    """Return scikit-learn's clusters of the points."""
-    from sklearn.cluster import KMeans  # which is slow to import
-
-    return KMeans(count, n_init=1, max_iter=10, random_state=0).fit(points)
 
 
 def _linked(points: Array, variance: float) -> list[Array]:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import chain, compress, groupby
 from typing import Any
 
@@ -24,7 +25,7 @@ from sumfit.model.ledger import Ledger
 from sumfit.model.metadata import notation_of
 from sumfit.model.model import Model, expiry_notes
 from sumfit.model.solving import estimate
-from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks, spelled_as_known
+from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks
 from sumfit.operations import monitoring
 from sumfit.operations.starting import check_cells, leak_notes, settled_by, size_notes
 from sumfit.sums import column_encoder_hash, table_of
@@ -120,9 +121,9 @@ def too_old_note(rows: str) -> str:
 
 
 def default_task(model: Model, task: Any) -> Label:
-    """Return the task of a call's rows that name none themselves."""
-    if task is None:
-        return spelled_as_known(tasks.present_task(model.rules.period), model.tasks)
+    """Return the task of a call's rows that name none. With periods, the clock is the default."""
+    if task is None and model.rules.period:
+        task = datetime.now(UTC)
     return tasks.name_of_task(task, model.rules.period, model.tasks)
 
 

@@ -85,7 +85,7 @@ def info(model: Model) -> dict[str, Any]:
         "estimate": estimate(model)._asdict(),
         "descriptions": dict(model.metadata.descriptions),
         "calibration_rows": calibration.familiarities.size if calibration else 0,
-        "corrections": len({(c.label, c.fingerprint) for c in model.metadata.corrections}),
+        "corrections": len({c.subject for c in model.metadata.corrections}),
         "private": model.settings.is_private,
         "privacy": total_privacy(model.metadata.spends),
         "laws": list(model.sums.laws),
