@@ -178,8 +178,8 @@ class _Job:
             done = self._summed(model, model.ledger if self.choices.only_new else None)
             return replace(done, is_dry_run=self.choices.dry_run)
         submit, shared = partial(self.client.submit, pure=False), (self.blank, model.labels[:1])
-        listings = self.client.gather([submit(_list, s, *shared) for s in self.sources.values()])
-        if not (listing := Listing.joined(listings)).batches:
+        futures = [submit(_listing_of, source, *shared) for source in self.sources.values()]
+        if not (listing := Listing.joined(self.client.gather(futures))).batches:
             raise SumfitError("The data has no rows. Give some.")
         return learn_by_id(model, settled, listing, self._summed, self.choices)
 
@@ -293,7 +293,7 @@ def _batches_in(source: Any) -> Iterable[Examples]:
     return source() if callable(source) else [source] if source else []
 
 
-def _list(source: Any, blank: Model, labels: Sequence[Any]) -> Listing:
+def _listing_of(source: Any, blank: Model, labels: Sequence[Any]) -> Listing:
     """Return what is compared of a source's rows, for a model with labels like these."""
     batches = _batches_in(source)
     ids_left_out = batches.ids_left_out if isinstance(batches, Dataset) else []

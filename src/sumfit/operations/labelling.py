@@ -45,7 +45,7 @@ class Pool(NamedTuple):
     prints: Array
     embeddings: Array
     cells: Array
-    """Of these two, an input may have no columns of either."""
+    """Either the embeddings or the cells may have no columns."""
     names: Array
     """What a report shows of each."""
     priorities: Array
@@ -154,7 +154,7 @@ def discover(model: Model, batches: Iterable[Examples], count: int = 10) -> dict
         offsets = np.square(points[members] - points[members].mean(axis=0)).sum(axis=1)
         group = pool.take(members[np.argsort(offsets, kind="stable")])
         if not group.typicality.mean() > ATYPICAL_GROUP:  # or is not known
-            groups.append(_described(group, 1 - offsets.sum() / (len(members) - 1) / variance))
+            groups.append(_group_facts(group, 1 - offsets.sum() / (len(members) - 1) / variance))
     groups.sort(key=lambda group: -len(group["rows"]) * group["tightness"])
     return {"groups": groups[:count]}
 
@@ -174,7 +174,7 @@ def _linked(points: Array, variance: float) -> list[Array]:
     return [np.flatnonzero(numbers == number) for number in large]
 
 
-def _described(group: Pool, tightness: float) -> dict[str, Any]:
+def _group_facts(group: Pool, tightness: float) -> dict[str, Any]:
     """Return, for JSON, a group whose most typical members come first."""
     return {
         "rows": group.rows.tolist(),

@@ -55,7 +55,7 @@ def learn(
     Args:
         as_typed: Accept labels that differ only in case or spacing.
         force: Learn a file even if the model already has most of its rows.
-        task: That of the rows which name none. By default the model's rules say.
+        task: The task of the rows that name none. By default the model's rules say.
         coming: The rows of each label in all the batches, if that is known and they are of that
             one task, so that a budget too small for them is refused at the start.
     """

@@ -209,7 +209,7 @@ class NullModel(NamedTuple):
     """How far a class's mean may differ between two tasks by chance. Its arrays are by class."""
 
     class_sums: Callable[[Any], Array]
-    """From a task to the sums of some features, with a row for each of its classes."""
+    """Returns a task's sums of some features, with a row for each of its classes."""
     variances: Array
     freedoms: Array
 

@@ -34,16 +34,10 @@ from sumfit.sums.base import Label, Targets
 
 MARGIN = 0.5
 """The lead in logits that a correction is given, so that it outlasts later ones."""
-
-
 WEIGHTS = sorted({round(1.5**power) for power in range(48)})
 """The weights to try for a correction, in order. Each is half as much again as the last."""
-
-
 PASSES = 2
 """Corrections that still undo each other after this would only escalate."""
-
-
 FADED = 1 / 16
 """A task whose rows weigh less than this share of the heaviest's takes no corrections."""
 HEAVY_WEIGHT = 8

@@ -31,7 +31,7 @@ class Choices:
     """How a call is to learn its rows."""
 
     task: Any = None
-    """That of the rows which name none. By default the model's rules say."""
+    """The task of the rows that name none. By default the model's rules say."""
     as_typed: bool = False
     """Accept labels that differ only in case or spacing."""
     force: bool = False
@@ -39,7 +39,7 @@ class Choices:
     mirror: bool = False
     """Also remove the model's rows whose IDs are not among these: those of ``task``, if given."""
     only_new: bool = False
-    """Of rows with no IDs, pass over those whose input the model has."""
+    """Pass over the rows with no IDs whose input the model already has."""
     dry_run: bool = False
     """Give an outcome that is only to be reported, and not kept."""
 

@@ -104,14 +104,14 @@ class Differences:
     """The tasks that the model will have, oldest first."""
     counts: Mapping[str, int]
     compared: int
-    """How many of the model's rows a mirror is of."""
+    """How many of the model's rows a mirror compares with the table."""
 
     @classmethod
     def of(cls, model: Model, listing: Listing, task: Label, is_named: bool, mirror: bool) -> Self:
         """Compare rows with the receipts. Raise if two have one ID, or if there are too many.
 
         Args:
-            task: That of a new row which names none.
+            task: The task of a new row that names none.
             is_named: Whether the caller named it, so that the model's own rows move there too, and
                 a mirror is of that task alone.
             mirror: Whether the rows that are not listed are to go.
