@@ -19,8 +19,7 @@ from sumfit.linalg.state import State, from_json, to_json
 from sumfit.model import BaseModel, checked_keys
 from sumfit.model.tasks import shares_of
 from sumfit.pareto.basis import Basis, Dummies, check_feature_count
-from sumfit.pareto.bounds import Loss, built_in_loss, loss_name
-from sumfit.pareto.class_anchors import LabelSums
+from sumfit.pareto.bounds import LabelSums, Loss, built_in_loss, loss_name
 from sumfit.pareto.quadratic import Fit, Problem, Quadratic
 from sumfit.pareto.ridge import default_ridge
 from sumfit.sums.base import Label
@@ -158,7 +157,7 @@ class Task:
     """A number that the summed loss is never below."""
     notation: Notation
     is_by_class: bool = False
-    """Whether ``bound`` is least squares to the labels, of which ``class_anchors`` makes a bound.
+    """Whether ``bound`` is least squares to the labels, of which ``LabelSums`` makes a bound.
     That is so of all a model's tasks, or of none."""
 
     def plus(self, later: Self) -> Self:
