@@ -21,7 +21,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import null_space, qr, solve_triangular
 
-from sumfit.linalg import Array
+from sumfit.linalg import Array, squared_norm
 
 RANK_TOLERANCE = 1e-12
 """A part of a column that is under this share of the column's size is only rounding."""
@@ -77,7 +77,7 @@ class Quadratic:
         first, *others = sorted(parts, key=lambda part: -part.constant_norm)
         stacked = np.vstack([first.root, *(part.moved(first.origin).root for part in others)])
         root = qr(stacked, mode="raw", overwrite_a=True)[1]
-        rest = first.rest + sum(part.rest for part in others) + _squares(root[first.dim + 1 :])
+        rest = first.rest + sum(part.rest for part in others) + squared_norm(root[first.dim + 1 :])
         total = cls(first.dim, first.origin, root[: first.dim + 1], rest)
         return total.moved(first.origin + root[0, 1:] / root[0, 0])
 
@@ -139,7 +139,7 @@ class Quadratic:
         features = triangle[:rank, np.argsort(order)] * sizes
         lower = np.hstack([np.zeros((rank, 1)), features, targets[:rank]])
         root = np.vstack([self.root[:1], lower])
-        return type(self)(dim, self.origin, root, self.rest + _squares(targets[rank:]))
+        return type(self)(dim, self.origin, root, self.rest + squared_norm(targets[rank:]))
 
     def fit_of(self, weights: Array) -> Fit:
         """Return the linear model that has these weights ``w``."""
@@ -153,7 +153,7 @@ class Quadratic:
 
     def excess(self, fit: Fit) -> float:
         """Return the quadratic's value at a fit, less ``rest``."""
-        return _squares(self.residuals(fit))
+        return squared_norm(self.residuals(fit))
 
     def right_inverse(self) -> Array:
         """Return a minimal quadratic's ``B`` with ``A B = I``, of least norm once standardised."""
@@ -214,8 +214,3 @@ class Problem:
         """Return how far each task's mean loss at a fit lies above its floor."""
         gaps = np.array([q.rest for q in self.losses]) - self.floors
         return np.array([q.excess(fit) for q in self.losses]) + np.maximum(gaps, 0)
-
-
-def _squares(values: Array) -> float:
-    """Return the sum of the squares of all the entries."""
-    return float(np.square(values).sum())
