@@ -88,7 +88,6 @@ def groups(project: Project) -> dict[str, Any]:
         "groups": [
             {
                 "size": len(group["rows"]),
-                "takenFor": group["taken_for"],
                 "rows": described(project, rows[group["rows"][:GROUP_ROWS]].tolist()),
             }
             for group in labelling.discover(project.model, batches)["groups"]
