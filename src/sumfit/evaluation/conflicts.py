@@ -58,9 +58,8 @@ def _figures(problem: Problem, tasks: int, rows: int, conflict: float, seed: int
 
     def tuned(method: str) -> Run:
         names = [f"{method}:epochs={EPOCHS}:rate={rate}" for rate in RATES]
-        return run(
-            min(names, key=lambda name: run(name, train, validation).final_loss), train, test
-        )
+        best = min(names, key=lambda name: run(name, train, validation).final_loss)
+        return run(best, train, test)
 
     found = {"PMF-CL": run("pareto", train, test), "SGD": tuned("sgd")}
     found["replay"] = tuned(f"replay:budget={found['PMF-CL'].state_bytes}")
@@ -87,12 +86,11 @@ def _made_up(
 ) -> list[Examples]:
     """Return training, validation and test rows. Under a basis, the truth is a sum of bumps."""
     centres = random.normal(size=(BUMPS, problem.columns))
-    shape = (
-        BUMPS if problem.basis else problem.columns,
-        CLASSES if problem.measure == LOG_LOSS else 1,
-    )
-    shared, own = random.normal(size=shape), random.normal(size=(tasks, *shape))
-    weights, splits = np.sqrt(1 - conflict**2) * shared + conflict * own, []
+    features = BUMPS if problem.basis else problem.columns
+    outputs = CLASSES if problem.measure == LOG_LOSS else 1
+    shared = random.normal(size=(features, outputs))
+    by_task = random.normal(size=(tasks, features, outputs))
+    weights, splits = np.sqrt(1 - conflict**2) * shared + conflict * by_task, []
     names = np.repeat(np.arange(1, tasks + 1), rows).tolist()
     for _ in ("train", "validation", "test"):
         x = random.normal(size=(tasks, rows, problem.columns))
@@ -122,13 +120,8 @@ def study_lines(found: dict[str, dict[str, Any]]) -> Iterator[str]:
             ]
             time = f"{1000 * each['seconds_a_task']:.1f} ms"
             columns.append([*cells, format_size(each["state_bytes"]), time])
-        titles = [
-            *range(1, len(methods["joint"]["losses"]) + 1),
-            "mean",
-            "worst",
-            "kept",
-            "time a task",
-        ]
+        task_numbers = range(1, len(methods["joint"]["losses"]) + 1)
+        titles = [*task_numbers, "mean", "worst", "kept", "time a task"]
         yield from table(["task", *methods], zip(titles, *columns, strict=True))
         yield ""
     yield "Forgetting is a task's loss above that of a model fitted to it alone."

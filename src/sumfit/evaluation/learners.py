@@ -53,7 +53,7 @@ class Method:
 
     make: Callable[..., Any]
     options: Collection[str]
-    """Which it takes of the ``_SEEDS``, ``classes``, ``budget`` and ``width``."""
+    """The keywords that ``make`` takes, among ``_SEEDS``, ``classes``, ``budget`` and ``width``."""
     prior: Any = None
     """The prior that a classifier of ours had been given."""
     budget: int | None = None
@@ -70,9 +70,8 @@ class Method:
         if is_estimator and not getattr(given, "ablation", None):  # which has no use for a width
             defaults = inspect.signature(type(given)).parameters
             sizes = defaults.keys() & {"budget", "width"}
-            options |= (
-                sizes if all(getattr(given, n) == defaults[n].default for n in sizes) else set()
-            )
+            if all(getattr(given, name) == defaults[name].default for name in sizes):
+                options |= sizes
         if isinstance(given, IncrementalClassifier) and hasattr(given, "model_"):
             prior = given.model_.metadata.prior
 
@@ -265,8 +264,8 @@ class Learner:
             twin.learn(x * np.linspace(0.5, 0.9, x.shape[1], dtype=x.dtype), y.copy())
             seeded = _arrays_in(twin._head)[0]
         with suppress(TypeError, AttributeError, ValueError, pickle.PicklingError):
-            own, rest = _arrays_in(self._head)
-            return rest + sum(size for content, size in own if (content, size) not in seeded)
+            arrays, rest = _arrays_in(self._head)
+            return rest + sum(size for content, size in arrays if (content, size) not in seeded)
         return None
 
 

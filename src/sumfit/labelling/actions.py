@@ -126,8 +126,8 @@ def revise(
         elif new:
             words = f"Renamed {quoted(old)} to {quoted(new[0])}"
             if (text := decisions.descriptions.get(old)) is not None:
-                is_own = text != _name_in_words(old)
-                changes["descriptions"][new[0]] = text if is_own else _name_in_words(new[0])
+                was_typed = text != _name_in_words(old)
+                changes["descriptions"][new[0]] = text if was_typed else _name_in_words(new[0])
         project.decide("final" if others else "person", words, changes)
         return {"others": 0}
 

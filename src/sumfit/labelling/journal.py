@@ -29,18 +29,18 @@ class Step(NamedTuple):
 
 @dataclass
 class Decisions:
-    """What some steps come to. The first four fields go by a row's key, and hold only JSON."""
+    """The result of some steps, as JSON values. The first four fields are indexed by row key."""
 
     labels: dict[str, list[Label]] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
-    """``ASKED``, ``PICKED`` or ``FILE``."""
+    """How each row got its labels: ``ASKED``, ``PICKED`` or ``FILE``."""
     marks: dict[str, str] = field(default_factory=dict)
     """``SKIPPED``, ``UNTICKED`` among the sure rows, or ``KEPT`` against the model's doubt."""
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For a row that was drawn at random, the ``guess`` and ``confidence`` of the model that had
     not yet learned it, that model's number of ``rows``, and the first ``answer`` that it got."""
     descriptions: dict[Label, str] = field(default_factory=dict)
-    """Of each label that a person has named. It may be blank."""
+    """The description of each label that a person has named, which may be blank."""
     spellings: dict[Label, list[Label]] = field(default_factory=dict)
     """What a label of the file has become, or an empty list if it was retired."""
     revisions: dict[int, list[Any]] = field(default_factory=dict)

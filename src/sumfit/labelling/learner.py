@@ -29,7 +29,7 @@ from sumfit.sums.base import Label, Targets, label_set
 RowLabels = Mapping[int, list[Label]]
 """Some rows' labels, by their positions."""
 KeyLabels = Mapping[str, list[Label] | None]
-"""The same by their keys, with None for a row that has had no answer."""
+"""Some rows' labels by their keys, with None for a row that has had no answer."""
 FIRST_ROWS = 4096
 """A new model takes its encoder and its form from this many rows."""
 
@@ -82,14 +82,14 @@ class Learner:
         labels = changes.get("labels", {})
         described = changes.get("descriptions", {}) if model.reads is TEXT else {}
         if gone := {k for k in described if not described[k]} & model.metadata.descriptions.keys():
-            model = self._told(revisions.describe(model, dict.fromkeys(gone)))
+            model = self._reported(revisions.describe(model, dict.fromkeys(gone)))
         leaving = self._by_position({key: held.get(key) for key in labels})
-        model = self._without(model, leaving)
+        model = self._unlearned(model, leaving)
         for _, (old, new) in sorted(changes.get("revisions", {}).items()):
             model = self._revised(model, old, new) if old in model.classes else model
-        model = self._with(model, self._by_position(labels))
+        model = self._learned(model, self._by_position(labels))
         if given := {label: text for label, text in described.items() if text}:
-            model = self._told(revisions.describe(model, given, as_typed=True))
+            model = self._reported(revisions.describe(model, given, as_typed=True))
         return model
 
     def with_imported(self, model: Model, changes: Changes, new: RowLabels) -> Model:
@@ -120,7 +120,7 @@ class Learner:
         empty = replace(model, timeline=without_rows(model).timeline)
         (task,) = empty.learned.tasks
         widest = empty.budget_plan([task]).reserve(task, empty.sums, model.tally)
-        return self._with(empty, labels) if widest.detail > model.sums.detail else model
+        return self._learned(empty, labels) if widest.detail > model.sums.detail else model
 
     def _with_form(self, model: Model, several: bool) -> Model:
         """Start a model that has no rows, for one label to a row or several."""
@@ -187,13 +187,13 @@ class Learner:
                 self._unclaimed = self._unclaimed.minus(Ledger.of(prints[taken], targets))
         return found
 
-    def _with(self, model: Model, labels: RowLabels) -> Model:
+    def _learned(self, model: Model, labels: RowLabels) -> Model:
         """Return the model with these rows learned."""
         for batch in self.batches(model, labels):
-            model = self._told(syncing.learn(model, [batch], as_typed=True, force=True))
+            model = self._reported(syncing.learn(model, [batch], as_typed=True, force=True))
         return model
 
-    def _without(self, model: Model, labels: RowLabels) -> Model:
+    def _unlearned(self, model: Model, labels: RowLabels) -> Model:
         """Return the model with these rows unlearned."""
         for batch in self.batches(model, labels):
             try:
@@ -207,10 +207,10 @@ class Learner:
     def _revised(self, model: Model, old: Label, new: Label | None) -> Model:
         """Retire a label, rename it, or merge it into one that the model has."""
         if new is None:
-            return self._told(revisions.retire_labels(model, [old]))
+            return self._reported(revisions.retire_labels(model, [old]))
         if new in model.labels:
-            return self._told(revisions.merge_labels(model, [old], new, as_typed=True))
-        return self._told(revisions.rename_label(model, old, new, as_typed=True))
+            return self._reported(revisions.merge_labels(model, [old], new, as_typed=True))
+        return self._reported(revisions.rename_label(model, old, new, as_typed=True))
 
     def _by_position(self, labels: KeyLabels) -> dict[int, list[Label]]:
         """Return labels by key as labels by position, less the rows that the file has lost."""
@@ -229,7 +229,8 @@ class Learner:
         """Return a row's labels as the model takes them."""
         return tuple(labels) if model.multilabel else labels[0]
 
-    def _told(self, outcome: Outcome[Model]) -> Model:
+    def _reported(self, outcome: Outcome[Model]) -> Model:
+        """Say an outcome's notes, and return its model."""
         for remark in outcome.notes:
             self._say(remark)
         return outcome.model

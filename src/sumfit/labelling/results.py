@@ -111,10 +111,8 @@ def export(project: Project, form: str, precision: float = 0.9) -> Reply:
     if form not in _WRITERS:
         raise SumfitError("Export as csv or xlsx.")
     errors = Checks.of(project).latest(project.model.rows).errors()
-    most_doubt, file = (
-        errors.most_doubt(fraction("precision", precision)) if errors else -1,
-        BytesIO(),
-    )
+    most_doubt = errors.most_doubt(fraction("precision", precision)) if errors else -1
+    file = BytesIO()
     _WRITERS[form](_exported_table(project, most_doubt), file)
     return Reply(file.getvalue(), media_type="application/octet-stream")
 

@@ -15,7 +15,7 @@ from sumfit.operations import labelling, reports
 from sumfit.web import HttpError, Reply
 
 SUGGESTIONS = 9
-"""As many as there are keys for."""
+"""A row gets as many suggested labels as there are number keys to pick them with."""
 PAGE_ROWS, GROUP_ROWS, SHOWN_PAIRS = 20, 12, 8
 SURE = 0.8
 """Hardly any input that is unlike every class gets this confidence."""

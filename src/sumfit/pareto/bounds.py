@@ -12,9 +12,9 @@ at the anchor. A batch's bound is the weighted sum of its rows'.
 Tasks that do not all have every class get their logistic bounds from ``LabelSums``. A batch cannot
 tell how the classes that it lacks should score on its rows, so no anchor that is fixed with it will
 suit them later. Its rows are kept as least squares to their one-hot labels ``Y`` instead. If all
-rows of class ``k`` have one anchor ``a_k``, their bound is least squares to the code ``T_k = a_k -
-g(a_k) / c``, as above. That is a linear function of what is kept, so the anchors can be chosen anew
-whenever the tasks change.
+rows of class ``k`` have one anchor ``a_k``, their bound is least squares to the code
+``T_k = a_k - g(a_k) / c``, as above. That is a linear function of what is kept, so the anchors can
+be chosen anew whenever the tasks change.
 
 They are chosen so that the pooled fit is linear discriminant analysis. Let ``D`` be the diagonal
 matrix of the classes' weights, whose sum is ``N``, and ``M = Y' H Y`` for the hat matrix ``H`` of

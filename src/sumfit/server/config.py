@@ -25,9 +25,9 @@ class Config:
     """The options of ``sumfit serve``."""
 
     store: str
-    """A folder or a database."""
+    """The folder or the database that holds the streams."""
     backbones: Sequence[str] | None = None
-    """None stands for the defaults."""
+    """The names of the encoders to run, or None for the defaults."""
     budget: int | str = "16MiB"
     memory: str = "exact"
     cache: int | str = "256MiB"

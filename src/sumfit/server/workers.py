@@ -54,7 +54,7 @@ class Tenant(NamedTuple):
 
     stream: str
     key: str | None
-    """None if the server has no other key, which then needs no worker kept free."""
+    """The hash of its API key, or None if there is no other key to keep a worker free for."""
 
 
 class Lane:
@@ -66,7 +66,7 @@ class Lane:
         self._waiting: dict[asyncio.Future[Worker], Tenant] = {}
         self._working: list[Tenant] = []
         self._last_worker = OrderedDict[str, Worker]()
-        """By stream, the worker that has its sums at hand."""
+        """The worker that last had each stream, and so has its sums at hand."""
 
     async def run(self, tenant: Tenant, memory: int, *call: Any) -> Any:
         """Wait for the tenant's turn, and then return what ``Worker.run`` does."""

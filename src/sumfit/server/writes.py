@@ -50,12 +50,12 @@ class _Write(NamedTuple):
         if isinstance(done, Exception):
             return Reply.of_error(done)
         outline: Any = reports.outline if isinstance(done.model, Model) else pareto_answers.outline
-        operation, told = OPERATIONS[self.job.route], outline(done.model)
+        operation, facts = OPERATIONS[self.job.route], outline(done.model)
         inputs = 0 if done.facts["replayed"] else len(getattr(self.body, "inputs", None) or ())
         if done.facts["replayed"] and operation.facts_on_retry:
             arguments = self.body.values_given(operation.arguments)
-            told |= operation.facts_on_retry(done.model, **arguments)
-        return Reply.of(told | done.facts | {"notes": list(done.notes)}, inputs=inputs)
+            facts |= operation.facts_on_retry(done.model, **arguments)
+        return Reply.of(facts | done.facts | {"notes": list(done.notes)}, inputs=inputs)
 
 
 def write(store: ServedStore, jobs: Sequence[Job], quotas: Sequence[Quota]) -> list[Reply]:
