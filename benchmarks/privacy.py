@@ -2,7 +2,6 @@
 
 import math
 from itertools import product
-from time import perf_counter
 
 import numpy as np
 from common import SETS, TEXT_SETS, Split, calibration_error, header, load, row, run_part
@@ -25,19 +24,15 @@ def accuracy(validation: bool) -> None:
     At delta 1e-5, with public labels, each figure is the mean of 5 releases. With private labels,
     and so no covariance, it is of one.
     """
-    header("%", "epsilon", "accuracy", "calibration error", "labels private", "slowest release")
+    header("%", "epsilon", "accuracy", "calibration error", "labels private")
     for name in NAMES:
         split = load(name, validation)
         source = sumfit.Classifier().fit(split.X, split.y)
         for epsilon in EPSILONS:
-            found, seconds = [], []
-            for _ in range(REPEATS):
-                start = perf_counter()
-                released = source.release(epsilon, DELTA, classes=source.classes_)
-                seconds.append(perf_counter() - start)
-                found.append(figures(released, split))
+            releases = (source.release(epsilon, DELTA, source.classes_) for _ in range(REPEATS))
+            found = [figures(released, split) for released in releases]
             unlisted = figures(source.release(epsilon, DELTA), split)[0]
-            row(name, epsilon, *np.mean(found, axis=0), unlisted, f"{max(seconds):.1f} s")
+            row(name, epsilon, *np.mean(found, axis=0), unlisted)
 
 
 def sites(validation: bool) -> None:
@@ -98,13 +93,12 @@ def opacus(validation: bool) -> None:
     This is Opacus, on a linear head for 20 epochs. It chooses its rate on held-out rows, at no
     charge to its privacy. It is mostly ahead, so prefer it if you have all the rows at once.
     """
-    header("DP-SGD", "epsilon", "accuracy %", "rate", "one run")
+    header("DP-SGD", "epsilon", "accuracy %", "rate")
     for name, epsilon in product(NAMES, EPSILONS):
         held = load(name, True)
         rate = max((2, 8, 32), key=lambda rate: dp_sgd(held, epsilon, rate))
-        start = perf_counter()
         found = dp_sgd(load(name, validation), epsilon, rate)
-        row(name, epsilon, found, rate, f"{perf_counter() - start:.0f} s")
+        row(name, epsilon, found, rate)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,10 @@ def python_page() -> Iterator[str]:
     for name in OBJECTS:
         found = package[name].final_target if package[name].is_alias else package[name]
         yield from entry(found, "##")
-        for member in public_members(found) if found.is_class else []:
+        members = public_members(found) if found.is_class else []
+        if shared := [f"`{member.name}`" for member in members if member.path in shown]:
+            yield f"As above, it has {', '.join(shared)}."
+        for member in members:
             if member.path not in shown:
                 shown.add(member.path)
                 yield from entry(member, "###")
@@ -95,9 +98,9 @@ def in_markdown(text: str) -> str:
 def commands_page() -> Iterator[str]:
     yield "# Commands"
     yield (
-        "This is each command's `--help`. Those that read files also take the flags for columns\n"
-        "and misread files that are shown under [`learn`](#sumfit-learn). A flag that takes a\n"
-        "list may be repeated. A command that fails leaves the model as it was."
+        "This is each command's `--help`. Flags for columns and for misread files are shown only\n"
+        "under [`learn`](#sumfit-learn), though other commands that read files take most of them.\n"
+        "A flag that takes a list may be repeated. A command that fails leaves the model as it was."
     )
     for heading, names in COMMANDS.items():
         yield f"## {heading}"

@@ -405,3 +405,22 @@ def test_one_column_beside_an_index_keeps_its_header_and_its_first_row(cli, tick
     found = cli.json("predict", "m", "-i", "inbox.csv")["predictions"]
     assert [each["input"] for each in found] == ["where is my parcel?", "I was charged twice"]
     assert cli("predict", "new", "-i", "inbox.csv", "--worth-labelling", 9).count("\n") == 2
+
+
+def test_an_open_document_spreadsheet_is_read(cli):
+    names = {"office": "office:1.0", "table": "table:1.0", "text": "text:1.0"}
+    spaces = [f'xmlns:{k}="urn:oasis:names:tc:opendocument:xmlns:{v}"' for k, v in names.items()]
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = [("size", "label"), ("1", "small"), ("9", "large")]
+    cells = ("".join(map(cell.format, row)) for row in rows)
+    body = "".join(map("<table:table-row>{}</table:table-row>".format, cells))
+    with zipfile.ZipFile("t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr(
+            "content.xml",
+            f"<office:document-content {' '.join(spaces)}><office:body><office:spreadsheet>"
+            f'<table:table table:name="a">{body}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
+    assert cli.json("learn", "m", "t.ods")["classes"] == {"small": 1, "large": 1}

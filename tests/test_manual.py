@@ -47,10 +47,13 @@ def steps_in(block):
 
 
 def check_output(command, shown, printed):
-    """Dots stand for anything. Decimals and sizes may differ between machines."""
-    pattern = re.sub(r"\d+\\\.\d+|\d+(?=\\ KiB)", r"[\\d.]+", re.escape(shown.strip()))
-    pattern = re.sub(r"(\\ )+", " +", pattern.replace(r"\.\.\.", ".*"))
-    assert re.fullmatch(pattern, printed.strip(), re.S), (command, printed)
+    """Dots stand for anything. Decimals may differ a little between machines."""
+    parts = re.split(r"(?<![\d./])(\d+\.\d+)", shown.strip())
+    words = (re.sub(r"(\\ )+", " +", re.escape(p).replace(r"\.\.\.", ".*?")) for p in parts[::2])
+    found = re.fullmatch(r"(\d[\d.]*)".join(words), printed.strip(), re.S)
+    assert found, (command, printed)
+    numbers = pytest.approx(list(map(float, parts[1::2])), rel=0.02, abs=0.01)
+    assert list(map(float, found.groups())) == numbers, (command, printed)
 
 
 def run_in_shell(steps):
@@ -76,7 +79,8 @@ def run_until_it_speaks(command):
 def test_examples_run_and_print_what_they_show(page, cli, tmp_path):
     if "`torch` extra, and takes" in " ".join(page.read_text().split()):
         pytest.importorskip("torch")
-    shutil.copytree(TICKETS, tmp_path, dirs_exist_ok=True)
+    for file in TICKETS.glob("*.csv"):  # and no model that a reader has left there
+        shutil.copy(file, tmp_path)
     blocks, names = BLOCKS.findall(page.read_text()), {}
     consoles = "".join(block for language, block in blocks if language == "console")
     needs_shell = not all(command.startswith("sumfit ") for command, _ in steps_in(consoles))

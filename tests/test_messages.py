@@ -66,11 +66,20 @@ def test_learning_gives_the_accuracy_to_expect_and_commands_that_work(cli):
     np.savez("rows.npz", X=X, y=y)
     lines = cli("learn", "my model", "rows.npz", "--embeddings").splitlines()
     expected = cli.json("info", "my model")["estimate"]["accuracy"]
-    assert f"about {expected:.0%} of new rows" in lines[1]
+    assert lines[1].endswith(f"about {min(expected, 0.99):.0%} of new rows right.")
     assert lines[2].endswith("have under 5: '7'.")
     assert "width" not in lines[0]
     for line in lines[3], lines[4]:
         cli(*shlex.split(line.partition(": sumfit ")[2].replace("FILE", "rows.npz")))
+
+
+def test_an_estimate_is_not_stated_more_firmly_than_the_rows_allow(cli):
+    X, y = blobs(75, dim=100, classes=2)
+    np.savez("few.npz", X=X, y=y)
+    np.savez("noise.npz", X=np.random.default_rng(0).normal(size=X.shape), y=np.arange(75) < 8)
+    assert "only a rough guess" in cli("learn", "a", "few.npz", "--embeddings")
+    assert "no better than always" in cli("learn", "b", "noise.npz", "--embeddings")
+    assert "cannot tell its own accuracy" in cli("learn", "c", "few.npz", "--raw")
 
 
 def with_labels(labels):
@@ -101,6 +110,11 @@ def test_measurements_as_labels_are_refused_with_the_way_to_a_regression(cli, la
 def test_other_numbers_are_classes(cli, labels, is_remarked_on):
     outcome = cli.run(*with_labels(labels))
     assert (outcome.code, "pareto learn --target" in outcome.err) == (0, is_remarked_on)
+
+
+def test_numbered_labels_that_commas_join_are_offered_a_separator(cli):
+    command = with_labels([f"{n % 9},{n % 5 + 1}" for n in range(200)])
+    assert "--label-separator ','" in cli.refusal(*command)
 
 
 def test_two_columns_of_labels_are_not_blamed_on_a_number(cli):

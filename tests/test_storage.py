@@ -135,11 +135,14 @@ def test_the_lock_admits_one_writer_and_its_file_is_never_replaced(tmp_path):
 
 def test_many_models_leave_one_hidden_entry_which_all_the_folders_writers_may_use(tmp_path):
     tmp_path.chmod(0o1777)
+    if os.geteuid() == 0:  # as when a container writes in a user's folder
+        os.chown(tmp_path, 1234, 5678)
     quotas = [places.Quota(["*"], streams=9)]
     for name in "abcdefg":
         places.Files().edit(tmp_path / name, lambda: (b"model", None), quotas)
     (hidden,) = tmp_path.glob(".*")
-    assert hidden.stat().st_mode == tmp_path.stat().st_mode
+    for field in ("st_mode", "st_uid", "st_gid"):
+        assert getattr(hidden.stat(), field) == getattr(tmp_path.stat(), field)
 
 
 @pytest.mark.parametrize("start", [Classifier(width=80), ParetoRegressor()], ids=repr)

@@ -121,7 +121,7 @@ def parse_size(size: object) -> int:
     if isinstance(size, str | Integral | float) and written and written[2] in _SIZE_UNITS:
         return int(Decimal(written[1]) * _SIZE_UNITS[written[2]])
     raise SumfitError(
-        f"The budget {quoted(size)} is not a size. Give bytes, or a size like '512KiB' or '16MiB'."
+        f"{quoted(size)} is not a size. Give bytes, or a size like '512KiB' or '16MiB'."
     )
 
 

@@ -94,5 +94,6 @@ def check_local_request(headers: Mapping[str, str]) -> None:
     if not local or origin not in (None, f"http://{host}"):
         raise HttpError(
             403,
-            "A server without API keys answers only programs on its own machine. Give it a key.",
+            "With no API keys, sumfit answers only programs on its own machine. Use a loopback "
+            "address, or give `sumfit serve` a key.",
         )

@@ -12,7 +12,6 @@ import io
 import os
 import sys
 from importlib import import_module
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -145,6 +144,6 @@ def _root(
 def _with_default_action(arguments: list[str]) -> list[str]:
     """Return the arguments, with ``tasks MODEL`` read as ``tasks list MODEL``."""
     model = arguments[1] if len(arguments) > 1 and arguments[0] == "tasks" else ""
-    if "#" in model or "://" in model or Path(model).is_file():
+    if "#" in model or "://" in model or os.path.isfile(model):  # noqa: PTH113, which never raises
         return ["tasks", "list", *arguments[1:]]
     return arguments

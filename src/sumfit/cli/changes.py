@@ -30,6 +30,8 @@ DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", "
 """If an argument of ``erase`` ends in one of these, all of them are data files and not texts."""
 FEW_ROWS = 5
 """``learn`` names the classes that have fewer rows than this."""
+ROUGH_ROWS = 200
+"""From fewer rows, an estimate's three standard errors can be over 10 points."""
 _CHANGES = {name: name for name in ("added", "edited", "relabelled")} | {
     "moved": "moved to another task",
     "given_ids": "given their IDs",
@@ -137,8 +139,7 @@ def _advice(path: str, model: Model) -> Iterator[str]:
     if len(model.classes) < 2:
         yield f"Next, give it rows of other classes: sumfit learn {name} FILE"
         return
-    if accuracy := _expected_accuracy(model):
-        yield f"It expects to get about {accuracy:.0%} of new rows like these right."
+    yield _accuracy_to_expect(model)
     counts = zip(model.classes, model.class_counts, strict=True)
     if small := [label for label, rows in counts if rows < FEW_ROWS]:
         yield f"More rows would help the classes that have under {FEW_ROWS}: {listed(small, 4)}."
@@ -146,12 +147,18 @@ def _advice(path: str, model: Model) -> Iterator[str]:
     yield f"To use it: sumfit predict {name} --input FILE"
 
 
-def _expected_accuracy(model: Model) -> float | None:
-    """Return a model's estimate, if its form can give one. It is saved, so this never raises."""
-    if not model.takes_cells and model.settings.method in ("exact", "compact"):
+def _accuracy_to_expect(model: Model) -> str:
+    """Return a model's estimate in words. The model is saved by now, so this never raises."""
+    found = None
+    if not model.takes_cells and model.settings.method in ("exact", "compact"):  # no other has one
         with suppress(SumfitError):
-            return solving.estimate(model).accuracy
-    return None
+            found = solving.estimate(model)
+    if not found or found.accuracy is None:
+        return "It cannot tell its own accuracy."
+    if found.like_chance:
+        return "So far it expects to do no better than always giving the commonest label."
+    doubt = ", but from so few rows that is only a rough guess" if model.rows < ROUGH_ROWS else ""
+    return f"It expects to get about {min(found.accuracy, 0.99):.0%} of new rows right{doubt}."
 
 
 def _note_how_numbers_were_read(model: Model) -> None:

@@ -66,7 +66,7 @@ FLAG_GROUPS = {
         "--id ticket --mirror",
         "--id --mirror --only-new --dry-run",
     ),
-    "Tasks, which can fade, expire or be rolled back": (
+    "Tasks, which can be weighed or rolled back": (
         "--time-column created --period month --keep 12",
         "--task --task-column --time-column --period --keep --half-life",
     ),

@@ -73,8 +73,8 @@ IdColumn = Annotated[
     Option(
         "--id",
         metavar="COL",
-        help="The column of IDs: a row replaces the one with its ID. Or none.  [default: the "
-        "model's]",
+        help="The column of IDs, or 'none'. A row replaces the one that has its ID.  [default: "
+        "the model's]",
     ),
 ]
 TaskToRemove = Annotated[str, Argument(metavar="TASK", help="The task to remove.")]
@@ -130,7 +130,7 @@ class DataFlags:
     ignore: Annotated[list[str] | None, Option(metavar="COL,COL", help="Leave these out.")] = None
     label: Annotated[
         list[str] | None,
-        Option(metavar="COL", help="The column of labels. Repeat it for a column of 0 and 1 each."),
+        Option(metavar="COL", help="The column of labels. Or repeat it, for columns of 0 and 1."),
     ] = None
     label_separator: Annotated[
         str | None,

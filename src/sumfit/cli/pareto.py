@@ -13,8 +13,8 @@ from typer import Argument, Option
 from sumfit.cli import options
 from sumfit.cli.files import merge_files, open_data, open_model, save_outcome
 from sumfit.cli.options import DataPaths, InputFlags, ModelPath, parse_weights, split_names
-from sumfit.display import Report, say, table, tracked
-from sumfit.errors import SumfitError
+from sumfit.display import Report, counted, say, table, tracked
+from sumfit.errors import SumfitError, listed
 from sumfit.model import Outcome
 from sumfit.model.tasks import known_task
 from sumfit.pareto import answers, preferences, tasks
@@ -102,11 +102,15 @@ def learn(
             before, shown, classes=every_class, weight=weight, force=force, as_shard=bool(like)
         )
 
-    name = shlex.quote(str(Location.of(model)))
-    return _tasks_report(
-        save_outcome(model, work).model,
-        f"To test it on rows that it has not learned: sumfit pareto evaluate {name} FILE",
-        f"To use it: sumfit pareto predict {name} FILE",
+    learned, where = save_outcome(model, work).model, Location.of(model)
+    report, name = _tasks_report(learned), shlex.quote(str(where))
+    predicted = listed(learned.columns.get("values") or [learned.columns.get("label", "label")])
+    return report.followed_by(
+        [
+            f"{where} now predicts {predicted}, from {counted(learned.rows, 'row')}.",
+            f"To test it on rows that it has not learned: sumfit pareto evaluate {name} FILE",
+            f"To use it: sumfit pareto predict {name} FILE",
+        ]
     )
 
 

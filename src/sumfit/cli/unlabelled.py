@@ -22,6 +22,8 @@ def estimate(model: ModelPath, data: DataPaths, flags: InputFlags) -> Report:
     rows = open_data(data, flags, opened, split="test", labelled=False)
     found = estimating.estimate(opened, with_progress(rows, "Predicting"))
     words = estimate_in_words(f"these {counted(rows.rows, 'input')}", **found)
+    if found["why_not"]:
+        return Report(found, f"There is no estimate, since {found['why_not']}.")
     return Report(found, f"The estimate is {words}.")
 
 

@@ -60,6 +60,7 @@ _OTHER_FORMAT = re.compile(r"(?:%.*\n|\s)*+@relation |[-+.,\d]+(?: \d+:[-+.e\d]+
 
 ID_ROWS, ID_SHARE = 100, 0.95  # labels look like IDs if over this share differ, in so many rows
 MOST_GRADES = 20  # more different numbers than this are hardly the steps of a scale
+_IF_JOINED = " If a comma parts a row's several labels, give --label-separator ','."
 
 
 class Dataset:
@@ -165,6 +166,7 @@ def _check_labels_are_classes(
         raise SumfitError(
             f"{found}, and all are numbers, such as {quoted(next(iter(labels)))}. {FOR_NUMBERS} "
             "For classes, name the right column with --label, or pass --labels-as-typed."
+            + (_IF_JOINED if any("," in str(label) for label in labels) else "")
         )
     if look_like_ids:
         raise SumfitError(

@@ -213,19 +213,30 @@ def workbook_sheets(file: BinaryIO, name: str) -> list[Sheet]:
     with unreadable(name, "spreadsheet", CalamineError):
         file.seek(0)
         book = CalamineWorkbook.from_filelike(file)
-        sheets = [book.get_sheet_by_name(title) for title in book.sheet_names]
-    filled = {sheet.name: _workbook_rows(sheet) for sheet in sheets if sheet.height}
+        sheets = {title: _sheet_and_merged_cells(book, title) for title in book.sheet_names}
+    filled = {title: _workbook_rows(*found) for title, found in sheets.items() if found[0].height}
     return [Sheet(f"{name} sheet {t!r} row", rows.__iter__, t) for t, rows in filled.items()]
 
 
-def _workbook_rows(sheet: Any) -> list[Record]:
+def _sheet_and_merged_cells(book: Any, title: str) -> tuple[Any, list[Any]]:
+    """Return a sheet with the corners of its merged ranges, which an .ods does not give."""
+    from python_calamine import MergedCellsNotSupported
+
+    try:
+        sheet = book.get_sheet_by_name(title, load_merged_cells=True)
+        return sheet, sheet.merged_cell_ranges or []
+    except MergedCellsNotSupported:
+        return book.get_sheet_by_name(title, load_merged_cells=False), []
+
+
+def _workbook_rows(sheet: Any, merged: list[Any]) -> list[Record]:
     """Return a sheet's filled rows. Cells merged down a column all get its value, unlike a title's.
 
     A stray cell far away makes a sheet huge, and nearly all blank.
     """
     blank, numbered = [""] * sheet.width, enumerate(sheet.iter_rows())
     rows = {n: list(map(_workbook_cell, row)) for n, row in numbered if row != blank}
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or []:
+    for (top, left), (bottom, _) in merged:
         column = slice(left - sheet.start[1], left - sheet.start[1] + 1)
         for n in rows.keys() & range(top, bottom + 1) if top in rows else ():
             rows[n][column] = rows[top][column]

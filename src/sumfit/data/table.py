@@ -34,8 +34,8 @@ SAMPLE_ROWS, SAMPLE_CELLS = 8192, 2**20
 
 _HEADINGS = {"number": "numbers", "category": "categories", "date": "dates", "empty": "only gaps"}
 _WITHOUT_LABELS = (
-    " If the rows have none, `embed` and `calibrate` take --no-labels, and `sumfit label` helps to "
-    "label them."
+    " If the rows have no labels, pass --no-labels to `embed` or `calibrate`, or label them with "
+    "`sumfit label`."
 )
 
 # The ways in which a name may match a column's, strictest first.

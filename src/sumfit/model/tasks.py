@@ -27,7 +27,7 @@ from sumfit.data.examples import Examples
 from sumfit.data.labels import as_label, as_rows
 from sumfit.encoders.kinds import Where
 from sumfit.errors import SumfitError, listed, non_negative, quoted, whole_number
-from sumfit.limits import MAX_TASKS
+from sumfit.limits import MAX_TASKS, MAX_YEARS_AHEAD
 from sumfit.linalg import Array
 from sumfit.model.ids.receipts import KEY, Receipts, ReceiptTotals
 from sumfit.model.ledger import SHORT, Ledger
@@ -46,8 +46,6 @@ PERIODS: dict[str, Callable[[date], str]] = {
 _DATE_LIKE = r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?!\d)"
 RULED_OUT = -1e4
 """Added to the logit of a class that only tasks of no preference have."""
-MOST_YEARS_AHEAD = 10
-"""A time that is further past the clock is taken to be mistyped, or a placeholder."""
 
 
 @dataclass(frozen=True)
@@ -87,10 +85,10 @@ class TaskRules:
         today = datetime.now(UTC).date()
         for name in dict.fromkeys(names):
             start = _first_day(name)
-            if start and (start - today).days > 365.25 * MOST_YEARS_AHEAD:
+            if start and (start - today).days > 365.25 * MAX_YEARS_AHEAD:
                 raise SumfitError(
                     f"The time at {where(names.index(name))} is in {quoted(name)}, over "
-                    f"{MOST_YEARS_AHEAD} years from now. That would stay the latest task, and make "
+                    f"{MAX_YEARS_AHEAD} years from now. That would stay the latest task, and make "
                     "real ones expire or fade. Correct it, or leave the row out. If it is meant, "
                     "use a model with no keep or half-life."
                 )

@@ -242,11 +242,14 @@ class Folder(Files):
 
 def _lock_in(folder: Path, name: str) -> FileLock:
     """Return a lock that anyone who may write in the folder can take."""
+    locks = folder / LOCKS
     with suppress(FileExistsError):
-        (folder / LOCKS).mkdir()
-        with suppress(OSError):  # on a file system that has no permissions
-            shutil.copymode(folder, folder / LOCKS)
-    return FileLock(folder / LOCKS / f"{name}.lock", mode=0o666)
+        locks.mkdir()
+        with suppress(OSError, AttributeError):  # where there are no permissions, or no owners
+            shutil.copymode(folder, locks)
+            os.chown(locks, -1, folder.stat().st_gid)
+            os.chown(locks, folder.stat().st_uid, -1)  # which only root may do, or need do
+    return FileLock(locks / f"{name}.lock", mode=0o666)
 
 
 def _usage(folder: Path, quota: Quota) -> tuple[int, int]:
