@@ -7,6 +7,8 @@ import numpy as np
 import sumfit
 
 TICKETS = Path(__file__).parents[1] / "examples" / "tickets"
+RIGHTLY_LABELLED = [TICKETS / f"{name}.csv" for name in ("february", "held_out", "january")]
+LABELLED = [*RIGHTLY_LABELLED, TICKETS / "mislabelled.csv"]
 GERMAN = {
     "Mein Paket ist immer noch nicht angekommen": "delivery",
     "Wann wird meine Bestellung geliefert?": "delivery",

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import GERMAN, blobs, saved
+from helpers import GERMAN, LABELLED, blobs, saved
 
 from sumfit import Classifier, SumfitError, learn_on_cluster
 from sumfit.cluster import connected
@@ -40,7 +40,7 @@ def test_a_local_cluster_listens_on_loopback_only(client):
 
 
 def test_the_command_gives_the_file_of_one_process(cli, client, tickets):
-    paths = sorted(tickets.glob("*.csv"))
+    paths = LABELLED
     for name, flags in [("one", []), ("many", ["--cluster", client.scheduler.address])]:
         cli("learn", name, *paths[:2], "--budget", "256KiB", *flags)
         assert cli.json("learn", name, paths[2], *flags)["learned"] == 32

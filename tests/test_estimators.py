@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import blobs, reloaded, texts_and_labels
+from helpers import RIGHTLY_LABELLED, blobs, reloaded, texts_and_labels
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -33,10 +33,8 @@ def test_pareto_models_keep_scikit_learns_conventions(estimator, check):
     check(estimator)
 
 
-def test_pipelines_and_searches_on_text(tickets):
-    texts, labels = texts_and_labels(
-        *sorted(set(tickets.glob("*.csv")) - {tickets / "mislabelled.csv"})
-    )
+def test_pipelines_and_searches_on_text():
+    texts, labels = texts_and_labels(*RIGHTLY_LABELLED)
     search = GridSearchCV(Classifier(), {"budget": ["64KiB", "256KiB"]}, cv=2).fit(texts, labels)
     assert search.best_score_ > 0.7
     words = make_pipeline(

@@ -9,7 +9,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TICKETS, blobs, reloaded, saved, texts_and_labels
+from helpers import LABELLED, TICKETS, blobs, reloaded, saved, texts_and_labels
 from PIL import Image
 from servers import Server
 
@@ -475,7 +475,7 @@ def test_correcting_a_tables_row_leaves_other_peoples_alone():
 @pytest.fixture
 def weeks(cli):
     """Two exports. The second has lost 4 rows, gained 8, and has one relabelled and one edited."""
-    texts, labels = texts_and_labels(*sorted(TICKETS.glob("*.csv")))
+    texts, labels = texts_and_labels(*LABELLED)
     table = pd.DataFrame({"ticket": [f"T-{n}" for n in range(48)], "text": texts[:48]})
     table = table.assign(label=labels[:48])
     table[:40].to_csv("first.csv", index=False)

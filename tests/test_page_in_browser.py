@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TICKETS, blobs, texts_and_labels
+from helpers import RIGHTLY_LABELLED, blobs, texts_and_labels
 from pages import Page
 from PIL import Image
 
@@ -159,7 +159,7 @@ def test_starting_from_groups_and_confirming_pages_of_rows(browser):
 
 
 def test_reviewing_labels_and_exporting_the_results(browser):
-    texts, labels = texts_and_labels(*sorted(TICKETS.glob("[fhj]*.csv")))
+    texts, labels = texts_and_labels(*RIGHTLY_LABELLED)
     texts, labels = [*texts, *(f"Hello, {text}" for text in texts)], labels * 2
     wrong, right = labels.index("billing"), list(labels)
     labels[wrong] = "login"

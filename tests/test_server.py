@@ -73,7 +73,8 @@ def test_the_life_of_a_stream(http, tickets, folder, server):
     post(http, "Acme Ltd/labels/merge", labels=["refund", "billing"], into="money")
     assert post(http, "Acme Ltd/labels/retire", labels=["delivery"])["erased"]
     assert http.get("/streams/Acme Ltd/labels").json()["classes"] == {"account": 8, "money": 16}
-    assert not any(b"parcel" in path.read_bytes() for path in [server.log, *folder.iterdir()])
+    files = [server.log, *filter(Path.is_file, folder.rglob("*"))]
+    assert not any(b"parcel" in path.read_bytes() for path in files)
     assert "Acme Ltd" in http.get("/streams").json()["streams"]
     assert http.delete("/streams/Acme Ltd").status_code == 200
     assert http.post("/streams/Acme Ltd/predict", json={"inputs": ["hi"]}).status_code == 404

@@ -251,13 +251,14 @@ def _checked_for_descriptions(model: Model, texts: Mapping[Any, Any]) -> Model:
     names = [*map(quoted, texts)]
     examples = Examples(TEXT, [*texts.values()], source="label", numbers=names)
     examples.check()
-    TEXT.check_learnable(examples.inputs, examples.where)
     for row, text in enumerate(examples.inputs):
         if not isinstance(text, str) or len(text) > MAX_DESCRIPTION_CHARS:
             raise SumfitError(
                 f"The description of {names[row]} is not one text of at most "
                 f"{MAX_DESCRIPTION_CHARS:,} characters. Shorten it."
             )
+        if not text.strip():
+            raise SumfitError(f"The description of {names[row]} is blank. Fill it in.")
     if model.blank and not model.encoder:
         model = replace(model, encoder=examples.new_encoder(model.backbone, model.device))
     if model.reads not in (TEXT, ANY):
