@@ -1,8 +1,6 @@
 """The commands that change what a classifier has learned. Each calls one operation."""
 
-import shlex
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sumfit.cli import files, options
+from sumfit.cli import advice, files, options
 from sumfit.cli.files import change_model, change_report, open_data, save_outcome, with_progress
 from sumfit.cli.options import DataFlags, DataPaths, InputFlags, ModelPath
 from sumfit.data.columns import FEWEST_EMBEDDED
@@ -18,7 +16,7 @@ from sumfit.data.examples import Examples
 from sumfit.data.source import task_columns
 from sumfit.display import Report, counted, note, progress_bar, tracked
 from sumfit.errors import SumfitError, listed, quoted
-from sumfit.model import Outcome, solving
+from sumfit.model import Outcome
 from sumfit.model.model import Model
 from sumfit.operations import adjustments, erasure, merging, revisions, syncing
 from sumfit.operations.syncing import Choices
@@ -28,10 +26,6 @@ DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".n
 DATA_SUFFIXES += (".parquet", ".npz", ".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SUFFIXES += (".arrow", ".feather", ".yml", ".yaml", ".gz", ".bz2", ".xz", ".zst", ".zip")
 """If an argument of ``erase`` ends in one of these, all of them are data files and not texts."""
-FEW_ROWS = 5
-"""``learn`` names the classes that have fewer rows than this."""
-ROUGH_ROWS = 200
-"""From fewer rows, an estimate's three standard errors can be over 10 points."""
 _CHANGES = {name: name for name in ("added", "edited", "relabelled")} | {
     "moved": "moved to another task",
     "given_ids": "given their IDs",
@@ -130,35 +124,7 @@ def learn(
     if dry_run:
         words = f"Nothing was saved. It would have l{words[1:]}"
     report = change_report(model, done, words)
-    return report if dry_run else report.followed_by(_advice(model, done.model))
-
-
-def _advice(path: str, model: Model) -> Iterator[str]:
-    """Yield the accuracy to expect of a model that has just learned, and what to do next."""
-    name = shlex.quote(str(Location.of(path)))
-    if len(model.classes) < 2:
-        yield f"Next, give it rows of other classes: sumfit learn {name} FILE"
-        return
-    yield _accuracy_to_expect(model)
-    counts = zip(model.classes, model.class_counts, strict=True)
-    if small := [label for label, rows in counts if rows < FEW_ROWS]:
-        yield f"More rows would help the classes that have under {FEW_ROWS}: {listed(small, 4)}."
-    yield f"To test it on rows that it has not learned: sumfit evaluate {name} FILE"
-    yield f"To use it: sumfit predict {name} --input FILE"
-
-
-def _accuracy_to_expect(model: Model) -> str:
-    """Return a model's estimate in words. The model is saved by now, so this never raises."""
-    found = None
-    if not model.takes_cells and model.settings.method in ("exact", "compact"):  # no other has one
-        with suppress(SumfitError):
-            found = solving.estimate(model)
-    if not found or found.accuracy is None:
-        return "It cannot tell its own accuracy."
-    if found.like_chance:
-        return "So far it expects to do no better than always giving the commonest label."
-    doubt = ", but from so few rows that is only a rough guess" if model.rows < ROUGH_ROWS else ""
-    return f"It expects to get about {min(found.accuracy, 0.99):.0%} of new rows right{doubt}."
+    return report if dry_run else report.followed_by(advice.after_learning(model, done.model))
 
 
 def _note_how_numbers_were_read(model: Model) -> None:

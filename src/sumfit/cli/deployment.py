@@ -41,7 +41,10 @@ def release(
         Option(metavar="N", help="Rows of the covariance to release.  [default: by the settings]"),
     ] = None,
 ) -> Report:
-    """Write a differentially private model."""
+    """Write a differentially private model.
+
+    MODEL is changed too, to record the privacy that this has spent.
+    """
     from sumfit.data.opening import read_label_file  # which loads Arrow
 
     labels = list(map(label_text, options.split_names(classes)))

@@ -1,7 +1,6 @@
 """The ``sumfit pareto`` commands, for tasks that conflict."""
 
 import json
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -10,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from sumfit.cli import options
+from sumfit.cli import advice, options
 from sumfit.cli.files import merge_files, open_data, open_model, save_outcome
 from sumfit.cli.options import DataPaths, InputFlags, ModelPath, parse_weights, split_names
 from sumfit.display import Report, counted, say, table, tracked
@@ -102,16 +101,10 @@ def learn(
             before, shown, classes=every_class, weight=weight, force=force, as_shard=bool(like)
         )
 
-    learned, where = save_outcome(model, work).model, Location.of(model)
-    report, name = _tasks_report(learned), shlex.quote(str(where))
+    learned = save_outcome(model, work).model
     predicted = listed(learned.columns.get("values") or [learned.columns.get("label", "label")])
-    return report.followed_by(
-        [
-            f"{where} now predicts {predicted}, from {counted(learned.rows, 'row')}.",
-            f"To test it on rows that it has not learned: sumfit pareto evaluate {name} FILE",
-            f"To use it: sumfit pareto predict {name} FILE",
-        ]
-    )
+    done = f"{Location.of(model)} now predicts {predicted}, from {counted(learned.rows, 'row')}."
+    return _tasks_report(learned, done, *advice.next_commands("sumfit pareto", model, "FILE"))
 
 
 def predict(

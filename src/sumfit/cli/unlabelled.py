@@ -21,9 +21,9 @@ def estimate(model: ModelPath, data: DataPaths, flags: InputFlags) -> Report:
     opened = open_model(Model, model, flags)
     rows = open_data(data, flags, opened, split="test", labelled=False)
     found = estimating.estimate(opened, with_progress(rows, "Predicting"))
-    words = estimate_in_words(f"these {counted(rows.rows, 'input')}", **found)
     if found["why_not"]:
         return Report(found, f"There is no estimate, since {found['why_not']}.")
+    words = estimate_in_words(f"these {counted(rows.rows, 'input')}", **found)
     return Report(found, f"The estimate is {words}.")
 
 

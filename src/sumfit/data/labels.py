@@ -21,7 +21,7 @@ from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS
 from sumfit.linalg import Array
 from sumfit.sums.base import Label
 
-FOR_NUMBERS = "To predict a number, use `sumfit pareto learn --target COL` or ParetoRegressor."
+USE_REGRESSION = "To predict a number, use `sumfit pareto learn --target COL` or ParetoRegressor."
 _MISSING = ("None", "nan", "<NA>", "NaT")
 """How Python, NumPy and pandas print a missing value."""
 _SEVERAL = (list, tuple, set, frozenset, np.ndarray)
@@ -107,7 +107,7 @@ def as_label(value: Any, where: str) -> Label:
         )
     raise SumfitError(
         f"Unknown label type at {where}: {quoted(value)}. Labels are texts or integers, not "
-        f"continuous values or other objects; convert them to texts. {FOR_NUMBERS}"
+        f"continuous values or other objects; convert them to texts. {USE_REGRESSION}"
     )
 
 
@@ -183,7 +183,7 @@ def check_class_count(count: int) -> None:
     if count > MAX_CLASSES:
         raise SumfitError(
             f"That makes {count:,} classes, and the limit is {MAX_CLASSES:,}. Check that the "
-            f"labels are classes, and not IDs. {FOR_NUMBERS}"
+            f"labels are classes, and not IDs. {USE_REGRESSION}"
         )
 
 

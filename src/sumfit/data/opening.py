@@ -26,7 +26,7 @@ from sumfit.data import sheets
 from sumfit.data.examples import Examples
 from sumfit.data.exports import FASTTEXT_LABEL
 from sumfit.data.labels import (
-    FOR_NUMBERS,
+    USE_REGRESSION,
     LabelCounter,
     any_several,
     folded,
@@ -59,8 +59,8 @@ _JSON_START = re.compile(r'\s*(?:\[\s*)?\{\s*"|\s*[\[{]\s*$')
 _OTHER_FORMAT = re.compile(r"(?:%.*\n|\s)*+@relation |[-+.,\d]+(?: \d+:[-+.e\d]+){2,}\s", re.I)
 
 ID_ROWS, ID_SHARE = 100, 0.95  # labels look like IDs if over this share differ, in so many rows
-MOST_GRADES = 20  # more different numbers than this are hardly the steps of a scale
-_IF_JOINED = " If a comma parts a row's several labels, give --label-separator ','."
+MOST_SCALE_STEPS = 20  # more different numbers than this are hardly the steps of a scale
+_USE_SEPARATOR = " If a comma parts a row's several labels, give --label-separator ','."
 
 
 class Dataset:
@@ -121,7 +121,7 @@ class Dataset:
             if doubts_labels:
                 _check_labels_are_not_joined(source, counter.counts, known)
         if doubts_labels and not known and _are_scattered_numbers(counter.counts):
-            say(f"The labels are numbers, but are taken as classes with no order. {FOR_NUMBERS}")
+            say(f"The labels are numbers, but are taken as classes with no order. {USE_REGRESSION}")
         self._starts_multilabel = multilabel and not known
         self.labels = +counter.counts
         self.ids_left_out = [id_ for source in self.sources for id_ in source.ids_left_out]
@@ -164,9 +164,9 @@ def _check_labels_are_classes(
     look_like_ids = rows >= ID_ROWS and new > ID_SHARE * rows
     if not known and _are_scattered_numbers(labels) and (look_like_ids or not _are_whole(labels)):
         raise SumfitError(
-            f"{found}, and all are numbers, such as {quoted(next(iter(labels)))}. {FOR_NUMBERS} "
+            f"{found}, and all are numbers, such as {quoted(next(iter(labels)))}. {USE_REGRESSION} "
             "For classes, name the right column with --label, or pass --labels-as-typed."
-            + (_IF_JOINED if any("," in str(label) for label in labels) else "")
+            + (_USE_SEPARATOR if any("," in str(label) for label in labels) else "")
         )
     if look_like_ids:
         raise SumfitError(
@@ -177,10 +177,10 @@ def _check_labels_are_classes(
 
 def _are_scattered_numbers(labels: Collection[Label]) -> bool:
     """Return whether the labels are many numbers, which do not just count classes from 0 or 1."""
-    texts = {whole_number_text(str(label)) for label in labels}
-    if len(texts) <= MOST_GRADES or not all(map(is_clearly_number, texts)):
+    if not all(is_clearly_number(whole_number_text(str(label))) for label in labels):
         return False
-    return not texts <= set(map(str, range(len(texts) + 1)))
+    texts = {whole_number_text(str(label)) for label in labels}
+    return len(texts) > MOST_SCALE_STEPS and not texts <= set(map(str, range(len(texts) + 1)))
 
 
 def _are_whole(numbers: Iterable[Label]) -> bool:
