@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits, load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.kernel_approximation import RBFSampler
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, r2_score
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, SplineTransformer, StandardScaler
@@ -376,6 +376,52 @@ def test_with_few_rows_the_default_ridge_is_as_good_as_cross_validation(shape, e
         )
         gaps.append(ours - theirs)
     assert np.mean(gaps) > -0.05
+
+
+def unlike_targets(rows, dim=40):
+    """Rows with a clean small target, a noisy huge one, pure noise, and a constant."""
+    rng = np.random.default_rng(5)
+    X = rng.normal(size=(rows + 1000, dim))
+    signal, noise = X @ rng.normal(size=(dim, 4)) / dim**0.5, rng.normal(size=(len(X), 4))
+    Y = (signal * [1, 1, 0, 0] + noise * [0.1, 1.5, 1, 0]) * [1e-3, 1e3, 1, 1]
+    return X[:rows], Y[:rows], X[rows:], Y[rows:]
+
+
+@pytest.mark.parametrize("loss", ["squared", "huber:100"])
+@pytest.mark.parametrize("rows", [30, 60, 150])
+def test_each_target_is_fitted_as_well_as_it_would_be_alone(rows, loss):
+    X, Y, X_new, Y_new = unlike_targets(rows)
+    model = reloaded(ParetoRegressor(loss=loss).fit(X, Y))
+    together = r2_score(Y_new[:, :3], model.predict(X_new)[:, :3], multioutput="raw_values")
+    alone = [ParetoRegressor(loss=loss).fit(X, Y[:, n]).score(X_new, Y_new[:, n]) for n in range(3)]
+    assert together == pytest.approx(alone, abs=0.03)
+    assert not model.predict(X_new)[:, 3].any()
+
+
+def test_minimax_evens_the_forgetting_where_targets_have_ridges_of_their_own():
+    X, Y, *_ = unlike_targets(70)
+    Y, model = Y * [1e3, 1e-3, 1, 1], ParetoRegressor()
+    model.partial_fit(X[:45], Y[:45], task="a").partial_fit(X[45:], -Y[45:], task="b")
+    assert len(model.model_.problem.penalties) > 1
+    forgetting = model.set_preferences(model.minimax_preferences()).forgetting()
+    assert forgetting["a"] == pytest.approx(forgetting["b"], rel=1e-6)
+
+
+@pytest.mark.parametrize("weight", [1, 0.37, 1e6 / 7])
+def test_rows_of_no_weight_do_not_count_against_the_ridge(weight):
+    X, Y, X_new, _ = unlike_targets(2000)
+    weighted = ParetoRegressor().fit(X, Y[:, 1], sample_weight=weight * (np.arange(2000) < 45))
+    expected = ParetoRegressor().fit(X[:45], Y[:45, 1]).predict(X_new)
+    assert np.allclose(reloaded(weighted).predict(X_new), expected)
+
+
+def test_rows_that_have_decayed_do_not_count_against_the_ridge():
+    X, Y, X_new, Y_new = unlike_targets(2000)
+    model = ParetoRegressor(decay=0.3)
+    for part in np.array_split(np.arange(2000), 100):
+        model.partial_fit(X[part], Y[part, 1])
+    latest = ParetoRegressor().fit(X[-30:], Y[-30:, 1]).score(X_new, Y_new[:, 1])
+    assert model.score(X_new, Y_new[:, 1]) > latest - 0.1
 
 
 def test_a_few_rows_that_lie_on_a_line_are_fitted_exactly():

@@ -103,7 +103,7 @@ def info(model: ParetoModel) -> dict[str, Any]:
     facts["rows"] = facts.pop("tasks")
     if model.tasks:
         facts |= {"coef": model.fit.slopes.T.tolist(), "intercept": model.fit.intercept.tolist()}
-        facts["penalised"] = bool(model.problem.penalties)
+        facts["penalised"] = any(terms for _, terms in model.problem.penalties)
     return facts | model.settings.record()
 
 

@@ -27,7 +27,7 @@ the covariance would be too sharp, and at 0 the fit is plain least squares.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Protocol, runtime_checkable
 
@@ -37,7 +37,7 @@ from scipy.special import expit, logsumexp
 
 from sumfit.errors import SumfitError, quoted
 from sumfit.linalg import Array, inner, softmax
-from sumfit.pareto.quadratic import Fit, Quadratic
+from sumfit.pareto.quadratic import Fit, Penalties, Quadratic
 
 ROUNDING_MARGIN, SCORE_SHARE = 1e-11, 1e-3
 """Each row's bound is raised by this share of its size, so that rounding cannot take it below the
@@ -187,21 +187,32 @@ class Batch:
         constants = values - np.square(gradients).sum(axis=1) / (2 * curvature)
         sizes = 1 + values + np.square(scores).sum(axis=1) * curvature * SCORE_SHARE
         constant = float(self.weights @ (constants + ROUNDING_MARGIN * sizes))
-        return self.least_squares(scores - gradients / curvature).scaled(1, plus=constant)
+        squares = self.least_squares(scores - gradients / curvature)
+        # What an output's errors cost beyond their squares: for Huber's loss, its own constant.
+        beyond = self.weights @ (gradients * (scores - self.targets - gradients / curvature))
+        misfits = squares.misfits + beyond.clip(0)
+        return replace(squares, rest=squares.rest + constant, misfits=misfits)
 
-    def minimise(self, plus: Sequence[Quadratic] = ()) -> tuple[Fit, float]:
+    def minimise(
+        self, past: Sequence[Quadratic] = (), penalties: Sequence[Penalties] = ()
+    ) -> tuple[Fit, float]:
         """Return the fit that minimises the loss plus some quadratics, and a floor under that sum.
 
         L-BFGS runs in coordinates where the bound's Hessian is the identity, so units and
-        correlations between columns do not slow it. It starts from least squares.
+        correlations between columns do not slow it. It starts from least squares, under the first
+        of the penalties.
         """
-        upper = Quadratic.sum([self.least_squares(), *plus]).minimal()
+        first = penalties[0].terms if penalties else []
+        upper = Quadratic.sum([self.least_squares(), *past, *first]).minimal()
         unit = upper.constant_norm
         inverse = upper.right_inverse() * unit
         rows = np.column_stack([np.ones(len(self.x)), self.x - upper.origin[: upper.dim]]) @ inverse
         columns = np.ascontiguousarray(rows.T)
-        moved = (part.moved(upper.origin) for part in plus)
-        others = [(part.design @ inverse, part.targets) for part in moved]
+        others = []
+        for outputs, terms in penalties:
+            for term in [Quadratic.sum([*past, *terms])] if past else terms:
+                part = term.moved(upper.origin).of_outputs(outputs)
+                others.append((outputs, part.design @ inverse, part.targets))
         start, level = upper.targets / unit, upper.origin[upper.dim :]
 
         def value_and_gradient(flat: Array) -> tuple[float, Array]:
@@ -210,10 +221,10 @@ class Batch:
             value = float((self.weights * self.loss.value(scores, self.targets)).sum())
             slopes = self.weights[:, None] * self.loss.gradient(scores, self.targets)
             gradient = inner(columns, slopes.T)
-            for design, targets in others:
-                errors = inner(design, point.T) - targets
+            for outputs, design, targets in others:
+                errors = inner(design, point.T[outputs]) - targets
                 value += float(np.square(errors).sum())
-                gradient += 2 * inner(design.T, errors.T)
+                gradient[:, outputs] += 2 * inner(design.T, errors.T)
             return value / unit**2, gradient.ravel() / unit**2
 
         negligible = NEGLIGIBLE_LOSS * value_and_gradient(start.ravel())[0] * unit**2

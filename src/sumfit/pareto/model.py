@@ -1,12 +1,15 @@
 """A Pareto model as an immutable value: its settings, its tasks, and the fit that they give."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from math import hypot
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import norm
 
 from sumfit.data.columns import DATE, EMPTY, NUMBER, cell_kinds, check_saved_columns
 from sumfit.data.examples import Examples, Reading
@@ -19,9 +22,9 @@ from sumfit.linalg.state import State, from_json, to_json
 from sumfit.model import BaseModel, checked_keys
 from sumfit.model.tasks import shares_of
 from sumfit.pareto.basis import Basis, Dummies, check_feature_count
-from sumfit.pareto.bounds import LabelSums, Loss, built_in_loss, loss_name
-from sumfit.pareto.quadratic import Fit, Problem, Quadratic
-from sumfit.pareto.ridge import default_ridge
+from sumfit.pareto.bounds import Batch, LabelSums, Loss, built_in_loss, loss_name
+from sumfit.pareto.quadratic import Fit, Penalties, Problem, Quadratic
+from sumfit.pareto.ridge import default_ridges
 from sumfit.sums.base import Label
 
 LARGEST = 1e150
@@ -152,6 +155,8 @@ class Task:
     A task that ``is_by_class`` has what such a quadratic is made from."""
     mass: float
     """The rows' total weight."""
+    weight_norm: float
+    """The root of the sum of their squared weights, for ``effective_rows``."""
     rows: int
     floor: float
     """A number that the summed loss is never below."""
@@ -160,11 +165,20 @@ class Task:
     """Whether ``bound`` is least squares to the labels, of which ``LabelSums`` makes a bound.
     That is so of all a model's tasks, or of none."""
 
+    @classmethod
+    def of(cls, batch: Batch, notation: Notation) -> Self:
+        """Return the task of least squares to a batch's targets."""
+        weight_norm = float(norm(batch.weights))
+        if (batch.weights % 1 == 0).all():  # which count copies, as they do in scikit-learn
+            weight_norm = batch.mass / min(batch.mass, len(batch.x)) ** 0.5
+        return cls(batch.least_squares(), batch.mass, weight_norm, len(batch.x), 0.0, notation)
+
     def plus(self, later: Self) -> Self:
         """Return the task that has the rows of both."""
         return type(self)(
             Quadratic.sum([self.bound, later.bound]),
             self.mass + later.mass,
+            hypot(self.weight_norm, later.weight_norm),
             self.rows + later.rows,
             self.floor + later.floor,
             self.notation.then(later.notation),
@@ -173,8 +187,8 @@ class Task:
 
     def scaled(self, factor: float) -> Self:
         """Return the task with every row's weight multiplied by a factor."""
-        bound = self.bound.scaled(factor)
-        return replace(self, bound=bound, mass=self.mass * factor, floor=self.floor * factor)
+        figures = {name: getattr(self, name) * factor for name in ("mass", "weight_norm", "floor")}
+        return replace(self, bound=self.bound.scaled(factor), **figures)
 
     def repeats(self, other: Self, exact: bool) -> bool:
         """Return whether both look made of the same rows: as many, with equal means and deviations.
@@ -298,39 +312,47 @@ class ParetoModel(BaseModel):
         masses = {name: task.mass for name, task in self.tasks.items()}
         return shares_of(masses, self.chosen or {})
 
-    def penalties(self, pooled: Quadratic, mass: float, rows: int) -> list[Quadratic]:
-        """Return the ridges to add to the ``pooled`` loss of this many rows, of this total weight.
+    def penalties(self, tasks: Collection[Task], pooled: Quadratic) -> list[Penalties]:
+        """Return the ridges to add to some tasks' ``pooled`` loss, the lightest first.
 
         A classifier has a unit ridge on standardised columns, or a separable task would send its
         weights to infinity. That fades as rows arrive, and the user's ridge does not. Where
         there is none, the features get one if they need it.
         """
-        settings, space, roots = self.settings, self.space, []
+        settings, outputs, shared = self.settings, self.space.outputs, []
         if settings.ridge:
-            ridges = np.full(pooled.dim, settings.ridge * mass / space.outputs)
-            roots.append(np.append(0, ridges) ** 0.5)
-        is_plain_classifier = settings.classifies and not (space.basis.name or space.is_coded)
-        if settings.ridge is None and (self.is_by_class or not is_plain_classifier):
-            always = space.basis.needs_ridge(pooled.dim)
-            ridge = default_ridge(pooled, rows, always)
-            if ridge is not None and (always or not self._has_well_posed_tasks(rows)):
-                roots.append(np.append(0, ridge))
+            mass = sum(task.mass for task in tasks)
+            shared.append(np.append(0, np.full(pooled.dim, settings.ridge * mass / outputs)) ** 0.5)
         if settings.classifies and not settings.exact and settings.anchor == "joint":
-            roots.append(np.append(1, pooled.deviations) / 2**0.5)
-        means = pooled.origin[: pooled.dim]
-        return [Quadratic.penalty(means, root, space.outputs) for root in roots]
+            shared.append(np.append(1, pooled.deviations) / 2**0.5)
+        by_ridge = defaultdict[tuple[float, ...], list[int]](list)
+        for group, ridge in self._default_ridges(tasks, pooled):
+            by_ridge[() if ridge is None else (0, *ridge)] += group
+        penalty = partial(Quadratic.penalty, pooled.origin[: pooled.dim], outputs=outputs)
+        return [
+            Penalties(by_ridge[ridge], [penalty(np.array(r)) for r in (ridge, *shared) if len(r)])
+            for ridge in sorted(by_ridge, key=sum)
+        ]
 
-    def _has_well_posed_tasks(self, rows: int) -> bool:
-        """Return whether several tasks have all these rows, and none alone would need a ridge.
+    def _default_ridges(
+        self, tasks: Collection[Task], pooled: Quadratic
+    ) -> Iterable[tuple[list[int], Array | None]]:
+        """Return outputs with their ridge: a classifier's all together, or each target's alone.
 
-        Pooled, their conflict would pass for noise.
+        There is none if no task would need one by itself. Pooled, their conflict passes for noise.
         """
-        if self.is_by_class or len(self.tasks) < 2 or rows != self.rows:
-            return False
-        tasks = self.tasks.values()
-        return all(
-            t.rows > t.bound.dim and default_ridge(t.bound, t.rows, False) is None for t in tasks
-        )
+        settings, space, outputs = self.settings, self.space, list(range(self.space.outputs))
+        is_plain_classifier = settings.classifies and not (space.basis.name or space.is_coded)
+        if settings.ridge is not None or (is_plain_classifier and not self.is_by_class):
+            return [(outputs, None)]
+        groups = [outputs] if settings.classifies else [[output] for output in outputs]
+        always = space.basis.needs_ridge(pooled.dim)
+        ridges = default_ridges(pooled, effective_rows(tasks), always, groups)
+        are_large = len(tasks) > 1 and all(effective_rows([t]) > pooled.dim for t in tasks)
+        if are_large and not (always or self.is_by_class) and any(r is not None for r in ridges):
+            alone = [default_ridges(t.bound, effective_rows([t]), False, groups) for t in tasks]
+            ridges = [None if all(a[n] is None for a in alone) else r for n, r in enumerate(ridges)]
+        return zip(groups, ridges, strict=True)
 
     @cached_property
     def problem(self) -> Problem:
@@ -339,13 +361,15 @@ class ParetoModel(BaseModel):
             raise SumfitError("This model has no tasks. Give it rows to learn first.")
         tasks, exact = list(self.tasks.values()), self.settings.exact
         mass, bounds = sum(task.mass for task in tasks), [task.bound for task in tasks]
-        penalties = self.penalties(pooled := Quadratic.sum(bounds), mass, self.rows)
+        penalties = self.penalties(tasks, pooled := Quadratic.sum(bounds))
         if self.is_by_class:
-            anchors = LabelSums(pooled).discriminant_anchors(penalties, self.rows)
+            rows = effective_rows(tasks)
+            anchors = LabelSums(pooled).discriminant_anchors(penalties[0].terms, rows)
             bounds = [LabelSums(squares).bound(anchors) for squares in bounds]
         losses = [q.scaled(1 / t.mass).minimal() for q, t in zip(bounds, tasks, strict=True)]
         floors = [q.rest if exact else t.floor / t.mass for q, t in zip(losses, tasks, strict=True)]
-        return Problem(losses, np.array(floors), [p.scaled(1 / mass) for p in penalties])
+        penalties = [p._replace(terms=[q.scaled(1 / mass) for q in p.terms]) for p in penalties]
+        return Problem(losses, np.array(floors), penalties)
 
     @cached_property
     def fit(self) -> Fit:
@@ -374,6 +398,8 @@ class ParetoModel(BaseModel):
             figures = [task.bound.rest, task.mass, task.rows, task.floor]
             arrays[f"task.{number}.root"] = task.bound.root
             arrays[f"task.{number}.figures"] = np.append(figures, task.bound.origin)
+            misfits = task.bound.misfits + np.zeros(space.outputs)
+            arrays[f"task.{number}.spreads"] = np.append(task.weight_norm, misfits)
         names: dict[str, Any] = {"tasks": list(self.tasks), "classes": space.classes}
         names["columns"] = space.columns
         names["chosen"] = self.chosen and list(self.chosen.items())
@@ -425,6 +451,11 @@ def class_outputs(classes: Sequence[Label]) -> int:
     return len(classes) if len(classes) > 2 else 1
 
 
+def effective_rows(tasks: Collection[Task]) -> int:
+    """Return how many rows of equal weight would tell as much as these tasks' rows."""
+    return round((sum(task.mass for task in tasks) / hypot(*(t.weight_norm for t in tasks))) ** 2)
+
+
 def mean_features(tasks: Iterable[Task], count: int) -> Array:
     """Return the means of the first ``count`` features over some tasks' rows, or zeros for none."""
     tasks = list(tasks)
@@ -455,4 +486,7 @@ def _saved_task(state: State, number: int, features: int, outputs: int, notation
     expect(root[0, 0] != 0 and not root[1:, 0].any(), "a triangular factor")
     expect(type(notation.has_decimal_comma) is bool, "a task's decimal mark")
     check_saved_columns({"features": [*notation.kinds], "kinds": [*notation.kinds.values()]})
-    return Task(Quadratic(features, origin, root, rest), mass, int(rows), floor, notation)
+    spreads = state.array(f"task.{number}.spreads", np.float64, 1 + outputs)
+    expect(0.5 < mass / spreads[0] < 2 * rows**0.5 and spreads.min() >= 0, "a task's spreads")
+    bound = Quadratic(features, origin, root, rest, spreads[1:])
+    return Task(bound, mass, float(spreads[0]), int(rows), floor, notation)

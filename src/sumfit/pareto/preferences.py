@@ -129,14 +129,17 @@ class _Dual(NamedTuple):
 
 def _dual_at(problem: Problem, shares: Array, allowances: Array | float) -> _Dual:
     """Return ``g`` and its derivatives at these preferences."""
-    pooled = problem.objective(shares).minimal()
-    inverse = pooled.right_inverse()
-    fit = pooled.fit_of(inverse @ pooled.targets)
-    gradient = problem.forgetting(fit) - allowances
-    moved = (q.moved(pooled.origin) for q in problem.losses)
-    pulls = np.array([(inverse.T @ (q.design.T @ q.residuals(fit))).ravel() for q in moved])
-    value = shares @ gradient + sum(penalty.excess(fit) for penalty in problem.penalties)
-    return _Dual(float(value), gradient, 2 * pulls @ pulls.T)
+    gradient, penalty, pulls = problem.least_forgetting - allowances, 0.0, []
+    for part in problem.subproblems():
+        pooled = part.objective(shares).minimal()
+        inverse = pooled.right_inverse()
+        fit = pooled.fit_of(inverse @ pooled.targets)
+        gradient += [q.excess(fit) for q in part.losses]
+        penalty += sum(q.excess(fit) for q in part.penalties)
+        moved = (q.moved(pooled.origin) for q in part.losses)
+        pulls.append([(inverse.T @ (q.design.T @ q.residuals(fit))).ravel() for q in moved])
+    all_pulls = np.hstack(pulls)
+    return _Dual(float(shares @ gradient + penalty), gradient, 2 * all_pulls @ all_pulls.T)
 
 
 def _maximise_dual(problem: Problem, allowances: Array | float = 0.0) -> Array:

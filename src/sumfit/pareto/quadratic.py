@@ -13,10 +13,10 @@ would square the condition number, so quadratics are added by QR. Columns are me
 means, so that a large offset, such as a timestamp's, costs no digits.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import sqrt
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg import null_space, qr, solve_triangular
@@ -55,6 +55,8 @@ class Quadratic:
     origin: Array
     root: Array
     rest: float = 0.0
+    misfits: Array | float = 0.0
+    """Each output's part of ``rest``. In a bound, only their proportions hold."""
 
     @classmethod
     def of_rows(cls, x: Array, targets: Array, weights: Array) -> Self:
@@ -77,8 +79,10 @@ class Quadratic:
         first, *others = sorted(parts, key=lambda part: -part.constant_norm)
         stacked = np.vstack([first.root, *(part.moved(first.origin).root for part in others)])
         root = qr(stacked, mode="raw", overwrite_a=True)[1]
-        rest = first.rest + sum(part.rest for part in others) + squared_norm(root[first.dim + 1 :])
-        total = cls(first.dim, first.origin, root[: first.dim + 1], rest)
+        rest = first.rest + sum(part.rest for part in others)
+        misfits = first.misfits + sum(part.misfits for part in others)
+        total = cls(first.dim, first.origin, root[: first.dim + 1], rest, misfits)
+        total = total._with_residuals(root[first.dim + 1 :, first.dim + 1 :])
         return total.moved(first.origin + root[0, 1:] / root[0, 0])
 
     @property
@@ -103,15 +107,21 @@ class Quadratic:
         varies = found > RANK_TOLERANCE * OFFSET_SHARE * np.abs(self.origin[: self.dim])
         return np.where(varies, found, 0.0)
 
-    def scaled(self, factor: float, plus: float = 0.0) -> Self:
-        """Return this quadratic times a factor, plus a constant."""
-        root, rest = self.root * sqrt(factor), self.rest * factor + plus
-        return type(self)(self.dim, self.origin, root, rest)
+    def scaled(self, factor: float) -> Self:
+        """Return this quadratic times a factor."""
+        root, rest = self.root * sqrt(factor), self.rest * factor
+        return replace(self, root=root, rest=rest, misfits=self.misfits * factor)
+
+    def of_outputs(self, outputs: list[int]) -> Self:
+        """Return the terms of the outputs at these positions, less the constant."""
+        features, targets = np.arange(self.dim + 1), self.dim + np.array(outputs)
+        origin = np.append(self.origin[: self.dim], self.origin[targets])
+        return type(self)(self.dim, origin, self.root[:, np.append(features, targets + 1)])
 
     def moved(self, origin: Array) -> Self:
         """Return the same quadratic, with its columns measured from another origin."""
         root = self.root + np.outer(self.root[:, 0], np.append(0, self.origin - origin))
-        return type(self)(self.dim, origin, root, self.rest)
+        return replace(self, origin=origin, root=root)
 
     def mapped(self, matrix: Array) -> Self:
         """Return the quadratic of the same rows, if their features are multiplied by a matrix."""
@@ -124,7 +134,7 @@ class Quadratic:
         new_means[cancels], new_features[:, cancels] = 0, 0
         root = np.hstack([self.root[:, :1], new_features, self.targets])
         origin = np.append(new_means, self.origin[self.dim :])
-        return type(self)(matrix.shape[1], origin, root, self.rest)
+        return replace(self, dim=matrix.shape[1], origin=origin, root=root)
 
     def minimal(self) -> Self:
         """Return the same quadratic with a row for each unit of rank. Its ``rest`` is its least."""
@@ -139,7 +149,7 @@ class Quadratic:
         features = triangle[:rank, np.argsort(order)] * sizes
         lower = np.hstack([np.zeros((rank, 1)), features, targets[:rank]])
         root = np.vstack([self.root[:1], lower])
-        return type(self)(dim, self.origin, root, self.rest + squared_norm(targets[rank:]))
+        return replace(self, root=root)._with_residuals(targets[rank:])
 
     def fit_of(self, weights: Array) -> Fit:
         """Return the linear model that has these weights ``w``."""
@@ -177,24 +187,28 @@ class Quadratic:
             weights += free @ right[used].T @ (left[:, used].T @ errors / singular[used, None])
         return least.fit_of(weights)
 
+    def _with_residuals(self, rows: Array) -> Self:
+        """Return it with the squares of some more rows of ``Z``, which no weights can fit."""
+        misfits = np.square(rows).sum(axis=0)
+        return replace(self, rest=self.rest + float(misfits.sum()), misfits=self.misfits + misfits)
+
     def _column_scales(self, if_constant: float) -> Array:
         """Return what standardises each column of ``A``: 1, and then each feature's deviation."""
         return np.append(1, np.where(self.deviations > 0, self.deviations, if_constant))
 
 
-@dataclass(frozen=True, eq=False)
-class Problem:
-    """Minimising ``sum of a_t L_t(w) + penalties(w)`` for any preferences ``a``, which sum to 1."""
+class Penalties(NamedTuple):
+    """Quadratics to add to the loss of the outputs at these positions."""
+
+    outputs: list[int]
+    terms: Sequence[Quadratic]
+
+
+class Subproblem(NamedTuple):
+    """The terms of a ``Problem`` for some outputs that have the same penalties."""
 
     losses: Sequence[Quadratic]
-    """Each task's mean loss ``L_t``, as a minimal quadratic."""
-    floors: Array
-    """For each task, a number that its true mean loss is never below."""
     penalties: Sequence[Quadratic]
-
-    def only(self, tasks: Sequence[int]) -> Self:
-        """Return the problem of just the tasks at these positions."""
-        return type(self)([self.losses[t] for t in tasks], self.floors[list(tasks)], self.penalties)
 
     def objective(self, preferences: Array) -> Quadratic:
         """Return the weighted sum of the losses, plus the penalties."""
@@ -206,11 +220,44 @@ class Problem:
         ignored = [q for q, a in zip(self.losses, preferences, strict=True) if a == 0]
         return self.objective(preferences).minimiser(Quadratic.sum(ignored) if ignored else None)
 
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimising ``sum of a_t L_t(w) + penalties(w)`` for any preferences ``a``, which sum to 1."""
+
+    losses: Sequence[Quadratic]
+    """Each task's mean loss ``L_t``, as a minimal quadratic."""
+    floors: Array
+    """For each task, a number that its true mean loss is never below."""
+    penalties: Sequence[Penalties]
+    """Each output is in one of these."""
+
+    @property
+    def least_forgetting(self) -> Array:
+        """How far each task's quadratic lies above its floor at best. A true loss has none."""
+        return np.maximum(np.array([q.rest for q in self.losses]) - self.floors, 0)
+
+    def only(self, tasks: Sequence[int]) -> Self:
+        """Return the problem of just the tasks at these positions."""
+        return type(self)([self.losses[t] for t in tasks], self.floors[list(tasks)], self.penalties)
+
+    def subproblems(self) -> Iterator[Subproblem]:
+        """Yield a part for each of the penalties. No term joins two, so each is solved alone."""
+        for outputs, terms in self.penalties:
+            losses, penalties = ([q.of_outputs(outputs) for q in qs] for qs in (self.losses, terms))
+            yield Subproblem(losses, penalties)
+
+    def solve(self, preferences: Array) -> Fit:
+        """Return the fit that is best under these preferences."""
+        fits = [part.solve(preferences) for part in self.subproblems()]
+        origin, order = fits[0].origin, np.argsort(np.hstack([p.outputs for p in self.penalties]))
+        level, slopes = np.hstack([fit(origin) for fit in fits]), [fit.slopes for fit in fits]
+        return Fit(origin, level[order], np.hstack(slopes)[:, order])
+
     def losses_at(self, fit: Fit) -> Array:
         """Return each task's mean loss at a fit."""
         return np.array([q.excess(fit) + q.rest for q in self.losses])
 
     def forgetting(self, fit: Fit) -> Array:
         """Return how far each task's mean loss at a fit lies above its floor."""
-        gaps = np.array([q.rest for q in self.losses]) - self.floors
-        return np.array([q.excess(fit) for q in self.losses]) + np.maximum(gaps, 0)
+        return np.array([q.excess(fit) for q in self.losses]) + self.least_forgetting

@@ -76,20 +76,20 @@ def _summarise(
     model: ParetoModel, batch: Batch, notation: Notation, anchor: Fit | None = None
 ) -> Task:
     """Return what is kept of a batch. The model supplies the past, which a joint anchor heeds."""
+    squares = Task.of(batch, notation)
     if model.settings.exact:
-        return Task(batch.least_squares(), batch.mass, len(batch.x), 0.0, notation)
+        return squares
     is_joint = anchor is None and model.settings.anchor == "joint"
     is_by_class = model.is_by_class if model.tasks else not batch.shows_every_class
     if is_joint and is_by_class and model.settings.loss == "logistic":
-        return Task(batch.least_squares(), batch.mass, len(batch.x), 0.0, notation, True)
+        return replace(squares, is_by_class=True)
     best_alone, floor = batch.minimise()
     if is_joint:
         past = [task.bound for task in model.tasks.values()]
-        mass = batch.mass + sum(task.mass for task in model.tasks.values())
-        rows = len(batch.x) + model.rows
-        plus = [*past, *model.penalties(Quadratic.sum([batch.least_squares(), *past]), mass, rows)]
-        anchor = batch.minimise([Quadratic.sum(plus)] if past else plus)[0]
-    return Task(batch.bound(anchor or best_alone), batch.mass, len(batch.x), floor, notation)
+        pooled = Quadratic.sum([squares.bound, *past])
+        penalties = model.penalties([squares, *model.tasks.values()], pooled)
+        anchor = batch.minimise(past, penalties)[0]
+    return replace(squares, bound=batch.bound(anchor or best_alone), floor=floor)
 
 
 def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Outcome[ParetoModel]:

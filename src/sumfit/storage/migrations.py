@@ -54,10 +54,8 @@ POWER_RANGE = (0.5, 4.0)
 
 def upgrade(state: State, version: int) -> State:
     """Return the state of a file of this format version, as the present format would hold it."""
-    if state.fields.get("learner") == "pareto" and version == 2:
-        names = from_json(state.arrays["names"])
-        _mark_former_categories(names["columns"], names.get("notations", ()))
-        return State(state.fields, {**state.arrays, "names": to_json(names)})
+    if state.fields.get("learner") == "pareto" and version < 3:
+        return _upgraded_pareto(state, version)
     if state.fields.get("learner") != "classifier":
         return state
     saved = from_json(state.arrays["annex"], compressed=True)
@@ -74,6 +72,23 @@ def upgrade(state: State, version: int) -> State:
     if metadata != saved:
         arrays["annex"] = to_json(metadata, compressed=True)
     return State(fields, arrays)
+
+
+def _upgraded_pareto(state: State, version: int) -> State:
+    """Return a Pareto model's state with a guess of each task's ``spreads``.
+
+    Its rows are taken to weigh alike, and its outputs to be fitted equally well.
+    """
+    names, arrays = from_json(state.arrays["names"]), dict(state.arrays)
+    for task in (f"task.{number}" for number in range(len(names["tasks"]))):
+        rest, mass, rows = arrays[f"{task}.figures"][:3].tolist()
+        targets = arrays[f"{task}.root"][1:, -state.fields["shape"]["outputs"] :]
+        fitted = np.square(targets).sum(axis=0) + 1e-300
+        misfits = max(rest, 0) * (fitted / fitted.sum())
+        arrays[f"{task}.spreads"] = np.append(mass / sqrt(rows), misfits)
+    if version == 2:
+        _mark_former_categories(names["columns"], names.get("notations", ()))
+    return State(state.fields, arrays | {"names": to_json(names)})
 
 
 def _upgrade_format_1(fields: Json, arrays: dict[str, Array], metadata: Json) -> None:
