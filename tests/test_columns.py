@@ -467,3 +467,13 @@ def test_a_store_takes_kinds_for_its_new_streams(tmp_path):
     for children in ("1", "2", "3+"):
         stream.partial_fit([{"age": 30, "children": children}], [children])
     assert stream.predict([{"age": 30, "children": "3+"}]) == ["3+"]
+
+
+def test_a_table_of_few_rows_and_weak_columns_is_not_too_sure():
+    gaps = []
+    for rng in map(np.random.default_rng, range(30)):
+        y = np.arange(612) % 3
+        X = rng.normal(size=(612, 10)) + np.outer(y, [0.6, 0.3, *[0] * 8])
+        model = Classifier().fit(X[:12], y[:12])
+        gaps.append(model.predict_proba(X[12:]).max(axis=1).mean() - model.score(X[12:], y[12:]))
+    assert abs(np.mean(gaps)) < 0.1

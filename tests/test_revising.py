@@ -154,7 +154,7 @@ def test_several_labels_from_a_separator_or_lists(cli):
 def test_corrections_that_fight_are_refused_rather_than_escalated():
     X, y = load_iris(return_X_y=True)
     model = Classifier().fit(X[::2], y[::2])
-    wrong = 1 + 2 * np.flatnonzero(model.predict(X[1::2]) != y[1::2])
+    in_a_line = X[83] + np.outer([-1, 0, 1], [0.01] * 4)  # which no flat boundary can label so
     with pytest.raises(SumfitError, match="conflicts"):
-        model.correct(X[wrong], y[wrong])
+        model.correct(in_a_line, [1, 2, 1])
     assert model.class_count_.tolist() == [25, 25, 25]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from sumfit.errors import SumfitError, listed
 from sumfit.model import solving
 from sumfit.model.model import Model
+from sumfit.readouts import estimates_accuracy
 from sumfit.storage import Location
 
 SMALL_CLASS_ROWS = 5
@@ -44,7 +45,7 @@ def _for_a_shell(path: str) -> str:
 def _accuracy_to_expect(model: Model) -> str:
     """Return a model's estimate in words. The model is saved by now, so this never raises."""
     found = None
-    if not model.takes_cells and model.settings.method in ("exact", "compact"):  # no other has one
+    if estimates_accuracy(model.sums):  # which spares the other forms a solve
         with suppress(SumfitError):
             found = solving.estimate(model)
     if not found or found.accuracy is None:

@@ -106,6 +106,12 @@ class Predictor:
         return (self.calibration and self.calibration.sharpening) or self.readout.sharpening
 
     @property
+    def added_prior(self) -> Array:
+        """What is added to the sharpened logits."""
+        is_calibrated = self.calibration and self.calibration.sharpening
+        return self.log_prior * (1 if is_calibrated else self.readout.prior_share)
+
+    @property
     def even_odds(self) -> Array:
         """Equal probabilities for all the classes that the tasks' weights have not ruled out."""
         is_possible = self.log_prior > 0.75 * RULED_OUT
@@ -149,7 +155,7 @@ class Predictor:
                 place = where(sum(map(len, logits)) + int(np.isfinite(piece.familiarity).argmin()))
                 raise SumfitError(f"The numbers at {place} are too large to score. Correct them.")
             evidence = sharpened(piece.logits, self.sharpening) if self.sharpening else piece.logits
-            logits.append(evidence + self.log_prior)
+            logits.append(evidence + self.added_prior)
             familiarity.append(piece.familiarity)
             if piece.typicality is not None and self.typicality_scale:
                 centre, spread = self.typicality_scale
@@ -201,7 +207,7 @@ class Predictor:
             least = _sigmoid(self.readout.thresholds(self.live))
             about["thresholds"] = json.dumps(least.tolist())
         last = "Sigmoid" if self.multilabel else "Softmax"
-        adjustments = self.sharpening, self.log_prior, self.typicality_scale, self.even_odds
+        adjustments = self.sharpening, self.added_prior, self.typicality_scale, self.even_odds
         data = onnx_bytes(self.readout, self.dim, self.live, *adjustments, last, about)
         with replacing(path) as file:
             file.write(data)

@@ -36,6 +36,11 @@ def solves_several_labels(sums: Sums) -> bool:
     return all(isinstance(part, WideSums | TermSums) for part in parts_of(sums))
 
 
+def estimates_accuracy(sums: Sums) -> bool:
+    """Return whether this form's readout can test itself, and so tell the accuracy to expect."""
+    return isinstance(sums, ClassSums | ClassFactors)
+
+
 def solve(
     tasks: Sequence[Any],
     weights: Array,

@@ -60,6 +60,8 @@ class Readout(ABC):
 
     sharpening: Sequence[float] | None = None
     """Powers for ``sharpened`` that its logits need, until a calibration gives better ones."""
+    prior_share: float = 1.0
+    """Until then, the factor on the prior's logits."""
 
     @abstractmethod
     def read(self, x: Matrix, live: Array) -> Scores:

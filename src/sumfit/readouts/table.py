@@ -43,6 +43,10 @@ apart, so the temperature rises at least by this share of their squared distance
 POWER, POWER_BY_RIVALRY = 1.3, 3.5
 """With labels fully explained, the power exceeds 1 by this, and by more among many classes."""
 LEAST_UNEXPLAINED = 0.01
+CHANCE_ROWS = 16
+"""Among few rows some columns part the classes by chance, and tuning favours those. So until a
+calibration says better, logits are divided by one plus this over the rows. The prior's are too, so
+that no label changes."""
 
 
 def solve_linear(sums: TermSums, several_labels: bool) -> Readout:
@@ -130,6 +134,11 @@ class LinearReadout(Readout):
     temperature: Temperature
     precision: Inverse
     """It measures how far a row lies from those learned."""
+
+    def __post_init__(self) -> None:
+        share = 1 / (1 + CHANCE_ROWS / self.counts.sum())
+        object.__setattr__(self, "sharpening", [log(share)] * 2)
+        object.__setattr__(self, "prior_share", share)
 
     @classmethod
     def of(cls, features: TermFeatures, regression: Regression) -> Self:
