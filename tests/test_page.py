@@ -498,6 +498,23 @@ def test_a_file_that_is_no_journal_is_left_alone(cli):
     assert Path("inbox.csv.m.sqlite").read_text() == "notes " * 99
 
 
+def test_the_address_that_the_browser_is_given_works_only_once(cli, monkeypatch):
+    pd.DataFrame({"x": [0.5, 1.5, 2.5]}).to_csv("t.csv", index=False)
+    Path("browser").write_text('#!/bin/sh\necho "$1" > draft && mv draft given\n')
+    Path("browser").chmod(0o700)
+    monkeypatch.setenv("BROWSER", "./browser")
+    page = Page("m", Path("t.csv"))
+    page.command.remove("--no-browser")
+    with page:
+        deadline = time.monotonic() + 60
+        while not Path("given").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        given = Path("given").read_text().strip()
+        assert not given.startswith(page.url)
+        assert page.http.get(given, follow_redirects=True).url == page.url
+        assert page.http.get(given).status_code == 403
+
+
 def test_the_server_answers_only_its_own_page_and_serves_only_its_own_images(cli):
     Path("photos/red").mkdir(parents=True)
     noise = np.random.default_rng(0).integers(256, size=(3, 64, 64, 3), dtype=np.uint8)
@@ -525,8 +542,12 @@ def test_the_server_answers_only_its_own_page_and_serves_only_its_own_images(cli
             assert get("/", headers=headers).status_code == 403
             assert post("/api/skip", json={"key": row["key"]}, headers=headers).status_code == 403
         assert post("/api/skip", content=json.dumps({"key": row["key"]})).status_code == 415
-        assert post("/api/skip", json={"key": row["key"], "project": "other"}).status_code == 410
+        site = page.url.rsplit("/", 2)[0]
+        for root in (site, f"{site}/{'0' * 24}"):  # as another user of the machine might try
+            assert get(f"{root}/").status_code == 403
+            assert get(f"{root}/image/{row['key']}").status_code == 403
+            assert post(f"{root}/api/skip", json={"key": row["key"]}).status_code == 403
         assert post("/api/skip", json={"row": 1}).status_code == 400
         assert page("status")["status"]["skipped"] == 0
-        port = page.url.rstrip("/").rpartition(":")[2]
+        port = site.rpartition(":")[2]
         assert f"Cannot use port {port}" in cli.refusal("label", "other", "photos", "--port", port)

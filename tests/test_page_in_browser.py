@@ -214,7 +214,7 @@ def test_images_with_several_labels_two_tabs_and_a_restart(browser):
         expect(tab["#alerts"]).to_contain_text("has stopped")
         tab.press("Enter")
         expect(tab["#message"]).to_contain_text("did not reach")
-        with Page("m", Path("photos"), port=int(server.url.rstrip("/").rpartition(":")[2])):
+        with Page("m", Path("photos"), port=server.http.base_url.port):
             expect(tab["#alerts"]).to_be_empty()
             tab.press("Enter")
             tab.has_labelled(2)

@@ -58,7 +58,7 @@ def label(
             say(f"Label {counted(total, 'row')} at {server.url} (Ctrl-C stops).")
             sys.stdout.flush()
             if not no_browser:  # in a thread, since a terminal's browser would not return
-                Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
+                Thread(target=webbrowser.open, args=[server.invitation()], daemon=True).start()
             server.serve_forever()
         project.finish()
     labelled, classes = int(project.is_labelled.sum()), len(project.model.classes)

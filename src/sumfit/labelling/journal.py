@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from secrets import token_hex
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from sumfit.model.embedding_cache import EmbeddingCache
@@ -72,11 +73,17 @@ class Journal(EmbeddingCache):
         CREATE TABLE steps (number INTEGER PRIMARY KEY, kind TEXT, words TEXT, changes TEXT,
                             time TEXT DEFAULT CURRENT_TIMESTAMP);
         CREATE TABLE saves (version BLOB PRIMARY KEY, step INTEGER);
+        CREATE TABLE page (number INTEGER PRIMARY KEY, secret TEXT);
     """
     NOUN, IF_IN_USE = "journal", "Go on in the page that is open, or stop that first."
+    IF_OTHER = "Restore it, or move it away."
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        with self._transaction() as database:
+            database.execute("INSERT OR IGNORE INTO page VALUES (1, ?)", [token_hex(12)])
+            (self.secret,) = database.execute("SELECT secret FROM page").fetchone()
+        """Part of the page's address. It is kept, so that an open tab outlasts a restart."""
         self.decisions, self.last_step = Decisions(), 0
         self._undoable: list[Step] = []
         """The steps that can be undone, each with the changes that would do that."""

@@ -1,14 +1,17 @@
-"""The page's HTTP server, on loopback. ``POST /api/NAME`` calls a function with a JSON object."""
+"""The page's HTTP server, on loopback. ``POST api/NAME`` calls a function with a JSON object.
+
+Every path begins with the journal's secret, which keeps out the machine's other users.
+"""
 
 import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from inspect import signature
 from pathlib import Path
+from secrets import compare_digest, token_hex
 from time import monotonic
 from typing import Any
 
@@ -49,7 +52,7 @@ class PageServer(ThreadingHTTPServer):
 
     def __init__(self, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/"
+        self._site, self._invitations = f"http://127.0.0.1:{self.server_port}", set[str]()
         self._files = {
             f"/{path.relative_to(_PAGE).as_posix()}": path
             for path in _PAGE.rglob("*")
@@ -79,10 +82,26 @@ class PageServer(ThreadingHTTPServer):
         self._project = project
         self._calls: dict[str, Callable[..., Any]] = {"status": lambda: None, "next_row": next_row}
         self._calls |= {call.__name__: partial(call, project) for call in CALLS}
-        self._name = sha256(bytes(project.journal.path)).hexdigest()[:16]
+        self._root = f"/{project.journal.secret}/"
+        self.url = self._site + self._root
+
+    def invitation(self) -> str:
+        """Return an address that works only once, since others can see a browser's command."""
+        self._invitations.add(path := f"/open/{token_hex(12)}")
+        return self._site + path
+
+    def _inner_path(self, path: str) -> str:
+        """Return what follows the secret in a path, from its slash on. Raise if it lacks that."""
+        if not compare_digest(path.encode()[: len(self._root)], self._root.encode()):
+            raise HttpError(403, "This is not the page's address. Open the one in the terminal.")
+        return path[len(self._root) - 1 :]
 
     def reply_to_get(self, path: str) -> Reply:
         """Return a file of the page, or a row's image."""
+        with suppress(KeyError):
+            self._invitations.remove(path)
+            return Reply(b"", 303, headers={"location": self._root})
+        path = self._inner_path(path)
         if path.startswith("/image/"):
             return views.image(self._project, path.removeprefix("/image/"))
         if (file := self._files.get("/index.html" if path == "/" else path)) is None:
@@ -91,23 +110,20 @@ class PageServer(ThreadingHTTPServer):
 
     def reply_to_post(self, path: str, body: bytes) -> Reply:
         """Make a call. Unless its reply is a file, that also has the ``status``."""
+        path = self._inner_path(path)
         if (call := self._calls.get(path.removeprefix("/api/"))) is None:
             raise HttpError(404, "There is no such call.")
         try:
             arguments = dict(json.loads(body))
-            name = arguments.pop("project", self._name)
             signature(call).bind(**arguments)
         except (ValueError, TypeError, RecursionError):
             raise HttpError(400, "The call is not understood. Reload the page.") from None
-        if name != self._name:
-            raise HttpError(410, "This address now shows another file. Reload the page.")
         if path != "/api/status":
             self._project.last_call = monotonic()
         found = call(**arguments)
         if isinstance(found, Reply):
             return found
-        status = self._project.status() | {"project": self._name}
-        return Reply.of((found or {}) | {"status": status})
+        return Reply.of((found or {}) | {"status": self._project.status()})
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -145,7 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
             reply, headers = Reply.of_error(error), HEADERS | {"connection": "close"}
         self.send_response(reply.status)
         sizes = {"content-type": reply.media_type, "content-length": str(len(reply.body))}
-        for name, value in (headers | sizes).items():
+        for name, value in {**headers, **reply.headers, **sizes}.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(reply.body)

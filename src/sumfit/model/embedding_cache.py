@@ -29,6 +29,7 @@ class EmbeddingCache:
     FORMAT = 1
     SCHEMA = "CREATE TABLE embeddings (id INTEGER PRIMARY KEY, vector BLOB);"
     NOUN, IF_IN_USE = "cache", "Wait for the other command, or name another file."
+    IF_OTHER = "Name a new file."
 
     def __init__(self, path: Path) -> None:
         self.path, self._lock = path, Lock()
@@ -101,7 +102,9 @@ class EmbeddingCache:
             with self._lock, self._database:
                 yield self._database
         except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY":
+            if (cause := getattr(error, "sqlite_errorname", "")) == "SQLITE_NOTADB":
+                raise SumfitError(f"{self.path} is not a {self.NOUN}. {self.IF_OTHER}") from None
+            if cause == "SQLITE_BUSY":
                 raise SumfitError(f"{self.path} is in use. {self.IF_IN_USE}") from None
             raise SumfitError(
                 f"Cannot use {self.path}: {error}. Check its name and the disk, or restore it."

@@ -11,17 +11,17 @@ let latest = 0;
 /** Make a call and return its reply: an object, or a file as a Blob. Throw if it is refused. */
 export async function call(name, values = {}) {
   const number = ++sent;
-  const response = await fetch(`/api/${name}`, {
+  const response = await fetch(`api/${name}`, {
     method: "POST",
     headers: { "content-type": "application/json" },
-    body: JSON.stringify({ ...values, project: server.status?.project }),
+    body: JSON.stringify(values),
   }).catch(() => {
     announce({ cutOff: CUT_OFF });
     throw new Error("That did not reach sumfit.");
   });
   if (response.headers.get("content-type") !== "application/json") return response.blob();
   const reply = await response.json();
-  if (response.status === 410) announce({ cutOff: reply.detail });
+  if (response.status === 403) announce({ cutOff: reply.detail });
   if (!response.ok) {
     throw Object.assign(new Error(reply.detail), { isStale: response.status === 409 });
   }

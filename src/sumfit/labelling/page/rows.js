@@ -17,7 +17,7 @@ export function rowContent(row, words = []) {
   const cells = row.cells.map((cell) => h("div", {}, h("dt", {}, cell[0]), h("dd", {}, cell[1])));
   const isBare = !row.isImage && !texts.length && !cells.length;
   return [
-    row.isImage && h("img", { src: `/image/${row.key}`, alt: row.place }),
+    row.isImage && h("img", { src: `image/${row.key}`, alt: row.place }),
     texts,
     cells.length > 0 && h("dl", { class: texts.length || row.isImage ? "minor" : "" }, cells),
     isBare && h("p", { class: "text" }, row.place),
