@@ -181,7 +181,7 @@ def test_tasks_on_a_cluster_are_those_of_one_process(client, tmp_path, keep):
 def test_a_cluster_refuses_a_time_far_in_the_future(client):
     table = pd.DataFrame({"x": [1.0, 2.0], "made": ["2026-01-05", "2206-03-01"], "kind": [0, 1]})
     model = Classifier(period="month", keep=2)
-    with pytest.raises(SumfitError, match="partition 1 row 0 is in '2206-03', over 10 years"):
+    with pytest.raises(SumfitError, match="task '2206-03' is over half a year past"):
         learn_on_cluster(model, dd.from_pandas(table, 2), client, label="kind", time_column="made")
 
 

@@ -165,7 +165,7 @@ def test_a_class_that_no_preferred_task_has_is_never_given(case):
 def test_a_task_of_no_preference_stays_out_and_takes_no_corrections():
     X, y = blobs()
     model = Classifier(keep=3).fit(X, y, ["good", "bad"] * 100).set_preferences({"good": 1})
-    model = reloaded(model.partial_fit(X + 1, y, task=["c", "d"] * 100))
+    model = reloaded(model.partial_fit(X + 1, y, task=np.repeat(["c", "d"], 100)))
     assert model.preferences_ == {"bad": 0, "c": 0.5, "d": 0.5}
     for task in ("bad", "a typing mistake"):
         with pytest.raises(SumfitError, match="cannot join the task"):
@@ -362,26 +362,45 @@ def test_a_time_far_in_the_future_is_refused_where_tasks_expire_or_fade(rules, p
         lambda: model.sync(*rows, ids=[1, 2], task=tasks),
         lambda: model.correct(*rows, task=tasks),
     ):
-        with pytest.raises(SumfitError, match=r"time at row 1 .* 10 years from now.* Correct it"):
+        with pytest.raises(SumfitError, match=r"at row 1 is over half a year past.* Correct its"):
             call()
     assert saved(model) == before
 
 
-def test_a_time_may_be_up_to_ten_years_ahead():
+def test_tasks_may_run_on_into_the_future_but_not_leap_there():
     model, now = Classifier(period="day", keep=2), datetime.now(UTC)
-    model.fit([[1.0]], ["a"], task=now + timedelta(days=3650))
-    with pytest.raises(SumfitError, match="10 years from now"):
-        model.partial_fit([[2.0]], ["b"], task=now + timedelta(days=3655))
+    for days in (-1000, 180, 360, 540):
+        model.partial_fit([[days]], ["a"], task=now + timedelta(days))
+    with pytest.raises(SumfitError, match="half a year past both today and the task before"):
+        model.partial_fit([[2.0]], ["b"], task=now + timedelta(730))
 
 
-def test_a_model_that_has_a_task_far_in_the_future_still_works():
-    X, y, tasks = [[1.0], [2.0], [3.0]], ["a", "b", "b"], ["2026-01-05", *["9999-12-31"] * 2]
-    model = Classifier(period="month").fit(X, y, task=tasks, ids=[1, 2, 3])
-    model = reloaded(model.set_params(keep=3, half_life=1))
-    assert model.sync(X, y, [1, 2, 3], tasks)["unchanged"] == 3
-    model.partial_fit([[4.0]], ["a"], task="2026-02-05").forget(X[2:], y[2:], task="9999-12-31")
-    assert model.tasks_ == {"2026-01": 1, "2026-02": 1, "9999-12": 1}
-    assert list(model.remove_task("9999-12-31").tasks_) == ["2026-01", "2026-02"]
+def test_a_task_far_in_the_future_cannot_expire_others_by_a_merge_or_a_new_rule():
+    real, stray = (
+        Classifier(period="month").fit([[n]], ["a"], task=day)
+        for n, day in enumerate(["2026-01-05", "9999-12-31"])
+    )
+    both, keeping = reloaded(real).merge(stray), reloaded(real).set_params(keep=1)
+    for call in (
+        lambda: keeping.merge(stray, force=True),
+        lambda: both.set_params(keep=1),
+        lambda: stray.set_params(keep=1).partial_fit([[5]], ["a"], task="2026-02-05"),
+    ):
+        with pytest.raises(SumfitError, match=r"'9999-12' is over half a year past.* remove it"):
+            call()
+    assert list(keeping.tasks_) == ["2026-01"]
+    assert list(both.remove_task("9999-12").set_params(keep=1).tasks_) == ["2026-01"]
+
+
+@pytest.mark.parametrize("rules", [{"keep": 2}, {"half_life": 1}])
+@pytest.mark.parametrize("ids", [None, range(6)])
+def test_mixed_rows_of_tasks_with_no_order_are_refused_where_order_matters(rules, ids):
+    X, y, months = np.arange(6.0)[:, None], list("ababab"), ["June", "May", "July"] * 2
+    with pytest.raises(SumfitError, match=r"Cannot tell which .* from row 1 on\. Name them"):
+        Classifier(**rules).fit(X, y, task=months, ids=ids)
+    in_order = Classifier(**rules).fit(X, y, task=np.repeat(["May", "June", "July"], 2), ids=ids)
+    assert list(in_order.tasks_)[-2:] == ["June", "July"]
+    assert len(Classifier(keep=3).fit(X, y, task=months, ids=ids).tasks_) == 3
 
 
 def test_new_weights_drop_a_calibration():

@@ -13,7 +13,7 @@ MAX_ROWS = 10**13
 MAX_RECEIPT_BYTES = 2**30
 MAX_PARETO_FEATURES = 10_000
 MAX_TASKS = 10_000
-MAX_YEARS_AHEAD = 10  # of a task's time, where tasks fade or expire
+MAX_DAYS_AHEAD = 183  # from today and the task before, where tasks fade or expire
 MAX_LABELLING_ROWS = 1_000_000
 
 MAX_REQUEST_BYTES = 16 * 2**20

@@ -392,6 +392,8 @@ class Model(BaseModel):
         calibration that the model has outgrown. Whatever the user loses is added to the notes.
         """
         changed = replace(self, **changes)
+        if changed.rules != self.rules or changed.tasks.keys() - self.tasks.keys():
+            changed.rules.check_none_far_ahead(changed.tasks)
         draft = changed.with_only(changed.unexpired([*changed.tasks]))
         draft = draft._with_revivals_since(self)
         draft.check_keeps_tasks(draft.tasks)

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import MAXYEAR, UTC, date, datetime
 from functools import cached_property
+from itertools import groupby, pairwise
 from math import inf
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -27,7 +28,7 @@ from sumfit.data.examples import Examples
 from sumfit.data.labels import as_label, as_rows
 from sumfit.encoders.kinds import Where
 from sumfit.errors import SumfitError, listed, non_negative, quoted, whole_number
-from sumfit.limits import MAX_TASKS, MAX_YEARS_AHEAD
+from sumfit.limits import MAX_DAYS_AHEAD, MAX_TASKS
 from sumfit.linalg import Array
 from sumfit.model.ids.receipts import KEY, Receipts, ReceiptTotals
 from sumfit.model.ledger import SHORT, Ledger
@@ -78,19 +79,37 @@ class TaskRules:
     def record(self) -> dict[str, Any]:
         return asdict(self)
 
-    def check_not_far_ahead(self, names: Sequence[Label], where: Where) -> None:
-        """Raise if a row's task is so far in the future that real ones would expire or fade."""
+    def check_order(self, known: Collection[Label], by_row: Sequence[Label], where: Where) -> None:
+        """Raise if these rows' new tasks would make the wrong ones expire or fade."""
         if not (self.keep or self.half_life):
             return
+        if not (new := set(by_row).difference(known, [None])):
+            return
+        self.check_none_far_ahead(
+            [*known, *new], lambda name: f" at {where(by_row.index(name))}" if name in new else ""
+        )
+        runs = [name for name, _ in groupby(filter(new.__contains__, by_row))]
+        matters = self.half_life or len(known) + len(new) > (self.keep or 0)
+        if matters and len(runs) > len(new) and len({_NameOrder.of(n).series for n in new}) > 1:
+            raise SumfitError(
+                f"Cannot tell which of the tasks {listed(dict.fromkeys(runs), 4)} is the latest, "
+                f"since their rows are mixed from {where(by_row.index(runs[1]))} on. Name them by "
+                "date, as in 2026-03, or sort the rows from the oldest task to the latest."
+            )
+
+    def check_none_far_ahead(
+        self, names: Iterable[Label], place: Callable[[Label], str] = lambda name: ""
+    ) -> None:
+        """Raise if a task lies so far past today and all before it that it must be mistyped."""
+        starts = sorted((start, name) for name in names if (start := _first_day(name)))
         today = datetime.now(UTC).date()
-        for name in dict.fromkeys(names):
-            start = _first_day(name)
-            if start and (start - today).days > 365.25 * MAX_YEARS_AHEAD:
+        for (before, _), (start, name) in pairwise(starts if self.keep or self.half_life else ()):
+            if (start - max(before, today)).days > MAX_DAYS_AHEAD:
                 raise SumfitError(
-                    f"The time at {where(names.index(name))} is in {quoted(name)}, over "
-                    f"{MAX_YEARS_AHEAD} years from now. That would stay the latest task, and make "
-                    "real ones expire or fade. Correct it, or leave the row out. If it is meant, "
-                    "use a model with no keep or half-life."
+                    f"The task {quoted(name)}{place(name)} is over half a year past both today and "
+                    "the task before it. It would stay the latest, and make real ones expire or "
+                    "fade. Correct its rows, or remove it from the model that has it. If it is "
+                    "meant, use no keep or half-life."
                 )
 
 

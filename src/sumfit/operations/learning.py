@@ -75,7 +75,7 @@ def learn(
             batch.check_language(model.encoder, languages)
             notes += batch.notes
             names = named_tasks(batch, model.rules.period, [*intake.order, default], default)
-            model.rules.check_not_far_ahead(names, batch.where)
+            model.rules.check_order([*intake.order, *intake.expired], names, batch.where)
             batch = replace(labels.add(batch, model.multilabel), tasks=names)
             counts = {
                 name: Counter(chain(*targets) if model.multilabel else targets)
@@ -327,6 +327,8 @@ def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Itera
             "These rows have no task, so they join earlier such rows, and fade or expire with "
             "them. Give each call a task."
         )
+    elif model.learned.is_plain and (model.rules.keep or model.rules.half_life) and before.blank:
+        yield "These rows have no task, so nothing will fade or expire. Give a task or a period."
     names = list(model.tasks)
     is_new = before.tasks and names[-1] not in before.tasks
     order_matters = model.rules.keep or model.rules.half_life

@@ -77,7 +77,7 @@ def correct(
         prepared, prints = removal.prepare(x)
         removal.remove_corrections(prepared, prints)
         named = named_tasks(batch, model.rules.period, model.tasks, None)
-        model.rules.check_not_far_ahead(named, batch.where)
+        model.rules.check_order(model.tasks, named, batch.where)
         tasks = _tasks_for_corrections(model, named, prints)
         entries = zip(prints.tolist(), batch.labels or [], tasks, named, strict=True)
         for n, entry in enumerate(entries):

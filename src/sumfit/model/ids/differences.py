@@ -43,6 +43,7 @@ class _ListedBatch(NamedTuple):
         if model.takes_cells:
             _check_ids_are_no_input(model, batch, keys)
         tasks = named_tasks(batch, model.rules.period, (), None)
+        model.rules.check_order(model.tasks, tasks, batch.where)
         numbers: Any = None if batch.numbers is None else np.asarray(batch.numbers)
         places = Examples(batch.kind, [], source=batch.source, numbers=numbers, file=batch.file)
         return cls(keys, input_hashes(batch, keys, model.columns), targets or [], tasks, places)
