@@ -52,7 +52,9 @@ def test_a_command_opens_its_help_with_its_summary(cli, name):
 def test_the_help_lists_every_flag_and_groups_those_of_learn(cli):
     for path, command in commands_by_path().items():
         shown = cli(*path.split()[1:], "--help")
-        flags = [p.opts[0] for p in command.params if p.param_type_name == "option"]
+        flags = [
+            p.opts[0] for p in command.params if p.param_type_name == "option" and not p.hidden
+        ]
         assert all(flag in shown.replace(",", " ").split() for flag in flags), path
     sections = cli("learn", "--help").split("\n\n")
     (own,) = [section for section in sections if section.startswith("Flags")]
@@ -132,3 +134,35 @@ def test_rows_with_no_labels_are_told_from_rows_with_no_header(cli):
     assert "--no-header" not in refusal
     Path("t.csv").write_text("where is my parcel?\nI was charged twice\n")
     assert "--no-header" in cli.refusal("embed", "t.csv", "-o", "e.npz")
+
+
+def write_rows():
+    pd.DataFrame({"x": [0.5, 1.5, 2.5, 3.5], "label": list("aabb")}).to_csv("d.csv", index=False)
+
+
+def test_a_stream_is_never_taken_for_a_file_or_hidden_by_one(cli):
+    write_rows()
+    assert "There is no store models. Make that" in cli.refusal("learn", "models#acme", "d.csv")
+    cli("learn", "models#2.sumfit", "d.csv")
+    Path("models#2.sumfit").rename("models#acme")
+    cli("info", "models#acme")
+    Path("models").mkdir()
+    assert "Rename the file" in cli.refusal("erase", "models#acme", "d.csv")
+
+
+def test_a_copy_names_what_it_deletes_and_what_it_passes_over(cli):
+    write_rows()
+    for folder, names in {"models": ["acme", "Stray"], "backup": ["old"]}.items():
+        Path(folder).mkdir()
+        for name in names:
+            cli("learn", f"{folder}/{name}.sumfit", "d.csv")
+    said = cli.run("copy", "models", "backup", "--delete").err
+    assert "Deleted from backup: 'old'" in said and "'Stray.sumfit' is passed over" in said
+    assert "a store is a folder" in cli.refusal("copy", "models", "d.csv")
+
+
+def test_a_newcomers_slips_in_learning_get_their_remedy(cli):
+    write_rows()
+    said = cli.refusal("learn", "m", "d.csv", "--target", "x")
+    assert "--label" in said and "pareto learn --target" in said
+    assert "nothing will fade or expire" in cli.run("learn", "m", "d.csv", "--keep", "3").err

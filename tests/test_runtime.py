@@ -143,3 +143,9 @@ def test_a_crop_is_that_of_the_resized_image(size):
     expected = image.resize((width, height)).crop((left, top, left + 28, top + 28))
     found = Preprocessing.of(28, 0.875, "bicubic", 0, 1).pixels(image)
     assert np.allclose(found, expected, atol=1)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_one_image_is_not_taken_for_a_list_of_its_rows(channels):
+    with pytest.raises(SumfitError, match=r"X is one image.* Pass a list"):
+        Classifier().fit(np.zeros((2, 9, channels), np.uint8), ["a", "b"])

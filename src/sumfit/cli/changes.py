@@ -13,6 +13,7 @@ from sumfit.cli.files import change_model, change_report, open_data, save_outcom
 from sumfit.cli.options import DataFlags, DataPaths, InputFlags, ModelPath
 from sumfit.data.columns import FEWEST_EMBEDDED
 from sumfit.data.examples import Examples
+from sumfit.data.labels import USE_REGRESSION
 from sumfit.data.source import task_columns
 from sumfit.display import Report, counted, note, progress_bar, tracked
 from sumfit.errors import SumfitError, listed, quoted
@@ -80,8 +81,11 @@ def learn(
     force: Annotated[
         bool, Option("--force", help="Learn a file again, or let --mirror remove most rows.")
     ] = False,
+    target: Annotated[str | None, Option(hidden=True)] = None,
 ) -> Report:
     """Learn labelled rows, creating the model if it is new."""
+    if target:
+        raise SumfitError(f"To predict classes, name their column with --label. {USE_REGRESSION}")
     if budget is not None and width is not None:
         raise SumfitError("Give --budget or --width, not both: a fixed width has no budget.")
     settings = {"budget": budget, "width": width, "gamma": gamma, "seed": seed}

@@ -134,7 +134,9 @@ def _open_splits(
     columns = {role: names for role, names in columns.items() if names}
     train_rows = files.open_data([train], flags, None, more_columns=columns, labelled=not targets)
     if test is None and not train_rows.sources[0].has_test_rows:
-        raise SumfitError(f"{train} has no X_test and y_test. Name the test data after it.")
+        raise SumfitError(
+            f"{train} has no test rows, as an .npz may in X_test. Name a file of them after it."
+        )
     columns = {**train_rows.sources[0].roles, **columns}
     if shared_test:
         columns.pop("task", None)

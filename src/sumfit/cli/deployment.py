@@ -10,7 +10,7 @@ from sumfit.cli import options
 from sumfit.cli.files import change_model, open_model, save_outcome
 from sumfit.data.labels import label_text
 from sumfit.display import Report, counted, note, tracked
-from sumfit.errors import SumfitError, listed, require_extra
+from sumfit.errors import SumfitError, require_extra
 from sumfit.model import Outcome
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model
@@ -171,9 +171,9 @@ def copy(
     def with_progress(streams: Sequence[str]) -> Iterator[str]:
         return tracked(streams, "Copying", len(streams), lambda _: 1)
 
-    done = copy_streams(source, target, names, overwrite, delete, with_progress)
-    if extra := done["only_in_target"]:
-        note(f"Only {redacted_address(target)} has {listed(extra)}. --delete removes those.")
+    done, notes = copy_streams(source, target, names, overwrite, delete, with_progress)
+    for remark in notes:
+        note(remark)
     copied = f"Copied {counted(done['copied'], 'stream')} to {redacted_address(target)}"
     others = f"{done['unchanged']:,} unchanged and {done['deleted']:,} deleted"
     return Report(done, f"{copied}; {others}.")

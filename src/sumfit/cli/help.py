@@ -107,7 +107,7 @@ class Command(TyperCommand):
         _write_section(formatter, "For example", [], _examples_of(ctx.command_path))
         arguments = [(a.metavar, a.help) for a in self._of_type("argument") if a.help]
         _write_section(formatter, "Arguments", arguments)
-        flags = self._of_type("option")
+        flags = [flag for flag in self._of_type("option") if not flag.hidden]
         own = {flag.opts[0]: flag.get_help_record(ctx) for flag in flags}
         spellings, sections = {name for flag in flags for name in flag.opts}, []
         for heading, (example, names) in FLAG_GROUPS.items():

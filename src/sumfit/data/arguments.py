@@ -25,6 +25,8 @@ def examples_of(X: Any, reading: Reading) -> Examples:
     if reading.kind is ANY:
         rows = np.asarray(X) if hasattr(X, "columns") else X
         return Examples(ANY, X if isinstance(X, np.ndarray) else list(rows))
+    if IMAGE.is_pixels(X) and X.shape[2:] in [(1,), (3,), (4,)]:
+        raise SumfitError(f"X is one image, of shape {X.shape}. Pass a list, even of one: [X].")
     if isinstance(X, _ROW_TYPES) and len(X) and IMAGE.is_pixels(X[0]):
         return Examples(IMAGE, list(X))
     if isinstance(X, list | tuple) and any(isinstance(row, Mapping) for row in X):

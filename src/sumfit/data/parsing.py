@@ -39,16 +39,18 @@ _GROUPERS, _CURRENCY = " \u00a0\u202f'\u2019", "[$€£¥₹]"
 def _number_pattern(mark: str, grouper: str) -> str:
     """Return the pattern of a number with this decimal mark, and perhaps a sign and a unit.
 
-    As in accounts, a negative number may stand in parentheses or have its minus at the end.
+    As in accounts, a negative number may stand in parentheses or have its minus at the end, and
+    zero may be a dash beside its currency.
     """
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouper}{_GROUPERS}][0-9]{{3}})+)"
     digits = rf"(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)"
     unit = rf"(?:[eE][-+]?[0-9]+|[ \xa0]?(?:%|{_CURRENCY}))?"
     currency = f"(?:{_CURRENCY} ?)?"
+    zero = f"{_CURRENCY}[ \xa0]*-|-[ \xa0]*{_CURRENCY}"
     signed = f"(?:[-+\u2212]?{currency}|{_CURRENCY} ?-){digits}{unit}"
     in_parentheses = rf"(?:\({currency}|{_CURRENCY} ?\(){digits}{unit}\)"
     minus_last = f"{currency}{digits}{unit}[-\u2212]"
-    return f"^(?:{signed}|{in_parentheses}|{minus_last})$"
+    return f"^(?:{signed}|{in_parentheses}|{minus_last}|{zero})$"
 
 
 _NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
@@ -227,8 +229,8 @@ def number_column(column: Column, decimal: str, where: Where, unit: str = "") ->
     plain = pc.replace_substring_regex(plain, f"[^0-9eE%{decimal}\u2212-]", "")
     for written, usual in [(",", "."), ("\u2212", "-"), ("%", "e-2")]:
         plain = pc.replace_substring(plain, written, usual)
-    floats = plain.cast(pa.float64())
-    signed = pc.if_else(ends_in_sign, pc.negate(floats), floats)
+    floats = pc.replace_substring_regex(plain, "^-?$", "0").cast(pa.float64())
+    signed = pc.if_else(ends_in_sign, pc.subtract(0, floats), floats)
     numbers = signed.to_numpy(zero_copy_only=False, writable=True)
     words = {"true": 1, "false": 0} | dict.fromkeys(NO_VALUE, np.nan)
     for place in np.intersect1d(np.flatnonzero(np.isnan(numbers)), places):

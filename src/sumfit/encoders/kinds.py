@@ -121,6 +121,8 @@ class Texts(Kind):
 
     def check_argument(self, argument: str) -> None:
         named = re.fullmatch(r".{1,60}\.\w{3,7}", argument) and Path(argument).is_file()
+        if named and IMAGE.is_file_name(argument):
+            raise SumfitError(f"{argument} is an image, and this model reads texts. Give a text.")
         if named or argument == "-":
             raise SumfitError(
                 f"{argument} looks like a file. To read its rows, give --input {argument}."

@@ -6,6 +6,7 @@ images may follow it after a ``?``, and two names with a ``+`` between them make
 
 import re
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple, Self
 
 from sumfit.encoders import hub
@@ -112,6 +113,7 @@ class Origin(NamedTuple):
                 "Name a model on huggingface.co, whose first use needs the network, or give a "
                 "folder that holds a copy as the backbone."
             )
+            remedy = remedy if folder.is_dir() else f"There is no folder of that name. {remedy}"
             raise load_error(name, error, remedy) from error
         return folder
 
@@ -181,5 +183,5 @@ def _half_folders(name: str) -> list[str]:
 
 def load_error(name: str, cause: Exception, remedy: str) -> SumfitError:
     """Return the error for an encoder that cannot be loaded, with its cause on one short line."""
-    reason = " ".join(str(cause).split())[:400].rstrip(".") or type(cause).__name__
+    reason = shorten(str(cause).partition("\n\n")[0], 400).rstrip(".") or type(cause).__name__
     return SumfitError(f"Cannot load the encoder {quoted(name)}: {reason}. {remedy}")

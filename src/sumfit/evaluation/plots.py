@@ -200,7 +200,7 @@ def history_plot(tasks: Sequence[Facts], path: PathLike) -> None:
             for name in names:
                 percent = 100 * np.array([task[name] for task in tasks], float)
                 axes.plot(steps, percent, marker=".", label=name.replace("_", " "))
-            axes.set_ylabel("% of rows tested")
+            axes.set(ylabel="% of rows tested", ylim=np.clip(axes.get_ylim(), [-0.5, 10], 100.5))
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
             axes.grid(alpha=0.3)
         top.set_title("Each task's rows, answered before they were learned")

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
@@ -19,6 +20,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter, ValidationError
 from threadpoolctl import threadpool_limits
 
+from sumfit.display import note
 from sumfit.errors import SumfitError, parse_size
 from sumfit.limits import MAX_REQUEST_BYTES
 from sumfit.operations import OPERATIONS, READS, WRITES, Data
@@ -28,8 +30,8 @@ from sumfit.server.jobs import Job
 from sumfit.server.messages import BODIES, DOCS_PAGE, MAX_KEY_CHARS, ROUTES, openapi_description
 from sumfit.server.scheduler import SHARED_METRICS_FOLDER, Scheduler
 from sumfit.server.transport import Request
-from sumfit.storage import place_at
-from sumfit.storage.places import SUFFIX, Folder, check_stream_name, stream_name
+from sumfit.storage import is_database, notes_on_strays, place_at
+from sumfit.storage.places import check_stream_name
 from sumfit.sums import Settings
 from sumfit.web import HttpError, Reply, is_loopback
 
@@ -49,11 +51,11 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
     Settings.of(config.memory, budget=config.budget)
     for size in (config.cache, config.request_bytes):
         parse_size(size)
-    place = place_at(config.store)
     Encoders(config.backbones, config.device)
-    for path in place.root.glob(f"*{SUFFIX}") if isinstance(place, Folder) else []:
-        if stream_name(path.name) is None:
-            print(f"{path.name!r} is not served: its name needs %XX escapes.", file=sys.stderr)
+    if not (is_database(config.store) or Path(config.store).exists()):
+        note(f"There is no folder {config.store}, so it is made, as an empty store.")
+    for remark in notes_on_strays(place_at(config.store)):
+        note(remark)
     os.environ[_CONFIG_VARIABLE] = json.dumps(asdict(config))
     with TemporaryDirectory(prefix="sumfit-metrics-") as folder:
         if workers > 1:

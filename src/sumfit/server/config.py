@@ -78,7 +78,8 @@ class OfferedEncoders(NamedTuple):
             )
         if kind.default_encoder and not served:
             raise SumfitError(
-                f"This server has no {kind.name} encoder. Start it with one as --backbone."
+                f"This server has no {kind.name} encoder. Start it with one as --backbone, and "
+                "repeat that flag for each other encoder that it is to run."
             )
         return asked or (served[0] if served and not self.by_language else None)
 
@@ -126,7 +127,7 @@ class Encoders:
                     return found
         raise SumfitError(
             f"The model's encoder is {quoted(origin.name)}, and this server runs "
-            f"{listed(self._names) or 'none'}. Start it with that one as --backbone."
+            f"{listed(self._names) or 'none'}. Start it with a --backbone for each encoder."
         )
 
 

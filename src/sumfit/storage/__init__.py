@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from sumfit.errors import ModelFileError, SumfitError, listed, quoted, require_extra
 from sumfit.storage.format import decode, version_of
-from sumfit.storage.places import Files, Folder, PathLike, Place
+from sumfit.storage.places import SUFFIX, Files, Folder, PathLike, Place, stream_name
 
 _DATABASE = re.compile(
     r"\s*(?:(?:jdbc:)?postgres(?:ql)?://"  # a URL
@@ -38,10 +38,19 @@ def is_database(address: PathLike) -> bool:
 def place_at(address: PathLike, waiting: Callable[[], None] = lambda: None) -> Place:
     """Open a database or a folder, which is made if need be. ``waiting`` is as in ``Files``."""
     if not is_database(address):
+        if Path(address).is_file():
+            raise SumfitError(f"{address} is a file, and a store is a folder of models. Name one.")
         return Folder(address, waiting)
     from sumfit.storage.postgres import Postgres
 
     return Postgres(os.fspath(address), waiting)
+
+
+def notes_on_strays(place: Place) -> list[str]:
+    """Return a remark on each model in a folder whose file's name is no stream's."""
+    files = sorted(place.root.glob(f"*{SUFFIX}")) if isinstance(place, Folder) else []
+    remedy = "To make it a stream, name it in lower-case letters, digits, - and _."
+    return [f"{f.name!r} is passed over. {remedy}" for f in files if stream_name(f.name) is None]
 
 
 def redacted_address(address: PathLike) -> str:
@@ -63,7 +72,7 @@ class Location(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> Self:
-        """Parse what a user typed. It is a file unless a database or a folder stands before a #."""
+        """Parse what a user typed. Raise if it could be meant as a file or as a stream."""
         store, mark, name = text.partition("#")
         if is_database(text):
             is_cut = "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3))
@@ -75,8 +84,19 @@ class Location(NamedTuple):
             if not name:
                 raise SumfitError(f"Name the stream too, as in {redacted_address(store)}#acme.")
             return cls(unquote(name), store)
-        is_stream = mark and store and Path(store).is_dir() and not Path(text).exists()
-        return cls(unquote(name), store) if is_stream else cls(text)
+        if not (mark and store):
+            return cls(text)
+        is_store, is_file = Path(store).is_dir(), Path(text).exists()
+        if is_store and is_file:
+            raise SumfitError(
+                f"{text} is a file, and also names a stream in the folder {store}. Rename the file."
+            )
+        if not (is_store or is_file or text.endswith(SUFFIX) or Path(text).parent.match("*#*")):
+            raise SumfitError(
+                f"There is no store {store}. Make that folder first. If {text} is meant as a file, "
+                f"end its name in {SUFFIX}."
+            )
+        return cls(unquote(name), store) if is_store else cls(text)
 
     def place(self, waiting: Callable[[], None] = lambda: None) -> Any:
         """Open the place that holds the model under ``name``. ``waiting`` is as in ``Files``."""
@@ -102,8 +122,8 @@ def copy_streams(
     overwrite: bool,
     delete: bool,
     track: Callable[[Sequence[str]], Iterable[str]] = iter,
-) -> dict[str, Any]:
-    """Copy the named streams, or all, between the stores at two addresses, and return counts.
+) -> tuple[dict[str, Any], list[str]]:
+    """Copy the named streams, or all, between two stores. Return counts, and notes for the user.
 
     What is already the same is passed over, so a copy that was cut short can be run again.
     ``track`` wraps the names to show progress.
@@ -149,8 +169,15 @@ def copy_streams(
         )
     extra = [] if names else sorted(set(destination.names()) - set(origin.names()))
     deleted = sum(map(destination.delete, extra)) if delete else 0
+    notes = notes_on_strays(origin)
+    if extra and delete:
+        notes.append(f"Deleted from {redacted_address(target)}: {listed(extra, 100)}.")
+    elif extra:
+        notes.append(
+            f"Only {redacted_address(target)} has {listed(extra)}. --delete removes those."
+        )
     counts = {"copied": copied, "unchanged": unchanged, "deleted": deleted}
-    return counts | {"only_in_target": [] if delete else extra}
+    return counts | {"only_in_target": [] if delete else extra}, notes
 
 
 def _differs(address: str, names: list[str]) -> SumfitError:

@@ -319,10 +319,10 @@ def _explained(error: psycopg.Error) -> Exception:
     if isinstance(error, psycopg.errors.DiskFull):
         return OSError(errno.ENOSPC, "The database's disk is full")
     if isinstance(error, psycopg.OperationalError | psycopg.InternalError):
-        return UnavailableError(
-            f"The database is not available: {reason}. Check its address, or retry. A write that "
-            "was cut off may have counted, so retry that with its idempotency key."
-        )
+        remedy = "A write that was cut off may have counted, so retry with its idempotency key."
+        if reason.startswith("connection failed"):
+            remedy = "Check its address and password, and that the database exists, or retry."
+        return UnavailableError(f"The database is not available: {reason}. {remedy}")
     return UnavailableError(
         f"The database refused: {reason}. Give a user who may create and change tables there."
     )
