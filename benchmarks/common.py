@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from sumfit.encoders import FORMAT_1_TEXT
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import FORMAT_1_TEXT
 from sumfit.encoders.kinds import TEXT
 from sumfit.linalg import Array
 

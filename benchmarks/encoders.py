@@ -15,8 +15,8 @@ from text import rows_of
 from tokenizers import Tokenizer
 
 import sumfit
+from sumfit.encoders import DINOV2, FORMAT_1_TEXT, MINILM
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import DINOV2, FORMAT_1_TEXT, MINILM
 from sumfit.encoders.kinds import IMAGE
 from sumfit.encoders.origins import Origin
 from sumfit.linalg import unit_rows

@@ -17,8 +17,8 @@ from common import DATA, header, load, row, seconds
 from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassifier
 
 import sumfit
+from sumfit.encoders import MINILM
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import TEXT
 from sumfit.errors import parse_size
 from sumfit.linalg import unit_rows

@@ -16,8 +16,8 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 
 import sumfit
+from sumfit.encoders import MINILM
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import TEXT
 
 SETS = {

@@ -14,15 +14,14 @@ from typer import Context
 from typer.main import get_command
 
 import sumfit
-from sumfit.cli import COMMANDS, application
-from sumfit.cli.help import FLAG_GROUPS
+from sumfit.cli import COMMANDS, FLAG_GROUPS, application
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- Written by scripts/reference.py. Change the code, and not this page. -->"
 OBJECTS = [
     *("Classifier", "load", "adapt", "learn_on_cluster", "ACIL", "RanPAC"),
     *("ParetoRegressor", "ParetoClassifier", "Loss", "Squared", "Logistic", "Huber"),
-    *("Store", "store.streams.Stream", "store.streams.ParetoStream"),
+    *("Store", "store.Stream", "store.ParetoStream"),
     *("stream", "evaluation.results.StreamResult"),
     *sorted((name for name in sumfit.__all__ if "Error" in name), key="SumfitError".__ne__),
 ]

@@ -16,9 +16,8 @@ from servers import Server
 import sumfit
 from sumfit import Classifier, SumfitError, display
 from sumfit.adapting import Split
-from sumfit.encoders import networks
+from sumfit.encoders import MINILM, networks
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import IMAGE, TEXT
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")

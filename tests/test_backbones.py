@@ -13,9 +13,8 @@ from PIL import Image
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.encoders import networks
+from sumfit.encoders import DINOV2, FORMAT_1_TEXT, MINILM, fingerprint, networks
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import DINOV2, FORMAT_1_TEXT, MINILM, fingerprint
 from sumfit.encoders.kinds import IMAGE, TEXT
 from sumfit.linalg import unit_rows
 

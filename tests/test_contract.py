@@ -16,10 +16,18 @@ from sumfit import SumfitError
 from sumfit.estimators.classifiers import classifier_for
 from sumfit.hardware import onnx_session
 from sumfit.operations.reports import info
-from sumfit.sums import BUDGET, METHODS, TABLE_FORMS, Method, Option, Settings, methods
+from sumfit.sums import (
+    BUDGET,
+    METHODS,
+    TABLE_FORMS,
+    Method,
+    Option,
+    Settings,
+    TextAndTable,
+    methods,
+)
 from sumfit.sums.papers import ClassMeans
 from sumfit.sums.private import PrivateMeans
-from sumfit.sums.text_and_table import TextAndTable
 from sumfit.sums.wide_table import WideTableSums
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -11,7 +11,7 @@ from sumfit import Classifier
 from sumfit.errors import parse_size
 from sumfit.linalg import inner
 from sumfit.linalg.gram import Gram
-from sumfit.model.solving import readout_of
+from sumfit.model.answers import readout_of
 from sumfit.sums import wide
 from sumfit.sums.base import Room, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, FOLDED_COLUMNS, PEAK, Expansion, hartley_wave

@@ -9,7 +9,7 @@ from helpers import blobs, saved
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.model.solving import readout_of
+from sumfit.model.answers import readout_of
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 devices = pytest.mark.parametrize("device", ["cpu:0", *["cuda"] * torch.cuda.is_available()])

@@ -16,9 +16,8 @@ from helpers import TICKETS, reloaded, texts_and_labels
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.encoders import networks
+from sumfit.encoders import E5, FORMAT_1_TEXT, MINILM, networks
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import E5, FORMAT_1_TEXT, MINILM
 from sumfit.encoders.kinds import TEXT
 from sumfit.linalg import unit_rows
 

@@ -16,9 +16,9 @@ from servers import Server
 import sumfit
 from sumfit import ACIL, Classifier, RanPAC, Store, SumfitError, learn_on_cluster
 from sumfit.cluster import connected
-from sumfit.encoders.hub import MINILM
-from sumfit.linalg.row_codes import RiceCode
-from sumfit.model.ids import receipts
+from sumfit.encoders import MINILM
+from sumfit.linalg.state import RiceCode
+from sumfit.model import ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RNG = np.random.default_rng
@@ -421,7 +421,7 @@ def test_receipts_are_small_hidden_and_can_be_dropped(tmp_path):
 
 
 def test_receipts_have_a_limit(monkeypatch):
-    monkeypatch.setattr(receipts, "MAX_RECEIPT_BYTES", 3000)
+    monkeypatch.setattr(ids, "MAX_RECEIPT_BYTES", 3000)
     backbone = Counting()
     with pytest.raises(SumfitError, match="the limit is 2"):
         Classifier(backbone).fit([f"ticket {n}" for n in range(99)], [0] * 99, ids=range(99))

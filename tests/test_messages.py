@@ -9,8 +9,7 @@ import pytest
 from helpers import blobs
 from typer.main import get_command
 
-from sumfit.cli import COMMANDS, application
-from sumfit.cli.help import EXAMPLES, FLAG_GROUPS
+from sumfit.cli import COMMANDS, EXAMPLES, FLAG_GROUPS, application
 
 SUMMARIES = {name: row[1] for group in COMMANDS.values() for name, row in group.items()}
 

@@ -20,7 +20,7 @@ from servers import Server
 
 import sumfit
 from sumfit import Classifier
-from sumfit.encoders.hub import MULTILINGUAL
+from sumfit.encoders import MULTILINGUAL
 from sumfit.encoders.kinds import TEXT
 
 X, Y = blobs(100)

@@ -23,9 +23,8 @@ import sumfit
 from sumfit import Classifier, Store, SumfitError
 from sumfit.cli.labelling import open_project
 from sumfit.cli.options import DataFlags
-from sumfit.labelling import actions, results, views
-from sumfit.labelling.background import Background
-from sumfit.labelling.questions import Questions
+from sumfit.labelling import actions, views
+from sumfit.labelling.background import Background, Questions
 from sumfit.web import HttpError
 
 TEXTS, LABELS = texts_and_labels(TICKETS / "january.csv", TICKETS / "february.csv")
@@ -60,7 +59,7 @@ def digest(path="m"):
 
 
 def exported(project, **how):
-    return pd.read_csv(io.BytesIO(results.export(project, "csv", **how).body))
+    return pd.read_csv(io.BytesIO(views.export(project, "csv", **how).body))
 
 
 class KilledError(Exception):
@@ -305,9 +304,9 @@ def test_the_accuracy_rests_on_random_rows_that_were_guessed_before_they_were_le
             actions.answer(project, shown["key"], [y[row]], new=[y[row]])
             hits += [(count, shown["guess"] == [y[row]])] if row in reserved else []
             if count == 90:
-                assert results.results(project)["accuracy"] is None
+                assert views.results(project)["accuracy"] is None
         assert asked[4::5] == reserved[:80] and len(hits) == 80
-        found, latest = results.results(project), [hit for count, hit in hits if count >= 200]
+        found, latest = views.results(project), [hit for count, hit in hits if count >= 200]
         interval = binomtest(sum(latest), 40).proportion_ci(method="wilson")
         lag = np.mean([count for count, _ in hits if count >= 200]) / 400
         assert [*found["accuracy"].values()] == pytest.approx(
@@ -321,7 +320,7 @@ def test_the_accuracy_rests_on_random_rows_that_were_guessed_before_they_were_le
         actions.label_rows(project, [{"key": row["key"], "labels": row["guess"]} for row in sure])
         assert len(sure) == 20 and not project.rows.is_reserved[project.sample_of_open(9999)].any()
         actions.revise(project, "c0", "renamed")
-        assert results.Checks.of(project).is_right.tolist() == [hit for _, hit in hits]
+        assert views.Checks.of(project).is_right.tolist() == [hit for _, hit in hits]
 
 
 def test_neither_search_nor_review_nor_another_file_biases_the_accuracy():
@@ -334,14 +333,14 @@ def test_neither_search_nor_review_nor_another_file_biases_the_accuracy():
         assert found["reserved"] == 80 and not project.rows.is_reserved[shown].any()
     table.assign(label=["", *y[1:]]).to_csv("t.csv", index=False)
     with sitting("t.csv") as project:
-        before = results.results(project)["accuracy"]
+        before = views.results(project)["accuracy"]
         for key, check in project.decisions.checks.items():
             give(project, project.rows.position(key), *check["guess"])
-        assert results.results(project)["accuracy"] == before and before["accuracy"] < 0.95
+        assert views.results(project)["accuracy"] == before and before["accuracy"] < 0.95
         project.save()
     (table + 1).to_csv("t.csv", index=False)
     with sitting("t.csv") as project:
-        assert results.results(project)["checks"] == 0
+        assert views.results(project)["checks"] == 0
         with pytest.raises(SumfitError, match="no longer in the file"):
             undo(project)
 
@@ -368,7 +367,7 @@ def test_an_export_can_be_labelled_and_exported_again():
     X, y = blobs(40, 3)
     write("t.csv", size=X[:, 0], label=np.where(np.arange(40) < 20, y, ""))
     with sitting("t.csv") as first:
-        Path("export.csv").write_bytes(results.export(first, "csv").body)
+        Path("export.csv").write_bytes(views.export(first, "csv").body)
     with sitting("export.csv", "again") as second:
         assert second.model.digest() == first.model.digest()
         assert exported(second).equals(pd.read_csv("export.csv"))
@@ -379,10 +378,10 @@ def test_a_file_with_every_label_is_its_own_test_and_one_with_some_is_not():
     np.savez("all.npz", X=X[:2000], y=y[:2000])
     np.savez("some.npz", X=X[:2000], y=np.where(X[:2000, 0] > 0, y[:2000], ""))
     with sitting("some.npz", "other") as project:
-        assert results.results(project)["checks"] == 0
+        assert views.results(project)["checks"] == 0
     with sitting("all.npz") as project:
         project.finish()
-        found = results.results(project, 0.9)
+        found = views.results(project, 0.9)
     model, shown = sumfit.load("m"), found["accuracy"]
     assert found["checks"] == 400 and shown["low"] < model.score(X[2000:], y[2000:]) < shown["high"]
     assert model.digest() == Classifier().fit(X[:2000], y[:2000]).digest()
@@ -400,7 +399,7 @@ def test_rows_that_the_export_calls_sure_enough_keep_the_precision_on_average():
             assert set(exported(project)["sure_enough"].dropna()) == {"no"}
             for row in (Questions(project).next_row(only_random=True) for _ in range(200)):
                 actions.answer(project, project.rows.keys[row], [y[row]])
-            table, found = exported(project), results.results(project)["automation"]
+            table, found = exported(project), views.results(project)["automation"]
         sure = table["sure_enough"] == "yes"
         misses.append(sure.sum() / 2400 - found["promised"])
         precisions += [np.mean(table["predicted"][sure] == y[sure])] if sure.any() else []
@@ -427,11 +426,9 @@ def test_an_export_keeps_text_as_text_and_tells_whose_each_label_is(cli):
     with sitting("inbox.csv", ignore=["code"]) as project:
         give(project, 10, "@evil")
         give(project, 0, "mine")
-        table = list(
-            csv.reader(results.export(project, "csv").body.decode("utf-8-sig").split("\n"))
-        )
+        table = list(csv.reader(views.export(project, "csv").body.decode("utf-8-sig").split("\n")))
         sheet = openpyxl.load_workbook(
-            io.BytesIO(data := results.export(project, "xlsx").body)
+            io.BytesIO(data := views.export(project, "xlsx").body)
         ).active
         project.finish()
     assert table[0] == [

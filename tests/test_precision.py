@@ -8,7 +8,7 @@ from helpers import blobs, reloaded
 from scipy.stats import binomtest
 
 from sumfit import Classifier, SumfitError
-from sumfit.model.precision import ErrorCounts
+from sumfit.model.records import ErrorCounts
 
 
 @pytest.mark.parametrize("overconfidence", [0.5, 1, 3])

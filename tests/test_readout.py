@@ -14,11 +14,10 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.linear_model import LogisticRegressionCV
 
 from sumfit import Classifier
-from sumfit.model.solving import readout_of
+from sumfit.model.answers import readout_of
 from sumfit.readouts.base import fit_sharpening, sharpened
-from sumfit.readouts.covariance import SharedCovariance
+from sumfit.readouts.covariance import PseudoSamples, SharedCovariance, distance_shrinkage, reach_of
 from sumfit.readouts.gaussians import Gaussians
-from sumfit.readouts.tuning import PseudoSamples, distance_shrinkage, reach_of
 from sumfit.storage.migrations import FORMER_SOLVERS
 from sumfit.sums.scatter import Scatter
 

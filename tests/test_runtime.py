@@ -14,12 +14,11 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import ndtr, softmax
 
 from sumfit import Classifier, SumfitError
+from sumfit.encoders import DINOV2
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import DINOV2
 from sumfit.encoders.kinds import IMAGE
-from sumfit.encoders.preprocessing import Preprocessing
-from sumfit.encoders.runtime import cpu
-from sumfit.encoders.runtime.transformer import Affine, Arithmetic, Dense
+from sumfit.encoders.origins import Preprocessing
+from sumfit.encoders.runtime import Affine, Arithmetic, Dense, cpu
 
 SMALL = f"{DINOV2}?size=56"
 IMAGES, LABELS = IMAGE.samples(), list("abcdef")

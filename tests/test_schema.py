@@ -13,8 +13,8 @@ from servers import Server
 import sumfit
 from sumfit import Classifier, learn_on_cluster
 from sumfit.cluster import _read_partition, connected
+from sumfit.data import Reading
 from sumfit.data.arguments import examples_of, records_of
-from sumfit.data.examples import Reading
 from sumfit.data.opening import Dataset
 from sumfit.data.source import ReadOptions, choose_columns
 

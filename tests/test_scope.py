@@ -9,7 +9,7 @@ from sklearn.datasets import load_iris
 
 from sumfit import ACIL, Classifier, SumfitError
 from sumfit.linalg import unit_rows
-from sumfit.model.solving import readout_of
+from sumfit.model.answers import readout_of
 
 memories = pytest.mark.parametrize("memory", ["exact", "compact", "wide"])
 WEATHER = ["what's the weather like in Paris"]

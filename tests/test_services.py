@@ -16,8 +16,7 @@ from servers import Server
 
 import sumfit
 from sumfit import Classifier, ServiceError, SumfitError
-from sumfit.encoders import networks
-from sumfit.encoders.hub import MINILM
+from sumfit.encoders import MINILM, networks
 from sumfit.linalg.state import State
 from sumfit.storage.format import decode, encode
 

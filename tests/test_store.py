@@ -25,8 +25,7 @@ from sumfit.model import Outcome
 from sumfit.storage import places
 from sumfit.storage.places import Quota, file_name, stream_name
 from sumfit.storage.postgres import Postgres
-from sumfit.storage.sharing import SaveQueue
-from sumfit.store.shared import Change
+from sumfit.store.shared import Change, SaveQueue
 
 X, Y = blobs(240)
 

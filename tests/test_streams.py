@@ -10,12 +10,12 @@ from sklearn.metrics import balanced_accuracy_score
 
 import sumfit
 from sumfit import Classifier, SumfitError
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
+from sumfit.encoders import MINILM
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import MINILM
 from sumfit.encoders.kinds import VECTOR
+from sumfit.evaluation import Scenario
 from sumfit.evaluation.results import Run
-from sumfit.evaluation.scenarios import Scenario
 
 TRAIN, TEST = blobs(600, classes=7, noise=2), blobs(150, classes=7, seed=1, noise=2)
 

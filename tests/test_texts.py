@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sumfit import Classifier, ParetoRegressor, SumfitError
+from sumfit.encoders import MULTILINGUAL
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import MULTILINGUAL
 from sumfit.encoders.kinds import TEXT
 from sumfit.encoders.texts import WINDOW_TOKENS, Languages, windows_of
 

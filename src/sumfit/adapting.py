@@ -15,23 +15,22 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.optimize import minimize_scalar
 
+from sumfit.data import Examples, Reading
 from sumfit.data.arguments import examples_of
 from sumfit.data.columns import EMBEDDINGS
-from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import LabelCounter, any_several, labels_of
 from sumfit.display import counted, progress_bar, tracked
 from sumfit.encoders.adapted import Adaptation, TrainingRecord
 from sumfit.encoders.encoder import BackboneSpec, Encoder, choice_notes
 from sumfit.encoders.kinds import VECTOR
 from sumfit.encoders.networks import forget_loaded
-from sumfit.encoders.preprocessing import Preprocessing
+from sumfit.encoders.origins import Preprocessing
 from sumfit.errors import SumfitError, quoted, require_extra, whole_number
 from sumfit.hardware import fastest_device
 from sumfit.linalg import Array, even_sample, sampling_keys, unit_rows
 from sumfit.model import warn
-from sumfit.model.answers import Predictor
+from sumfit.model.answers import Predictor, readout_of
 from sumfit.model.model import Model
-from sumfit.model.solving import readout_of
 from sumfit.operations import learning
 from sumfit.readouts.base import Softened
 from sumfit.storage.places import PathLike

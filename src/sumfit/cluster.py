@@ -9,9 +9,9 @@ from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sumfit.data import Examples, Reading
 from sumfit.data.arguments import examples_of
 from sumfit.data.columns import used_columns
-from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import is_several, labels_of, printed_list
 from sumfit.data.opening import Dataset, check_distinct
 from sumfit.data.parsing import column_from, days_of
@@ -20,11 +20,11 @@ from sumfit.encoders.kinds import COLUMN_KINDS
 from sumfit.errors import SumfitError, listed, quoted, require_extra
 from sumfit.model import Outcome
 from sumfit.model.ids import ids_of
-from sumfit.model.ids.differences import Differences, Listing
 from sumfit.model.ledger import Ledger
 from sumfit.model.model import Model
 from sumfit.model.tasks import tasks_of
 from sumfit.operations import learning, merging
+from sumfit.operations.differences import Differences, Listing
 from sumfit.operations.starting import settled_by, without_rows
 from sumfit.operations.syncing import Choices, NewRows, learn_by_id, nothing_learned, unless_empty
 

@@ -14,7 +14,7 @@ from sumfit.errors import SumfitError
 from sumfit.limits import MAX_TABLE_VALUE
 from sumfit.linalg import Array, unit_rows
 from sumfit.linalg.onnx_graph import Graph, Value
-from sumfit.readouts import gaussians, scope, table
+from sumfit.readouts import base, gaussians, table
 from sumfit.readouts.base import CLEAR_LEAD, FeatureMap, Linear, Readout, Softened
 from sumfit.readouts.gaussians import Gaussians
 from sumfit.readouts.multilabel import LabelProbabilities
@@ -58,8 +58,8 @@ def onnx_bytes(
     if typicality and typicality_scale:
         centre, spread = typicality_scale
         typicality = ((chances * typicality.cast(np.float32)).sum() - centre) / spread
-        trust = (typicality - scope.DISTRUSTED) / (scope.TRUSTED - scope.DISTRUSTED)
-        trust = trust.clip(scope.LEAST_TRUST, 1)
+        trust = (typicality - base.DISTRUSTED) / (base.TRUSTED - base.DISTRUSTED)
+        trust = trust.clip(base.LEAST_TRUST, 1)
         chances = chances * trust + (trust - 1) * -even_odds
     return graph.serialise([chances.output("probabilities", "rows", len(live))], **about)
 
@@ -106,7 +106,7 @@ def scores_of(readout: Readout, x: Value, live: Array) -> tuple[Value, Value | N
     raise SumfitError(NOT_EXPORTED)
 
 
-def _typicality(known: scope.Scope, h: Value, live: Array) -> Value:
+def _typicality(known: base.Scope, h: Value, live: Array) -> Value:
     """Return the standard score of each row's cosine to each live class."""
     cosines = h[:, : known.unit_means.shape[1]].unit_rows() @ known.unit_means[live].T
     return (cosines - known.usual[live]) / known.spreads[live]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import IO, Any, TextIO, TypeAlias
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.errors import SumfitError
 
 Table: TypeAlias = Iterable[Sequence[Any]]

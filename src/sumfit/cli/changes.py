@@ -1,6 +1,7 @@
 """The commands that change what a classifier has learned. Each calls one operation."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,19 +9,21 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from sumfit.cli import advice, files, options
+from sumfit.cli import files, options
 from sumfit.cli.files import change_model, change_report, open_data, save_outcome, with_progress
 from sumfit.cli.options import DataFlags, DataPaths, InputFlags, ModelPath
+from sumfit.data import Examples
 from sumfit.data.columns import FEWEST_EMBEDDED
-from sumfit.data.examples import Examples
 from sumfit.data.labels import USE_REGRESSION
 from sumfit.data.source import task_columns
 from sumfit.display import Report, counted, note, progress_bar, tracked
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.model import Outcome
+from sumfit.model.answers import estimate
 from sumfit.model.model import Model
 from sumfit.operations import adjustments, erasure, merging, revisions, syncing
 from sumfit.operations.syncing import Choices
+from sumfit.readouts import estimates_accuracy
 from sumfit.storage import Location
 
 DATA_SUFFIXES: tuple[str, ...] = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson")
@@ -34,6 +37,11 @@ _CHANGES = {name: name for name in ("added", "edited", "relabelled")} | {
     "unchanged": "unchanged",
 }
 """The words for each count of a ``learn`` that compares its rows with the model's."""
+
+SMALL_CLASS_ROWS = 5
+"""Classes that have fewer rows than this are named."""
+ROUGH_ESTIMATE_ROWS = 200
+"""From fewer rows, an estimate's three standard errors can be over 10 points."""
 
 
 def learn(
@@ -128,7 +136,7 @@ def learn(
     if dry_run:
         words = f"Nothing was saved. It would have l{words[1:]}"
     report = change_report(model, done, words)
-    return report if dry_run else report.followed_by(advice.after_learning(model, done.model))
+    return report if dry_run else report.followed_by(_advice_after_learning(model, done.model))
 
 
 def _note_how_numbers_were_read(model: Model) -> None:
@@ -137,6 +145,33 @@ def _note_how_numbers_were_read(model: Model) -> None:
         note("Rows are read as embeddings, by their direction. If they are a table's, pass --raw.")
     elif model.dim >= FEWEST_EMBEDDED and not model.columns.keys() & {"kinds", "beside"}:
         note("Rows are read as raw columns. If they are embeddings, pass --embeddings.")
+
+
+def _advice_after_learning(path: str, model: Model) -> Iterator[str]:
+    """Yield the accuracy to expect of a classifier that has just learned, and what to do next."""
+    if len(model.classes) < 2:
+        yield f"Next, give it rows of other classes: sumfit learn {files.for_a_shell(path)} FILE"
+        return
+    yield _accuracy_to_expect(model)
+    counts, few = zip(model.classes, model.class_counts, strict=True), SMALL_CLASS_ROWS
+    if small := [label for label, rows in counts if rows < few]:
+        yield f"More rows would help the classes that have under {few}: {listed(small, 4)}."
+    yield from files.next_commands("sumfit", path, "--input FILE")
+
+
+def _accuracy_to_expect(model: Model) -> str:
+    """Return a model's estimate in words. The model is saved by now, so this never raises."""
+    found = None
+    if estimates_accuracy(model.sums):  # which spares the other forms a solve
+        with suppress(SumfitError):
+            found = estimate(model)
+    if not found or found.accuracy is None:
+        return "It cannot tell its own accuracy."
+    if found.like_chance:
+        return "So far it expects to do no better than always giving the commonest label."
+    is_rough = model.rows < ROUGH_ESTIMATE_ROWS
+    doubt = ", but from so few rows that is only a rough guess" if is_rough else ""
+    return f"It expects to get about {min(found.accuracy, 0.99):.0%} of new rows right{doubt}."
 
 
 def describe(

@@ -1,5 +1,6 @@
 """Opening the data and the models that a command names, and saving what it changes."""
 
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
@@ -8,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sumfit.cli.options import DataFlags, split_names
+from sumfit.data import Embedder, Examples
 from sumfit.data.columns import EMBEDDINGS, RAW
-from sumfit.data.examples import Embedder, Examples
 from sumfit.data.source import ReadOptions, choose_columns
 from sumfit.display import Report, counted, note, tracked
 from sumfit.encoders.encoder import Encoder
@@ -247,3 +248,17 @@ def change_report(path: str, outcome: Outcome[Model], done: str) -> Report:
         f"{done}. {Location.of(path)} {has} {about}{counted(facts['rows'], 'row')} in "
         f"{counted(len(facts['classes']), 'class')}{tasks} ({format_size(facts['bytes'])}).",
     )
+
+
+def next_commands(program: str, path: str, inputs: str) -> list[str]:
+    """Return how to test a model and use it. ``inputs`` is how ``predict`` is given a file."""
+    name = for_a_shell(path)
+    return [
+        f"To test it on rows that it has not learned: {program} evaluate {name} FILE",
+        f"To use it: {program} predict {name} {inputs}",
+    ]
+
+
+def for_a_shell(path: str) -> str:
+    """Return a model's path as one word of a command, less any database's password."""
+    return shlex.quote(str(Location.of(path)))

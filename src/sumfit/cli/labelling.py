@@ -18,12 +18,11 @@ from sumfit.cli import files, options
 from sumfit.cli.options import DataFlags, ModelPath
 from sumfit.display import counted, note, say
 from sumfit.errors import SumfitError, listed
-from sumfit.labelling.background import Background
+from sumfit.labelling import USUAL_PORT, PageServer
+from sumfit.labelling.background import Background, Questions
 from sumfit.labelling.journal import Journal
 from sumfit.labelling.project import Project, journal_path
-from sumfit.labelling.questions import Questions
 from sumfit.labelling.rows import Rows
-from sumfit.labelling.server import USUAL_PORT, PageServer
 from sumfit.model.model import Model
 from sumfit.storage import Location
 

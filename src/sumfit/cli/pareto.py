@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from sumfit.cli import advice, options
-from sumfit.cli.files import merge_files, open_data, open_model, save_outcome
+from sumfit.cli import options
+from sumfit.cli.files import merge_files, next_commands, open_data, open_model, save_outcome
 from sumfit.cli.options import DataPaths, InputFlags, ModelPath, parse_weights, split_names
 from sumfit.display import Report, counted, say, table, tracked
 from sumfit.errors import SumfitError, listed
 from sumfit.model import Outcome
 from sumfit.model.tasks import known_task
-from sumfit.pareto import answers, preferences, tasks
+from sumfit.pareto import answers, tasks
 from sumfit.pareto.batches import TaskReader, task_names
 from sumfit.pareto.model import ParetoModel, ParetoSettings
 from sumfit.storage import Location
@@ -104,7 +104,7 @@ def learn(
     learned = save_outcome(model, work).model
     predicted = listed(learned.columns.get("values") or [learned.columns.get("label", "label")])
     done = f"{Location.of(model)} now predicts {predicted}, from {counted(learned.rows, 'row')}."
-    return _tasks_report(learned, done, *advice.next_commands("sumfit pareto", model, "FILE"))
+    return _tasks_report(learned, done, *next_commands("sumfit pareto", model, "FILE"))
 
 
 def predict(
@@ -189,14 +189,14 @@ def front(
     """Trace the Pareto front."""
     opened = open_model(ParetoModel, model)
     names = [known_task(name, opened.tasks) for name in split_names(traded)] or list(opened.tasks)
-    found = preferences.front(opened, points, names)
+    found = answers.front(opened, points, names)
     figure = "forgetting" if opened.settings.exact else "forgetting bound"
     if plot:
         from sumfit.evaluation.plots import front_plot
 
         if len(names) > MOST_PLOTTED_TASKS:
             raise SumfitError(f"A plot shows up to {MOST_PLOTTED_TASKS} tasks. Pick with --tasks.")
-        front_plot(found, preferences.current(opened), names, figure, plot)
+        front_plot(found, answers.current(opened), names, figure, plot)
     header = [f"{kind} {name}" for kind in ("prefer", figure) for name in names]
     rows = (
         [f"{p['preferences'][n]:.3f}" for n in names] + [f"{p['forgetting'][n]:.5f}" for n in names]
@@ -208,7 +208,7 @@ def front(
 
 def minimax(model: ModelPath, apply: Apply = False) -> Report:
     """Find the preferences that minimise the worst forgetting."""
-    return _try_preferences(model, preferences.minimax, apply)
+    return _try_preferences(model, answers.minimax, apply)
 
 
 def cap(
@@ -221,7 +221,7 @@ def cap(
 ) -> Report:
     """Find the best model for one task under caps on the others' forgetting."""
     limits = parse_weights(caps)
-    return _try_preferences(model, lambda m: preferences.best_under_caps(m, task, limits), apply)
+    return _try_preferences(model, lambda m: answers.best_under_caps(m, task, limits), apply)
 
 
 def remove(model: ModelPath, task: options.TaskToRemove) -> Report:
@@ -256,14 +256,14 @@ def study(
     plot: options.Plot = None,
 ) -> Report:
     """Compare PMF-CL with SGD, replay and the joint fit, on made-up tasks that conflict."""
-    from sumfit.evaluation import conflicts  # which loads scikit-learn
+    from sumfit.evaluation import comparison  # which loads scikit-learn
 
-    found = conflicts.study(count, rows, conflict, seed)
+    found = comparison.study(count, rows, conflict, seed)
     if plot:
         from sumfit.evaluation.plots import conflicts_plot
 
         conflicts_plot(found, plot)
-    return Report(found, conflicts.study_lines(found))
+    return Report(found, comparison.study_lines(found))
 
 
 def _try_preferences(
@@ -273,7 +273,7 @@ def _try_preferences(
 
     def work() -> Outcome[ParetoModel]:
         opened = open_model(ParetoModel, path)
-        return preferences.set_preferences(opened, choose(opened))
+        return answers.set_preferences(opened, choose(opened))
 
     if save:
         return _tasks_report(save_outcome(path, work).model)

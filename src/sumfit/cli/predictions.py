@@ -1,4 +1,4 @@
-"""The commands that put inputs to a classifier: ``predict``, ``explain`` and ``evaluate``."""
+"""The commands that put inputs to a classifier, and change nothing."""
 
 import json
 import os
@@ -17,8 +17,9 @@ from typer import Argument, Option
 from sumfit import writing
 from sumfit.cli import files, options
 from sumfit.cli.files import open_data, open_model, open_or_blank, with_progress
-from sumfit.cli.options import DataFlags, InputFlags, Json, ModelPath
-from sumfit.data.examples import Examples, pieces_of
+from sumfit.cli.management import estimate_in_words
+from sumfit.cli.options import DataFlags, DataPaths, InputFlags, Json, ModelPath
+from sumfit.data import Examples, pieces_of
 from sumfit.display import Report, counted, note, printable, say, table
 from sumfit.encoders.texts import all_fields
 from sumfit.errors import SumfitError, listed, quoted
@@ -29,6 +30,8 @@ from sumfit.storage.places import replacing
 
 NOTABLY_LEARNED = 0.05
 """A smaller share of learned rows is common by chance, and changes the figures little."""
+
+SHOWN_CHARS = 96
 
 
 class Prediction(NamedTuple):
@@ -353,3 +356,37 @@ def _suspect_lines(rows: list[dict[str, Any]], model: Model) -> Iterator[str]:
         )
     if model.rows and not (model.sums.can_forget and model.lists_every_row):
         yield "This model cannot set aside the rows that it has learned, so it doubts those less."
+
+
+def estimate(model: ModelPath, data: DataPaths, flags: InputFlags) -> Report:
+    """Give the accuracy to expect on inputs that have no labels."""
+    opened = open_model(Model, model, flags)
+    rows = open_data(data, flags, opened, split="test", labelled=False)
+    found = reports.estimate_on(opened, with_progress(rows, "Predicting"))
+    if found["why_not"]:
+        return Report(found, f"There is no estimate, since {found['why_not']}.")
+    words = estimate_in_words(f"these {counted(rows.rows, 'input')}", **found)
+    return Report(found, f"The estimate is {words}.")
+
+
+def discover(
+    model: ModelPath,
+    data: DataPaths,
+    flags: InputFlags,
+    top: Annotated[int, Option(metavar="N", min=1, help="The most groups to show.")] = 10,
+) -> Report:
+    """Find groups of inputs that fit no class."""
+    opened = open_or_blank(model, flags)
+    rows = open_data(data, flags, opened, split="test", labelled=False)
+    found = labelling.discover(opened, with_progress(rows, "Reading"), top)
+    none = "No group stands out: the inputs fit the classes, or are unlike each other."
+    return Report(found, _group_lines(found["groups"]) if found["groups"] else none)
+
+
+def _group_lines(groups: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield each group's size and present label, with its most typical members below."""
+    for number, group in enumerate(groups, 1):
+        label = group["taken_for"]
+        taken_for = "" if label is None else f", now taken for {quoted(label)}"
+        yield f"{number}. {counted(len(group['rows']), 'input')}{taken_for}"
+        yield from (f"     {' '.join(text.split())[:SHOWN_CHARS]}" for text in group["examples"])

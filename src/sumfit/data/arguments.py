@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from sumfit.data import Examples, Reading
 from sumfit.data.columns import names_in_role, numbered_names, used_columns
-from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import as_rows
 from sumfit.encoders.kinds import ANY, IMAGE, VECTOR, kind_of
 from sumfit.errors import SumfitError, listed

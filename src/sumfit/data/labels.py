@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.encoders.kinds import IMAGE, Where, is_unicode
 from sumfit.errors import SumfitError, expect, listed, quoted
 from sumfit.limits import MAX_CLASSES, MAX_LABEL_CHARS

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from sumfit.data import Examples
 from sumfit.data.columns import cell_kinds, numbered_names
-from sumfit.data.examples import Examples
 from sumfit.errors import SumfitError, quoted
 from sumfit.linalg import Array, even_sample
 from sumfit.sums.cells import values_in

@@ -22,9 +22,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 import pyarrow as pa
 
-from sumfit.data import sheets
-from sumfit.data.examples import Examples
-from sumfit.data.exports import FASTTEXT_LABEL
+from sumfit.data import Examples, sheets
 from sumfit.data.labels import (
     USE_REGRESSION,
     LabelCounter,
@@ -36,7 +34,7 @@ from sumfit.data.labels import (
 )
 from sumfit.data.parsing import is_clearly_number
 from sumfit.data.recognition import HEADER_NAMES
-from sumfit.data.sheets import Sheet, TextFile
+from sumfit.data.sheets import FASTTEXT_LABEL, Sheet, TextFile
 from sumfit.data.source import (
     FolderSource,
     LinesSource,

@@ -7,10 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from sumfit.data import Examples, Reading, parsing, recognition
 from sumfit.data import columns as record
-from sumfit.data import parsing, recognition
 from sumfit.data.columns import CATEGORY, EMBEDDING, EMPTY, IGNORE, NOT_CELLS, NUMBER, TEXT_FIELD
-from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import folded
 from sumfit.data.parsing import Frame, in_column
 from sumfit.encoders.kinds import CELLS, COLUMN_KINDS, TEXT, VECTOR, Where, check_cell_sizes

@@ -18,8 +18,8 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
+from sumfit.data import Examples
 from sumfit.data.columns import EMPTY, INPUT_ROLES, cell_kinds, check_saved_columns, names_in_role
-from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several, label_text
 from sumfit.data.sheets import TextFile, read_text, unreadable
 from sumfit.encoders.encoder import Encoder

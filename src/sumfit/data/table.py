@@ -12,10 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import pyarrow as pa
 
+from sumfit.data import Examples, Reading, parsing
 from sumfit.data import columns as record
-from sumfit.data import parsing
 from sumfit.data.columns import DATE, IGNORE, NUMBER, names_in_role
-from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import folded, label_text
 from sumfit.data.parsing import Column, Frame, cell_text, in_column, texts_of
 from sumfit.data.recognition import COUNTING_ROWS, HEADER_NAMES, kind_of_column

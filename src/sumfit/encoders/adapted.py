@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sumfit.encoders.hub import settings_in
+from sumfit.encoders import settings_in
 from sumfit.errors import expect, whole_number
 from sumfit.limits import MAX_COLUMNS, MAX_ROWS
 from sumfit.linalg import Array, Matrix, blocks, inner, random_uniform, unit_rows

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from sumfit.encoders import MULTILINGUAL, fingerprint
 from sumfit.encoders.adapted import Adaptation
-from sumfit.encoders.hub import MULTILINGUAL, fingerprint
 from sumfit.encoders.kinds import ANY, COLUMN_KINDS, TEXT, VECTOR, Kind, Where
 from sumfit.encoders.networks import Network, find_network, fingerprints
 from sumfit.encoders.origins import Origin

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from sumfit.encoders.hub import DINOV2, E5, MINILM
+from sumfit.encoders import DINOV2, E5, MINILM
 from sumfit.encoders.texts import all_fields, fields_of
 from sumfit.errors import SumfitError, UnreadableImageError, quoted
 from sumfit.limits import MAX_COLUMNS, MAX_IMAGE_PIXELS, MAX_TABLE_VALUE

@@ -1,16 +1,17 @@
 """What a loaded encoder offers, and loading a named one into the runtime that suits it."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from threading import Lock
 from typing import Any, Protocol
 
-from sumfit.encoders import hub
+import numpy as np
+
+from sumfit.encoders import fingerprint, has_only_onnx_weights
 from sumfit.encoders.adapted import RECORD_FILE, TrainingRecord
-from sumfit.encoders.kinds import Kind, Where
+from sumfit.encoders.kinds import TEXT, Kind, Where
 from sumfit.encoders.origins import Origin, load_error
-from sumfit.encoders.pair import Pair, own_output
 from sumfit.encoders.service import Service, check_may_call
 from sumfit.encoders.texts import Tokenising
 from sumfit.errors import SumfitError, quoted, require_extra
@@ -20,6 +21,9 @@ from sumfit.linalg import Array, unit_rows
 LEAST_AGREEMENT = 0.975
 """One byte for a number is enough if it leaves the embeddings at this centred cosine to those from
 two. BERT's base size reaches 0.985, and XLM-RoBERTa's has about 0.95."""
+
+CROWDED = 0.5
+"""Vectors lie close to one point if the mean cosine between them is over this."""
 
 
 class Network(Tokenising, Protocol):
@@ -120,14 +124,13 @@ def _load_fine_enough(origin: Origin, device: str) -> Network:
 
 def _load_files(origin: Origin, device: str) -> Network:
     """Load one network from the hub's cache or from a folder."""
-    from sumfit.encoders.runtime.bert import Bert, BertSettings
-    from sumfit.encoders.runtime.minilm import MiniLM
-    from sumfit.encoders.runtime.transformer import Arithmetic
+    from sumfit.encoders.runtime import Arithmetic
+    from sumfit.encoders.runtime.bert import Bert, BertSettings, MiniLM
     from sumfit.encoders.runtime.vit import Vit
 
     folder, arithmetic = origin.folder(), Arithmetic(exact_device(device), bool(origin.is_fine))
     network: Any
-    if hub.has_only_onnx_weights(folder):
+    if has_only_onnx_weights(folder):
         network = MiniLM(folder)
     elif origin.preprocessing:
         network = Vit(folder, origin.preprocessing, arithmetic)
@@ -140,7 +143,7 @@ def _load_files(origin: Origin, device: str) -> Network:
 
         network = load_on_torch(folder, origin.prompt, origin.plain, device)
     if origin.is_fine:
-        network.fingerprint = hub.fingerprint([], ["fine", network.fingerprint])
+        network.fingerprint = fingerprint([], ["fine", network.fingerprint])
     network.origin = origin
     return _with_training(network, folder)
 
@@ -149,5 +152,50 @@ def _with_training(network: Network, folder: Path | None) -> Network:
     """Return a network with any record of its training that its folder holds."""
     network.training = TrainingRecord.in_folder(folder) if folder else None
     if folder and network.training:  # so that the record cannot be lost unnoticed
-        network.fingerprint = hub.fingerprint([folder / RECORD_FILE], network.fingerprint)
+        network.fingerprint = fingerprint([folder / RECORD_FILE], network.fingerprint)
     return network
+
+
+class Pair:
+    """A ``Network`` of two others. The one with the shorter windows cuts texts for both.
+
+    With ``unit(v) = v / |v|``, and ``a`` and ``b`` their own outputs::
+
+        half(a)   = unit(unit(a) - offset)
+        embedding = [half(a), half(b)] / sqrt(2)
+
+    Some text encoders, such as E5, put all their vectors close to one point, and beside another
+    they would then count for little. So such an encoder's offset is the mean of ``unit(a)`` over
+    some fixed sentences. That of any other is zero.
+    """
+
+    def __init__(self, halves: Sequence[Any]) -> None:
+        self._halves, (first, second) = halves, halves
+        self.kinds = tuple(kind for kind in first.kinds if kind in second.kinds)
+        if not self.kinds:
+            raise ValueError("one of its halves reads texts, and the other images")
+        if first.training or second.training:
+            raise ValueError("one of its halves is adapted, and only a whole pair may be")
+        self.fingerprint = fingerprint([], [first.fingerprint, second.fingerprint])
+        cutter = min(halves, key=lambda half: half.window_tokens or np.inf)
+        self.window_tokens = cutter.window_tokens
+        if self.window_tokens:
+            self.token_starts, self.unknown_words = cutter.token_starts, cutter.unknown_words
+
+    def embed(self, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+        """Return the embedding of each window or image."""
+        offsets = self.offsets if kind is TEXT else (0, 0)
+        parts = (own_output(half, kind, items, where) for half in self._halves)
+        halves = [unit_rows(part - offset) for part, offset in zip(parts, offsets, strict=True)]
+        return (np.hstack(halves) * 0.5**0.5).astype(np.float32)
+
+    @cached_property
+    def offsets(self) -> list[Array]:
+        """What is taken from each half's unit vectors of texts."""
+        means = [own_output(h, TEXT, TEXT.samples(), str).mean(axis=0) for h in self._halves]
+        return [mean * (np.square(mean).sum() > CROWDED) for mean in means]
+
+
+def own_output(network: Any, kind: Kind, items: Sequence[Any], where: Where) -> Array:
+    """Return a network's embeddings at unit length, without any middle layer that it adds."""
+    return unit_rows(network.embed(kind, items, where)[:, : getattr(network, "own_width", None)])

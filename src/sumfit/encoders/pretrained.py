@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from sumfit.encoders.hub import fingerprint, module_folders, prompt_of, settings_in, weight_files
+from sumfit.encoders import fingerprint, module_folders, prompt_of, settings_in, weight_files
 from sumfit.encoders.kinds import IMAGE, TEXT, Kind, Where
 from sumfit.encoders.texts import WINDOW_TOKENS
 from sumfit.errors import SumfitError

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from sumfit.encoders.hub import fingerprint
+from sumfit.encoders import fingerprint
 from sumfit.encoders.kinds import TEXT, Kind, Where
 from sumfit.encoders.texts import WINDOW_TOKENS
 from sumfit.errors import ServiceError, SumfitError, quoted

@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sumfit.display import counted
-from sumfit.encoders.hub import MULTILINGUAL
+from sumfit.encoders import MULTILINGUAL
 from sumfit.limits import MAX_TEXT_TOKENS
 from sumfit.linalg import Array, random_uniform, random_words, unit_rows
 

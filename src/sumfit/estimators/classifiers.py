@@ -19,9 +19,8 @@ from sumfit.estimators.base import ModelEstimator
 from sumfit.estimators.methods import ClassifierMethods, learn_rows
 from sumfit.linalg import Array
 from sumfit.model import Outcome, warn, warn_of
-from sumfit.model.answers import PREDICT_ROWS
+from sumfit.model.answers import PREDICT_ROWS, readout_of
 from sumfit.model.model import Model
-from sumfit.model.solving import readout_of
 from sumfit.model.tasks import TaskRules
 from sumfit.operations import adjustments
 from sumfit.operations.starting import without_rows

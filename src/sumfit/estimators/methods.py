@@ -11,23 +11,21 @@ from sumfit.data.labels import label_array, labelled, labels_of
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array
 from sumfit.model import Outcome, warn
-from sumfit.model.answers import Answers, Predictor
+from sumfit.model.answers import Answers, Predictor, estimate
 from sumfit.model.ids import ids_of
-from sumfit.model.ids.differences import COUNTS
 from sumfit.model.model import Model
-from sumfit.model.solving import estimate
 from sumfit.model.tasks import sole_task, tasks_of
 from sumfit.operations import (
     CREATES,
     OPERATIONS,
     Data,
-    estimating,
     labelling,
     monitoring,
     privacy,
     reports,
     syncing,
 )
+from sumfit.operations.differences import COUNTS
 from sumfit.storage.places import PathLike
 from sumfit.sums.base import Label
 
@@ -481,7 +479,7 @@ class ClassifierMethods:
         model = self._model()
         if X is None:
             return estimate(model)._asdict()
-        return estimating.estimate(model, _rows(model, Data.INPUTS, X))
+        return reports.estimate_on(model, _rows(model, Data.INPUTS, X))
 
     def export(self, path: PathLike) -> Self:
         """Write a predict-only graph from embeddings to probabilities to ``path``, an ``.onnx``."""

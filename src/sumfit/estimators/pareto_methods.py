@@ -12,7 +12,7 @@ from sumfit.errors import SumfitError
 from sumfit.linalg import Array, softmax
 from sumfit.model import Outcome
 from sumfit.operations import CREATES, OPERATIONS
-from sumfit.pareto import preferences as choosing
+from sumfit.pareto import answers
 from sumfit.pareto import tasks as operations
 from sumfit.pareto.answers import ParetoPredictor
 from sumfit.pareto.basis import Basis
@@ -112,15 +112,15 @@ class ParetoMethods:
 
     def task_losses(self) -> dict[Label, float]:
         """Return each task's mean loss, or for any loss but the squared an upper bound on it."""
-        return choosing.current(self._model())["losses"]
+        return answers.current(self._model())["losses"]
 
     def forgetting(self) -> dict[Label, float]:
         """Return each task's loss less the least it could have: a bound, as in ``task_losses``."""
-        return choosing.current(self._model())["forgetting"]
+        return answers.current(self._model())["forgetting"]
 
     def pareto_front(
         self, points: int = 41, tasks: Sequence[Label] | None = None
-    ) -> list[choosing.Point]:
+    ) -> list[answers.Point]:
         """Trace the trade-off between tasks over an even grid of preferences.
 
         Args:
@@ -130,11 +130,11 @@ class ParetoMethods:
         Returns:
             For each point, its ``preferences``, ``losses`` and ``forgetting``, each by task.
         """
-        return choosing.front(self._model(), points, tasks)
+        return answers.front(self._model(), points, tasks)
 
     def minimax_preferences(self) -> dict[Label, float]:
         """Return the preferences that minimise the worst forgetting, for ``set_preferences``."""
-        return choosing.minimax(self._model())
+        return answers.minimax(self._model())
 
     def best_under_caps(self, task: Label, caps: Mapping[Label, float]) -> dict[Label, float]:
         """Return the preferences that are best for one task, for ``set_preferences``.
@@ -143,7 +143,7 @@ class ParetoMethods:
             task: The task to favour.
             caps: For other tasks, the most forgetting that each may suffer.
         """
-        return choosing.best_under_caps(self._model(), task, caps)
+        return answers.best_under_caps(self._model(), task, caps)
 
     def broadcast(self) -> bytes:
         """Return the server's message to its clients: all tasks pooled into one quadratic."""

@@ -8,12 +8,12 @@ from math import sqrt
 
 import numpy as np
 
+from sumfit.data import Embedder, Examples
 from sumfit.data.columns import Asked
-from sumfit.data.examples import Embedder, Examples
 from sumfit.data.labels import label_array
 from sumfit.display import note, tracked
 from sumfit.errors import BudgetError, SumfitError
-from sumfit.evaluation.splits import joined_splits
+from sumfit.evaluation import joined_splits
 from sumfit.linalg import random_words
 from sumfit.model.answers import Predictor
 from sumfit.model.model import Model

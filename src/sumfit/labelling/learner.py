@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.encoders.kinds import TEXT
 from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError

@@ -17,9 +17,8 @@ from sumfit.labelling.journal import FILE, SKIPPED, Changes, Journal, StepKind
 from sumfit.labelling.learner import Learner, RowLabels
 from sumfit.labelling.rows import Positions, Rows
 from sumfit.linalg import Array
-from sumfit.model.answers import Answers, Predictor
+from sumfit.model.answers import Answers, Predictor, readout_of
 from sumfit.model.model import Model, Solved
-from sumfit.model.solving import readout_of
 from sumfit.storage import Location, is_database, redacted_address
 from sumfit.storage.format import version_of
 from sumfit.storage.places import SUFFIX, file_name

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.data.labels import any_several, labelled
 from sumfit.data.opening import Dataset
 from sumfit.encoders.kinds import CELLS, IMAGE, TEXT, VECTOR

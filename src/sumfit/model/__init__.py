@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
+from sumfit.data import Examples, Reading
 from sumfit.data.columns import Asked, require_valid_columns
-from sumfit.data.examples import Examples, Reading
 from sumfit.encoders.adapted import Adaptation
 from sumfit.encoders.encoder import (
     BackboneSpec,

@@ -10,7 +10,7 @@ from threading import Lock
 
 import numpy as np
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.encoders.encoder import Encoder
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sumfit.data import Examples
 from sumfit.data.columns import EMBEDDINGS, RAW, cell_kinds, coded_columns
-from sumfit.data.examples import Examples
 from sumfit.data.labels import check_class_count, check_saved_labels
 from sumfit.encoders.kinds import ANY, TEXT, VECTOR
 from sumfit.errors import SumfitError, expect, listed
@@ -19,8 +19,7 @@ from sumfit.linalg.gram import kernel_device
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.model import BaseModel, Outcome, still_in_encoder
 from sumfit.model.budget import BudgetPlan, is_much_narrower
-from sumfit.model.ids import id_keys
-from sumfit.model.ids.receipts import ReceiptTotals, check_receipts_fit
+from sumfit.model.ids import ReceiptTotals, check_receipts_fit, id_keys
 from sumfit.model.ledger import MOST_SHORT, SHORT, Ledger
 from sumfit.model.metadata import Metadata
 from sumfit.model.saving import timeline_from_state, timeline_state

@@ -9,7 +9,7 @@ from sumfit.data.labels import check_saved_labels
 from sumfit.errors import expect
 from sumfit.linalg import Array
 from sumfit.linalg.state import State, from_json, to_json
-from sumfit.model.ids.receipts import Receipts
+from sumfit.model.ids import Receipts
 from sumfit.model.ledger import Ledger
 from sumfit.model.tasks import UNNAMED, Task, Timeline, check_task_count, task_name
 from sumfit.sums import TABLE_FORMS, Settings, column_encoder_hash, in_full, parts_of

@@ -23,14 +23,14 @@ from zlib import crc32
 
 import numpy as np
 
+from sumfit.data import Examples
 from sumfit.data.columns import UNIX_TIME, unix_seconds
-from sumfit.data.examples import Examples
 from sumfit.data.labels import as_label, as_rows
 from sumfit.encoders.kinds import Where
 from sumfit.errors import SumfitError, listed, non_negative, quoted, whole_number
 from sumfit.limits import MAX_DAYS_AHEAD, MAX_TASKS
 from sumfit.linalg import Array
-from sumfit.model.ids.receipts import KEY, Receipts, ReceiptTotals
+from sumfit.model.ids import KEY, Receipts, ReceiptTotals
 from sumfit.model.ledger import SHORT, Ledger
 from sumfit.sums.base import Label, Sums, Tally, sum_by_label
 from sumfit.sums.scatter import to_effective_rows

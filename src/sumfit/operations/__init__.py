@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, Flag, auto
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.errors import SumfitError
 from sumfit.limits import MAX_REQUEST_INPUTS
 from sumfit.linalg.state import State
@@ -19,7 +19,6 @@ from sumfit.model.tasks import TaskRules
 from sumfit.operations import (
     adjustments,
     erasure,
-    estimating,
     labelling,
     learning,
     merging,
@@ -29,7 +28,6 @@ from sumfit.operations import (
     syncing,
 )
 from sumfit.pareto import answers as pareto_answers
-from sumfit.pareto import preferences
 from sumfit.pareto import tasks as pareto_tasks
 from sumfit.pareto.model import ParetoModel
 
@@ -169,7 +167,7 @@ OPERATIONS = {
         pareto=pareto_answers.evaluate,
     ),
     "estimate": Operation(
-        estimating.estimate,
+        reports.estimate_on,
         READS,
         "POST /estimate",
         "The accuracy to expect on these inputs, which have no labels.",
@@ -334,7 +332,7 @@ OPERATIONS = {
         "POST /tasks/prefer",
         "Weigh the tasks anew.",
         arguments={"preferences": _PREFERENCES},
-        pareto=preferences.set_preferences,
+        pareto=pareto_answers.set_preferences,
     ),
     "set_rules": Operation(
         _set_rules,

@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.data.examples import Examples, pieces_of
+from sumfit.data import Examples, pieces_of
 from sumfit.data.labels import as_labels, labelled
 from sumfit.encoders.adapted import TRAINED
 from sumfit.errors import SumfitError, format_size, listed, parse_size, quoted
 from sumfit.linalg import Array
 from sumfit.model import Outcome
-from sumfit.model.answers import PREDICT_ROWS, Predictor
+from sumfit.model.answers import PREDICT_ROWS, Predictor, class_sizes, on_present_readout
 from sumfit.model.ledger import ENOUGH_SAMPLED
 from sumfit.model.model import Model
-from sumfit.model.precision import ErrorCounts
-from sumfit.model.records import Calibration, Quantiles
-from sumfit.model.solving import class_sizes, on_present_readout
+from sumfit.model.records import Calibration, ErrorCounts, Quantiles
 from sumfit.model.tasks import TaskRules, checked_preferences
 from sumfit.readouts.base import PRIORS, Scores, fit_sharpening, log_prior
 from sumfit.sums.base import positions

@@ -12,18 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.data.examples import Examples, pieces_of
+from sumfit.data import Examples, pieces_of
 from sumfit.data.labels import labelled
 from sumfit.display import counted
 from sumfit.encoders.kinds import TEXT
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix
 from sumfit.model import Outcome
-from sumfit.model.ids import id_keys
-from sumfit.model.ids.receipts import FINGERPRINT, KEY, Receipts
+from sumfit.model.answers import readout_of
+from sumfit.model.ids import FINGERPRINT, KEY, Receipts, id_keys
 from sumfit.model.ledger import Ledger
 from sumfit.model.model import Model
-from sumfit.model.solving import readout_of
 from sumfit.model.tasks import UNNAMED, Task, Timeline, known_task, name_of_task, named_tasks
 from sumfit.operations.learning import EMBED_ROWS
 from sumfit.operations.merging import check_costs_nothing, checked_addable

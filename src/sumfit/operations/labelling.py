@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import ndtri
 
-from sumfit.data.examples import Examples, pieces_of
+from sumfit.data import Examples, pieces_of
 from sumfit.errors import whole_number
 from sumfit.linalg import Array, Matrix, dense, inner, unit_rows
 from sumfit.model.answers import PREDICT_ROWS, Answers, Predictor

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from sumfit.data import Examples
 from sumfit.data.columns import cell_kinds
-from sumfit.data.examples import Examples
 from sumfit.data.labels import LabelCounter
 from sumfit.display import counted
 from sumfit.encoders.adapted import TRAINED
@@ -18,13 +18,12 @@ from sumfit.encoders.texts import Languages, cut_notes
 from sumfit.errors import SumfitError, listed, quoted
 from sumfit.linalg import Array, Matrix, stack_rows
 from sumfit.model import Outcome, encoder_notes, tasks
+from sumfit.model.answers import estimate
 from sumfit.model.budget import is_cramped
-from sumfit.model.ids import input_hashes
-from sumfit.model.ids.receipts import COPY_NOTE, Receipts
+from sumfit.model.ids import COPY_NOTE, Receipts, input_hashes
 from sumfit.model.ledger import Ledger
 from sumfit.model.metadata import notation_of
 from sumfit.model.model import Model, expiry_notes
-from sumfit.model.solving import estimate
 from sumfit.model.tasks import UNNAMED, Timeline, in_order, named_tasks
 from sumfit.operations import monitoring
 from sumfit.operations.starting import check_cells, leak_notes, settled_by, size_notes

@@ -9,7 +9,7 @@ from sumfit.display import counted
 from sumfit.errors import SumfitError, listed
 from sumfit.model import Outcome
 from sumfit.model.budget import keeps_width_apart
-from sumfit.model.ids.receipts import Receipts
+from sumfit.model.ids import Receipts
 from sumfit.model.ledger import LONG, LONG_BYTES, MOST_SHORT
 from sumfit.model.model import Model
 from sumfit.model.tasks import Task, Timeline, spelled_as_known

@@ -11,7 +11,7 @@ from sumfit.encoders.adapted import TRAINED
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array, Matrix, blocks
 from sumfit.model import Outcome, still_in_encoder
-from sumfit.model.ids.receipts import EXPOSURE, FINGERPRINT, KEY, ROW, Receipts
+from sumfit.model.ids import EXPOSURE, FINGERPRINT, KEY, ROW, Receipts
 from sumfit.model.ledger import SHORT, Correction, Ledger
 from sumfit.model.model import Model
 from sumfit.model.tasks import Task, Timeline

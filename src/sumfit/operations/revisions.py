@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.data.examples import Examples
+from sumfit.data import Examples
 from sumfit.data.labels import (
     as_labels,
     as_rows,

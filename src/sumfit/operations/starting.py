@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
+from sumfit.data import Examples
 from sumfit.data.columns import are_embeddings, cell_kinds, numbered_names, size_tells_classes
-from sumfit.data.examples import Examples
 from sumfit.data.labels import any_several
 from sumfit.data.misleading import check_not_drowned, gives_label_away
 from sumfit.encoders.kinds import ANY, CELLS, TEXT

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from sumfit.data.examples import Examples, pieces_of
+from sumfit.data import Examples, pieces_of
 from sumfit.display import counted
 from sumfit.errors import SumfitError
 from sumfit.model import Outcome
-from sumfit.model.ids.differences import Differences, Listing
 from sumfit.model.ledger import ENOUGH_SAMPLED, FEWEST_REPEATED, Ledger
 from sumfit.model.model import Model, expiry_notes
 from sumfit.model.tasks import Timeline
 from sumfit.operations import learning
+from sumfit.operations.differences import Differences, Listing
 from sumfit.operations.removal import Removal, require_forgetting
 from sumfit.operations.starting import settled_by
 from sumfit.sums.base import Label

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sumfit.data import Examples, in_groups
 from sumfit.data.columns import EMPTY, cell_kinds, in_column_order, joined_columns, numbered_names
-from sumfit.data.examples import Examples, in_groups
 from sumfit.data.labels import as_labels, check_class_count, labelled
 from sumfit.data.misleading import check_not_drowned, far_off
 from sumfit.errors import SumfitError, listed, quoted

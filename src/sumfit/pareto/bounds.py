@@ -37,7 +37,7 @@ from scipy.special import expit, logsumexp
 
 from sumfit.errors import SumfitError, quoted
 from sumfit.linalg import Array, inner, softmax
-from sumfit.pareto.quadratic import Fit, Penalties, Quadratic
+from sumfit.pareto import Fit, Penalties, Quadratic
 
 ROUNDING_MARGIN, SCORE_SHARE = 1e-11, 1e-3
 """Each row's bound is raised by this share of its size, so that rounding cannot take it below the

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.linalg import norm
 
+from sumfit.data import Examples, Reading
 from sumfit.data.columns import DATE, EMPTY, NUMBER, cell_kinds, check_saved_columns
-from sumfit.data.examples import Examples, Reading
 from sumfit.data.labels import as_label, check_saved_labels
 from sumfit.encoders.kinds import check_no_gaps
 from sumfit.errors import SumfitError, expect, non_negative, quoted, whole_number
@@ -21,10 +21,9 @@ from sumfit.linalg import Array, dense
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.model import BaseModel, checked_keys
 from sumfit.model.tasks import shares_of
+from sumfit.pareto import Fit, Penalties, Problem, Quadratic, default_ridges
 from sumfit.pareto.basis import Basis, Dummies, check_feature_count
 from sumfit.pareto.bounds import Batch, LabelSums, Loss, built_in_loss, loss_name
-from sumfit.pareto.quadratic import Fit, Penalties, Problem, Quadratic
-from sumfit.pareto.ridge import default_ridges
 from sumfit.sums.base import Label
 
 LARGEST = 1e150

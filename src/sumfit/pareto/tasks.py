@@ -14,11 +14,11 @@ from sumfit.errors import SumfitError, non_negative
 from sumfit.linalg.state import State
 from sumfit.model import Outcome, encoder_notes, still_in_encoder
 from sumfit.model.tasks import UNNAMED, known_task, spelled_as_known, task_name
+from sumfit.pareto import RANK_TOLERANCE, Fit, Quadratic
 from sumfit.pareto.basis import Dummies
 from sumfit.pareto.batches import TaskRows, columns_after, prepare_batch
 from sumfit.pareto.bounds import Batch, LabelSums
 from sumfit.pareto.model import Notation, ParetoModel, Task, mean_features
-from sumfit.pareto.quadratic import RANK_TOLERANCE, Fit, Quadratic
 from sumfit.storage.format import decode, encode
 from sumfit.sums.base import Label, positions
 from sumfit.sums.cells import Term, column_of, term_of

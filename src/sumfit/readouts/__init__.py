@@ -8,9 +8,16 @@ import numpy as np
 
 from sumfit.linalg import Array, Matrix, softmax, unit_rows
 from sumfit.readouts import gaussians, multilabel, private, table, wide
-from sumfit.readouts.base import Estimate, Linear, Readout, Scores, centring_loss, sharpened
-from sumfit.readouts.scope import DISTRUSTED
-from sumfit.sums import parts_of
+from sumfit.readouts.base import (
+    DISTRUSTED,
+    Estimate,
+    Linear,
+    Readout,
+    Scores,
+    centring_loss,
+    sharpened,
+)
+from sumfit.sums import TextAndTable, parts_of
 from sumfit.sums.base import Sums, sum_by_label, union
 from sumfit.sums.compact import ClassFactors, Rotation
 from sumfit.sums.exact import ClassSums, moments_by_class
@@ -18,7 +25,6 @@ from sumfit.sums.papers import ClassMeans, InverseGram, RidgeSums
 from sumfit.sums.private import PrivateMeans
 from sumfit.sums.scatter import weighted_scatter
 from sumfit.sums.table import TermSums
-from sumfit.sums.text_and_table import TextAndTable
 from sumfit.sums.wide import WideSums
 from sumfit.sums.wide_table import WideTableSums
 

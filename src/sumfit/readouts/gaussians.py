@@ -28,13 +28,13 @@ from scipy.linalg import blas, lapack
 
 from sumfit.linalg import Array, Matrix, inner, inner_by_row
 from sumfit.readouts import base
-from sumfit.readouts.base import Estimate, FeatureMap, Readout, Scores
-from sumfit.readouts.covariance import SharedCovariance, Whitener
-from sumfit.readouts.scope import Scope
-from sumfit.readouts.tuning import (
+from sumfit.readouts.base import Estimate, FeatureMap, Readout, Scope, Scores
+from sumfit.readouts.covariance import (
     TOO_FEW_ROWS,
     PseudoSamples,
+    SharedCovariance,
     Trial,
+    Whitener,
     distance_shrinkage,
     guessed_sharpness,
     reach_of,

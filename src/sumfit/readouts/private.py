@@ -16,8 +16,7 @@ import numpy as np
 from scipy.linalg import svd
 
 from sumfit.linalg import Array, inner
-from sumfit.readouts.base import Linear, centring_loss
-from sumfit.readouts.scope import Scope
+from sumfit.readouts.base import Linear, Scope, centring_loss
 from sumfit.sums.private import Covariance, Means, PrivateMeans
 
 # All chosen on held-out training rows of nine data sets, at three amounts of noise.

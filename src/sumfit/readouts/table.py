@@ -18,10 +18,15 @@ import numpy as np
 
 from sumfit.linalg import Array, Matrix, dense, inner
 from sumfit.readouts.base import Estimate, FeatureMap, Linear, Readout, Scores
-from sumfit.readouts.categories import WithCounts
 from sumfit.readouts.multilabel import LabelProbabilities, above_zero
 from sumfit.readouts.regression import CanonicalVariates, Inverse, Regression, Ridge
-from sumfit.readouts.terms import IndicatorLifts, TermFeatures, column_novelties, term_regression
+from sumfit.readouts.terms import (
+    IndicatorLifts,
+    TermFeatures,
+    WithCounts,
+    column_novelties,
+    term_regression,
+)
 from sumfit.sums.expansion import PEAK
 from sumfit.sums.table import TermSums
 from sumfit.sums.wide_table import TableExpansion, WideTableSums

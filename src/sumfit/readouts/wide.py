@@ -29,8 +29,7 @@ import numpy as np
 from sumfit.linalg import Array, Matrix, inner, random_uniform
 from sumfit.linalg.gram import Factor, Gram, factorise
 from sumfit.readouts import base
-from sumfit.readouts.base import CHANCE_NATS, LEAST_TESTED, Estimate, Readout, Scores
-from sumfit.readouts.scope import Scope
+from sumfit.readouts.base import CHANCE_NATS, LEAST_TESTED, Estimate, Readout, Scope, Scores
 from sumfit.sums.base import Label, Tally, sum_by_label, union
 from sumfit.sums.expansion import Expansion
 from sumfit.sums.wide import RecentRow, WideSums

@@ -8,8 +8,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from sumfit.encoders import FORMAT_1_TEXT, MINILM, MULTILINGUAL
 from sumfit.encoders.encoder import Encoder
-from sumfit.encoders.hub import FORMAT_1_TEXT, MINILM, MULTILINGUAL
 from sumfit.encoders.kinds import TEXT, Kind
 from sumfit.encoders.networks import Network, fingerprints, local_network
 from sumfit.encoders.origins import Origin

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import models_json_schema
 
 from sumfit import __version__, limits
+from sumfit.data import Examples, Reading
 from sumfit.data.arguments import records_of
-from sumfit.data.examples import Examples, Reading
 from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import IMAGE, TEXT, VECTOR, is_unicode
 from sumfit.encoders.origins import MAX_NAME_BYTES

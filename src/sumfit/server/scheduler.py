@@ -21,15 +21,12 @@ from sumfit.encoders.networks import take_networks_from
 from sumfit.errors import BusyError, parse_size
 from sumfit.hardware import cores, thread_pool
 from sumfit.operations import ADDS, DELETES, READS, SLOW
-from sumfit.server import reads, writes
 from sumfit.server.config import Config, Encoders
-from sumfit.server.jobs import Job, ServedStore
+from sumfit.server.jobs import Job, NotAnswered, ServedStore, answer, predict_small, write
 from sumfit.server.messages import BODIES
-from sumfit.server.reads import NotAnswered
 from sumfit.server.workers import Lane, Tenant
 from sumfit.storage.places import Quota
-from sumfit.storage.sharing import SaveQueue, Ticket
-from sumfit.store.shared import AnyPredictor
+from sumfit.store.shared import AnyPredictor, SaveQueue, Ticket
 from sumfit.web import Reply
 
 SMALL_PREDICTION_BYTES = 2**15
@@ -68,7 +65,7 @@ class Scheduler:
         elif job.route == "predict" and len(job.body) <= SMALL_PREDICTION_BYTES:
             reply = await self._predict(job)
         else:
-            reply = await self._in_worker(job, reads.answer, job)
+            reply = await self._in_worker(job, answer, job)
         self.metrics.inputs.inc(reply.inputs)
         return reply
 
@@ -87,7 +84,7 @@ class Scheduler:
             found = await self._batcher.predict(job, solved)
         if isinstance(found, Reply):
             return found
-        return await self._in_worker(job, reads.answer, job)
+        return await self._in_worker(job, answer, job)
 
     async def _solve(self, job: Job) -> AnyPredictor | Reply:
         """Have a worker solve the job's stream, and cache and return that, or an error's reply."""
@@ -132,14 +129,14 @@ class Scheduler:
         if DELETES in first.access:
             self._store.cache.drop(first.stream)
             self.metrics.cache_bytes.set(self._store.cache.nbytes)
-            return await self._in_worker(first, reads.answer, first)
+            return await self._in_worker(first, answer, first)
         if ADDS in first.access:
             quotas = [first.grant.quota, Quota(["*"], self._config.max_streams)]
             exists = await asyncio.to_thread(self._store.__contains__, first.stream)
             if not (exists or _is_long(first)):
                 # All the streams that one key creates take turns as one. No real name has a /.
                 first = first._replace(stream=f"new/{first.grant.key_hash}")
-        return await self._in_worker(first, writes.write, jobs, quotas)
+        return await self._in_worker(first, write, jobs, quotas)
 
     async def _in_worker(self, job: Job, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return ``function(store, *arguments)`` from a worker, or the reply for its error.
@@ -210,7 +207,7 @@ class _PredictionBatcher:
         while batch := self._take_batch():
             jobs = [(waiting.job, waiting.predictor) for waiting in batch]
             results = await asyncio.get_running_loop().run_in_executor(
-                self._threads, reads.predict_small, self._store, jobs, self._count_texts
+                self._threads, predict_small, self._store, jobs, self._count_texts
             )
             for waiting, result in zip(batch, results, strict=True):
                 if not waiting.result.cancelled():

@@ -22,14 +22,12 @@ from sumfit.linalg.onnx_graph import Value
 from sumfit.linalg.state import State, from_json, to_json
 from sumfit.readouts import multilabel, pooled, solve
 from sumfit.readouts.base import Linear, Readout, Scores
-from sumfit.readouts.covariance import SharedCovariance
+from sumfit.readouts.covariance import SharedCovariance, distance_shrinkage
 from sumfit.readouts.gaussians import ClassAxes, Gaussians, joint_distances
 from sumfit.readouts.terms import TermFeatures
-from sumfit.readouts.tuning import distance_shrinkage
 from sumfit.readouts.wide import Discriminant, Whitening, lightest_penalty
 from sumfit.sums.base import Tally
-from sumfit.sums.categories import CategoryCounts
-from sumfit.sums.cells import Plan, Term, term_keys
+from sumfit.sums.cells import CategoryCounts, Plan, Term, term_keys
 from sumfit.sums.compact import ClassFactors, Rotation
 from sumfit.sums.exact import ClassSums
 from sumfit.sums.table import UNIT, TermSums, from_bytes

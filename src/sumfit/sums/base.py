@@ -14,8 +14,7 @@ from scipy import sparse
 from sumfit.errors import BudgetError, SumfitError, expect, quoted
 from sumfit.limits import MAX_ROWS
 from sumfit.linalg import Array, Matrix, blocks, dense, hash_rows
-from sumfit.linalg.row_codes import FloatCode, RowCode
-from sumfit.linalg.state import State
+from sumfit.linalg.state import FloatCode, RowCode, State
 
 Label: TypeAlias = Any
 """A string, an integer or a Boolean. The labels of one model are all of one type."""

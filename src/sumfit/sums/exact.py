@@ -25,8 +25,7 @@ from scipy.linalg import blas, lapack
 from sumfit.errors import ModelFileError, expect, quoted, whole_number
 from sumfit.linalg import Array, Matrix, blocks, inner
 from sumfit.linalg.gram import inner_on_device
-from sumfit.linalg.row_codes import RiceCode, RowCode
-from sumfit.linalg.state import Packing, State, pack, packed_bytes, unpack
+from sumfit.linalg.state import Packing, RiceCode, RowCode, State, pack, packed_bytes, unpack
 from sumfit.sums import base
 from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, PEAK, Expansion

@@ -26,7 +26,7 @@ from scipy import sparse
 from sumfit.errors import expect, whole_number
 from sumfit.limits import MAX_COLUMNS, MAX_WIDTH
 from sumfit.linalg import Array, Matrix, blocks, dense, hash_rows, inner, random_words
-from sumfit.linalg.row_codes import RiceCode, RowCode
+from sumfit.linalg.state import RiceCode, RowCode
 
 # Saved models depend on every one of these constants.
 PEAK = 15

@@ -24,12 +24,11 @@ from sumfit.errors import expect, whole_number
 from sumfit.hardware import cores, in_threads
 from sumfit.limits import MAX_TABLE_COLUMNS
 from sumfit.linalg import Array, Matrix, blocks, dense
-from sumfit.linalg.row_codes import FloatCode, RowCode
-from sumfit.linalg.state import State
+from sumfit.linalg.state import FloatCode, RowCode, State
 from sumfit.sums import base, cells
 from sumfit.sums.base import EXACT_LAWS, UNLIMITED, Label, Options, Room, Sums, Tally, Targets
-from sumfit.sums.categories import CategoryCounts
 from sumfit.sums.cells import (
+    CategoryCounts,
     Counts,
     Indicators,
     Plan,

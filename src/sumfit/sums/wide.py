@@ -14,8 +14,7 @@ from sumfit.errors import expect
 from sumfit.limits import MAX_WIDTH
 from sumfit.linalg import Array, Matrix, blocks, dense
 from sumfit.linalg.gram import Gram, accumulate_int8, torch_inner, triangle_size
-from sumfit.linalg.row_codes import RowCode
-from sumfit.linalg.state import State, packed_bytes
+from sumfit.linalg.state import RowCode, State, packed_bytes
 from sumfit.sums import base
 from sumfit.sums.base import EXACT_LAWS, Label, Options, Room, Sums, Tally, Targets
 from sumfit.sums.expansion import FLOAT32_ROWS, PEAK, Expansion

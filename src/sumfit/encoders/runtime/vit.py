@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sumfit.encoders.hub import WEIGHTS, fingerprint, settings_in
+from sumfit.encoders import WEIGHTS, fingerprint, settings_in
 from sumfit.encoders.kinds import IMAGE, Kind, Where
-from sumfit.encoders.preprocessing import Preprocessing
-from sumfit.encoders.runtime.checkpoint import Checkpoint
-from sumfit.encoders.runtime.cpu import CLOSE_GELU_LIMIT
-from sumfit.encoders.runtime.transformer import (
+from sumfit.encoders.origins import Preprocessing
+from sumfit.encoders.runtime import (
     Affine,
     Arithmetic,
+    Checkpoint,
     Dense,
     LayerWeights,
     Transformer,
 )
+from sumfit.encoders.runtime.cpu import CLOSE_GELU_LIMIT
 from sumfit.errors import SumfitError
 from sumfit.hardware import cores, in_threads
 from sumfit.linalg import Array, blocks

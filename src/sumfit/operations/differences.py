@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sumfit.data import Examples
 from sumfit.data.columns import cell_kinds
-from sumfit.data.examples import Examples
 from sumfit.data.labels import labelled
 from sumfit.encoders.kinds import CELLS, VECTOR
 from sumfit.errors import SumfitError
 from sumfit.linalg import Array
-from sumfit.model.ids import id_keys, input_hashes
-from sumfit.model.ids.receipts import CONTENT, KEY, check_receipts_fit, receipt_bytes
+from sumfit.model.ids import CONTENT, KEY, check_receipts_fit, id_keys, input_hashes, receipt_bytes
 from sumfit.model.ledger import ENOUGH_SAMPLED
 from sumfit.model.model import Model
 from sumfit.model.tasks import in_order, named_tasks
