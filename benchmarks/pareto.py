@@ -172,12 +172,13 @@ def sequence() -> None:
 def classes() -> None:
     """Tasks with different classes.
 
-    A `ParetoClassifier` learns up to five tasks of whole classes, in five orders.
+    A `ParetoClassifier` learns up to five tasks of whole classes, in five orders. Beside that
+    are the same rows in ten batches that each have every class, and all at once.
     """
     letter = pd.read_csv(DATA / "tables/letter/train.csv")
     sets = {"digits": load_digits(return_X_y=True), "iris": load_iris(return_X_y=True)}
     sets["letter"] = letter.drop(columns="lettr").to_numpy(), letter["lettr"].to_numpy(str)
-    header("Accuracy %, worst and best order", "default", '`anchor="own"`', "joint fit")
+    header("Accuracy %, worst and best order", "default", '`anchor="own"`', "ten mixed batches", "joint fit")
     for name, (x, y) in sets.items():
         x, x_test, y, y_test = train_test_split(x, y, random_state=0)
         labels, cells = np.unique(y), []
@@ -193,7 +194,11 @@ def classes() -> None:
                     model.partial_fit(x[rows], y[rows], classes=labels)
                 scores.append(100 * model.score(x_test, y_test))
             cells.append(f"{min(scores):.1f} to {max(scores):.1f}")
-        row(name, *cells, 100 * sumfit.ParetoClassifier().fit(x, y).score(x_test, y_test))
+        mixed = sumfit.ParetoClassifier()
+        for rows in np.array_split(np.arange(len(y)), 10):
+            mixed.partial_fit(x[rows], y[rows], classes=labels)
+        whole = sumfit.ParetoClassifier().fit(x, y)
+        row(name, *cells, *(100 * model.score(x_test, y_test) for model in (mixed, whole)))
 
 
 def ridge() -> None:
