@@ -178,7 +178,13 @@ def classes() -> None:
     letter = pd.read_csv(DATA / "tables/letter/train.csv")
     sets = {"digits": load_digits(return_X_y=True), "iris": load_iris(return_X_y=True)}
     sets["letter"] = letter.drop(columns="lettr").to_numpy(), letter["lettr"].to_numpy(str)
-    header("Accuracy %, worst and best order", "default", '`anchor="own"`', "ten mixed batches", "joint fit")
+    header(
+        "Accuracy %, worst and best order",
+        "default",
+        '`anchor="own"`',
+        "ten mixed batches",
+        "joint fit",
+    )
     for name, (x, y) in sets.items():
         x, x_test, y, y_test = train_test_split(x, y, random_state=0)
         labels, cells = np.unique(y), []

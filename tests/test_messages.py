@@ -149,6 +149,15 @@ def test_a_stream_is_never_taken_for_a_file_or_hidden_by_one(cli):
     assert "Rename the file" in cli.refusal("erase", "models#acme", "d.csv")
 
 
+def test_a_folder_may_have_a_hash_in_its_name(cli):
+    write_rows()
+    for folder in ("C", "C#/sub"):
+        Path(folder).mkdir(parents=True)
+    for name, file in {"C#/m": "C#/m", "C#/sub#a": "C#/sub/a.sumfit"}.items():
+        cli("learn", name, "d.csv")
+        assert cli.json("info", name)["rows"] == 4 and Path(file).is_file()
+
+
 def test_a_copy_names_what_it_deletes_and_what_it_passes_over(cli):
     write_rows()
     for folder, names in {"models": ["acme", "Stray"], "backup": ["old"]}.items():

@@ -88,6 +88,15 @@ def opened(browser, data, *flags):
         tab.page.close()
 
 
+def test_a_row_that_was_shown_before_there_were_labels_gets_them_when_they_come(browser):
+    pd.DataFrame({"x": [0.5, 1.5, 2.5]}).to_csv("t.csv", index=False)
+    with opened(browser, "t.csv") as (tab, server):
+        tab["#views button"].nth(1).click()
+        expect(tab[".choices"]).to_be_attached()
+        server("add_labels", labels=[["low", ""], ["high", ""]])
+        expect(tab[".choices button"]).to_have_count(2)
+
+
 def test_starting_from_names_and_labelling_one_row_at_a_time(browser):
     pd.DataFrame({"text": [MARKUP, "I was charged twice", "my order is late"]}).to_csv("t.csv")
     with opened(browser, "t.csv") as (tab, _):

@@ -22,6 +22,9 @@ from sklearn.preprocessing import PolynomialFeatures, SplineTransformer, Standar
 
 import sumfit
 from sumfit import ParetoClassifier, ParetoRegressor, SumfitError
+from sumfit.linalg.state import State
+from sumfit.pareto.model import ParetoModel
+from sumfit.storage.migrations import upgrade
 
 seeds = st.integers(0, 2**32)
 
@@ -410,9 +413,37 @@ def test_minimax_evens_the_forgetting_where_targets_have_ridges_of_their_own():
 @pytest.mark.parametrize("weight", [1, 0.37, 1e6 / 7])
 def test_rows_of_no_weight_do_not_count_against_the_ridge(weight):
     X, Y, X_new, _ = unlike_targets(2000)
-    weighted = ParetoRegressor().fit(X, Y[:, 1], sample_weight=weight * (np.arange(2000) < 45))
-    expected = ParetoRegressor().fit(X[:45], Y[:45, 1]).predict(X_new)
+    weighted = ParetoRegressor().fit(X, Y[:, 1], sample_weight=weight * (np.arange(2000) < 60))
+    expected = ParetoRegressor().fit(X[:60], Y[:60, 1]).predict(X_new)
     assert np.allclose(reloaded(weighted).predict(X_new), expected)
+
+
+@pytest.mark.parametrize("scale", [1, 1 / 348])
+def test_a_few_heavy_rows_do_not_bring_a_ridge_on_an_easy_fit(scale):
+    X, Y, X_new, Y_new = unlike_targets(150)
+    weights = scale * np.where(np.arange(150) < 2, 100, 1)
+    assert ParetoRegressor().fit(X, Y[:, 0], weights).score(X_new, Y_new[:, 0]) > 0.97
+
+
+def test_the_default_ridge_does_not_overwhelm_hubers_loss_on_large_errors():
+    X, Y, X_new, Y_new = unlike_targets(150)
+    y, y_new = (1e6 * t[:, 0] + 500 * t[:, 2] for t in (Y, Y_new))
+    assert ParetoRegressor(loss="huber").fit(X, y).score(X_new, y_new) > 0.6
+
+
+def test_a_huge_target_does_not_throw_a_tiny_one_off_under_hubers_loss():
+    X, Y, X_new, Y_new = unlike_targets(20, dim=50)
+    model = ParetoRegressor(loss="huber").fit(X, Y * [0.1, 1e3, 1, 1])
+    assert r2_score(0.1 * Y_new[:, 0], model.predict(X_new)[:, 0]) > 0
+
+
+def test_a_format_2_file_of_a_clean_and_a_noisy_target_still_fits_the_clean_one():
+    X, Y, X_new, _ = unlike_targets(60)
+    fields, arrays = ParetoRegressor().fit(X, Y[:, :2] * [1e3, 1e-3]).model_.state()
+    del arrays["task.0.spreads"]
+    model = ParetoModel.from_state(upgrade(State(fields, arrays), 2), "m")
+    exact = ParetoRegressor(ridge=0).fit(X, 1e3 * Y[:, 0]).predict(X_new)
+    assert model.fit(X_new)[:, 0] == pytest.approx(exact)
 
 
 def test_rows_that_have_decayed_do_not_count_against_the_ridge():

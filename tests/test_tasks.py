@@ -392,6 +392,22 @@ def test_a_task_far_in_the_future_cannot_expire_others_by_a_merge_or_a_new_rule(
     assert list(both.remove_task("9999-12").set_params(keep=1).tasks_) == ["2026-01"]
 
 
+@pytest.mark.parametrize("form", ["{}", "{}-Q4", "{}12", "Mar {}", "plan {}"])
+def test_a_mistyped_year_is_refused_in_any_dated_name_and_next_year_is_not(form):
+    model, year = Classifier(keep=1), datetime.now(UTC).year
+    for ahead in [-1, 0, 1, 2] if "Mar" not in form else [-2, -1]:
+        model.partial_fit([[ahead]], ["a"], task=form.format(year + ahead))
+    with pytest.raises(SumfitError, match="half a year past"):
+        model.partial_fit([[9]], ["a"], task=form.format(year + 30))
+
+
+def test_months_in_words_go_by_their_dates():
+    model = Classifier(keep=2).fit(
+        [[1], [2], [3]], [*"aba"], ["Mar 2026", "February 2026", "Jan 2026"]
+    )
+    assert list(model.tasks_) == ["February 2026", "Mar 2026"]
+
+
 @pytest.mark.parametrize("rules", [{"keep": 2}, {"half_life": 1}])
 @pytest.mark.parametrize("ids", [None, range(6)])
 def test_mixed_rows_of_tasks_with_no_order_are_refused_where_order_matters(rules, ids):

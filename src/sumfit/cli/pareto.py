@@ -273,7 +273,7 @@ def _try_preferences(
 
     def work() -> Outcome[ParetoModel]:
         opened = open_model(ParetoModel, path)
-        return answers.set_preferences(opened, choose(opened))
+        return tasks.set_preferences(opened, choose(opened))
 
     if save:
         return _tasks_report(save_outcome(path, work).model)

@@ -212,7 +212,7 @@ class Origin(NamedTuple):
                 "Name a model on huggingface.co, whose first use needs the network, or give a "
                 "folder that holds a copy as the backbone."
             )
-            remedy = remedy if folder.is_dir() else f"There is no folder of that name. {remedy}"
+            remedy = remedy if folder.is_dir() else f"Nor is it a folder. {remedy}"
             raise load_error(name, error, remedy) from error
         return folder
 

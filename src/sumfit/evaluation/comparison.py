@@ -198,6 +198,8 @@ class _Course:
         return -np.log(np.maximum(learner.chances_of(x, y), LEAST_CHANCE))
 
 
+# The study of made-up tasks that conflict
+
 NOISE, CLASSES, BUMPS, EPOCHS = 0.3, 5, 12, 10
 RATES = (1, 0.3, 0.1, 0.03, 0.01)
 

@@ -1,10 +1,10 @@
 """The methods of a study: making each one's learner within a budget, calling it, and sizing it.
 
-Three linear models serve as references: SGD, replay, and the joint fit.
-All work on ``z = (x - origin) / divisor``, which has unit length on average. With n rows of d
-numbers and k classes or targets, x and z are (n, d), and the weights W are (d + 1, k). A classifier
-gives ``p = softmax([z, 1] W)``, and a regression ``p = [z, 1] W``. A step of SGD on b rows, whose
-one-hot labels or targets are y, is ``W -= rate / b * [z, 1]' (p - y)``.
+The references SGD, replay and the joint fit are linear in ``z = (x - origin) / divisor``, which has
+unit length on average. With n rows of d numbers and k classes or targets, x and z are (n, d), and
+the weights W are (d + 1, k). A classifier gives ``p = softmax([z, 1] W)``, and a regression
+``p = [z, 1] W``. A step of SGD on b rows, whose one-hot labels or targets are y, is
+``W -= rate / b * [z, 1]' (p - y)``.
 """
 
 import inspect

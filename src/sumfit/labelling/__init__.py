@@ -105,8 +105,8 @@ class PageServer(ThreadingHTTPServer):
 
     def reply_to_get(self, path: str) -> Reply:
         """Return a file of the page, or a row's image."""
-        with suppress(KeyError):
-            self._invitations.remove(path)
+        if path in self._invitations or compare_digest(f"{path}/".encode(), self._root.encode()):
+            self._invitations.discard(path)
             return Reply(b"", 303, headers={"location": self._root})
         path = self._inner_path(path)
         if path.startswith("/image/"):

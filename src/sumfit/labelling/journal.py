@@ -67,7 +67,10 @@ class Decisions:
 
 
 class Journal(EmbeddingCache):
-    """A cache of embeddings that also keeps the decisions, and which of them the model has."""
+    """A cache of embeddings that also keeps the decisions, and which of them the model has.
+
+    Its ``secret`` is part of the page's address, and is kept so that a tab outlasts a restart.
+    """
 
     SCHEMA = f"""{EmbeddingCache.SCHEMA}
         CREATE TABLE steps (number INTEGER PRIMARY KEY, kind TEXT, words TEXT, changes TEXT,
@@ -83,7 +86,6 @@ class Journal(EmbeddingCache):
         with self._transaction() as database:
             database.execute("INSERT OR IGNORE INTO page VALUES (1, ?)", [token_hex(12)])
             (self.secret,) = database.execute("SELECT secret FROM page").fetchone()
-        """Part of the page's address. It is kept, so that an open tab outlasts a restart."""
         self.decisions, self.last_step = Decisions(), 0
         self._undoable: list[Step] = []
         """The steps that can be undone, each with the changes that would do that."""

@@ -137,9 +137,11 @@ def image(project: Project, key: str) -> Reply:
     return Reply(file.getvalue(), media_type="image/jpeg")
 
 
+# The accuracy that the checks show, and the export
+
 LEAST_CHECKS = 20
 Z = 1.96
-"""The interval holds the accuracy 95 times in 100."""
+"""At so many standard errors, the interval holds the accuracy 95 times in 100."""
 CURVE_POINTS = 60
 _WRITERS = {"csv": writing.write_csv_file, "xlsx": writing.write_xlsx_file}
 

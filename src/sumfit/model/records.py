@@ -1,4 +1,4 @@
-"""Three records that metadata holds: a calibration, a task's scorecard, and a release's cost."""
+"""What metadata holds: a calibration and its errors, a task's scorecard, and a release's cost."""
 
 import re
 from collections import Counter

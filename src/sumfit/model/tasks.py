@@ -83,7 +83,7 @@ class TaskRules:
         """Raise if these rows' new tasks would make the wrong ones expire or fade."""
         if not (self.keep or self.half_life):
             return
-        if not (new := set(by_row).difference(known, [None])):
+        if not (new := set(by_row).difference(known, [None, UNNAMED])):
             return
         self.check_none_far_ahead(
             [*known, *new], lambda name: f" at {where(by_row.index(name))}" if name in new else ""
@@ -101,15 +101,17 @@ class TaskRules:
         self, names: Iterable[Label], place: Callable[[Label], str] = lambda name: ""
     ) -> None:
         """Raise if a task lies so far past today and all before it that it must be mistyped."""
-        starts = sorted((start, name) for name in names if (start := _first_day(name)))
+        starts = sorted((*span, str(name), name) for name in names if (span := _span_of(name)))
         today = datetime.now(UTC).date()
-        for (before, _), (start, name) in pairwise(starts if self.keep or self.half_life else ()):
-            if (start - max(before, today)).days > MAX_DAYS_AHEAD:
+        for (_, end, *_), (start, *_, name) in pairwise(
+            starts if self.keep or self.half_life else ()
+        ):
+            if (start - max(end, today)).days > MAX_DAYS_AHEAD:
                 raise SumfitError(
                     f"The task {quoted(name)}{place(name)} is over half a year past both today and "
                     "the task before it. It would stay the latest, and make real ones expire or "
-                    "fade. Correct its rows, or remove it from the model that has it. If it is "
-                    "meant, use no keep or half-life."
+                    "fade. Correct its rows. If a model has it, remove it, before setting any keep "
+                    "or half-life. If it is meant, use neither."
                 )
 
 
@@ -268,12 +270,25 @@ class _NameOrder(NamedTuple):
         return cls(re.sub("[0-9]+", "0", text), list(map(int, numbers)), is_dated)
 
 
+def _span_of(name: Label) -> tuple[date, date] | None:
+    """Return the first and the last day on which a task may begin, if its name is dated."""
+    if start := _first_day(name):
+        return start, start
+    if not (order := _NameOrder.of(name)).is_dated:
+        return None
+    year = int(str(order.numbers[0])[:4])
+    return date(year, 1, 1), date(year, 12, 31)
+
+
 def _first_day(name: Label) -> date | None:
     """Return the first day of the day, week or month that a name stands for, if it is one."""
     text = str(name)
     if re.fullmatch(r"\d{4}-(W?\d\d|\d\d-\d\d)", text):
         with suppress(ValueError):
             return date.fromisoformat(f"{text}-01" if len(text) == 7 else text)
+    for form in ("%b %Y", "%B %Y") if re.fullmatch(r"[A-Za-z]{3,9} \d{4}", text) else ():
+        with suppress(ValueError):
+            return datetime.strptime(text, form).date()
     return None
 
 

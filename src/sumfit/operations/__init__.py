@@ -332,7 +332,7 @@ OPERATIONS = {
         "POST /tasks/prefer",
         "Weigh the tasks anew.",
         arguments={"preferences": _PREFERENCES},
-        pareto=pareto_answers.set_preferences,
+        pareto=pareto_tasks.set_preferences,
     ),
     "set_rules": Operation(
         _set_rules,

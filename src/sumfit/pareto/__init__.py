@@ -1,7 +1,7 @@
 """Models for tasks that conflict (PMF-CL). All share this file's least squares, and its ridge.
 
-A loss is a convex quadratic in a linear model's weights, kept as a square root.
-For rows ``x`` of ``dim`` features, targets ``y`` of ``outputs`` numbers, and row weights ``r``::
+A loss is a convex quadratic in a linear model's weights, kept as a square root. For rows ``x`` of
+``dim`` features, targets ``y`` of ``outputs`` numbers, and row weights ``r``::
 
     sum of r |[1, x - x0] w - (y - y0)|^2  =  |A w - Z|^2 + rest
 
@@ -42,6 +42,13 @@ class Fit:
     level: Array
     slopes: Array
 
+    @classmethod
+    def joined(cls, fits: Sequence[Self], parts: Sequence["Penalties"]) -> Self:
+        """Return one model from a fit for each part's outputs."""
+        origin, order = fits[0].origin, np.argsort(np.hstack([part.outputs for part in parts]))
+        level, slopes = np.hstack([fit(origin) for fit in fits]), [fit.slopes for fit in fits]
+        return cls(origin, level[order], np.hstack(slopes)[:, order])
+
     @property
     def intercept(self) -> Array:
         return self.level - self.origin @ self.slopes
@@ -59,7 +66,7 @@ class Quadratic:
     root: Array
     rest: float = 0.0
     misfits: Array | float = 0.0
-    """Each output's part of ``rest``. In a bound, only their proportions hold."""
+    """Each output's part of ``rest``, as far as that is known."""
 
     @classmethod
     def of_rows(cls, x: Array, targets: Array, weights: Array) -> Self:
@@ -252,10 +259,7 @@ class Problem:
 
     def solve(self, preferences: Array) -> Fit:
         """Return the fit that is best under these preferences."""
-        fits = [part.solve(preferences) for part in self.subproblems()]
-        origin, order = fits[0].origin, np.argsort(np.hstack([p.outputs for p in self.penalties]))
-        level, slopes = np.hstack([fit(origin) for fit in fits]), [fit.slopes for fit in fits]
-        return Fit(origin, level[order], np.hstack(slopes)[:, order])
+        return Fit.joined([part.solve(preferences) for part in self.subproblems()], self.penalties)
 
     def losses_at(self, fit: Fit) -> Array:
         """Return each task's mean loss at a fit."""
@@ -296,13 +300,20 @@ def default_ridges(
     alike = cache(lambda: _Spectrum.of(squares, (deviations > 0) * np.mean(deviations**2) ** 0.5))
     always = always or standardised.is_nearly_collinear()
 
+    misfits = squares.misfits + np.zeros(squares.targets.shape[1])
+    if always or len(groups) == 1:  # the rest is shared out as if all were fitted equally well
+        fitted = np.square(standardised.along).sum(axis=0) + 1e-300
+        misfits += (squares.rest - misfits.sum()) * (fitted / fitted.sum())
+
     def ridge_of(outputs: list[int]) -> Array | None:
-        if not (standardised.residuals[outputs].any() or standardised.along[:, outputs].any()):
+        misfit = max(float(misfits[outputs].sum()), 0)
+        if not (misfit or squares.targets[1:, outputs].any()):
             return None
-        evidence = _Evidence(standardised, rows, outputs)
+        evidence = _Evidence(standardised, rows, outputs, misfit)
         if not always and evidence.is_well_posed():
             return None
-        best = max(evidence, _Evidence(alike(), rows, outputs), key=lambda found: found.log_total)
+        other = _Evidence(alike(), rows, outputs, misfit)
+        best = max(evidence, other, key=lambda found: found.log_total)
         ridge = best.ridge(always) if len(groups) == 1 else 2.0 ** round(log2(best.ridge(always)))
         return best.scales * ridge**0.5 * squares.constant_norm
 
@@ -318,7 +329,7 @@ class _Spectrum(NamedTuple):
     along: Array
     """``z``, with a column for each output."""
     residuals: Array
-    """What least squares leaves of each output."""
+    """What least squares leaves of each output, besides its misfit."""
 
     @classmethod
     def of(cls, squares: Quadratic, scales: Array) -> Self:
@@ -327,9 +338,7 @@ class _Spectrum(NamedTuple):
         left, singular, _ = np.linalg.svd(design, full_matrices=False)
         used = singular > RANK_TOLERANCE * singular.max()
         along = left[:, used].T @ targets
-        shares = squares.misfits + np.full(targets.shape[1], 1e-300)
-        residuals = max(squares.rest, 0) * (shares / shares.sum())
-        residuals += np.square(targets - left[:, used] @ along).sum(axis=0)
+        residuals = np.square(targets - left[:, used] @ along).sum(axis=0)
         return cls(scales, singular[used] ** 2 / squares.constant_norm**2, along, residuals)
 
     def is_nearly_collinear(self) -> bool:
@@ -350,14 +359,11 @@ class _Evidence:
     share is taken to be as likely beforehand. The ridge is the one whose logarithm is then
     expected. Columns are scaled each to its own deviation or all alike, whichever has the greater
     evidence.
-
-    Rows of unequal weights ``r`` count as ``n = (sum of r)^2 / sum of r^2``, which is Kish's
-    effective sample size.
     """
 
-    def __init__(self, spectrum: _Spectrum, rows: int, outputs: list[int]) -> None:
+    def __init__(self, spectrum: _Spectrum, rows: int, outputs: list[int], misfit: float) -> None:
         self.scales, self._rows, self._rank = spectrum.scales, rows, len(spectrum.variances)
-        along, residuals = spectrum.along[:, outputs], spectrum.residuals[outputs].sum()
+        along, residuals = spectrum.along[:, outputs], misfit + spectrum.residuals[outputs].sum()
         total = residuals + np.square(along).sum()
 
         shrunk = RIDGES[:, None] / (spectrum.variances + RIDGES[:, None])

@@ -15,8 +15,7 @@ from sumfit.encoders.encoder import Encoder
 from sumfit.encoders.kinds import Kind
 from sumfit.errors import SumfitError, non_negative, quoted, whole_number
 from sumfit.linalg import Array, softmax
-from sumfit.model import Outcome
-from sumfit.model.tasks import checked_preferences, known_task
+from sumfit.model.tasks import known_task
 from sumfit.pareto import Fit, Problem
 from sumfit.pareto.batches import TaskRows, by_task, check_weights, targets_of
 from sumfit.pareto.model import ParetoModel
@@ -148,8 +147,10 @@ def _measure(model: ParetoModel, parts: Iterable[tuple[Array, Array, Array]]) ->
     }
 
 
+# The front, and the search for preferences on it
+
 PRECISION = 1e-10
-"""A search ends within this share of the range of the forgetting that it began with."""
+"""The search ends within this share of the range of the forgetting that it began with."""
 MOST_NEWTON_STEPS = 300
 LEAST_BARRIER, LEAST_RISE = 1e-3 * PRECISION, 1e-12
 """Under these shares of that range, a barrier or a step's gain is lost in rounding."""
@@ -157,14 +158,6 @@ LONGEST_STEP = 0.95
 """One step takes at most this share from any preference, so that all stay positive."""
 Point = dict[str, dict[Label, float]]
 """A point of the front: its ``preferences``, ``losses`` and ``forgetting``, each by task."""
-
-
-def set_preferences(
-    model: ParetoModel, preferences: Mapping[Label, Any] | None
-) -> Outcome[ParetoModel]:
-    """Weigh the tasks anew. Those left out get zero, and None goes back to shares of the rows."""
-    chosen = None if preferences is None else checked_preferences(preferences, model.tasks)
-    return Outcome(replace(model, chosen=chosen))
 
 
 def current(model: ParetoModel) -> Point:

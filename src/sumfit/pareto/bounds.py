@@ -37,7 +37,7 @@ from scipy.special import expit, logsumexp
 
 from sumfit.errors import SumfitError, quoted
 from sumfit.linalg import Array, inner, softmax
-from sumfit.pareto import Fit, Penalties, Quadratic
+from sumfit.pareto import Fit, Quadratic
 
 ROUNDING_MARGIN, SCORE_SHARE = 1e-11, 1e-3
 """Each row's bound is raised by this share of its size, so that rounding cannot take it below the
@@ -193,26 +193,31 @@ class Batch:
         misfits = squares.misfits + beyond.clip(0)
         return replace(squares, rest=squares.rest + constant, misfits=misfits)
 
-    def minimise(
-        self, past: Sequence[Quadratic] = (), penalties: Sequence[Penalties] = ()
-    ) -> tuple[Fit, float]:
+    def of_outputs(self, outputs: list[int]) -> "Batch":
+        """Return these outputs' part of it, if its loss is a mean over the outputs."""
+        share = len(outputs) / self.targets.shape[1]
+        return replace(self, targets=self.targets[:, outputs], weights=self.weights * share)
+
+    def curvature_share(self, fit: Fit) -> float:
+        """Return how steep the loss is at a fit beside its least squares. Huber's is less so."""
+        errors, curvature = fit(self.x) - self.targets, self.loss.curvature(self.targets.shape[1])
+        slopes = self.loss.gradient(fit(self.x), self.targets) * errors
+        found, most = (self.weights @ part.sum(axis=1) for part in (slopes, curvature * errors**2))
+        return float(found / most) if 0 < found < most else 1.0
+
+    def minimise(self, plus: Sequence[Quadratic] = ()) -> tuple[Fit, float]:
         """Return the fit that minimises the loss plus some quadratics, and a floor under that sum.
 
         L-BFGS runs in coordinates where the bound's Hessian is the identity, so units and
-        correlations between columns do not slow it. It starts from least squares, under the first
-        of the penalties.
+        correlations between columns do not slow it. It starts from least squares.
         """
-        first = penalties[0].terms if penalties else []
-        upper = Quadratic.sum([self.least_squares(), *past, *first]).minimal()
+        upper = Quadratic.sum([self.least_squares(), *plus]).minimal()
         unit = upper.constant_norm
         inverse = upper.right_inverse() * unit
         rows = np.column_stack([np.ones(len(self.x)), self.x - upper.origin[: upper.dim]]) @ inverse
         columns = np.ascontiguousarray(rows.T)
-        others = []
-        for outputs, terms in penalties:
-            for term in [Quadratic.sum([*past, *terms])] if past else terms:
-                part = term.moved(upper.origin).of_outputs(outputs)
-                others.append((outputs, part.design @ inverse, part.targets))
+        moved = (part.moved(upper.origin) for part in plus)
+        others = [(part.design @ inverse, part.targets) for part in moved]
         start, level = upper.targets / unit, upper.origin[upper.dim :]
 
         def value_and_gradient(flat: Array) -> tuple[float, Array]:
@@ -221,10 +226,10 @@ class Batch:
             value = float((self.weights * self.loss.value(scores, self.targets)).sum())
             slopes = self.weights[:, None] * self.loss.gradient(scores, self.targets)
             gradient = inner(columns, slopes.T)
-            for outputs, design, targets in others:
-                errors = inner(design, point.T[outputs]) - targets
+            for design, targets in others:
+                errors = inner(design, point.T) - targets
                 value += float(np.square(errors).sum())
-                gradient[:, outputs] += 2 * inner(design.T, errors.T)
+                gradient += 2 * inner(design.T, errors.T)
             return value / unit**2, gradient.ravel() / unit**2
 
         negligible = NEGLIGIBLE_LOSS * value_and_gradient(start.ravel())[0] * unit**2

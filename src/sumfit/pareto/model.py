@@ -30,6 +30,8 @@ LARGEST = 1e150
 """Every feature, target and weight is below this, so that its square is finite."""
 MOST_KEYS = 1024
 """How many of the latest idempotency keys a model keeps."""
+LEAST_ROWS_A_FEATURE = 2
+"""Chosen on made-up rows with seven patterns of weights, and little or much noise."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,9 @@ class Task:
     """The rows' total weight."""
     weight_norm: float
     """The root of the sum of their squared weights, for ``effective_rows``."""
+    weighted_rows: int
+    """How many rows have a weight. Whole weights count as copies, as they do in scikit-learn, but
+    for no more than all the rows."""
     rows: int
     floor: float
     """A number that the summed loss is never below."""
@@ -167,10 +172,10 @@ class Task:
     @classmethod
     def of(cls, batch: Batch, notation: Notation) -> Self:
         """Return the task of least squares to a batch's targets."""
-        weight_norm = float(norm(batch.weights))
-        if (batch.weights % 1 == 0).all():  # which count copies, as they do in scikit-learn
-            weight_norm = batch.mass / min(batch.mass, len(batch.x)) ** 0.5
-        return cls(batch.least_squares(), batch.mass, weight_norm, len(batch.x), 0.0, notation)
+        weights, rows = batch.weights, len(batch.x)
+        weighted = np.count_nonzero(weights) if (weights % 1).any() else min(batch.mass, rows)
+        figures = batch.mass, float(norm(weights)), int(weighted), rows
+        return cls(batch.least_squares(), *figures, 0.0, notation)
 
     def plus(self, later: Self) -> Self:
         """Return the task that has the rows of both."""
@@ -178,6 +183,7 @@ class Task:
             Quadratic.sum([self.bound, later.bound]),
             self.mass + later.mass,
             hypot(self.weight_norm, later.weight_norm),
+            self.weighted_rows + later.weighted_rows,
             self.rows + later.rows,
             self.floor + later.floor,
             self.notation.then(later.notation),
@@ -312,7 +318,7 @@ class ParetoModel(BaseModel):
         return shares_of(masses, self.chosen or {})
 
     def penalties(self, tasks: Collection[Task], pooled: Quadratic) -> list[Penalties]:
-        """Return the ridges to add to some tasks' ``pooled`` loss, the lightest first.
+        """Return the ridges to add to some tasks' ``pooled`` loss.
 
         A classifier has a unit ridge on standardised columns, or a separable task would send its
         weights to infinity. That fades as rows arrive, and the user's ridge does not. Where
@@ -330,13 +336,13 @@ class ParetoModel(BaseModel):
         penalty = partial(Quadratic.penalty, pooled.origin[: pooled.dim], outputs=outputs)
         return [
             Penalties(by_ridge[ridge], [penalty(np.array(r)) for r in (ridge, *shared) if len(r)])
-            for ridge in sorted(by_ridge, key=sum)
+            for ridge in by_ridge
         ]
 
     def _default_ridges(
         self, tasks: Collection[Task], pooled: Quadratic
     ) -> Iterable[tuple[list[int], Array | None]]:
-        """Return outputs with their ridge: a classifier's all together, or each target's alone.
+        """Return outputs with their ridge: each target's alone, unless the loss may join them.
 
         There is none if no task would need one by itself. Pooled, their conflict passes for noise.
         """
@@ -344,7 +350,8 @@ class ParetoModel(BaseModel):
         is_plain_classifier = settings.classifies and not (space.basis.name or space.is_coded)
         if settings.ridge is not None or (is_plain_classifier and not self.is_by_class):
             return [(outputs, None)]
-        groups = [outputs] if settings.classifies else [[output] for output in outputs]
+        are_joined = settings.classifies or settings.loss.startswith("custom:")
+        groups = [outputs] if are_joined else [[output] for output in outputs]
         always = space.basis.needs_ridge(pooled.dim)
         ridges = default_ridges(pooled, effective_rows(tasks), always, groups)
         are_large = len(tasks) > 1 and all(effective_rows([t]) > pooled.dim for t in tasks)
@@ -398,7 +405,7 @@ class ParetoModel(BaseModel):
             arrays[f"task.{number}.root"] = task.bound.root
             arrays[f"task.{number}.figures"] = np.append(figures, task.bound.origin)
             misfits = task.bound.misfits + np.zeros(space.outputs)
-            arrays[f"task.{number}.spreads"] = np.append(task.weight_norm, misfits)
+            arrays[f"task.{number}.spreads"] = np.r_[task.weight_norm, task.weighted_rows, misfits]
         names: dict[str, Any] = {"tasks": list(self.tasks), "classes": space.classes}
         names["columns"] = space.columns
         names["chosen"] = self.chosen and list(self.chosen.items())
@@ -451,8 +458,14 @@ def class_outputs(classes: Sequence[Label]) -> int:
 
 
 def effective_rows(tasks: Collection[Task]) -> int:
-    """Return how many rows of equal weight would tell as much as these tasks' rows."""
-    return round((sum(task.mass for task in tasks) / hypot(*(t.weight_norm for t in tasks))) ** 2)
+    """Return how many rows of equal weight would tell about as much as these tasks' rows.
+
+    That is Kish's ``(sum of weights)^2 / sum of weights^2``. But light rows still settle what the
+    heavy ones leave open, so they count up to ``LEAST_ROWS_A_FEATURE``.
+    """
+    kish = (sum(task.mass for task in tasks) / hypot(*(task.weight_norm for task in tasks))) ** 2
+    least = LEAST_ROWS_A_FEATURE * (1 + next(iter(tasks)).bound.dim)
+    return min(max(round(kish), least), sum(task.weighted_rows for task in tasks))
 
 
 def mean_features(tasks: Iterable[Task], count: int) -> Array:
@@ -485,7 +498,9 @@ def _saved_task(state: State, number: int, features: int, outputs: int, notation
     expect(root[0, 0] != 0 and not root[1:, 0].any(), "a triangular factor")
     expect(type(notation.has_decimal_comma) is bool, "a task's decimal mark")
     check_saved_columns({"features": [*notation.kinds], "kinds": [*notation.kinds.values()]})
-    spreads = state.array(f"task.{number}.spreads", np.float64, 1 + outputs)
-    expect(0.5 < mass / spreads[0] < 2 * rows**0.5 and spreads.min() >= 0, "a task's spreads")
-    bound = Quadratic(features, origin, root, rest, spreads[1:])
-    return Task(bound, mass, float(spreads[0]), int(rows), floor, notation)
+    spreads = state.array(f"task.{number}.spreads", np.float64, 2 + outputs)
+    (weight_norm, weighted), misfits = spreads[:2].tolist(), spreads[2:]
+    expect(0.5 < mass / weight_norm < 2 * rows**0.5 and 1 <= weighted <= rows, "a task's weights")
+    expect(misfits.min() >= 0, "a task's misfits")
+    bound = Quadratic(features, origin, root, rest, misfits)
+    return Task(bound, mass, weight_norm, int(weighted), int(rows), floor, notation)

@@ -1,4 +1,4 @@
-"""Operations on a Pareto model's tasks: learning, merging and removing, and federated rounds."""
+"""Operations that change a Pareto model's tasks or their preferences, and federated rounds."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from sumfit.encoders.texts import Languages
 from sumfit.errors import SumfitError, non_negative
 from sumfit.linalg.state import State
 from sumfit.model import Outcome, encoder_notes, still_in_encoder
-from sumfit.model.tasks import UNNAMED, known_task, spelled_as_known, task_name
+from sumfit.model.tasks import UNNAMED, checked_preferences, known_task, spelled_as_known, task_name
 from sumfit.pareto import RANK_TOLERANCE, Fit, Quadratic
 from sumfit.pareto.basis import Dummies
 from sumfit.pareto.batches import TaskRows, columns_after, prepare_batch
@@ -84,12 +84,24 @@ def _summarise(
     if is_joint and is_by_class and model.settings.loss == "logistic":
         return replace(squares, is_by_class=True)
     best_alone, floor = batch.minimise()
-    if is_joint:
-        past = [task.bound for task in model.tasks.values()]
-        pooled = Quadratic.sum([squares.bound, *past])
-        penalties = model.penalties([squares, *model.tasks.values()], pooled)
-        anchor = batch.minimise(past, penalties)[0]
-    return replace(squares, bound=batch.bound(anchor or best_alone), floor=floor)
+    anchor = _joint_anchor(model, batch, squares) if is_joint else anchor or best_alone
+    return replace(squares, bound=batch.bound(anchor), floor=floor)
+
+
+def _joint_anchor(model: ParetoModel, batch: Batch, squares: Task) -> Fit:
+    """Return the fit that minimises a batch's loss, the earlier bounds and the penalties."""
+    bounds, settings = [task.bound for task in model.tasks.values()], model.settings
+    pooled = Quadratic.sum([squares.bound, *bounds])
+    penalties, fits = model.penalties([squares, *model.tasks.values()], pooled), []
+    for outputs, terms in penalties:
+        rows = batch.of_outputs(outputs)
+        past, ridges = ([q.of_outputs(outputs) for q in qs] for qs in (bounds, terms))
+        if ridges and settings.ridge is None and not settings.classifies:
+            # The default ridge suits least squares, and would overwhelm a loss that is flatter.
+            start = Quadratic.sum([rows.least_squares(), *past, *ridges]).minimiser()
+            ridges = [ridge.scaled(rows.curvature_share(start)) for ridge in ridges]
+        fits.append(rows.minimise([Quadratic.sum([*past, *ridges])] if past else ridges)[0])
+    return Fit.joined(fits, penalties)
 
 
 def merge(model: ParetoModel, other: ParetoModel, *, force: bool = False) -> Outcome[ParetoModel]:
@@ -139,6 +151,14 @@ def _in_column_order(model: ParetoModel, wanted: list[str]) -> ParetoModel:
     places = np.append(positions(names, wanted), np.arange(len(names), model.dim))
     dummies, matrix = model.space.dummies.reordered(places)
     return model.in_space(replace(model.space, dummies=dummies), matrix)
+
+
+def set_preferences(
+    model: ParetoModel, preferences: Mapping[Label, Any] | None
+) -> Outcome[ParetoModel]:
+    """Weigh the tasks anew. Those left out get zero, and None goes back to shares of the rows."""
+    chosen = None if preferences is None else checked_preferences(preferences, model.tasks)
+    return Outcome(replace(model, chosen=chosen))
 
 
 def remove_task(model: ParetoModel, task: Label) -> Outcome[ParetoModel]:

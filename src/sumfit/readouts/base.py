@@ -1,7 +1,8 @@
 """What sums are solved into: a readout, which scores new rows. Also the priors added to its logits.
 
 A model's probabilities are ``softmax(sharpened(logits) + log prior)``, or with several labels to a
-row the sigmoid of each logit. Logits have the shape (rows, live classes).
+row the sigmoid of each logit. Logits have the shape (rows, live classes). They even out for an
+input that lies outside every class's ``Scope``.
 """
 
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ import numpy as np
 from sumfit.linalg import Array, Matrix, inner, unit_rows
 from sumfit.sums.base import Label
 
-# All chosen on held-out training rows, with other data sets' rows as the strangers.
+# For ``Scope``, chosen on held-out training rows with other data sets' rows as the strangers.
 TRUSTED, DISTRUSTED = -2.0, -4.0
 LEAST_TRUST = 0.02
 POOLED_ROWS = 5
@@ -97,7 +98,7 @@ class Scope(NamedTuple):
 
 
 def trust(typicality: Array) -> Array:
-    """Return the share of their probabilities that inputs of this typicality keep."""
+    """Return how far the answers to inputs of this typicality are trusted, up to 1."""
     return ((typicality - DISTRUSTED) / (TRUSTED - DISTRUSTED)).clip(LEAST_TRUST, 1)
 
 

@@ -241,7 +241,7 @@ def column_novelties(sums: TermSums, keys: Array) -> dict[int, float]:
 
 
 PRIOR_ROWS = np.geomspace(0.02, 1e6, 26)
-"""The values that ``a`` may take."""
+"""The values that the ``a`` of ``WithCounts`` may take."""
 
 
 @dataclass(frozen=True, eq=False)

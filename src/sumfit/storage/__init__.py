@@ -73,7 +73,7 @@ class Location(NamedTuple):
     @classmethod
     def of(cls, text: str) -> Self:
         """Parse what a user typed. Raise if it could be meant as a file or as a stream."""
-        store, mark, name = text.partition("#")
+        store, _, name = text.partition("#")
         if is_database(text):
             is_cut = "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3))
             if is_cut or re.search(r"[\s&]\w+=", name) or not is_database(store):
@@ -84,14 +84,15 @@ class Location(NamedTuple):
             if not name:
                 raise SumfitError(f"Name the stream too, as in {redacted_address(store)}#acme.")
             return cls(unquote(name), store)
-        if not (mark and store):
+        name = Path(text).name.partition("#")[2]  # since a folder on the way may have a # too
+        if (store := text.removesuffix(f"#{name}")) in ("", text):
             return cls(text)
         is_store, is_file = Path(store).is_dir(), Path(text).exists()
         if is_store and is_file:
             raise SumfitError(
                 f"{text} is a file, and also names a stream in the folder {store}. Rename the file."
             )
-        if not (is_store or is_file or text.endswith(SUFFIX) or Path(text).parent.match("*#*")):
+        if not (is_store or is_file or text.endswith(SUFFIX)):
             raise SumfitError(
                 f"There is no store {store}. Make that folder first. If {text} is meant as a file, "
                 f"end its name in {SUFFIX}."

@@ -16,6 +16,7 @@ from scipy import linalg
 
 from sumfit.errors import expect, whole_number
 from sumfit.export import features_of, joint_scores, run_off_of, scores_of
+from sumfit.limits import MAX_COLUMNS
 from sumfit.linalg import Array, Matrix, inner, softmax
 from sumfit.linalg.gram import triangle_size
 from sumfit.linalg.onnx_graph import Value
@@ -73,17 +74,12 @@ def upgrade(state: State, version: int) -> State:
 
 
 def _upgraded_pareto(state: State, version: int) -> State:
-    """Return a Pareto model's state with a guess of each task's ``spreads``.
-
-    Its rows are taken to weigh alike, and its outputs to be fitted equally well.
-    """
+    """Return a Pareto model's state with ``spreads``: rows that weigh alike, and no misfits."""
     names, arrays = from_json(state.arrays["names"]), dict(state.arrays)
+    outputs = whole_number("number of outputs", state.fields["shape"]["outputs"], 1, MAX_COLUMNS)
     for task in (f"task.{number}" for number in range(len(names["tasks"]))):
-        rest, mass, rows = arrays[f"{task}.figures"][:3].tolist()
-        targets = arrays[f"{task}.root"][1:, -state.fields["shape"]["outputs"] :]
-        fitted = np.square(targets).sum(axis=0) + 1e-300
-        misfits = max(rest, 0) * (fitted / fitted.sum())
-        arrays[f"{task}.spreads"] = np.append(mass / sqrt(rows), misfits)
+        _, mass, rows = arrays[f"{task}.figures"][:3].tolist()
+        arrays[f"{task}.spreads"] = np.append([mass / sqrt(rows), rows], np.zeros(outputs))
     if version == 2:
         _mark_former_categories(names["columns"], names.get("notations", ()))
     return State(state.fields, arrays | {"names": to_json(names)})

@@ -315,7 +315,7 @@ def _split_hashes(hashes: bytes) -> list[bytes]:
 
 def _explained(error: psycopg.Error) -> Exception:
     """Return the error to raise for one of the database's, with a cause and a remedy."""
-    reason = " ".join(str(error).split())[:300].rstrip(".")
+    reason = " ".join(str(error).split())[:300].rstrip(".?")
     if isinstance(error, psycopg.errors.DiskFull):
         return OSError(errno.ENOSPC, "The database's disk is full")
     if isinstance(error, psycopg.OperationalError | psycopg.InternalError):

@@ -79,7 +79,10 @@ async function poll() {
   } else if (status) {
     const hasMore = ["read", "importing"].some((name) => status[name] !== before.status[name]);
     const isWaiting = document.querySelector("main:not([inert]) > .empty");
+    const lacksChoices = document.querySelector("main:not([inert]) > .choices:empty");
+    const isTyping = document.querySelector("dialog[open]");
     if (isWaiting && (hasMore || (shown.failed && before.cutOff))) await redraw();
+    else if (lacksChoices && status.labels.length && !isTyping) await redraw();
   }
   setTimeout(poll, POLL_MILLISECONDS);
 }
