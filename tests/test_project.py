@@ -112,7 +112,9 @@ def test_a_file_of_each_released_format_opens_whole(path, tmp_path):
     model.save(tmp_path / "again")
     old, new = (contents(file) for file in (path, tmp_path / "again"))
     assert old.items() <= new.items()
-    found = [sorted(p) if isinstance(p, list) else p for p in model.predict(X).tolist()]
+    found = model.predict(X).tolist()
+    if getattr(model.model_, "multilabel", False):
+        found = list(map(sorted, found))
     assert found == expected["predictions"] or np.allclose(found, expected["predictions"])
     if "digest" in expected and saved_form(path) != "columns":  # which becomes a table's form
         assert model.digest() == expected["digest"]
