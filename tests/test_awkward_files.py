@@ -3,6 +3,7 @@
 import bz2
 import csv
 import gzip
+import io
 import json
 import lzma
 import os
@@ -21,6 +22,7 @@ import pytest
 from sumfit import SumfitError
 from sumfit.data.opening import Dataset
 from sumfit.data.source import ReadOptions
+from sumfit.writing import write_csv
 
 pytestmark = pytest.mark.usefixtures("cli")  # which moves to an empty folder
 ROWS = [(f"my parcel {n} is late", "delivery") for n in range(6)]
@@ -204,6 +206,11 @@ def amounts(cells, **options):
 def test_negative_numbers_may_be_written_as_in_accounts(cells, numbers):
     columns, found = amounts(cells)
     assert "kinds" not in columns and found == numbers
+
+
+def test_a_dash_for_zero_is_written_so_that_no_spreadsheet_runs_it():
+    write_csv([["- €", "-$", "-1 €"]], written := io.StringIO())
+    assert written.getvalue() == '"\'- €","\'-$","-1 €"\n'
 
 
 def test_a_negative_number_in_accounts_settles_the_decimal_mark():

@@ -41,7 +41,8 @@ def write_csv(table: Table, to: TextIO, delimiter: str = ",") -> None:
     def escaped(value: object) -> str:
         text = "" if value is None else str(value)
         risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
-        return f"'{text}" if risky and not decimal_marks_fitting(text) else text
+        is_number = risky and re.search("[0-9]", text) and decimal_marks_fitting(text)
+        return f"'{text}" if risky and not is_number else text
 
     # Every cell is quoted, so that no other delimiter inside one can start a new cell.
     writer = csv.writer(to, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator="\n")

@@ -262,11 +262,11 @@ def serve(config: Config, host: str, port: int, workers: int) -> None:
     Settings.of(config.memory, budget=config.budget)
     for size in (config.cache, config.request_bytes):
         parse_size(size)
-    Encoders(config.backbones, config.device)
     if not (is_database(config.store) or Path(config.store).exists()):
         note(f"There is no folder {config.store}, so it is made, as an empty store.")
     for remark in notes_on_strays(place_at(config.store)):
         note(remark)
+    Encoders(config.backbones, config.device)
     os.environ[_CONFIG_VARIABLE] = json.dumps(asdict(config))
     with TemporaryDirectory(prefix="sumfit-metrics-") as folder:
         if workers > 1:
