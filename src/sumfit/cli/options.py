@@ -48,6 +48,9 @@ Method = Annotated[
         "after colons, as in acil:gamma=1.  [default: exact]",
     ),
 ]
+Basis = Annotated[
+    str | None, Option(metavar="NAME", help="poly:DEGREE, fourier:COUNT or radial:COUNT.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="Where torch works, such as cuda.")]
 Plot = Annotated[

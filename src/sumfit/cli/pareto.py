@@ -51,9 +51,7 @@ def learn(
     ] = False,
     weight: Annotated[float, Option(metavar="X", help="Multiplies every row's weight.")] = 1.0,
     weight_column: Annotated[str | None, Option(metavar="COL", help="Each row's weight.")] = None,
-    basis: Annotated[
-        str | None, Option(metavar="NAME", help="poly:DEGREE, fourier:COUNT or radial:COUNT.")
-    ] = None,
+    basis: options.Basis = None,
     loss: Annotated[
         str | None, Option(metavar="NAME", help="squared, logistic or huber:DELTA.")
     ] = None,

@@ -146,9 +146,7 @@ def stream(
         list[str] | None, Option(metavar="COL,COL", help="Predict these numbers, and no label.")
     ] = None,
     log_loss: Annotated[bool, Option("--log-loss", help="Measure that, not accuracy.")] = False,
-    basis: Annotated[
-        str | None, Option(metavar="NAME", help="poly:DEGREE, fourier:COUNT or radial:COUNT.")
-    ] = None,
+    basis: options.Basis = None,
     tasks: Annotated[int | None, Option(metavar="N", help="How many tasks.  [default: 10]")] = None,
     base: Annotated[int | None, Option(metavar="N", help="Classes in the first task.")] = None,
     increment: Annotated[

@@ -79,9 +79,14 @@ class TaskRules:
     def record(self) -> dict[str, Any]:
         return asdict(self)
 
+    @property
+    def order_matters(self) -> bool:
+        """Whether earlier tasks fade or expire."""
+        return bool(self.keep or self.half_life)
+
     def check_order(self, known: Collection[Label], by_row: Sequence[Label], where: Where) -> None:
         """Raise if these rows' new tasks would make the wrong ones expire or fade."""
-        if not (self.keep or self.half_life):
+        if not self.order_matters:
             return
         if not (new := set(by_row).difference(known, [None, UNNAMED])):
             return
@@ -89,8 +94,9 @@ class TaskRules:
             [*known, *new], lambda name: f" at {where(by_row.index(name))}" if name in new else ""
         )
         runs = [name for name, _ in groupby(filter(new.__contains__, by_row))]
-        matters = self.half_life or len(known) + len(new) > (self.keep or 0)
-        if matters and len(runs) > len(new) and len({_NameOrder.of(n).series for n in new}) > 1:
+        some_lose = self.half_life or len(known) + len(new) > (self.keep or 0)
+        are_mixed = len(runs) > len(new)
+        if some_lose and are_mixed and len({_NameOrder.of(name).series for name in new}) > 1:
             raise SumfitError(
                 f"Cannot tell which of the tasks {listed(dict.fromkeys(runs), 4)} is the latest, "
                 f"since their rows are mixed from {where(by_row.index(runs[1]))} on. Name them by "
@@ -101,12 +107,12 @@ class TaskRules:
         self, names: Iterable[Label], place: Callable[[Label], str] = lambda name: ""
     ) -> None:
         """Raise if a task lies so far past today and all before it that it must be mistyped."""
-        starts = sorted((*span, str(name), name) for name in names if (span := _span_of(name)))
+        if not self.order_matters:
+            return
+        spans = {name: span for name in names if (span := _span_of(name))}
         today = datetime.now(UTC).date()
-        for (_, end, *_), (start, *_, name) in pairwise(
-            starts if self.keep or self.half_life else ()
-        ):
-            if (start - max(end, today)).days > MAX_DAYS_AHEAD:
+        for before, name in pairwise(sorted(spans, key=lambda name: (spans[name], str(name)))):
+            if (spans[name].first - max(spans[before].last, today)).days > MAX_DAYS_AHEAD:
                 raise SumfitError(
                     f"The task {quoted(name)}{place(name)} is over half a year past both today and "
                     "the task before it. It would stay the latest, and make real ones expire or "
@@ -270,14 +276,21 @@ class _NameOrder(NamedTuple):
         return cls(re.sub("[0-9]+", "0", text), list(map(int, numbers)), is_dated)
 
 
-def _span_of(name: Label) -> tuple[date, date] | None:
-    """Return the first and the last day on which a task may begin, if its name is dated."""
+class _Span(NamedTuple):
+    """The first and the last day on which a task may begin, going by its name."""
+
+    first: date
+    last: date
+
+
+def _span_of(name: Label) -> _Span | None:
+    """Return when a task may begin, or None if its name has no date or year."""
     if start := _first_day(name):
-        return start, start
+        return _Span(start, start)
     if not (order := _NameOrder.of(name)).is_dated:
         return None
     year = int(str(order.numbers[0])[:4])
-    return date(year, 1, 1), date(year, 12, 31)
+    return _Span(date(year, 1, 1), date(year, 12, 31))
 
 
 def _first_day(name: Label) -> date | None:

@@ -326,12 +326,12 @@ def _task_notes(before: Model, model: Model, rows: Mapping[Label, int]) -> Itera
             "These rows have no task, so they join earlier such rows, and fade or expire with "
             "them. Give each call a task."
         )
-    elif model.learned.is_plain and (model.rules.keep or model.rules.half_life) and before.blank:
+    if model.learned.is_plain and model.rules.order_matters and before.blank:
         yield "These rows have no task, so nothing will fade or expire. Give a task or a period."
     names = list(model.tasks)
     is_new = before.tasks and names[-1] not in before.tasks
-    order_matters = model.rules.keep or model.rules.half_life
-    if is_new and order_matters and in_order(names[:-1], names[-1:], by_number=True) != names:
+    matters = is_new and model.rules.order_matters
+    if matters and in_order(names[:-1], names[-1:], by_number=True) != names:
         yield (
             f"The task {quoted(names[-1])} counts as the latest, since it came last. To place "
             "tasks by their names, name them by date, as in 2026-03."

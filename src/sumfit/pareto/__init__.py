@@ -44,7 +44,7 @@ class Fit:
 
     @classmethod
     def joined(cls, fits: Sequence[Self], parts: Sequence["Penalties"]) -> Self:
-        """Return one model from a fit for each part's outputs."""
+        """Return the fit of all the outputs, given one for the outputs of each of the ``parts``."""
         origin, order = fits[0].origin, np.argsort(np.hstack([part.outputs for part in parts]))
         level, slopes = np.hstack([fit(origin) for fit in fits]), [fit.slopes for fit in fits]
         return cls(origin, level[order], np.hstack(slopes)[:, order])
@@ -220,6 +220,12 @@ class Subproblem(NamedTuple):
     losses: Sequence[Quadratic]
     penalties: Sequence[Quadratic]
 
+    @classmethod
+    def of(cls, losses: Sequence[Quadratic], penalties: Penalties) -> Self:
+        """Return the terms for the outputs that these penalties apply to."""
+        outputs, terms = penalties
+        return cls([q.of_outputs(outputs) for q in losses], [q.of_outputs(outputs) for q in terms])
+
     def objective(self, preferences: Array) -> Quadratic:
         """Return the weighted sum of the losses, plus the penalties."""
         weighted = [q.scaled(a) for q, a in zip(self.losses, preferences, strict=True) if a > 0]
@@ -253,9 +259,7 @@ class Problem:
 
     def subproblems(self) -> Iterator[Subproblem]:
         """Yield a part for each of the penalties. No term joins two, so each is solved alone."""
-        for outputs, terms in self.penalties:
-            losses, penalties = ([q.of_outputs(outputs) for q in qs] for qs in (self.losses, terms))
-            yield Subproblem(losses, penalties)
+        return (Subproblem.of(self.losses, part) for part in self.penalties)
 
     def solve(self, preferences: Array) -> Fit:
         """Return the fit that is best under these preferences."""

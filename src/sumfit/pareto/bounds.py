@@ -194,14 +194,18 @@ class Batch:
         return replace(squares, rest=squares.rest + constant, misfits=misfits)
 
     def of_outputs(self, outputs: list[int]) -> "Batch":
-        """Return these outputs' part of it, if its loss is a mean over the outputs."""
+        """Return the batch with just these outputs, weighed by their share of a mean over all."""
         share = len(outputs) / self.targets.shape[1]
         return replace(self, targets=self.targets[:, outputs], weights=self.weights * share)
 
     def curvature_share(self, fit: Fit) -> float:
-        """Return how steep the loss is at a fit beside its least squares. Huber's is less so."""
-        errors, curvature = fit(self.x) - self.targets, self.loss.curvature(self.targets.shape[1])
-        slopes = self.loss.gradient(fit(self.x), self.targets) * errors
+        """Return the loss's effective curvature at a fit, as a share of the most that it has.
+
+        That is under 1 where errors are in the straight part of Huber's loss.
+        """
+        scores, curvature = fit(self.x), self.loss.curvature(self.targets.shape[1])
+        errors = scores - self.targets
+        slopes = self.loss.gradient(scores, self.targets) * errors
         found, most = (self.weights @ part.sum(axis=1) for part in (slopes, curvature * errors**2))
         return float(found / most) if 0 < found < most else 1.0
 

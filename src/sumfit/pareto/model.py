@@ -31,7 +31,8 @@ LARGEST = 1e150
 MOST_KEYS = 1024
 """How many of the latest idempotency keys a model keeps."""
 LEAST_ROWS_A_FEATURE = 2
-"""Chosen on made-up rows with seven patterns of weights, and little or much noise."""
+"""However unequal their weights, rows count as at least this many for each feature, if there are so
+many. It was chosen on made-up rows with seven patterns of weights, and little or much noise."""
 
 
 @dataclass(frozen=True)
@@ -174,8 +175,15 @@ class Task:
         """Return the task of least squares to a batch's targets."""
         weights, rows = batch.weights, len(batch.x)
         weighted = np.count_nonzero(weights) if (weights % 1).any() else min(batch.mass, rows)
-        figures = batch.mass, float(norm(weights)), int(weighted), rows
-        return cls(batch.least_squares(), *figures, 0.0, notation)
+        return cls(
+            batch.least_squares(),
+            batch.mass,
+            weight_norm=float(norm(weights)),
+            weighted_rows=int(weighted),
+            rows=rows,
+            floor=0.0,
+            notation=notation,
+        )
 
     def plus(self, later: Self) -> Self:
         """Return the task that has the rows of both."""
@@ -192,8 +200,13 @@ class Task:
 
     def scaled(self, factor: float) -> Self:
         """Return the task with every row's weight multiplied by a factor."""
-        figures = {name: getattr(self, name) * factor for name in ("mass", "weight_norm", "floor")}
-        return replace(self, bound=self.bound.scaled(factor), **figures)
+        return replace(
+            self,
+            bound=self.bound.scaled(factor),
+            mass=self.mass * factor,
+            weight_norm=self.weight_norm * factor,
+            floor=self.floor * factor,
+        )
 
     def repeats(self, other: Self, exact: bool) -> bool:
         """Return whether both look made of the same rows: as many, with equal means and deviations.
@@ -355,9 +368,14 @@ class ParetoModel(BaseModel):
         always = space.basis.needs_ridge(pooled.dim)
         ridges = default_ridges(pooled, effective_rows(tasks), always, groups)
         are_large = len(tasks) > 1 and all(effective_rows([t]) > pooled.dim for t in tasks)
-        if are_large and not (always or self.is_by_class) and any(r is not None for r in ridges):
-            alone = [default_ridges(t.bound, effective_rows([t]), False, groups) for t in tasks]
-            ridges = [None if all(a[n] is None for a in alone) else r for n, r in enumerate(ridges)]
+        if are_large and not (always or self.is_by_class):
+            unneeded = {n for n, ridge in enumerate(ridges) if ridge is not None}
+            for task in tasks:
+                if not unneeded:
+                    break
+                alone = default_ridges(task.bound, effective_rows([task]), False, groups)
+                unneeded &= {n for n, ridge in enumerate(alone) if ridge is None}
+            ridges = [None if n in unneeded else ridge for n, ridge in enumerate(ridges)]
         return zip(groups, ridges, strict=True)
 
     @cached_property

@@ -14,7 +14,7 @@ from sumfit.errors import SumfitError, non_negative
 from sumfit.linalg.state import State
 from sumfit.model import Outcome, encoder_notes, still_in_encoder
 from sumfit.model.tasks import UNNAMED, checked_preferences, known_task, spelled_as_known, task_name
-from sumfit.pareto import RANK_TOLERANCE, Fit, Quadratic
+from sumfit.pareto import RANK_TOLERANCE, Fit, Quadratic, Subproblem
 from sumfit.pareto.basis import Dummies
 from sumfit.pareto.batches import TaskRows, columns_after, prepare_batch
 from sumfit.pareto.bounds import Batch, LabelSums
@@ -93,9 +93,9 @@ def _joint_anchor(model: ParetoModel, batch: Batch, squares: Task) -> Fit:
     bounds, settings = [task.bound for task in model.tasks.values()], model.settings
     pooled = Quadratic.sum([squares.bound, *bounds])
     penalties, fits = model.penalties([squares, *model.tasks.values()], pooled), []
-    for outputs, terms in penalties:
-        rows = batch.of_outputs(outputs)
-        past, ridges = ([q.of_outputs(outputs) for q in qs] for qs in (bounds, terms))
+    for part in penalties:
+        rows = batch.of_outputs(part.outputs)
+        past, ridges = Subproblem.of(bounds, part)
         if ridges and settings.ridge is None and not settings.classifies:
             # The default ridge suits least squares, and would overwhelm a loss that is flatter.
             start = Quadratic.sum([rows.least_squares(), *past, *ridges]).minimiser()

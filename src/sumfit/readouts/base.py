@@ -147,7 +147,7 @@ class Readout(ABC):
     sharpening: Sequence[float] | None = None
     """Powers for ``sharpened`` that its logits need, until a calibration gives better ones."""
     prior_share: float = 1.0
-    """Until then, the factor on the prior's logits."""
+    """The factor on the prior's logits, for as long as ``sharpening`` applies."""
 
     @abstractmethod
     def read(self, x: Matrix, live: Array) -> Scores:

@@ -73,8 +73,8 @@ class Location(NamedTuple):
     @classmethod
     def of(cls, text: str) -> Self:
         """Parse what a user typed. Raise if it could be meant as a file or as a stream."""
-        store, _, name = text.partition("#")
         if is_database(text):
+            store, _, name = text.partition("#")
             is_cut = "@" in name and ("/" in name or ("@" not in store and store.count("/") < 3))
             if is_cut or re.search(r"[\s&]\w+=", name) or not is_database(store):
                 raise SumfitError(
