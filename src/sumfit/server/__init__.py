@@ -205,7 +205,7 @@ class TimedProtocol(HttpToolsProtocol):
             timer.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:
         """Start the clock for a new request, or move the deadline by what these bytes earn."""
         if self._deadline is None:
             self._start_clock()
